@@ -1,0 +1,48 @@
+"""Tells whether two implementations of a language model give the same distribution.
+
+Names resolve on first use, so that importing the package does not load torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+_EXPORTS = {
+    "logitcheck.ops": (
+        "Logits",
+        "TokenStats",
+        "VocabShard",
+        "build_info",
+        "entropy",
+        "kl_divergence",
+        "log_softmax",
+        "logprobs",
+        "token_stats",
+        "topk_logprobs",
+    ),
+}
+_MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}
+__all__ = sorted(_MODULE_OF)
+
+if TYPE_CHECKING:
+    from logitcheck.ops import Logits as Logits
+    from logitcheck.ops import TokenStats as TokenStats
+    from logitcheck.ops import VocabShard as VocabShard
+    from logitcheck.ops import build_info as build_info
+    from logitcheck.ops import entropy as entropy
+    from logitcheck.ops import kl_divergence as kl_divergence
+    from logitcheck.ops import log_softmax as log_softmax
+    from logitcheck.ops import logprobs as logprobs
+    from logitcheck.ops import token_stats as token_stats
+    from logitcheck.ops import topk_logprobs as topk_logprobs
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULE_OF:
+            raise AttributeError(f"module 'logitcheck' has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(_MODULE_OF[name]), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]
