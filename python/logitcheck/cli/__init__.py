@@ -1,0 +1,81 @@
+"""The `logitcheck` command.
+
+Each command is a module here with `SUMMARY`, `add_arguments(parser)` and `run(args) -> bool`, true
+for a pass. A command imports what it needs inside `run`, so that `--help` does not wait for torch.
+"""
+
+import argparse
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+from importlib import import_module
+from typing import NoReturn
+
+from logitcheck import __version__
+from logitcheck.errors import InputError, reason
+from logitcheck.report.text import printable
+
+_COMMANDS = ("info",)
+
+_PASSED = 0
+_DIFFERS = 1
+_COULD_NOT_COMPARE = 2
+_INTERRUPTED = 130
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message} (see {self.prog} --help)")
+
+
+def _build_parser() -> argparse.ArgumentParser:
+    # No abbreviations: a flag added later must not change what an old command line means.
+    parser = _Parser(
+        prog="logitcheck",
+        description="Tell whether two implementations of a language model give the same distribution, "
+        "and if not, where and why.",
+        epilog="Exit status: 0 passed, 1 differs, 2 could not compare.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"logitcheck {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name in _COMMANDS:
+        module = import_module(f"{__name__}.{name}")
+        command = commands.add_parser(
+            name, help=module.SUMMARY, description=module.__doc__, allow_abbrev=False
+        )
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    return parser
+
+
+def _complain(message: str) -> int:
+    print(f"logitcheck: error: {printable(message)}", file=sys.stderr)
+    return _COULD_NOT_COMPARE
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command and return its exit status."""
+    try:
+        args = _build_parser().parse_args(argv)
+    except InputError as error:
+        return _complain(str(error))
+    try:
+        passed = args.run(args)
+        sys.stdout.flush()
+    except InputError as error:
+        return _complain(str(error))
+    except BrokenPipeError:
+        # The reader left, as `head` does. Keep Python's own last flush from complaining as well.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _COULD_NOT_COMPARE
+    except OSError as error:
+        return _complain(f"{error.filename}: {reason(error)}" if error.filename else reason(error))
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except BaseException as error:
+        # Python would exit with 1, or with whatever a user's model passed to sys.exit: both read as verdicts.
+        traceback.print_exc()
+        return _complain(f"unexpected {type(error).__name__}: {reason(error)}")
+    return _PASSED if passed else _DIFFERS

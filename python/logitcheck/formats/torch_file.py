@@ -1,0 +1,67 @@
+"""Reading `torch.save` files without running code from them."""
+
+import os
+import pickle
+import re
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+
+from logitcheck.errors import InputError, reason
+
+_ZIP_MAGIC = b"PK\x03\x04"
+
+
+def _numpy_globals() -> list[Any]:
+    builders = {"_reconstruct": np.empty(0).__reduce__()[0], "scalar": np.float32(0).__reduce__()[0]}
+    return [
+        np.ndarray,
+        np.dtype,
+        *{type(np.dtype(code)) for code in "?bBhHiIlLqQefdFDSU"},
+        # NumPy 2 renamed the module, and files of both ages are about.
+        *(
+            (builder, f"numpy.{core}.multiarray.{name}")
+            for name, builder in builders.items()
+            for core in ("core", "_core")
+        ),
+    ]
+
+
+_NUMPY_GLOBALS = _numpy_globals()
+
+
+class UnsafeFileError(InputError):
+    """The file holds objects that can only be rebuilt by running code that it names."""
+
+
+def load_torch_file(path: str | os.PathLike[str], *, trust_pickle: bool = False) -> Any:
+    """What was saved, on the CPU, with tensors mapped from the file unless it has the pre-1.6 format.
+
+    Only tensors, plain containers and NumPy values load, unless `trust_pickle` lets the file run code.
+    """
+    try:
+        with open(path, "rb") as file:
+            magic = file.read(len(_ZIP_MAGIC))
+    except OSError as error:
+        raise InputError(f"{path}: {reason(error)}") from error
+    if not magic:
+        raise InputError(f"{path}: the file is empty")
+    # Leaving the context forgets what it added, so leave out what the user has already allowed.
+    allowed = torch.serialization.get_safe_globals()
+    extra = [entry for entry in _NUMPY_GLOBALS if entry not in allowed]
+    try:
+        with torch.serialization.safe_globals(extra), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return torch.load(
+                os.fspath(path), map_location="cpu", weights_only=not trust_pickle, mmap=magic == _ZIP_MAGIC
+            )
+    except Exception as error:  # a damaged pickle can raise nearly anything
+        needed = re.search(r"GLOBAL (\S+)|but got <class '([^']+)'>", str(error))
+        if isinstance(error, pickle.UnpicklingError) and needed:
+            raise UnsafeFileError(
+                f"{path}: loading it would run code ({needed[1] or needed[2]}); "
+                "only tensors, NumPy arrays and plain containers are read"
+            ) from error
+        raise InputError(f"{path}: truncated, damaged or not written by torch.save") from error
