@@ -1,0 +1,24 @@
+// The kernels linked into this program: where their PTX is, and what they have done.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "ptx/machine.h"
+#include "ptx/syntax.h"
+
+namespace ptx {
+
+// The device code of one translation unit, parsed when one of its kernels is first launched.
+struct Binary {
+  const void* fatbin;
+  std::optional<Module> module;
+};
+
+Binary* register_binary(const void* fatbin);
+void register_kernel(Binary* binary, const void* host_function, const std::string& symbol);
+
+// Throws Fault.
+void launch(const void* host_function, const LaunchShape& shape, void* const* arguments);
+
+}  // namespace ptx
