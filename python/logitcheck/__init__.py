@@ -9,6 +9,16 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 _EXPORTS = {
+    "logitcheck.checks.comparison": (
+        "ComparisonStream",
+        "WeakCheckWarning",
+        "assert_logits_close",
+        "compare",
+    ),
+    "logitcheck.checks.fingerprint": ("fingerprint",),
+    "logitcheck.checks.monitor": ("MismatchMonitor",),
+    "logitcheck.checks.result": ("Comparison",),
+    "logitcheck.formats.fingerprint": ("Fingerprint",),
     "logitcheck.ops": (
         "Logits",
         "TokenStats",
@@ -26,6 +36,14 @@ _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in nam
 __all__ = sorted(_MODULE_OF)
 
 if TYPE_CHECKING:
+    from logitcheck.checks.comparison import ComparisonStream as ComparisonStream
+    from logitcheck.checks.comparison import WeakCheckWarning as WeakCheckWarning
+    from logitcheck.checks.comparison import assert_logits_close as assert_logits_close
+    from logitcheck.checks.comparison import compare as compare
+    from logitcheck.checks.fingerprint import fingerprint as fingerprint
+    from logitcheck.checks.monitor import MismatchMonitor as MismatchMonitor
+    from logitcheck.checks.result import Comparison as Comparison
+    from logitcheck.formats.fingerprint import Fingerprint as Fingerprint
     from logitcheck.ops import Logits as Logits
     from logitcheck.ops import TokenStats as TokenStats
     from logitcheck.ops import VocabShard as VocabShard

@@ -1,0 +1,1 @@
+"""Verdicts: comparisons, their limits and causes, fingerprints and the training-loop monitor."""

@@ -1,0 +1,109 @@
+"""A lower bound on KL(p || q) from top tokens and the mass in ranges of ids.
+
+KL is the sum over ids of f(p, q) = p log(p / q) - p + q. No term is negative, and merging ids never raises
+the sum, so whatever is known about a set of ids bounds that set's share from below.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from logitcheck.checks.rows import RowTable
+
+# The error of a stored logprob is at most _ATOL + _RTOL * |logprob|; docs/numerics.md promises that.
+_ATOL, _RTOL = 1e-5, 1e-6
+_LOWEST_LOG = -700.0  # exp() of it is still a normal float64
+
+
+@dataclass(frozen=True)
+class Sketch(RowTable):
+    """What is known of one distribution per row."""
+
+    top_ids: Tensor
+    top_logprobs: Tensor
+    other_logprobs: Tensor  # the other side's at `top_ids`; NaN where unknown
+    range_logprobs: Tensor
+
+
+class Bound(NamedTuple):
+    kl: Tensor
+    covered_mass: Tensor
+    q_at_p_top: Tensor  # unknown values are replaced by the nearest to p's that they could be
+    p_at_q_top: Tensor
+
+
+def look_up(ids: Tensor, known_ids: Tensor, known_logprobs: Tensor) -> Tensor:
+    """Row by row, the logprobs at `ids`, or NaN where they are not among `known_ids`."""
+    ordered, order = known_ids.sort(dim=-1)
+    slots = torch.searchsorted(ordered.contiguous(), ids.contiguous()).clamp(max=ordered.shape[-1] - 1)
+    return known_logprobs.gather(-1, order.gather(-1, slots)).where(
+        ordered.gather(-1, slots) == ids, math.nan
+    )
+
+
+def kl_lower_bound(p: Sketch, q: Sketch, edges: Tensor) -> Bound:
+    k = p.top_ids.shape[-1]
+    ranges = torch.bucketize(torch.cat([p.top_ids, q.top_ids], -1), edges, right=True) - 1
+    repeated = ~look_up(q.top_ids, p.top_ids, torch.zeros_like(p.top_logprobs)).isnan()
+    distinct = torch.cat([torch.ones_like(p.top_ids, dtype=torch.bool), ~repeated], -1)
+    log_p = torch.cat([p.top_logprobs, q.other_logprobs], -1).double()
+    log_q = torch.cat([p.other_logprobs, q.top_logprobs], -1).double()
+    shared = distinct & ~log_p.isnan() & ~log_q.isnan()
+
+    def per_range(values: Tensor, chosen: Tensor) -> Tensor:
+        sums = torch.zeros_like(p.range_logprobs, dtype=torch.float64)
+        return sums.scatter_add_(-1, ranges, values.where(chosen, 0))
+
+    def remainder(side: Sketch, logprobs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The mass in each range beside the shared ids, its rounding error, and the most an id can have."""
+        log_total = side.range_logprobs.double()
+        total = log_total.clamp(min=_LOWEST_LOG).exp().where(log_total > -math.inf, 0)
+        slack = total * (_ATOL - _RTOL * log_total.clamp(min=_LOWEST_LOG))
+        unseen = (total - per_range(logprobs.exp(), distinct & ~logprobs.isnan())).clamp(min=0) + slack
+        ceiling = torch.minimum(unseen.log().gather(-1, ranges), side.top_logprobs[:, -1:].double())
+        return torch.maximum(total - per_range(logprobs.exp(), shared), slack), slack, ceiling
+
+    p_rest, p_slack, p_ceiling = remainder(p, log_p)
+    q_rest, q_slack, q_ceiling = remainder(q, log_q)
+    log_p = log_p.where(~log_p.isnan(), torch.minimum(log_q, p_ceiling))
+    log_q = log_q.where(~log_q.isnan(), torch.minimum(log_p, q_ceiling))
+    terms = _divergence(log_p, log_q)
+
+    # A remainder is a difference of rounded numbers, so a gap within their error is no evidence.
+    distinguishable = (p_rest - q_rest).abs() > p_slack + q_slack + 2 * math.exp(_LOWEST_LOG)
+    merged = _divergence(p_rest.log(), q_rest.log()).where(distinguishable, 0)
+    rest = torch.maximum(merged, per_range(terms, distinct & ~shared))
+    return Bound(
+        kl=(terms.where(shared, 0).sum(-1) + rest.sum(-1)).float(),
+        covered_mass=log_p.exp().where(shared, 0).sum(-1).clamp(max=1).float(),
+        q_at_p_top=log_q[:, :k].float(),
+        p_at_q_top=log_p[:, k:].float(),
+    )
+
+
+def kl_from_entropy(p_entropy: Tensor, q_entropy: Tensor, vocab_size: int) -> Tensor:
+    """The least KL that can change the entropy this much. It sees damage that stays inside a range.
+
+    The variance of log p is at most n below, for any distribution, which limits how fast entropy can move.
+    """
+    n = math.log(max(vocab_size - 1, 1)) ** 2 / 4 + 1
+    change = torch.nn.functional.softshrink(p_entropy.double() - q_entropy.double(), 5 * _ATOL) / n
+    return (n * (change.expm1() - change)).float()
+
+
+def top_token_kl(p_ids: Tensor, p_logprobs: Tensor, q_ids: Tensor, q_logprobs: Tensor) -> Tensor:
+    """The bound from top tokens alone, for trying out other pairings of rows or ids."""
+    p_ids, q_ids, whole = p_ids.long(), q_ids.long(), torch.zeros(len(p_ids), 1)
+    p = Sketch(p_ids, p_logprobs, look_up(p_ids, q_ids, q_logprobs), whole)
+    q = Sketch(q_ids, q_logprobs, look_up(q_ids, p_ids, p_logprobs), whole)
+    return kl_lower_bound(p, q, torch.tensor([0, torch.iinfo(torch.int64).max])).kl
+
+
+def _divergence(log_p: Tensor, log_q: Tensor) -> Tensor:
+    """f(p, q), without cancellation where the two are close."""
+    p, q, change = log_p.exp(), log_q.exp(), log_q - log_p
+    terms = torch.where(change.abs() < 1, p * (change.expm1() - change), q - p - p * change)
+    return terms.where(p > 0, q).clamp(min=0)

@@ -1,0 +1,154 @@
+"""Comparing two implementations' logits: all at once, or a chunk of rows at a time."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from logitcheck.checks.inputs import checked_top_k
+from logitcheck.checks.judge import Decode, judge
+from logitcheck.checks.layout import Layout
+from logitcheck.checks.limits import PROFILES, Limits
+from logitcheck.checks.measure import Setting, measure
+from logitcheck.checks.result import Comparison, Gate
+from logitcheck.checks.rows import Rows, Sample, concat
+from logitcheck.checks.sampling import take_sample
+
+_NO_ROWS = "the logits have no rows, so there is nothing to compare"
+
+
+class WeakCheckWarning(UserWarning):
+    """A check passed, but could not have seen much."""
+
+
+def compare(
+    actual: Any,
+    expected: Any,
+    *,
+    mask: Any = None,
+    targets: Any = None,
+    baseline: Any = None,
+    top_k: int = 20,
+    decode: Decode | None = None,
+    sequence_names: Sequence[str] | None = None,
+    **limits: Any,
+) -> Comparison:
+    """Judge whether `actual` gives the same distribution as `expected`, and if not, say where and why.
+
+    Args:
+        actual, expected: logits `[..., V]` as a tensor, a list of shards, a DTensor or a `Logits`, or a
+            `Fingerprint` of them. The last leading axis is the position in a sequence.
+        mask: True (or 1) for the rows that count.
+        targets: the id that each row should predict, never shifted; negative for none. Adds perplexities.
+        baseline: a trusted run at `actual`'s precision. Its distance from `expected` sets the limits.
+        top_k: how many of each side's likeliest tokens are compared by id.
+        decode: turns an id into text for the report, as `tokenizer.decode` does.
+        sequence_names: what the report calls each sequence.
+        **limits: `profile`, `mean_kl`, `p99_kl`, `max_kl`, `logprob_atol`, `logprob_rtol` and
+            `noise_factor`. With neither limits nor a baseline, the less precise dtype picks the profile.
+
+    Under a process group every rank must call this, and all reach the same verdict.
+    """
+    parsed = Limits.parse(limits)
+    setting, shape, rows, read_rows = measure(
+        actual,
+        expected,
+        baseline,
+        mask=mask,
+        targets=targets,
+        top_k=checked_top_k(top_k),
+        logprob_rtol=parsed.logprob_rtol or 0.0,
+    )
+    if not shape.numel():
+        raise ValueError(_NO_ROWS)
+    layout = Layout(shape.numel(), shape, names=sequence_names)
+    return judge(
+        setting, rows, layout, parsed, get_sample=lambda: take_sample(rows, read_rows), decode=decode
+    )
+
+
+def assert_logits_close(actual: Any, expected: Any, **options: Any) -> None:
+    """Raise an AssertionError with the report unless `compare`, given the same arguments, passes.
+
+    A pass that could not have seen much gives a `WeakCheckWarning`.
+    """
+    __tracebackhide__ = True
+    comparison = compare(actual, expected, **options)
+    if not comparison.passed:
+        raise AssertionError(str(comparison))
+    warn_of_blind_spots(comparison)
+
+
+def warn_of_blind_spots(comparison: Comparison) -> None:
+    """The warnings point at the caller's caller, which is the user's test."""
+    for message in comparison.warnings:
+        warnings.warn(message, WeakCheckWarning, stacklevel=3)
+
+
+class ComparisonStream:
+    """`compare` for logits that come in chunks: `add` each one, then `finish`.
+
+    It keeps about 200 bytes a row and copies of at most 32 whole rows, and no reference to a chunk. The
+    result does not depend on where the chunks are cut.
+    """
+
+    def __init__(self, *, top_k: int = 20, **limits: Any) -> None:
+        self._limits = Limits.parse(limits)
+        self._top_k = checked_top_k(top_k)
+        self._setting: Setting | None = None
+        self._chunks: list[Rows] = []
+        self._row_count = 0
+        self._sample: Sample | None = None
+
+    def add(
+        self, actual: Any, expected: Any, *, mask: Any = None, targets: Any = None, baseline: Any = None
+    ) -> None:
+        """Measure the next rows, in row-major order. The arguments are those of `compare`."""
+        rtol = self._limits.logprob_rtol or 0.0
+        setting, shape, rows, read_rows = measure(
+            actual, expected, baseline, mask=mask, targets=targets, top_k=self._top_k, logprob_rtol=rtol
+        )
+        self._setting = setting if self._setting is None else _merged(self._setting, setting)
+        self._sample = take_sample(rows, read_rows, self._sample, self._row_count)
+        self._chunks.append(rows)
+        self._row_count += shape.numel()
+
+    def finish(
+        self,
+        shape: Sequence[int] | None = None,
+        *,
+        lengths: Sequence[int] | None = None,
+        decode: Decode | None = None,
+        sequence_names: Sequence[str] | None = None,
+        extra_gates: Sequence[Gate] = (),
+    ) -> Comparison:
+        """Judge all the rows, as logits of the leading `shape` or as sequences of these `lengths`.
+
+        `extra_gates` are the caller's own rules, and count as limits: with them no profile applies unasked.
+        """
+        if self._setting is None or not self._row_count:
+            raise ValueError(_NO_ROWS)
+        self._chunks = [concat(self._chunks)]
+        return judge(
+            self._setting,
+            self._chunks[0],
+            Layout(self._row_count, shape, lengths, sequence_names),
+            self._limits,
+            get_sample=lambda: self._sample,
+            decode=decode,
+            extra_gates=extra_gates,
+        )
+
+
+def _merged(earlier: Setting, later: Setting) -> Setting:
+    if earlier.vocab_size != later.vocab_size:
+        raise ValueError(f"the vocabulary changes from {earlier.vocab_size} to {later.vocab_size} columns")
+    if earlier.dtypes.keys() != later.dtypes.keys():
+        raise ValueError("give a baseline for every chunk or for none")
+    if earlier.is_lower_bound != later.is_lower_bound:
+        raise ValueError("give fingerprints for every chunk or for none")
+    dtypes = {
+        side: max(dtype, later.dtypes[side], key=list(PROFILES).index)
+        for side, dtype in earlier.dtypes.items()
+    }
+    return replace(earlier, dtypes=dtypes)

@@ -1,0 +1,88 @@
+"""What the hypotheses share: the data, and the standard of proof."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from logitcheck import ops
+from logitcheck.checks.gates import Rule, error_gates
+from logitcheck.checks.layout import Layout
+from logitcheck.checks.measure import Setting
+from logitcheck.checks.result import Cause
+from logitcheck.checks.rows import Rows, Sample
+from logitcheck.checks.sampling import sample_weights, spread
+from logitcheck.checks.wording import number
+
+MOST_LEFT = 0.1  # of the error, after undoing a cause
+_MOST_LEFT_WITHIN_LIMIT = 0.5  # enough when what is left is the noise that the limits allow
+NEGLIGIBLE_KL = 1e-11
+_TOP_TOKEN_ROWS = 2048
+
+
+class Finding(NamedTuple):
+    cause: Cause
+    left: float  # the share of the error that undoing the cause leaves
+
+
+@dataclass(frozen=True)
+class Evidence:
+    setting: Setting
+    rows: Rows
+    layout: Layout
+    rule: Rule
+    get_sample: Callable[[], Sample | None]
+
+    @cached_property
+    def usable_rows(self) -> Tensor:
+        return self.rows.usable.nonzero()[:, 0]
+
+    @cached_property
+    def usable(self) -> Rows:
+        return self.rows[self.usable_rows]
+
+    @cached_property
+    def sample(self) -> Sample:
+        sample = self.get_sample()
+        assert sample is not None  # there is one whenever a row is usable
+        return sample
+
+    @cached_property
+    def some_rows(self) -> Tensor:
+        """A bounded choice of the usable rows, for the hypotheses that need top tokens only."""
+        return spread(self.usable_rows, _TOP_TOKEN_ROWS)
+
+    def sample_mean(self, values: Tensor) -> float:
+        return float((values.double() * sample_weights(self.sample, len(self.usable_rows))).sum())
+
+    def sample_kl(self, expected: Any, actual: Any) -> float:
+        """The mean KL that all rows would have, going by these versions of the sampled ones."""
+        return self.sample_mean(ops.kl_divergence(expected, actual))
+
+    def would_pass(self, chosen: Tensor) -> bool:
+        """Whether these of the usable rows are within the limits."""
+        return all(gate.passed for gate in error_gates(self.usable.errors[chosen], self.rule.limits))
+
+    def finding(
+        self,
+        kind: str,
+        claim: str,
+        before: float,
+        after: float,
+        *,
+        on_top_tokens: bool = False,
+        advice: str = "",
+    ) -> Finding | None:
+        """A finding, if going from mean KL `before` to `after` is proof enough."""
+        if not before > NEGLIGIBLE_KL:
+            return None
+        left = after / (1.0 if before == math.inf else before)
+        is_noise = after <= self.rule.limits.get("mean_kl", 0) and not on_top_tokens
+        if not left <= (_MOST_LEFT_WITHIN_LIMIT if is_noise else MOST_LEFT):
+            return None
+        measure = "mean KL over the top tokens" if on_top_tokens else "mean KL"
+        message = f"{claim}; undoing that takes {measure} from {number(before)} to {number(after)}. {advice}"
+        return Finding(Cause(kind, message.rstrip()), left)

@@ -1,0 +1,133 @@
+"""The rows are out of step, or only some of them are wrong."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from logitcheck.checks.bound import top_token_kl
+from logitcheck.checks.diagnosis.evidence import NEGLIGIBLE_KL, Evidence, Finding
+from logitcheck.checks.result import Cause
+from logitcheck.checks.wording import number
+from logitcheck.report.text import counted
+
+_LARGEST_SHIFT = 64
+_CONTRAST = 10.0  # how much worse than the other rows a faulty region must be
+_FEW_ROWS = 0.05
+_STEP_WINDOW = 4  # positions on each side of a step
+_LISTED = 3
+
+
+def shift(evidence: Evidence) -> Finding | None:
+    """Actual at position t is expected at position t - n."""
+    rows, layout, usable = evidence.rows, evidence.layout, evidence.rows.usable
+    expected, actual, here = rows.expected, rows.actual, evidence.some_rows
+
+    def pairs(by: int) -> tuple[Tensor, Tensor]:
+        there = (here - by).clamp(0, len(usable) - 1)
+        valid = (there == here - by) & (layout.sequence[there] == layout.sequence[here]) & usable[there]
+        return here[valid], there[valid]
+
+    def matches(by: int) -> int:
+        mine, theirs = pairs(by)
+        return int((actual.top_ids[mine, :2] == expected.top_ids[theirs, :2]).sum())
+
+    def kl(mine: Tensor, theirs: Tensor) -> float:
+        p, q = expected[theirs], actual[mine]
+        return float(top_token_kl(p.top_ids, p.top_logprobs, q.top_ids, q.top_logprobs).mean())
+
+    reach = min(_LARGEST_SHIFT, max(layout.lengths) // 2)
+    by = max(sorted(range(-reach, reach + 1), key=abs), key=matches)
+    if by == 0:
+        return None
+    mine, theirs = pairs(by)
+    claim = (
+        f"actual is {counted(abs(by), 'position')} {'late' if by > 0 else 'early'}: its position t is "
+        f"expected's t {'-' if by > 0 else '+'} {abs(by)}"
+    )
+    return evidence.finding("shift", claim, kl(mine, mine), kl(mine, theirs), on_top_tokens=True)
+
+
+def localized(evidence: Evidence) -> Cause | None:
+    """Some region holds the error, and the other rows pass."""
+    kl = evidence.usable.errors.kl.double() + NEGLIGIBLE_KL
+    for regions in (_sequences, _positions, _few_rows):
+        for description, inside in regions(evidence, kl):
+            bad, good = kl[inside], kl[~inside]
+            stands_out = (
+                len(good)
+                and bad.mean() > _CONTRAST * good.mean()
+                and bad.median() > _CONTRAST * good.median()
+            )
+            if stands_out and evidence.would_pass(~inside):
+                measured = evidence.usable.errors.kl
+                there, elsewhere = (number(float(measured[rows].mean())) for rows in (inside, ~inside))
+                return Cause(
+                    "localized",
+                    f"the error is confined to {description}: mean KL is {there} there and {elsewhere} in "
+                    f"the other {counted(len(good), 'row')}, which pass.",
+                )
+    return None
+
+
+def _sequences(evidence: Evidence, kl: Tensor) -> Iterator[tuple[str, Tensor]]:
+    ids, group = evidence.layout.sequence[evidence.usable_rows].unique(return_inverse=True)
+    means = group.bincount(kl) / group.bincount()
+    if (faulty := _above_widest_gap(means, len(ids) - 1)) is not None:
+        labels = [evidence.layout.sequence_label(int(i)) for i in ids[faulty[:_LISTED]]]
+        yield _listed(labels, len(faulty), f"of {len(ids)} sequences"), torch.isin(group, faulty)
+
+
+def _positions(evidence: Evidence, kl: Tensor) -> Iterator[tuple[str, Tensor]]:
+    """The error steps up, or down, at one position."""
+    position = evidence.layout.position[evidence.usable_rows]
+    ids, group = position.unique(return_inverse=True)
+    if len(ids) < 2 * _STEP_WINDOW:
+        return
+    level = (group.bincount(kl) / group.bincount()).log()
+    # The best fit of two levels: least squares picks the split with the largest score.
+    count = torch.arange(1, len(ids))
+    score = (level - level.mean()).cumsum(0)[:-1].square() / (count * (len(ids) - count))
+    split = int(score.argmax()) + 1
+    step = level[split : split + _STEP_WINDOW].mean() - level[max(split - _STEP_WINDOW, 0) : split].mean()
+    if step.abs().exp() < _CONTRAST:
+        return
+    start = int(ids[split])
+    if step < 0:
+        yield "position 0" if start == 1 else f"the positions before {start}", position < start
+        return
+    # An error that builds up begins a little before the middle of its step.
+    while split > _STEP_WINDOW and level[split - 1] > level[: split - 1].max() + 1:
+        split -= 1
+    # Most bugs in attention spare the first few positions, which says nothing about where they are.
+    if split >= _STEP_WINDOW:
+        yield f"position {int(ids[split])} and all after it", position >= ids[split]
+
+
+def _few_rows(evidence: Evidence, kl: Tensor) -> Iterator[tuple[str, Tensor]]:
+    faulty = _above_widest_gap(kl, min(max(int(_FEW_ROWS * len(kl)), 1), len(kl) - 1))
+    if faulty is None:
+        return
+    rows = evidence.usable_rows[faulty]
+    positions = evidence.layout.position[rows].unique()
+    if len(rows) > 1 and len(positions) == 1:
+        description = f"position {int(positions[0])} of {len(rows)} sequences"
+    else:
+        description = _listed([evidence.layout.label(int(row)) for row in rows[:_LISTED]], len(rows), "rows")
+    yield description, torch.zeros_like(kl, dtype=torch.bool).index_fill(0, faulty, True)
+
+
+def _above_widest_gap(values: Tensor, most: int) -> Tensor | None:
+    """The indices of up to `most` of the largest values, if they stand clear of all the others."""
+    if most < 1:
+        return None
+    largest, order = values.topk(most + 1)
+    ratios = largest[:-1] / largest[1:]
+    count = int(ratios.argmax()) + 1
+    return order[:count].sort().values if ratios[count - 1] > _CONTRAST / 2 else None
+
+
+def _listed(labels: list[str], count: int, noun: str) -> str:
+    if count == 1:
+        return labels[0]
+    return f"{count} {noun} ({'; '.join(labels)}{'; ...' if count > len(labels) else ''})"

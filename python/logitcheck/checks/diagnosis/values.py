@@ -1,0 +1,122 @@
+"""One side's logits are a function of the other's: a scale or a softcap.
+
+The function is fitted to the top tokens of many rows, unweighted, and then tested by KL, which weighs
+tokens very differently. A chance fit seldom survives both.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from logitcheck import ops
+from logitcheck.checks.diagnosis.evidence import MOST_LEFT, Evidence, Finding
+
+_MASKED = -5000.0  # a logprob below this comes from a mask, which is not scaled
+_CAP_RANGE = (0.0, 3.5)  # as powers of ten
+_CAP_STEPS = 33
+
+
+class _TopLogits(NamedTuple):
+    """Both sides' logits at expected's top tokens, `[rows, k]`; 0 where not `known`."""
+
+    expected: Tensor
+    actual: Tensor
+    known: Tensor
+    mean_kl: float  # of these rows, over the whole vocabulary
+    mass: Tensor
+
+    def centred(self, logits: Tensor) -> Tensor:
+        mean = logits.where(self.known, 0).sum(-1, keepdim=True) / self.known.sum(-1, keepdim=True)
+        return (logits - mean).where(self.known, 0)
+
+    def misfit(self, expected: Tensor, actual: Tensor) -> float:
+        return float(self.centred(actual - expected).square().sum())
+
+    def kl(self, expected: Tensor, actual: Tensor) -> float:
+        """The part of the mean KL that lies among the known tokens."""
+        p, q = (logits.float().where(self.known, -torch.inf) for logits in (expected, actual))
+        return float((ops.kl_divergence(p, q) * self.mass).mean())
+
+
+def scale(evidence: Evidence) -> Finding | None:
+    top = _top_logits(evidence)
+    if top is None:
+        return None
+    expected, actual = top.centred(top.expected), top.centred(top.actual)
+    factor = float((expected * actual).sum() / expected.square().sum())
+    if not 1e-6 < factor < 1e6:
+        return None
+    claim = f"actual is expected at temperature {1 / factor:.4g} (its logits times {factor:.4g})"
+    return _tested(evidence, top, "scale", claim, {}, {"temperature": factor})
+
+
+def softcap(evidence: Evidence) -> Finding | None:
+    top = _top_logits(evidence)
+    if top is None:
+        return None
+    is_actual_capped = top.actual.abs().sum() < top.expected.abs().sum()
+    plain, capped = (top.expected, top.actual) if is_actual_capped else (top.actual, top.expected)
+    low, high = _CAP_RANGE
+    for _ in range(4):
+        powers = torch.linspace(low, high, _CAP_STEPS, dtype=torch.float64)
+        caps = (10**powers).reshape(-1, 1, 1)
+        best = float(powers[(caps * torch.tanh(plain / caps) - capped).square().sum((1, 2)).argmin()])
+        step = (high - low) / (_CAP_STEPS - 1)
+        low, high = best - step, best + step
+    cap = {"softcap": 10**best}
+    if is_actual_capped:
+        return _tested(
+            evidence, top, "softcap", f"actual has a softcap of {10**best:.3g} that expected lacks", cap, {}
+        )
+    return _tested(evidence, top, "softcap", f"actual lacks expected's softcap of {10**best:.3g}", {}, cap)
+
+
+def _top_logits(evidence: Evidence) -> _TopLogits | None:
+    rows = evidence.rows[evidence.some_rows]
+    side = rows.expected
+    known = side.other_known & (side.top_logprobs > _MASKED) & (side.other_logprobs > _MASKED)
+    keep = known.sum(-1) >= 2
+    rows, side, known = rows[keep], side[keep], known[keep]
+    if int(known.sum()) - len(known) < 2:  # one free value fits any one-parameter function
+        return None
+    return _TopLogits(
+        expected=(side.top_logprobs.double() + side.logsumexp[:, None]).where(known, 0),
+        actual=(side.other_logprobs.double() + rows.actual.logsumexp[:, None]).where(known, 0),
+        known=known,
+        mean_kl=float(rows.errors.kl.sum()) / len(known),
+        mass=side.top_logprobs.exp().where(known, 0).sum(-1),
+    )
+
+
+def _tested(
+    evidence: Evidence,
+    top: _TopLogits,
+    kind: str,
+    claim: str,
+    expected_options: dict[str, float],
+    actual_options: dict[str, float],
+) -> Finding | None:
+    """Test the claim that the sides agree once each is read with these `Logits` options."""
+    undone = _transformed(top.expected, **expected_options), _transformed(top.actual, **actual_options)
+    if not top.misfit(*undone) <= top.misfit(top.expected, top.actual) / 2:
+        return None
+    if evidence.setting.is_lower_bound:
+        before = top.kl(top.expected, top.actual)
+        if before < MOST_LEFT**2 * top.mean_kl:  # the error is elsewhere
+            return None
+        return evidence.finding(kind, claim, before, top.kl(*undone), on_top_tokens=True)
+    sample = evidence.sample
+    after = evidence.sample_kl(
+        ops.Logits(sample.expected, softcap=expected_options.get("softcap")),
+        ops.Logits(
+            sample.actual,
+            softcap=actual_options.get("softcap"),
+            temperature=actual_options.get("temperature", 1.0),
+        ),
+    )
+    return evidence.finding(kind, claim, evidence.sample_mean(sample.kl), after)
+
+
+def _transformed(logits: Tensor, softcap: float | None = None, temperature: float = 1.0) -> Tensor:
+    return (logits if softcap is None else softcap * torch.tanh(logits / softcap)) / temperature

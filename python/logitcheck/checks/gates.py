@@ -1,0 +1,146 @@
+"""Turning limits and measured errors into gates, and noticing when a pass would mean little."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from logitcheck.checks.limits import DEFAULT_NOISE_FACTOR, PROFILES, Limits
+from logitcheck.checks.measure import Setting
+from logitcheck.checks.result import Gate
+from logitcheck.checks.rows import Errors, Rows
+from logitcheck.report.text import counted
+
+ENOUGH_ROWS = 16
+_FLAT_ENTROPY = 0.9  # of log(V)
+_LOW_COVERAGE = 0.5
+_LEAST_COVERAGE = 0.02  # the ranges' own noise sets in below this
+_LARGE_FLOOR = 5e-3
+_USELESS_FLOOR = 5e-2
+# Two maxima over heavy-tailed noise differ far more than two means do.
+_PER_TOKEN_HEADROOM = 4.0
+_MOST_PER_TOKEN_KL = 1.0
+# A baseline may happen to equal expected bit for bit. Reordered float32 sums should pass even then.
+_LEAST_NOISE_LIMITS = {"mean_kl": 1e-10, "median_kl": 1e-10, "max_kl": 1e-8, "logprob_gap": 5e-4}
+
+
+@dataclass(frozen=True)
+class Rule:
+    """The limit on each statistic, and where the limits came from."""
+
+    limits: Mapping[str, float]
+    profile: str | None
+    noise_factor: float | None
+
+
+def quantile(ordered: Tensor, fraction: float) -> float:
+    """By nearest rank, which unlike torch.quantile takes infinities and any number of values."""
+    return float(ordered[math.ceil(fraction * len(ordered)) - 1]) if len(ordered) else math.nan
+
+
+def statistics(errors: Errors) -> dict[str, float]:
+    ordered = errors.kl.sort().values
+    return {
+        "mean_kl": float(ordered.double().mean()),
+        "median_kl": quantile(ordered, 0.5),
+        "p99_kl": quantile(ordered, 0.99),
+        "max_kl": quantile(ordered, 1),
+        "logprob_gap": float(errors.logprob_gap.max()) if len(ordered) else math.nan,
+    }
+
+
+def choose_rule(limits: Limits, setting: Setting, usable: Rows, has_other_gates: bool) -> Rule:
+    numbers, profile = limits.numbers(), limits.profile
+    if profile is None and not numbers and usable.baseline is None and not has_other_gates:
+        profile = max(setting.dtypes.values(), key=list(PROFILES).index)
+    fixed = _by_statistic(numbers)
+    if profile is not None:
+        fixed = profile_limits(profile, usable) | fixed
+    fixed = {name: limit for name, limit in fixed.items() if limit < math.inf}
+    if usable.baseline is None:
+        if limits.noise_factor is not None:
+            raise ValueError("noise_factor multiplies the error of a baseline, but no baseline was given")
+        if not fixed and not has_other_gates:
+            raise ValueError("every limit is infinite, so nothing would be checked")
+        return Rule(fixed, profile, None)
+    factor = DEFAULT_NOISE_FACTOR if limits.noise_factor is None else limits.noise_factor
+    noise = _noise_limits(usable.baseline, factor)
+    stricter = {name: limit for name, limit in fixed.items() if not limit > noise.get(name, math.inf)}
+    return Rule(noise | stricter, profile, factor)
+
+
+def profile_limits(profile: str, usable: Rows) -> dict[str, float]:
+    limits = _by_statistic(PROFILES[profile])
+    if usable.covered_mass is not None and len(usable.covered_mass):
+        # A bound sees noise and bugs alike only on the mass it covers, so the limit shrinks with it.
+        limits["mean_kl"] *= max(float(usable.covered_mass.mean()), _LEAST_COVERAGE)
+    return limits
+
+
+def error_gates(errors: Errors, limits: Mapping[str, float]) -> list[Gate]:
+    return [Gate(name, value, limits[name]) for name, value in statistics(errors).items() if name in limits]
+
+
+def standing_gates(rows: Rows, usable: Rows) -> list[Gate]:
+    """The gates that no limit can switch off. The first two are listed only when they fail."""
+    counts = {
+        "non_finite_rows": int(rows.counted.sum()) - len(usable.counted),
+        "infinite_kl_rows": int(usable.errors.kl.isinf().sum()),
+    }
+    gates = [Gate(name, count, 0) for name, count in counts.items() if count]
+    if usable.baseline is not None and len(usable.counted):
+        gates.append(Gate("baseline_mean_kl", float(usable.baseline.kl.double().mean()), _USELESS_FLOOR))
+    return gates
+
+
+def blind_spots(setting: Setting, usable: Rows) -> list[str]:
+    count = len(usable.counted)
+    if not count:
+        return []
+    found = []
+    if count < ENOUGH_ROWS:
+        found.append(f"A verdict on {counted(count, 'token')} is unsteady: use at least {ENOUGH_ROWS}.")
+    entropy, uniform = float(usable.expected.entropy.mean()), math.log(setting.vocab_size)
+    if entropy >= _FLAT_ENTROPY * uniform:
+        found.append(
+            f"Expected is nearly flat (entropy {entropy:.2f} of {uniform:.2f} nats), as an untrained model "
+            "is. That hides most bugs: use trained weights or real text."
+        )
+    if usable.covered_mass is not None and (covered := float(usable.covered_mass.mean())) < _LOW_COVERAGE:
+        found.append(
+            f"The tokens that both sides know hold only {covered:.1%} of the mass, so the true KL may be "
+            "far above this bound. A larger top_k in the fingerprints sees more."
+        )
+    if usable.baseline is not None:
+        floor = float(usable.baseline.kl.double().mean())
+        if floor > _USELESS_FLOOR:
+            found.append(
+                f"The baseline is itself far from expected (mean KL {floor:.2g}) and would excuse almost "
+                "anything, so it cannot give a pass. Check that it is the same model on the same input."
+            )
+        elif floor > _LARGE_FLOOR:
+            found.append(f"The noise floor is large (mean KL {floor:.2g}): a bug of that size would pass.")
+        elif floor == 0:
+            found.append(
+                "The baseline equals expected, so it measures no noise and only float32 rounding passes. "
+                "Use a trusted run that rounds differently."
+            )
+    return found
+
+
+def _by_statistic(limits: Mapping[str, float]) -> dict[str, float]:
+    return {"logprob_gap" if name == "logprob_atol" else name: limit for name, limit in limits.items()}
+
+
+def _noise_limits(baseline: Errors, factor: float) -> dict[str, float]:
+    floor = statistics(baseline)
+    limits = {
+        "mean_kl": factor * floor["mean_kl"],
+        "max_kl": min(factor * _PER_TOKEN_HEADROOM * floor["max_kl"], _MOST_PER_TOKEN_KL),
+        "logprob_gap": factor * floor["logprob_gap"],
+    }
+    if len(baseline.kl) >= ENOUGH_ROWS:
+        # One wild row in the baseline lifts its mean, but not its median.
+        limits["median_kl"] = factor * floor["median_kl"]
+    return {name: max(limit, _LEAST_NOISE_LIMITS[name]) for name, limit in limits.items()}

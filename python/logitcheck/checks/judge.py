@@ -1,0 +1,142 @@
+"""From measured rows to a `Comparison`."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+
+from logitcheck.checks import gates as gating
+from logitcheck.checks.diagnosis import diagnose
+from logitcheck.checks.diagnosis.evidence import Evidence
+from logitcheck.checks.layout import Layout
+from logitcheck.checks.limits import Limits
+from logitcheck.checks.measure import Setting
+from logitcheck.checks.result import Comparison, Gate, Position, TargetStats, Token
+from logitcheck.checks.rows import Rows, Sample
+
+Decode = Callable[[int], str]
+
+_WORST_POSITIONS = 5
+_TOKENS_A_SIDE = 4
+
+
+def judge(
+    setting: Setting,
+    rows: Rows,
+    layout: Layout,
+    limits: Limits,
+    *,
+    get_sample: Callable[[], Sample | None],
+    decode: Decode | None,
+    extra_gates: Sequence[Gate] = (),
+) -> Comparison:
+    """`get_sample` is called only on a failure."""
+    tokens = int(rows.counted.sum())
+    if not tokens:
+        raise ValueError("the mask selects no rows, so there is nothing to compare")
+    usable_rows = rows.usable.nonzero()[:, 0]
+    usable = rows if len(usable_rows) == len(rows.counted) else rows[usable_rows]
+    rule = gating.choose_rule(limits, setting, usable, has_other_gates=bool(extra_gates))
+    measured = gating.error_gates(usable.errors, rule.limits) if len(usable_rows) else []
+    gates = [
+        *(_located(gate, usable, usable_rows, layout) for gate in measured),
+        *gating.standing_gates(rows, usable),
+        *extra_gates,
+    ]
+    causes, hints = [], []
+    if not all(gate.passed for gate in gates):
+        finite_rows_fail = not all(gate.passed for gate in (*measured, *extra_gates))
+        evidence = Evidence(setting, rows, layout, rule, get_sample)
+        causes, hints = diagnose(evidence, finite_rows_fail)
+
+    kl = rows.errors.kl.where(rows.counted, 0)
+    statistics = gating.statistics(rows.errors[rows.counted & ~kl.isnan()])
+    if kl.isnan().any():
+        statistics = dict.fromkeys(statistics, math.nan)
+    agrees = (rows.expected.top_ids[:, 0] == rows.actual.top_ids[:, 0]) & rows.counted & ~kl.isnan()
+    ranked = kl.double().nan_to_num(nan=math.inf, posinf=1e300).where(rows.counted, -1)
+    worst = ranked.argsort(descending=True, stable=True)[: min(_WORST_POSITIONS, tokens)]
+    return Comparison(
+        gates=gates,
+        causes=causes,
+        warnings=gating.blind_spots(setting, usable),
+        hints=hints,
+        tokens=tokens,
+        vocab_size=setting.vocab_size,
+        dtypes=setting.dtypes,
+        profile=rule.profile,
+        noise_factor=rule.noise_factor,
+        mean_kl=statistics["mean_kl"],
+        median_kl=statistics["median_kl"],
+        p99_kl=statistics["p99_kl"],
+        max_kl=statistics["max_kl"],
+        top1_agreement=int(agrees.sum()) / tokens,
+        is_lower_bound=setting.is_lower_bound,
+        covered_mass=None if usable.covered_mass is None else float(usable.covered_mass.mean()),
+        targets=_target_stats(rows),
+        worst=_positions(rows, worst, layout, decode),
+        kl=kl.reshape(layout.shape),
+        logprob_gap=rows.errors.logprob_gap.where(rows.counted, 0).reshape(layout.shape),
+        baseline_kl=rows.baseline and rows.baseline.kl.where(rows.counted, 0).reshape(layout.shape),
+        mask=rows.counted.reshape(layout.shape),
+        lengths=layout.lengths,
+    )
+
+
+def _located(gate: Gate, usable: Rows, usable_rows: torch.Tensor, layout: Layout) -> Gate:
+    if gate.name == "max_kl":
+        return replace(gate, where=layout.label(int(usable_rows[usable.errors.kl.argmax()])))
+    if gate.name == "logprob_gap":
+        index = usable.errors.logprob_gap.argmax()
+        token = int(usable.errors.gap_token[index])
+        return replace(gate, where=f"{layout.label(int(usable_rows[index]))}, token id {token}")
+    return gate
+
+
+def _target_stats(rows: Rows) -> TargetStats | None:
+    chosen = rows.counted & rows.has_target
+    if not chosen.any():
+        return None
+    expected, actual = (side.target_logprob[chosen].double() for side in (rows.expected, rows.actual))
+    gap = (actual - expected).abs().where(actual != expected, 0)
+    return TargetStats(
+        count=len(gap),
+        expected_perplexity=float((-expected.mean()).exp()),
+        actual_perplexity=float((-actual.mean()).exp()),
+        mean_logprob_gap=float(gap.mean()),
+        max_logprob_gap=float(gap.max()),
+    )
+
+
+def _positions(rows: Rows, chosen: torch.Tensor, layout: Layout, decode: Decode | None) -> list[Position]:
+    found: list[dict[int, tuple[float, float, str | None]]] = [{} for _ in range(len(chosen))]
+    for side, other in ((rows.expected, "actual"), (rows.actual, "expected")):
+        columns = (side.top_ids, side.top_logprobs, side.other_logprobs, side.other_known)
+        lists = [column[chosen, :_TOKENS_A_SIDE].tolist() for column in columns]
+        for tokens, *row in zip(found, *lists, strict=True):
+            for token, own, theirs, known in zip(*row, strict=True):
+                pair = (own, theirs) if other == "actual" else (theirs, own)
+                if own > -math.inf:
+                    tokens.setdefault(token, (*pair, None if known else other))
+    return [
+        Position(
+            row=row,
+            sequence=int(layout.sequence[row]),
+            position=int(layout.position[row]),
+            label=layout.label(row),
+            kl=kl,
+            tokens=[]
+            if math.isnan(kl)
+            else [Token(i, _text(decode, i), *values) for i, values in tokens.items()],
+        )
+        for row, kl, tokens in zip(chosen.tolist(), rows.errors.kl[chosen].tolist(), found, strict=True)
+    ]
+
+
+def _text(decode: Decode | None, token: int) -> str | None:
+    try:
+        text = None if decode is None else decode(token)
+    except (LookupError, OverflowError, ValueError):  # a padding column, which no tokenizer knows
+        return None
+    return None if text is None else str(text)

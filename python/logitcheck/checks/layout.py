@@ -1,0 +1,55 @@
+"""Where each flat row sits: which sequence, which position, and how to say so."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from logitcheck.report.text import printable
+
+
+class Layout:
+    """The last leading axis is the position; all before it make up the sequence."""
+
+    def __init__(
+        self,
+        rows: int,
+        shape: Sequence[int] | None = None,
+        lengths: Sequence[int] | None = None,
+        names: Sequence[str] | None = None,
+    ) -> None:
+        if shape is not None and lengths is not None:
+            raise ValueError("give shape or lengths, not both")
+        self.shape = (rows,) if shape is None else tuple(shape)
+        if lengths is None:
+            lengths = [self.shape[-1]] * math.prod(self.shape[:-1]) if self.shape else [1]
+        self.lengths = [int(length) for length in lengths]
+        if sum(self.lengths) != rows or min(self.lengths) < 0:
+            raise ValueError(f"{rows} rows were compared, but the sequences add up to {sum(self.lengths)}")
+        if names is not None and len(names) != len(self.lengths):
+            raise ValueError(f"there are {len(names)} sequence names for {len(self.lengths)} sequences")
+        self.names = names
+
+    @cached_property
+    def sequence(self) -> Tensor:
+        return torch.repeat_interleave(torch.tensor(self.lengths))
+
+    @cached_property
+    def position(self) -> Tensor:
+        starts = torch.tensor([0, *self.lengths]).cumsum(0)
+        return torch.arange(len(self.sequence)) - starts[self.sequence]
+
+    def sequence_label(self, sequence: int) -> str:
+        index = str(sequence)
+        if len(self.shape) > 2:
+            index = str([int(i) for i in torch.unravel_index(torch.tensor(sequence), self.shape[:-1])])
+        name = "" if self.names is None else f' "{printable(self.names[sequence], 24)}"'
+        return f"sequence {index}{name}"
+
+    def label(self, row: int) -> str:
+        position = f"position {int(self.position[row])}"
+        if len(self.lengths) == 1 and self.names is None:
+            return position
+        return f"{self.sequence_label(int(self.sequence[row]))}, {position}"

@@ -1,0 +1,83 @@
+"""The helpers of Liger-Kernel's convergence tests. docs/migrating-liger.md shows the move to fingerprints."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from logitcheck import ops
+
+__all__ = ["assert_verbose_allclose", "get_logprobs", "get_topk"]
+
+_KERNEL_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+_CHUNK_ELEMENTS = 1 << 20
+
+
+@torch.no_grad()
+def get_logprobs(tensor: Tensor) -> Tensor:
+    """The float32 log-softmax over the last axis."""
+    return ops.log_softmax(tensor if tensor.dtype in _KERNEL_DTYPES else tensor.float())
+
+
+@torch.no_grad()
+def get_topk(tensor: Tensor, k: int = 20) -> torch.return_types.topk:
+    """The `k` largest values of each row, as they are, and their ids.
+
+    What the kernels do not rank goes to `torch.topk`: other dtypes, and a tensor with NaN or +inf in it.
+    """
+    if tensor.dtype in _KERNEL_DTYPES:
+        stats = ops.token_stats(tensor, top_k=k)
+        if stats.top_ids is not None and not stats.logsumexp.isnan().any():
+            return torch.return_types.topk((tensor.gather(-1, stats.top_ids), stats.top_ids))
+    return torch.topk(tensor, k)
+
+
+@torch.no_grad()
+def assert_verbose_allclose(
+    tensor1: Tensor,
+    tensor2: Tensor,
+    rtol: float = 1e-05,
+    atol: float = 1e-08,
+    max_print: int = 5,
+    extra_info: str = "",
+) -> None:
+    """Raise unless `|tensor1 - tensor2| <= atol + rtol * |tensor2|` everywhere.
+
+    NaN matches NaN and an infinity matches itself, as Liger has it; `assert_logits_close` fails on both.
+    """
+    __tracebackhide__ = True
+    if not (rtol >= 0 and atol >= 0):
+        raise ValueError(f"rtol and atol must be 0 or more, not {rtol} and {atol}")
+    if tensor1.shape != tensor2.shape:
+        raise AssertionError(
+            f"{extra_info}the shapes differ: {list(tensor1.shape)} and {list(tensor2.shape)}"
+        )
+    dtype = torch.promote_types(tensor1.dtype, tensor2.dtype)
+    count, start, lines = 0, 0, list[str]()
+    for first, second in zip(_flat_chunks(tensor1), _flat_chunks(tensor2), strict=True):
+        places = _mismatches(first.to(dtype), second.to(dtype), rtol, atol).nonzero()[:, 0]
+        for place in places[: max(max_print - len(lines), 0)]:
+            index = tuple(int(i) for i in torch.unravel_index(start + place, tensor1.shape))
+            lines.append(f"at {index}: tensor1 has {first[place].item()}, tensor2 has {second[place].item()}")
+        count, start = count + len(places), start + len(first)
+    if count:
+        left_out = [f"... and {count - len(lines)} more"] if count > len(lines) else []
+        raise AssertionError("\n".join([f"{extra_info}mismatched elements: {count}", *lines, *left_out]))
+
+
+def _mismatches(first: Tensor, second: Tensor, rtol: float, atol: float) -> Tensor:
+    apart = (first - second).abs() > atol + rtol * second.abs()
+    for is_special in (torch.isnan, torch.isposinf, torch.isneginf):
+        apart |= is_special(first) != is_special(second)
+    return apart
+
+
+def _flat_chunks(tensor: Tensor) -> Iterator[Tensor]:
+    """Bounded pieces in row-major order, so that no temporary is as large as the logits."""
+    if tensor.numel() <= _CHUNK_ELEMENTS:
+        yield tensor.reshape(-1)
+    elif len(tensor) == 1:
+        yield from _flat_chunks(tensor[0])
+    else:
+        for piece in tensor.split(max(_CHUNK_ELEMENTS * len(tensor) // tensor.numel(), 1)):
+            yield from _flat_chunks(piece)

@@ -1,0 +1,208 @@
+"""The fingerprint of a batch of logits, and its file. docs/fingerprints.md describes the format."""
+
+import json
+import os
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from logitcheck.errors import InputError, reason
+from logitcheck.formats.arrays import LOGIT_DTYPES, dtype_name
+from logitcheck.formats.atomic import atomic_path
+
+FORMAT_VERSION = 1
+_FORMAT_NAME = "logitcheck.fingerprint"
+
+# Each tensor's dtype, and whether it has one more axis than the rows do.
+_TENSORS = {
+    "logsumexp": (torch.float32, False),
+    "entropy": (torch.float32, False),
+    "top_ids": (torch.int64, True),
+    "top_logprobs": (torch.float32, True),
+    "range_logprobs": (torch.float32, True),
+    "targets": (torch.int64, False),
+    "target_logprobs": (torch.float32, False),
+    "tokens": (torch.int64, False),
+}
+
+
+def range_edges(vocab_size: int, count: int) -> list[int]:
+    """Where the vocabulary is cut into `count` ranges. Stored files depend on this rule."""
+    return [vocab_size * index // count for index in range(count + 1)]
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Fingerprint:
+    """What a comparison needs of some logits, in under 900 bytes a token. Made by `fingerprint`.
+
+    The tensors are on the CPU and start with the logits' leading shape. `range_logprobs` holds the log
+    of the mass in each of up to 128 equal ranges of ids, which shows damage outside the top tokens.
+    `tokens` (the model's input ids) and `metadata` are the caller's, set with `dataclasses.replace`.
+    """
+
+    vocab_size: int
+    dtype: torch.dtype
+    logsumexp: Tensor
+    entropy: Tensor
+    top_ids: Tensor
+    top_logprobs: Tensor
+    range_logprobs: Tensor
+    targets: Tensor | None = None
+    target_logprobs: Tensor | None = None
+    tokens: Tensor | None = None
+    metadata: Mapping[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.tokens is not None:
+            tokens = torch.as_tensor(self.tokens, device="cpu")
+            object.__setattr__(self, "tokens", tokens if tokens.is_floating_point() else tokens.long())
+        rows = self.logsumexp.shape
+        for name, tensor in self._tensors().items():
+            dtype, has_columns = _TENSORS[name]
+            if tensor.dtype != dtype:
+                raise ValueError(f"{name} must be {dtype}, not {tensor.dtype}")
+            if tensor.ndim != len(rows) + has_columns or tensor.shape[: len(rows)] != rows:
+                raise ValueError(f"{name} has shape {list(tensor.shape)}, but the rows are {list(rows)}")
+            if has_columns and not 1 <= tensor.shape[-1] <= self.vocab_size:
+                raise ValueError(f"{name} has {tensor.shape[-1]} columns for {self.vocab_size} ids")
+        if self.top_ids.shape != self.top_logprobs.shape:
+            raise ValueError("top_ids and top_logprobs differ in shape")
+        if ((self.top_ids < 0) | (self.top_ids >= self.vocab_size)).any():
+            raise ValueError(f"top_ids must lie in [0, {self.vocab_size})")
+        if (self.targets is None) != (self.target_logprobs is None):
+            raise ValueError("targets and target_logprobs go together")
+        if not all(isinstance(text, str) for pair in self.metadata.items() for text in pair):
+            raise TypeError("metadata must map strings to strings")
+
+    @property
+    def shape(self) -> torch.Size:
+        """The shape of the logits that this stands for."""
+        return torch.Size([*self.logsumexp.shape, self.vocab_size])
+
+    @property
+    def top_k(self) -> int:
+        return self.top_ids.shape[-1]
+
+    @property
+    def finite(self) -> Tensor:
+        """False for the rows that held NaN, +inf or nothing but -inf."""
+        return self.logsumexp.isfinite()
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self._tensors().values())
+
+    def __repr__(self) -> str:
+        return f"Fingerprint(shape={list(self.shape)}, dtype={dtype_name(self.dtype)}, top_k={self.top_k})"
+
+    def __getitem__(self, index: Any) -> "Fingerprint":
+        """Some of the rows: any index that a tensor of the leading shape takes."""
+        rows = torch.arange(self.logsumexp.numel()).reshape(self.logsumexp.shape)[index]
+        return self.flatten()._map(lambda tensor: tensor[rows])
+
+    def flatten(self) -> "Fingerprint":
+        """The same rows along one axis."""
+        count, axes = self.logsumexp.numel(), self.logsumexp.ndim
+        return self if axes == 1 else self._map(lambda tensor: tensor.reshape(count, *tensor.shape[axes:]))
+
+    @staticmethod
+    def concat(parts: Sequence["Fingerprint"]) -> "Fingerprint":
+        """Join along the first axis, keeping the first part's metadata."""
+        if not parts:
+            raise ValueError("there are no fingerprints to join")
+        tensors = [part._tensors() for part in parts]
+        kinds = [
+            (part.vocab_size, part.dtype, {name: list(tensor.shape[1:]) for name, tensor in held.items()})
+            for part, held in zip(parts, tensors, strict=True)
+        ]
+        for kind in kinds:
+            if kind != kinds[0]:
+                raise ValueError(f"cannot join fingerprints of different kinds: {kinds[0]} and {kind}")
+        joined: dict[str, Any] = {name: torch.cat([held[name] for held in tensors]) for name in tensors[0]}
+        return replace(parts[0], **joined)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a safetensors file, which appears whole or not at all."""
+        tensors = {
+            name: tensor.clone(memory_format=torch.contiguous_format)
+            for name, tensor in self._tensors().items()
+        }
+        header = {
+            "format": _FORMAT_NAME,
+            "version": str(FORMAT_VERSION),
+            "vocab_size": str(self.vocab_size),
+            "dtype": dtype_name(self.dtype),
+            "metadata": json.dumps(dict(self.metadata), sort_keys=True),
+        }
+        with atomic_path(path) as temporary:
+            save_file(tensors, temporary, {**header, "crc32": _checksum(header, tensors)})
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> "Fingerprint":
+        """Read what `save` wrote. A damaged, newer or foreign file is a ValueError that says which."""
+        open(path, "rb").close()  # for Python's own errors about missing files, folders and permissions
+        try:
+            with safe_open(path, "pt") as file:
+                header = file.metadata() or {}
+                _check_format(path, header)
+                tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+            if header.pop("crc32") != _checksum(header, tensors):
+                raise ValueError("its checksum does not match its contents")
+            return Fingerprint(
+                vocab_size=int(header["vocab_size"]),
+                dtype=LOGIT_DTYPES[header["dtype"]],
+                metadata=dict(json.loads(header["metadata"])),
+                **tensors,
+            )
+        except InputError:
+            raise
+        except (SafetensorError, KeyError, TypeError, ValueError) as error:
+            raise InputError(f"{path}: damaged, or not a fingerprint: {_damage(path, error)}") from error
+
+    def _tensors(self) -> dict[str, Tensor]:
+        return {name: tensor for name in _TENSORS if (tensor := getattr(self, name)) is not None}
+
+    def _map(self, change: Callable[[Tensor], Tensor]) -> "Fingerprint":
+        changed: dict[str, Any] = {name: change(tensor) for name, tensor in self._tensors().items()}
+        return replace(self, **changed)
+
+
+def is_fingerprint_file(path: str | os.PathLike[str]) -> bool:
+    """Whether the file's header says that it holds a fingerprint, of any version."""
+    try:
+        with safe_open(path, "np") as file:  # "pt" maps the file writable, which a huge one cannot be
+            return (file.metadata() or {}).get("format") == _FORMAT_NAME
+    except (SafetensorError, OSError):
+        return False
+
+
+def _check_format(path: str | os.PathLike[str], header: Mapping[str, str]) -> None:
+    if header.get("format") != _FORMAT_NAME:
+        raise InputError(f"{path}: a safetensors file, but not a fingerprint")
+    version = int(header["version"])
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{path}: fingerprint format {version} is newer than this logitcheck reads "
+            f"(up to {FORMAT_VERSION}); upgrade logitcheck"
+        )
+
+
+def _checksum(header: Mapping[str, str], tensors: Mapping[str, Tensor]) -> str:
+    shapes = {name: list(tensor.shape) for name, tensor in tensors.items()}
+    crc = zlib.crc32(json.dumps([header, shapes], sort_keys=True).encode())
+    for name in sorted(tensors):
+        crc = zlib.crc32(tensors[name].reshape(-1).view(torch.uint8).numpy().data, crc)
+    return f"{crc:08x}"
+
+
+def _damage(path: str | os.PathLike[str], error: Exception) -> str:
+    with open(path, "rb") as file:
+        if file.read(23) == b"version https://git-lfs":
+            return "it is a Git LFS pointer; run `git lfs pull`"
+    return f"it lacks a valid {error}" if isinstance(error, KeyError) else reason(error)

@@ -1,0 +1,27 @@
+"""Logits shaped like a trained model's, and float64 truths, for the tests of verdicts."""
+
+import torch
+
+
+def model_like(*shape, seed=0):
+    """Peaked rows: low ids are common, as with a real tokenizer, and each row has favourites of its own."""
+    generator = torch.Generator().manual_seed(seed)
+    frequency = -0.7 * torch.arange(1, shape[-1] + 1).log()
+    return 6 + frequency + 2.5 * torch.randn(shape, generator=generator)
+
+
+def noisy(logits, size, seed=1):
+    return logits + size * torch.randn(logits.shape, generator=torch.Generator().manual_seed(seed))
+
+
+def true_kl(expected, actual):
+    p, q = expected.double().log_softmax(-1), actual.double().log_softmax(-1)
+    return (p.exp() * (p - q)).where(p > -torch.inf, 0).sum(-1)
+
+
+def failed_gates(comparison):
+    return {gate.name for gate in comparison.gates if not gate.passed}
+
+
+def kinds(comparison):
+    return [cause.kind for cause in comparison.causes]
