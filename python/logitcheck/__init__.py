@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 _EXPORTS = {
+    "logitcheck.dumps.dumper": ("Dumper",),
+    "logitcheck.dumps.pipeline": ("compare_dumps",),
     "logitcheck.checks.comparison": (
         "ComparisonStream",
         "WeakCheckWarning",
@@ -19,6 +21,9 @@ _EXPORTS = {
     "logitcheck.checks.monitor": ("MismatchMonitor",),
     "logitcheck.checks.result": ("Comparison",),
     "logitcheck.formats.fingerprint": ("Fingerprint",),
+    "logitcheck.harness.golden": ("check_golden",),
+    "logitcheck.harness.golden_result": ("GoldenResult",),
+    "logitcheck.harness.record": ("record_golden",),
     "logitcheck.ops": (
         "Logits",
         "TokenStats",
@@ -44,6 +49,11 @@ if TYPE_CHECKING:
     from logitcheck.checks.monitor import MismatchMonitor as MismatchMonitor
     from logitcheck.checks.result import Comparison as Comparison
     from logitcheck.formats.fingerprint import Fingerprint as Fingerprint
+    from logitcheck.harness.golden import check_golden as check_golden
+    from logitcheck.harness.golden_result import GoldenResult as GoldenResult
+    from logitcheck.harness.record import record_golden as record_golden
+    from logitcheck.dumps.dumper import Dumper as Dumper
+    from logitcheck.dumps.pipeline import compare_dumps as compare_dumps
     from logitcheck.ops import Logits as Logits
     from logitcheck.ops import TokenStats as TokenStats
     from logitcheck.ops import VocabShard as VocabShard

@@ -1,5 +1,8 @@
 """The error that means "could not compare", as opposed to "compared, and they differ"."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class InputError(ValueError):
     """Something the user gave or must install is missing or unusable.
@@ -15,3 +18,21 @@ def reason(error: BaseException) -> str:
         return error.strerror
     lines = str(error).strip().splitlines()
     return lines[0][:300] if lines else type(error).__name__
+
+
+@contextmanager
+def prefixed(place: object) -> Iterator[None]:
+    """Put `place`, such as a file's name, before the message of an InputError raised inside."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from error
+
+
+@contextmanager
+def as_input_error() -> Iterator[None]:
+    """For library calls whose arguments came from the user: their refusals are bad input, not bugs."""
+    try:
+        yield
+    except (ValueError, IndexError) as error:
+        raise InputError(str(error)) from error

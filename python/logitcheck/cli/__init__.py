@@ -5,7 +5,9 @@ for a pass. A command imports what it needs inside `run`, so that `--help` does 
 """
 
 import argparse
+import io
 import os
+import re
 import sys
 import traceback
 from collections.abc import Sequence
@@ -16,7 +18,7 @@ from logitcheck import __version__
 from logitcheck.errors import InputError, reason
 from logitcheck.report.text import printable
 
-_COMMANDS = ("info",)
+_COMMANDS = ("compare", "golden", "record", "demo", "info")
 
 _PASSED = 0
 _DIFFERS = 1
@@ -50,6 +52,14 @@ def _build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _with_dashes(arguments: Sequence[str]) -> list[str]:
+    """Spell every flag with dashes, so that `--max_kl_div` and `--max-kl-div` are one flag."""
+    end = arguments.index("--") if "--" in arguments else len(arguments)
+    flag = re.compile(r"^--[\w-]+(?==|$)")
+    respelled = [flag.sub(lambda name: name[0].replace("_", "-"), argument) for argument in arguments[:end]]
+    return [*respelled, *arguments[end:]]
+
+
 def _complain(message: str) -> int:
     print(f"logitcheck: error: {printable(message)}", file=sys.stderr)
     return _COULD_NOT_COMPARE
@@ -57,8 +67,10 @@ def _complain(message: str) -> int:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a token need not fit the terminal's encoding
     try:
-        args = _build_parser().parse_args(argv)
+        args = _build_parser().parse_args(_with_dashes(sys.argv[1:] if argv is None else argv))
     except InputError as error:
         return _complain(str(error))
     try:

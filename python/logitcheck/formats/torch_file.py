@@ -37,7 +37,7 @@ class UnsafeFileError(InputError):
 
 
 def load_torch_file(path: str | os.PathLike[str], *, trust_pickle: bool = False) -> Any:
-    """What was saved, on the CPU, with tensors mapped from the file unless it has the pre-1.6 format.
+    """What was saved, on the CPU, with tensors mapped from the file.
 
     Only tensors, plain containers and NumPy values load, unless `trust_pickle` lets the file run code.
     """
@@ -48,6 +48,10 @@ def load_torch_file(path: str | os.PathLike[str], *, trust_pickle: bool = False)
         raise InputError(f"{path}: {reason(error)}") from error
     if not magic:
         raise InputError(f"{path}: the file is empty")
+    if magic.startswith(pickle.PROTO) and not trust_pickle:
+        raise UnsafeFileError(
+            f"{path}: a plain pickle or torch's pre-1.6 format, and loading those could run code"
+        )
     # Leaving the context forgets what it added, so leave out what the user has already allowed.
     allowed = torch.serialization.get_safe_globals()
     extra = [entry for entry in _NUMPY_GLOBALS if entry not in allowed]
@@ -63,5 +67,9 @@ def load_torch_file(path: str | os.PathLike[str], *, trust_pickle: bool = False)
             raise UnsafeFileError(
                 f"{path}: loading it would run code ({needed[1] or needed[2]}); "
                 "only tensors, NumPy arrays and plain containers are read"
+            ) from error
+        if "unable to mmap" in str(error):
+            raise InputError(
+                f"{path}: torch cannot map a file that is larger than memory; save it as .safetensors"
             ) from error
         raise InputError(f"{path}: truncated, damaged or not written by torch.save") from error

@@ -5,11 +5,20 @@ from contextlib import contextmanager
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+from rich.text import Text
 
 
 def make_console(*, stderr: bool = False) -> Console:
     """A console that reads no markup or emoji codes in strings. Style text with `rich.text.Text`."""
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
+def print_report(report: str) -> None:
+    """Print plain text as it is, with its verdicts in colour on a terminal."""
+    text = Text(report)
+    text.highlight_regex(r"\bPASS(ED)?\b", "bold green")
+    text.highlight_regex(r"\bFAIL(ED)?\b", "bold red")
+    make_console().print(text, soft_wrap=True)
 
 
 @contextmanager

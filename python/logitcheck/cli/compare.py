@@ -1,0 +1,110 @@
+"""Compare the logits in two files: .safetensors, .pt, .npy, .npz or fingerprints. A side is FILE,
+FILE:KEY, or its vocabulary shards in column order, as A,B,C or a quoted pattern like 'rank*.pt'."""
+
+import argparse
+
+from logitcheck.cli import options
+from logitcheck.errors import InputError
+
+SUMMARY = "compare the logits in two files"
+
+_SIDES = ("actual", "expected", "baseline")
+_READING_OPTIONS = {
+    "vocab_size": (options.positive_int, "N", "columns from N on are padding"),
+    "scale": (float, "X", "multiply the logits by X"),
+    "softcap": (float, "X", "then cap them as X * tanh(logits / X)"),
+    "temperature": (float, "X", "then divide them by X"),
+}
+_LIMITS = {
+    "mean_kl": "limit on the mean KL(expected || actual)",
+    "p99_kl": "limit on its 99th percentile",
+    "max_kl": "limit on its largest value",
+    "logprob_atol": "absolute limit on the top tokens' logprob gaps",
+    "logprob_rtol": "relative limit on the same",
+    "noise_factor": "how many times the baseline's error is allowed",
+}
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "logitcheck compare ACTUAL EXPECTED [options]"
+    parser.add_argument("actual", metavar="ACTUAL", help="the logits under test")
+    parser.add_argument("expected", metavar="EXPECTED", help="the reference")
+    parser.add_argument("--baseline", metavar="SIDE", help="a trusted run at ACTUAL's precision")
+    parser.add_argument("--key", help="the tensor to take from each side that names none")
+    parser.add_argument("--mask", metavar="FILE[:KEY]", help="true or 1 for the positions that count")
+    parser.add_argument("--targets", metavar="FILE[:KEY]", help="a token id for each position; never shifted")
+
+    reading = parser.add_argument_group(
+        "reading the logits",
+        "These apply to every side. For one side, put its name first, as in --actual-scale, "
+        "--expected-softcap or --baseline-vocab-size.",
+    )
+    for name, (kind, metavar, text) in _READING_OPTIONS.items():
+        reading.add_argument(_flag(name), type=kind, metavar=metavar, help=text)
+        for side in _SIDES:
+            reading.add_argument(_flag(f"{side}_{name}"), type=kind, help=argparse.SUPPRESS)
+
+    limits = parser.add_argument_group(
+        "limits", "With none given, the baseline decides, or else the profile of the less precise side."
+    )
+    options.add_profile(limits)
+    for name, text in _LIMITS.items():
+        limits.add_argument(_flag(name), type=options.non_negative, metavar="X", help=text)
+    limits.add_argument(
+        "--top-k",
+        type=options.positive_int,
+        default=20,
+        metavar="K",
+        help="top tokens compared (default: 20)",
+    )
+
+    output = options.add_output_options(parser)
+    output.add_argument("--tokenizer", metavar="NAME_OR_DIR", help="show tokens as text")
+    options.add_trust_remote_code(output)
+
+
+def _reading(args: argparse.Namespace, side: str) -> dict[str, float]:
+    values = {}
+    for name in _READING_OPTIONS:
+        own, shared = getattr(args, f"{side}_{name}"), getattr(args, name)
+        if own is not None or shared is not None:
+            values[name] = shared if own is None else own
+    return values
+
+
+def run(args: argparse.Namespace) -> bool:
+    from logitcheck.formats.locations import locate
+    from logitcheck.harness.compare_files import compare_files
+    from logitcheck.harness.models import load_tokenizer, token_decoder
+    from logitcheck.report.terminal import progress_bar
+
+    if args.baseline is None and any(
+        getattr(args, f"baseline_{name}") is not None for name in _READING_OPTIONS
+    ):
+        raise InputError("options for the baseline need --baseline")
+    specs = {name: getattr(args, name) for name in (*_SIDES, "mask", "targets")}
+    files = {
+        name: locate(spec, args.key if name in _SIDES else None)
+        for name, spec in specs.items()
+        if spec is not None
+    }
+    options.check_plot(args, [location.path for locations in files.values() for location in locations])
+    decode = None
+    if args.tokenizer is not None:
+        decode = token_decoder(load_tokenizer(args.tokenizer, trust_remote_code=args.trust_remote_code))
+    with progress_bar("Comparing") as progress:
+        result = compare_files(
+            files,
+            {side: _reading(args, side) for side in _SIDES},
+            decode=decode,
+            progress=progress,
+            top_k=args.top_k,
+            **{name: getattr(args, name) for name in ("profile", *_LIMITS)},
+        )
+    options.show_result(args, str(result), result.to_dict())
+    options.draw(args, result.comparison)
+    return result.comparison.passed

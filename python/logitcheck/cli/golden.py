@@ -1,0 +1,107 @@
+"""Check an implementation against a golden file from `logitcheck record` or from MaxText. Flags may
+be spelled with _ or -."""
+
+import argparse
+import os
+import sys
+from contextlib import redirect_stdout, suppress
+from typing import Any
+
+from logitcheck.cli import options
+from logitcheck.errors import InputError
+
+SUMMARY = "check an implementation against a golden file"
+
+_RULES = (
+    "atol",
+    "rtol",
+    "max_kl_div",
+    "profile",
+    "token_size",
+    "skip_first_token",
+    "skip_token_ids",
+    "clip_logits_epsilon",
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = (
+        "logitcheck golden --golden_logits_path FILE [options]\n"
+        "       (--actual FILE | --model NAME_OR_DIR | --callable MODULE:FUNCTION)"
+    )
+    parser.add_argument(
+        "--golden-logits-path", required=True, metavar="FILE", help="JSON Lines, a pickle or fingerprints"
+    )
+    candidate = parser.add_argument_group("the candidate").add_mutually_exclusive_group(required=True)
+    candidate.add_argument("--actual", metavar="FILE", help="the same formats, or MaxText's saved output")
+    candidate.add_argument("--model", metavar="NAME_OR_DIR", help="a Hugging Face causal language model")
+    candidate.add_argument(
+        "--callable", metavar="MODULE:FUNCTION", help="takes a list of token ids, returns their logits"
+    )
+
+    limits = parser.add_argument_group("limits", "With none given, the less precise side's profile applies.")
+    number: dict[str, Any] = {"type": options.non_negative, "metavar": "X"}
+    limits.add_argument("--max-kl-div", **number, help="KL(golden || actual) is below X at every position")
+    limits.add_argument("--atol", **number, help="every logit is within atol + rtol * |golden|")
+    limits.add_argument("--rtol", **number, help="goes with --atol (default: 1e-5)")
+    limits.add_argument("--clip-logits-epsilon", **number, help="floor the probabilities at X before the KL")
+    options.add_profile(limits)
+
+    positions = parser.add_argument_group("positions")
+    positions.add_argument("--token-size", type=int, metavar="N", help="only the first N; 0 means all")
+    positions.add_argument("--skip-first-token", action="store_true", help="leave out position 0")
+    positions.add_argument(
+        "--skip-token-ids",
+        type=int,
+        nargs="+",
+        default=[],
+        metavar="ID",
+        help="leave out where these are input",
+    )
+    options.add_model_options(parser)
+    output = options.add_output_options(parser)
+    output.add_argument("--verbose", action="store_true", help="show every record's top tokens")
+
+
+def _decoder(args: argparse.Namespace) -> Any:
+    from logitcheck.harness.models import load_tokenizer, token_decoder
+
+    if args.tokenizer is not None:
+        return token_decoder(load_tokenizer(args.tokenizer, trust_remote_code=args.trust_remote_code))
+    if args.model is not None:
+        # The golden file has the ids, so a model that comes without a tokenizer can still be checked.
+        with suppress(InputError):
+            return token_decoder(load_tokenizer(args.model, trust_remote_code=args.trust_remote_code))
+    return None
+
+
+def _candidate(args: argparse.Namespace) -> Any:
+    from logitcheck.harness.candidates import import_callable
+    from logitcheck.harness.models import load_model
+
+    if args.model is not None:
+        return load_model(args.model, trust_remote_code=args.trust_remote_code, **options.model_options(args))
+    if options.model_options(args):
+        raise InputError("--dtype, --device and --attn-implementation need --model")
+    return args.actual if args.callable is None else import_callable(args.callable)
+
+
+def run(args: argparse.Namespace) -> bool:
+    from logitcheck.harness.golden import check_golden
+    from logitcheck.report.golden import golden_report, verdict
+    from logitcheck.report.terminal import progress_bar
+
+    options.check_plot(args, [args.golden_logits_path, args.actual])
+    os.stat(args.golden_logits_path)  # a mistyped name should not wait for a model to load
+    # Whatever the candidate prints must stay out of the report, and above all out of the JSON.
+    with redirect_stdout(sys.stderr):
+        candidate, decode = _candidate(args), _decoder(args)
+        with progress_bar("Checking"):
+            rules = {name: getattr(args, name) for name in _RULES}
+            result = check_golden(args.golden_logits_path, candidate, decode=decode, **rules)
+    options.show_result(args, golden_report(result, verbose=args.verbose), result.to_dict())
+    if result.comparison is not None:
+        options.draw(args, result.comparison, verdict(result))
+    elif args.plot is not None:
+        print("No picture was drawn, since no record could be compared.", file=sys.stderr)
+    return result.passed

@@ -1,0 +1,85 @@
+"""Flags that several commands share, and what the output flags do."""
+
+import argparse
+import math
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from logitcheck.checks.limits import PROFILES
+from logitcheck.formats.atomic import refuse_overwrite
+from logitcheck.report.figures import require_matplotlib
+from logitcheck.report.strict_json import to_json
+
+if TYPE_CHECKING:
+    from logitcheck.checks.result import Comparison
+
+
+def non_negative(text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not value >= 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of 0 or more")
+    return value
+
+
+def positive_int(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
+    return int(text)
+
+
+def add_profile(group: argparse._ArgumentGroup) -> None:
+    group.add_argument("--profile", choices=list(PROFILES), help="a named set of limits")
+
+
+def add_model_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("running a Hugging Face model")
+    group.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="default: float32")
+    group.add_argument("--device", help="such as cuda or cuda:1 (default: cpu)")
+    group.add_argument("--attn-implementation", metavar="NAME", help="such as eager or sdpa")
+    group.add_argument("--tokenizer", metavar="NAME_OR_DIR", help="default: the model's own")
+    add_trust_remote_code(group)
+
+
+def add_trust_remote_code(group: argparse._ArgumentGroup | argparse.ArgumentParser) -> None:
+    group.add_argument(
+        "--trust-remote-code", action="store_true", help="run the Python code that comes with a model"
+    )
+
+
+def model_options(args: argparse.Namespace) -> dict[str, Any]:
+    """The keywords of `load_model` that were given."""
+    options = {"dtype": args.dtype, "device": args.device, "attention": args.attn_implementation}
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def add_output_options(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
+    group = parser.add_argument_group("output")
+    group.add_argument("--json", action="store_true", help="print JSON instead of text")
+    group.add_argument("--plot", metavar="FILE.png", help="draw where it goes wrong (also .svg, .pdf)")
+    return group
+
+
+def check_plot(args: argparse.Namespace, inputs: Iterable[str | None]) -> None:
+    """Refuse a picture that could not be written now, and not after the work."""
+    if args.plot is not None:
+        require_matplotlib(args.plot)
+        refuse_overwrite(args.plot, inputs)
+
+
+def show_result(args: argparse.Namespace, report: str, facts: dict[str, Any]) -> None:
+    from logitcheck.report.terminal import print_report
+
+    if args.json:
+        print(to_json(facts, indent=2))
+    else:
+        print_report(report)
+
+
+def draw(args: argparse.Namespace, comparison: "Comparison", title: str | None = None) -> None:
+    if args.plot is not None:
+        from logitcheck.report.plot import plot_comparison
+
+        plot_comparison(comparison, args.plot, title)

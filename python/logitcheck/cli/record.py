@@ -1,0 +1,64 @@
+"""Run a Hugging Face model on some prompts and store its logits, for `logitcheck golden` to check
+another implementation against."""
+
+import argparse
+from pathlib import Path
+
+from logitcheck.cli import options
+
+SUMMARY = "store a Hugging Face model's logits as a golden file"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "logitcheck record --model NAME_OR_DIR -o FILE [options]"
+    parser.add_argument("--model", required=True, metavar="NAME_OR_DIR", help="a causal language model")
+    parser.add_argument(
+        "-o",
+        "--output",
+        required=True,
+        metavar="FILE",
+        help=".safetensors for compact fingerprints; .jsonl or .jsonl.gz for all logits, in MaxText's layout",
+    )
+    parser.add_argument(
+        "--top-k",
+        type=options.positive_int,
+        default=20,
+        metavar="K",
+        help="top tokens kept in a fingerprint (default: 20)",
+    )
+    prompts = parser.add_argument_group("prompts", "The default is three short prompts and a long one.")
+    prompts.add_argument("--prompt", action="extend", nargs="+", metavar="TEXT", help="may be repeated")
+    prompts.add_argument("--prompts", metavar="FILE", help="one prompt a line, or JSON if so named")
+    options.add_model_options(parser)
+
+
+def run(args: argparse.Namespace) -> bool:
+    from rich.filesize import decimal
+
+    from logitcheck.formats.atomic import refuse_overwrite
+    from logitcheck.formats.prompts import read_prompts
+    from logitcheck.harness.models import load_model, load_tokenizer
+    from logitcheck.harness.record import record_golden, writes_fingerprints
+    from logitcheck.report.terminal import progress_bar
+    from logitcheck.report.text import counted, printable
+
+    kind = "fingerprints" if writes_fingerprints(args.output) else "full logits"
+    # A golden file may be kept, and recorded again, in the model's folder; the weights must not be hit.
+    own_files = [
+        file
+        for pattern in ("model*.safetensors*", "*config.json", "tokenizer*", "vocab*")
+        for file in Path(args.model).glob(pattern)
+    ]
+    refuse_overwrite(args.output, [args.prompts, *own_files])
+    prompts = [*(args.prompt or []), *(read_prompts(args.prompts) if args.prompts is not None else [])]
+    tokenizer = load_tokenizer(args.tokenizer or args.model, trust_remote_code=args.trust_remote_code)
+    model = load_model(args.model, trust_remote_code=args.trust_remote_code, **options.model_options(args))
+    with progress_bar("Recording") as progress:
+        lengths = record_golden(
+            args.output, model, tokenizer, prompts or None, top_k=args.top_k, progress=progress
+        )
+    print(
+        f"Wrote {printable(args.output)}: {kind} of {counted(len(lengths), 'prompt')}, "
+        f"{counted(sum(lengths), 'token')}, {decimal(Path(args.output).stat().st_size)}"
+    )
+    return True

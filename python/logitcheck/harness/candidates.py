@@ -1,0 +1,54 @@
+"""Getting logits from an implementation: a module, or any function of the token ids."""
+
+import os
+import sys
+from collections.abc import Callable, Mapping
+from functools import reduce
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+import torch
+
+from logitcheck.errors import InputError, reason
+from logitcheck.formats.arrays import from_numpy
+from logitcheck.harness.models import run_module
+
+Implementation = Callable[..., Any]
+
+
+def import_callable(spec: str) -> Implementation:
+    """The function named by "module:function" or "file.py:function". The current folder is searched first."""
+    where, _, attribute = spec.rpartition(":")
+    if not where or not attribute:
+        raise InputError(f"{spec}: write it as module:function or file.py:function")
+    folder, name = os.getcwd(), where
+    if where.endswith(".py"):
+        folder, name = os.path.split(os.path.abspath(where[:-3]))
+    if folder not in sys.path:
+        sys.path.insert(0, folder)
+    try:
+        module = import_module(name)
+    except (Exception, SystemExit) as error:
+        raise InputError(f"{spec}: cannot import it: {type(error).__name__}: {reason(error)}") from error
+    if where.endswith(".py") and os.path.realpath(module.__file__ or "") != os.path.realpath(where):
+        raise InputError(f"{spec}: the module name {name!r} is taken by another module; rename the file")
+    function = reduce(lambda owner, part: getattr(owner, part, None), attribute.split("."), module)
+    if not callable(function):
+        raise InputError(f"{spec}: {where} has no function {attribute!r}")
+    return function
+
+
+def call_for_logits(implementation: Implementation, tokens: list[int]) -> torch.Tensor:
+    """What the implementation returns for `tokens`, as a tensor of any shape and type."""
+    if isinstance(implementation, torch.nn.Module):
+        output = run_module(implementation, tokens)
+    else:
+        with torch.no_grad():
+            output = implementation(list(tokens))
+    output = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", output)
+    if isinstance(output, torch.Tensor):
+        return output.detach()
+    if not hasattr(output, "__array__"):
+        raise InputError(f"it returned a {type(output).__name__}, not a torch, NumPy or JAX array of logits")
+    return from_numpy(np.asarray(output))

@@ -1,0 +1,108 @@
+"""The demo's model: a small transformer that learns a toy language in seconds."""
+
+import math
+import random
+from collections.abc import Callable
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+LENGTH = 48
+_WIDTH = 64
+_HEADS = 4
+_LAYERS = 2
+_STEPS = 200
+_BATCH = 16
+
+# A story keeps to one hero, one animal and one place, so predicting it takes attention.
+_CAST = {
+    "HERO": "Ada Ben Cleo Dev Eva Finn Gus Hana Ivo Juno Kai Lena",
+    "ANIMAL": "fox owl cat dog crow hare mole otter goat swan",
+    "PLACE": "river forest market garden harbour meadow castle mill",
+}
+_FILLERS = {
+    "VERB": "saw followed fed called chased greeted watched thanked",
+    "WENT": "walked ran hurried wandered went crept",
+    "ADJECTIVE": "small old clever quiet hungry proud sleepy brave",
+    "THING": "key apple map coin lamp letter drum ribbon",
+}
+_SENTENCES = (
+    "HERO WENT to the PLACE .",
+    "HERO VERB the ADJECTIVE ANIMAL .",
+    "The ANIMAL VERB HERO near the PLACE .",
+    "Then HERO gave the ANIMAL a THING .",
+    "The ANIMAL was ADJECTIVE , and HERO was ADJECTIVE .",
+    "At the PLACE , HERO found a THING .",
+)
+WORDS = sorted({*" ".join([*_SENTENCES, *_CAST.values(), *_FILLERS.values()]).split()} - {*_CAST, *_FILLERS})
+_ID_OF = {word: index for index, word in enumerate(WORDS)}
+
+
+def stories(count: int, length: int, rng: random.Random) -> torch.Tensor:
+    """Token ids, [count, length]."""
+    batch = []
+    for _ in range(count):
+        choices = {role: [rng.choice(names.split())] for role, names in _CAST.items()}
+        choices |= {slot: words.split() for slot, words in _FILLERS.items()}
+        story: list[str] = []
+        while len(story) < length:
+            story += [rng.choice(choices.get(slot, [slot])) for slot in rng.choice(_SENTENCES).split()]
+        batch.append([_ID_OF[word] for word in story[:length]])
+    return torch.tensor(batch)
+
+
+class _Block(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.project = nn.Sequential(nn.LayerNorm(_WIDTH), nn.Linear(_WIDTH, 3 * _WIDTH))
+        self.mix = nn.Linear(_WIDTH, _WIDTH)
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(_WIDTH), nn.Linear(_WIDTH, 2 * _WIDTH), nn.GELU(), nn.Linear(2 * _WIDTH, _WIDTH)
+        )
+
+    def forward(self, hidden: torch.Tensor, fused: bool) -> torch.Tensor:
+        query, key, value = self.project(hidden).unflatten(-1, (3, _HEADS, -1)).permute(2, 0, 3, 1, 4)
+        if fused:
+            attended = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
+        else:
+            scores = query @ key.mT / math.sqrt(query.shape[-1])
+            future = torch.ones(scores.shape[-2:], dtype=torch.bool).triu(1)
+            attended = scores.masked_fill(future, -math.inf).softmax(-1) @ value
+        hidden = hidden + self.mix(attended.transpose(1, 2).flatten(2))
+        return hidden + self.mlp(hidden)
+
+
+class TinyTransformer(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.words = nn.Embedding(len(WORDS), _WIDTH)
+        self.positions = nn.Parameter(0.1 * torch.randn(LENGTH, _WIDTH))
+        self.blocks = nn.ModuleList(_Block() for _ in range(_LAYERS))
+        self.head = nn.Sequential(nn.LayerNorm(_WIDTH), nn.Linear(_WIDTH, len(WORDS)))
+
+    def forward(self, tokens: torch.Tensor, fused: bool = True) -> torch.Tensor:
+        hidden = self.words(tokens) + self.positions[: tokens.shape[-1]]
+        for block in self.blocks:
+            hidden = block(hidden, fused)
+        return self.head(hidden)
+
+
+def train(progress: Callable[[int, int], None]) -> tuple[TinyTransformer, list[float]]:
+    """The same model every time, and its loss at each step."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        model = TinyTransformer()
+    rng = random.Random(0)
+    optimizer = torch.optim.Adam(model.parameters())
+    losses = []
+    for step in range(_STEPS):
+        optimizer.param_groups[0]["lr"] = 1e-2 * min((step + 1) / 20, 1 - step / _STEPS)
+        tokens = stories(_BATCH, LENGTH + 1, rng)
+        loss = functional.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+        progress(step + 1, _STEPS)
+    return model.eval(), losses

@@ -1,0 +1,74 @@
+import weakref
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+import logitcheck as lc
+from logitcheck.formats import golden as golden_format
+from support.commands import golden_records, peaked_logits, write_json_lines
+
+TABLE = peaked_logits(128, 64)
+ASCII = SimpleNamespace(encode=lambda text: list(text.encode()))
+
+
+class LikeJax:
+    """A bfloat16 array that offers only NumPy's protocol."""
+
+    def __init__(self, tensor):
+        self.tensor = tensor
+
+    def __array__(self, dtype=None, copy=None):
+        return self.tensor.bfloat16().view(torch.int16).numpy().view("V2")
+
+
+@pytest.fixture(params=["golden.jsonl", "golden.safetensors"])
+def golden(request, tmp_path):
+    path = tmp_path / request.param
+    assert lc.record_golden(path, TABLE.__getitem__, ASCII, ["a short one", "and a longer one"]) == [11, 16]
+    return path
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda logits: logits[None].requires_grad_(),
+        lambda logits: np.asfortranarray(logits.numpy()),
+        lambda logits: {"logits": logits},
+        lambda logits: SimpleNamespace(logits=logits),
+        lambda logits: torch.cat([logits, logits], dim=-1),
+        LikeJax,
+    ],
+)
+def test_a_function_may_return_any_kind_of_array(golden, wrap):
+    assert lc.check_golden(golden, lambda tokens: wrap(TABLE[tokens]))
+    assert not lc.check_golden(golden, lambda tokens: wrap(TABLE[tokens].roll(1, 0)))
+
+
+def test_a_module_runs_on_its_device_in_eval_mode_and_keeps_its_own(golden, device):
+    module = torch.nn.Sequential(torch.nn.Embedding.from_pretrained(TABLE), torch.nn.Dropout(0.5)).to(device)
+    result = lc.check_golden(golden, module, max_kl_div=1e-9)
+    assert result.passed, result
+    assert module[1].training
+
+
+def test_a_fingerprint_cannot_be_cut(tmp_path):
+    lc.record_golden(tmp_path / "golden.safetensors", TABLE.__getitem__, ASCII, ["text"])
+    with pytest.raises(ValueError, match="fingerprint of 64 columns, which cannot be cut"):
+        lc.check_golden(tmp_path / "golden.safetensors", lambda tokens: TABLE[tokens, :60])
+
+
+def test_one_record_of_each_file_is_in_memory_at_a_time(tmp_path, monkeypatch):
+    stack_rows, storages, alive = golden_format.stack_rows, [], []
+
+    def watch(*arguments):
+        alive.append(sum(storage() is not None for storage in storages))
+        logits = stack_rows(*arguments)
+        storages.append(weakref.ref(logits.untyped_storage()))
+        return logits
+
+    monkeypatch.setattr(golden_format, "stack_rows", watch)
+    path = write_json_lines(tmp_path / "golden.jsonl", golden_records())
+    assert lc.check_golden(path, path, atol=0)
+    assert alive == [0, 1] * 3
