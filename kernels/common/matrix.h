@@ -1,0 +1,69 @@
+// A tensor seen as rows and columns, with whatever strides it has.
+#pragma once
+
+#include "common/portable.h"
+
+namespace logitcheck {
+
+enum class DType : int32_t { kBFloat16, kFloat16, kFloat32 };
+
+LC_INLINE constexpr int element_bytes(DType dtype) { return dtype == DType::kFloat32 ? 4 : 2; }
+
+LC_INLINE constexpr float lowest_finite(DType dtype) {
+  if (dtype == DType::kFloat16) return -65504.0f;
+  return dtype == DType::kBFloat16 ? -0x1.fep127f : -FLT_MAX;
+}
+
+// Row and column numbers are 32-bit; every offset computed from them is 64-bit.
+constexpr int64_t kMaxRows = INT32_MAX;
+constexpr int64_t kMaxColumns = int64_t{1} << 30;
+
+// Leading axes, innermost first, after joining those that follow each other in memory.
+struct RowLayout {
+  static constexpr int kMaxAxes = 6;
+
+  int32_t axes = 1;
+  uint32_t sizes[kMaxAxes] = {};
+  int64_t strides[kMaxAxes] = {};
+
+  LC_INLINE int64_t offset(uint32_t row) const {
+    int64_t elements = 0;
+    for (int axis = 0; axis < kMaxAxes; ++axis) {
+      if (axis + 1 == axes) return elements + row * strides[axis];
+      elements += (row % sizes[axis]) * strides[axis];
+      row /= sizes[axis];
+    }
+    return elements;
+  }
+};
+
+// Byte is `const char` for inputs and `char` for outputs. Strides count elements.
+template <class Byte>
+struct BasicRow {
+  Byte* data;
+  DType dtype;
+  int32_t columns;
+  int64_t stride;
+
+  LC_INLINE Byte* at(int32_t column) const { return data + column * stride * element_bytes(dtype); }
+};
+
+template <class Byte>
+struct BasicMatrix {
+  Byte* data = nullptr;
+  DType dtype = DType::kFloat32;
+  int32_t columns = 0;
+  int64_t column_stride = 1;
+  RowLayout layout;
+
+  LC_INLINE BasicRow<Byte> row(int32_t index) const {
+    return {data + layout.offset(index) * element_bytes(dtype), dtype, columns, column_stride};
+  }
+};
+
+using Row = BasicRow<const char>;
+using Matrix = BasicMatrix<const char>;
+using OutputRow = BasicRow<char>;
+using OutputMatrix = BasicMatrix<char>;
+
+}  // namespace logitcheck

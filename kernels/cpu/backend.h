@@ -1,0 +1,49 @@
+#pragma once
+
+#include <functional>
+#include <utility>
+
+#include "common/backend.h"
+#include "cpu/isa.h"
+
+namespace logitcheck::cpu {
+
+// The caller's thread pool. `run` calls work(begin, end) on disjoint ranges that cover [0, items), each
+// of about `grain` items or more, and returns when all have finished. The default uses no threads.
+struct Threads {
+  using Work = std::function<void(int64_t begin, int64_t end)>;
+
+  int count = 1;
+  std::function<void(int64_t items, int64_t grain, const Work& work)> run =
+      [](int64_t items, int64_t /*grain*/, const Work& work) { work(0, items); };
+};
+
+class CpuBackend final : public Backend {
+ public:
+  explicit CpuBackend(const Isa& isa = available_isas().front(), Threads threads = {})
+      : simd_(*isa.simd), threads_(std::move(threads)) {}
+
+  void log_softmax(const LogSoftmaxTask& task) const override;
+  void stats_gradient(const StatsGradientTask& task) const override;
+  void kl_gradient(const KlGradientTask& task) const override;
+  void row_sum(const RowSumTask& task) const override;
+
+ private:
+  int64_t spans_wanted(bool with_top_k) const override;
+  int32_t largest_scan_k() const override;
+  void run(const ScanStep& step) const override;
+  void run(const PairScanStep& step) const override;
+  void run(const MergeStep& step) const override;
+  void run(const PairMergeStep& step) const override;
+
+  // Shares out items that each cost about as much as reading `columns` columns.
+  void in_parallel(int64_t items, int64_t columns, const Threads::Work& work) const;
+
+  template <class Work>
+  void for_each_chunk(int32_t rows, int32_t columns, Work work) const;
+
+  const Simd& simd_;
+  Threads threads_;
+};
+
+}  // namespace logitcheck::cpu

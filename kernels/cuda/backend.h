@@ -1,0 +1,29 @@
+#pragma once
+
+#include "common/backend.h"
+
+namespace logitcheck::cuda {
+
+// Enqueues on one stream of the current device. A failed launch throws std::runtime_error.
+class CudaBackend final : public Backend {
+ public:
+  // The stream is a cudaStream_t; void* keeps CUDA's headers out of callers.
+  explicit CudaBackend(void* stream) : stream_(stream) {}
+
+  void log_softmax(const LogSoftmaxTask& task) const override;
+  void stats_gradient(const StatsGradientTask& task) const override;
+  void kl_gradient(const KlGradientTask& task) const override;
+  void row_sum(const RowSumTask& task) const override;
+
+ private:
+  int64_t spans_wanted(bool with_top_k) const override;
+  int32_t largest_scan_k() const override;
+  void run(const ScanStep& step) const override;
+  void run(const PairScanStep& step) const override;
+  void run(const MergeStep& step) const override;
+  void run(const PairMergeStep& step) const override;
+
+  void* stream_;
+};
+
+}  // namespace logitcheck::cuda

@@ -1,0 +1,170 @@
+// Exact top-k for a block. Keys above a running threshold are pushed to shared memory; when enough
+// have gathered, they are cut to the best k, which raises the threshold. A key that finds no room waits
+// in its thread and is offered again, so nothing is ever dropped.
+// Every public method is collective: all threads of the block call it, and it contains barriers.
+#pragma once
+
+#include <cub/block/block_merge_sort.cuh>
+
+#include "common/keys.h"
+#include "cuda/launch.cuh"
+
+namespace logitcheck::cuda {
+
+constexpr int kLargestScanK = 256;
+
+class Candidates {
+  static constexpr int kKeysPerThread = 2;
+  static constexpr int kCapacity = kThreads * kKeysPerThread;
+  using Sort = cub::BlockMergeSort<Key, kThreads, kKeysPerThread>;
+
+ public:
+  struct Storage {
+    Key keys[kCapacity];
+    Key bounds[kThreads];
+    Key floor;
+    int count;  // may pass kCapacity: those pushes failed
+    Sort::TempStorage sort;
+  };
+
+  // Storage that earlier Candidates used may be passed as soon as their write() has returned.
+  LC_DEVICE Candidates(Storage& storage, int k) : storage_(storage), k_(k) {
+    if (thread_index() == 0) storage_.count = 0;
+    __syncthreads();  // no push may see the old count
+  }
+
+  // Offers the columns of a tile that lie before `end`. `max` is the largest of this thread's.
+  template <class Tile>
+  LC_DEVICE void offer_tile(const Tile& tile, float max, int32_t first_id, int32_t end_id) {
+    if (expects_many_) raise_threshold(make_key(max, Tile::column(first_id, Tile::kSize - 1)));
+    uint32_t pending = 0;
+    if (make_key(max, Tile::column(first_id, 0)) > threshold_) {
+      const float floor = key_value(threshold_);
+#pragma unroll
+      for (int i = 0; i < Tile::kSize; ++i) {
+        if (tile[i] >= floor) pending |= 1U << i;
+      }
+    }
+    offer(pending, [&](int i) {
+      const int32_t id = Tile::column(first_id, i);
+      return id < end_id ? make_key(tile.at_run_time(i), id) : kNoKey;
+    });
+  }
+
+  // Offers key_at(i) for each bit i of `pending`.
+  template <class KeyAt>
+  LC_DEVICE void offer(uint32_t pending, KeyAt key_at) {
+    expects_many_ = false;
+    const int crowded = k_ + greater(k_, int{kWarpSize});
+    int count = 0;
+    do {
+      bool needs_cut = false;
+      for (; pending != 0; pending &= pending - 1) {
+        const Key key = key_at(__ffs(static_cast<int>(pending)) - 1);
+        if (key <= threshold_) continue;
+        const int slot = atomicAdd(&storage_.count, 1);
+        needs_cut |= slot >= crowded;
+        if (slot >= kCapacity) break;
+        storage_.keys[slot] = key;
+      }
+      if (!__syncthreads_or(needs_cut)) return;
+      count = cut();
+      // So many at once means rising values, and the next tile will do the same.
+      expects_many_ |= count > crowded + 2 * kWarpSize;
+    } while (count > kCapacity);
+  }
+
+  LC_DEVICE Key threshold() const { return threshold_; }
+
+  // Writes the best k in falling order, padded with kNoKey. Every thread gets the last of them.
+  LC_DEVICE Key write(Key* out) {
+    const int held = lesser(cut(), k_);
+    if (thread_index() < k_)
+      out[thread_index()] = thread_index() < held ? storage_.keys[thread_index()] : kNoKey;
+    return held == k_ ? storage_.keys[k_ - 1] : kNoKey;
+  }
+
+ private:
+  static LC_DEVICE int count_greater(const Key* keys, int count, Key key) {
+    int greater_keys = 0;
+#pragma unroll 4
+    for (int i = 0; i < count; ++i) greater_keys += keys[i] > key;
+    return greater_keys;
+  }
+
+  // Each thread holds a key of at least `bound`, so the k-th best bound among groups of threads is
+  // safe to filter by. It spares pushing most of a first tile.
+  LC_DEVICE void raise_threshold(Key bound) {
+    const int thread = thread_index();
+    int groups = kWarpSize;
+    while (groups < kThreads && 2 * groups < 3 * k_) groups *= 2;
+    storage_.bounds[thread] = bound;
+    __syncthreads();  // a group's first thread reads its members' bounds
+    if (thread < groups) {
+      for (int i = thread + groups; i < kThreads; i += groups) bound = greater(bound, storage_.bounds[i]);
+      storage_.bounds[thread] = bound;
+    }
+    __syncthreads();  // groups read each other's bounds
+    if (thread < groups && count_greater(storage_.bounds, groups, bound) == k_ - 1) storage_.floor = bound;
+    __syncthreads();  // everyone reads the floor
+    threshold_ = greater(threshold_, storage_.floor - 1);
+  }
+
+  // Leaves the best k sorted at the front. A barrier must separate it from the last push.
+  // Returns the count that it found.
+  LC_DEVICE int cut() {
+    const int thread = thread_index();
+    const int count = storage_.count;
+    if (count <= kThreads) {
+      // For so few keys, counting the better ones is cheaper than sorting.
+      const Key key = thread < count ? storage_.keys[thread] : kNoKey;
+      const int place = thread < count ? count_greater(storage_.keys, count, key) : k_;
+      __syncthreads();  // keys move only after everyone has counted
+      if (place < k_) storage_.keys[place] = key;
+    } else {
+      sort_all(count);
+    }
+    if (thread == 0) storage_.count = lesser(count, k_);
+    __syncthreads();  // the sorted keys and the new count are read by all
+    if (count >= k_) threshold_ = greater(threshold_, storage_.keys[k_ - 1]);
+    return count;
+  }
+
+  LC_DEVICE void sort_all(int count) {
+    // The sort reads, and ignores, one key past the end of its storage; that read must be defined.
+    if (thread_index() == 0) reinterpret_cast<Key*>(&storage_.sort)[kCapacity] = kNoKey;
+    Key keys[kKeysPerThread];
+    const int first = thread_index() * kKeysPerThread;
+#pragma unroll
+    for (int i = 0; i < kKeysPerThread; ++i) keys[i] = first + i < count ? storage_.keys[first + i] : kNoKey;
+    // Its barriers also keep thread 0 from resetting the count before everyone has read it.
+    Sort(storage_.sort).Sort(keys, [](Key a, Key b) { return a > b; });
+#pragma unroll
+    for (int i = 0; i < kKeysPerThread; ++i) storage_.keys[first + i] = keys[i];
+  }
+
+  Storage& storage_;
+  int k_;
+  Key threshold_ = kNoKey;  // the same in every thread
+  bool expects_many_ = true;
+};
+
+// Stands in for Candidates in kernels without top-k.
+struct NoCandidates {
+  template <class Tile>
+  LC_DEVICE void offer_tile(const Tile& /*tile*/, float /*max*/, int32_t /*first_id*/, int32_t /*end_id*/) {}
+  LC_DEVICE void write(Key* /*out*/) {}
+};
+
+// Each kSlot has its own shared memory.
+template <bool kTopK, int kSlot>
+LC_DEVICE auto make_candidates(int k) {
+  if constexpr (kTopK) {
+    __shared__ Candidates::Storage storage;
+    return Candidates(storage, k);
+  } else {
+    return NoCandidates{};
+  }
+}
+
+}  // namespace logitcheck::cuda

@@ -1,0 +1,43 @@
+// The block shape that every kernel shares, and launching.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <stdexcept>
+#include <string>
+
+#include "common/portable.h"
+
+#define LC_DEVICE __device__ __forceinline__
+
+namespace logitcheck::cuda {
+
+constexpr int kWarpSize = 32;
+constexpr int kThreads = 256;
+constexpr int kWarps = kThreads / kWarpSize;
+constexpr unsigned kAllLanes = 0xffffffffU;
+
+// Caps registers at 64, so that 1024 threads are resident on an SM.
+constexpr int kResidentBlocks = 4;
+
+LC_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
+LC_DEVICE int block_index() { return static_cast<int>(blockIdx.x); }
+
+inline void check(cudaError_t status) {
+  if (status == cudaSuccess) return;
+  std::string message = std::string("logitcheck: CUDA launch failed: ") + cudaGetErrorString(status);
+  if (status == cudaErrorNoKernelImageForDevice) {
+    message += "; reinstall logitcheck with TORCH_CUDA_ARCH_LIST set to this card's compute capability";
+  }
+  throw std::runtime_error(message);
+}
+
+template <class... Parameters, class... Arguments>
+void launch(void (*kernel)(Parameters...), int64_t blocks, void* stream, const Arguments&... arguments) {
+  if (blocks == 0) return;
+  if (blocks > INT32_MAX) throw std::length_error("logitcheck: too many logits for one CUDA grid");
+  kernel<<<static_cast<unsigned>(blocks), kThreads, 0, static_cast<cudaStream_t>(stream)>>>(arguments...);
+  check(cudaGetLastError());
+}
+
+}  // namespace logitcheck::cuda

@@ -1,0 +1,246 @@
+// A tile is the run of columns that a block holds in registers; each thread has a few vectors of it.
+// Which thread has which column never depends on the row's address, or rounding would.
+// Columns outside the row read as -inf. Arrays are indexed by unrolled loops only, to stay in registers.
+#pragma once
+
+#include "cuda/formats.cuh"
+
+namespace logitcheck::cuda {
+
+constexpr int kVectorBytes = 16;
+constexpr int kVectorWords = 4;
+
+LC_DEVICE int misalignment(const void* address) {
+  return static_cast<int>(reinterpret_cast<uintptr_t>(address) % kVectorBytes);
+}
+
+LC_DEVICE void load_vector(const char* aligned, uint32_t* words) {
+  const uint4 vector = __ldg(reinterpret_cast<const uint4*>(aligned));
+  words[0] = vector.x;
+  words[1] = vector.y;
+  words[2] = vector.z;
+  words[3] = vector.w;
+}
+
+// The 16 bytes that start `shift` bytes into two neighbouring vectors.
+LC_DEVICE void load_straddling(const char* aligned, int shift, uint32_t* words) {
+  uint32_t both[2 * kVectorWords];
+  load_vector(aligned, both);
+  load_vector(aligned + kVectorBytes, both + kVectorWords);
+#pragma unroll
+  for (int i = 0; i < 6; ++i) both[i] = shift & 8 ? both[i + 2] : both[i];
+#pragma unroll
+  for (int i = 0; i < 5; ++i) both[i] = shift & 4 ? both[i + 1] : both[i];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) words[i] = __funnelshift_r(both[i], both[i + 1], 8 * shift);
+}
+
+// One vector, at any alignment and stride, reading nothing outside the row.
+template <int kPerWord>
+LC_DEVICE void load_anywhere(const Row& row, int32_t column, uint32_t masked_word, uint32_t* words) {
+  constexpr int kColumns = kVectorWords * kPerWord;
+  constexpr int kBytes = kVectorBytes / kColumns;
+  const char* address = row.data + int64_t{column} * kBytes;
+  const int shift = misalignment(address);
+  const int margin = shift == 0 ? 0 : kColumns;
+  if (row.stride == 1 && column >= margin && column + kColumns + margin <= row.columns) {
+    if (shift == 0) return load_vector(address, words);
+    return load_straddling(address - shift, shift, words);
+  }
+#pragma unroll
+  for (int i = 0; i < kVectorWords; ++i) words[i] = masked_word;
+  if (column >= row.columns) return;
+#pragma unroll
+  for (int i = 0; i < kColumns; ++i) {
+    if (column + i < 0 || column + i >= row.columns) continue;
+    const char* element = row.data + (column + i) * row.stride * kBytes;
+    if constexpr (kPerWord == 1) {
+      words[i] = __ldg(reinterpret_cast<const uint32_t*>(element));
+    } else {
+      const uint32_t bits = __ldg(reinterpret_cast<const uint16_t*>(element));
+      words[i / 2] = __byte_perm(words[i / 2], bits, i % 2 == 0 ? 0x3254 : 0x5410);
+    }
+  }
+}
+
+// This thread's vectors of the tile at `start`: groups of kRun neighbouring vectors, a block apart.
+template <int kPerWord, int kGroups, int kRun>
+LC_DEVICE void load_tile(const Row& row, int32_t start, uint32_t masked_word, uint32_t* words) {
+  constexpr int kColumns = kVectorWords * kPerWord;
+  constexpr int kTileColumns = kThreads * kGroups * kRun * kColumns;
+  const int32_t first = start + thread_index() * kRun * kColumns;
+  const char* address = row.data + int64_t{first} * (kVectorBytes / kColumns);
+  const int shift = misalignment(address);
+  const auto for_each_vector = [&](auto load) {
+#pragma unroll
+    for (int i = 0; i < kGroups * kRun; ++i)
+      load(i / kRun * kThreads * kRun + i % kRun, words + i * kVectorWords);
+  };
+  // The first two cases have no branch between loads, so that all of them are in flight together.
+  if (row.stride == 1 && shift == 0 && start >= 0 && start + kTileColumns <= row.columns) {
+    for_each_vector([&](int vector, uint32_t* to) { load_vector(address + vector * kVectorBytes, to); });
+  } else if (row.stride == 1 && start >= kColumns && start + kTileColumns + kColumns <= row.columns) {
+    for_each_vector([&](int vector, uint32_t* to) {
+      load_straddling(address - shift + vector * kVectorBytes, shift, to);
+    });
+  } else {
+    for_each_vector([&](int vector, uint32_t* to) {
+      load_anywhere<kPerWord>(row, first + vector * kColumns, masked_word, to);
+    });
+  }
+}
+
+// Asks for kColumns columns to be brought to L2. Unlike a load, this holds no registers while it waits.
+template <int kColumns>
+LC_DEVICE void prefetch(const Row& row, int32_t start, int32_t end) {
+  constexpr int kColumnsPerThread = kColumns / kThreads;
+  const int32_t column = start + thread_index() * kColumnsPerThread;
+  if (row.stride != 1 || column < 0 || column >= end) return;
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(row.data + int64_t{column} * element_bytes(row.dtype)));
+}
+
+template <int kGroups, int kGroupColumns>
+struct TileShape {
+  static constexpr int kSize = kGroups * kGroupColumns;
+  static constexpr int kColumns = kThreads * kSize;
+
+  // The column of this thread's i-th value. It rises with i.
+  static LC_DEVICE int32_t column(int32_t start, int i) {
+    return start + (i / kGroupColumns * kThreads + thread_index()) * kGroupColumns + i % kGroupColumns;
+  }
+};
+
+// words[index] for an index known only at run time, as a tree of selects.
+template <int kCount, class T>
+LC_DEVICE T choose(const T* values, int index) {
+  if constexpr (kCount == 1) {
+    return values[0];
+  } else {
+    const T low = choose<kCount / 2>(values, index);
+    const T high = choose<kCount / 2>(values + kCount / 2, index);
+    return index & (kCount / 2) ? high : low;
+  }
+}
+
+// Keeps columns as they are in memory, which halves the registers for 16-bit formats.
+template <class Format, int kVectors>
+class PackedTile : public TileShape<kVectors, kVectorWords * Format::kPerWord> {
+ public:
+  LC_DEVICE void load(const Row& row, int32_t start) {
+    load_tile<Format::kPerWord, kVectors, 1>(row, start, Format::kMaskedWord, words_);
+  }
+
+  LC_DEVICE void decode(DType /*dtype*/) {}
+
+  LC_DEVICE float operator[](int i) const {
+    return Format::unpack(words_[i / Format::kPerWord], i % Format::kPerWord);
+  }
+
+  LC_DEVICE float at_run_time(int i) const {
+    return Format::unpack(choose<kWords>(words_, i / Format::kPerWord), i % Format::kPerWord);
+  }
+
+  // Never NaN.
+  LC_DEVICE float max() const {
+    uint32_t best = Format::kMaskedWord;
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) best = Format::max(best, words_[i]);
+    return fmaxf(Format::unpack(best, 0), Format::unpack(best, 1));
+  }
+
+ private:
+  static constexpr int kWords = kVectors * kVectorWords;
+  uint32_t words_[kWords];
+};
+
+// Takes any format, chosen at run time, in groups of 8 columns. One kernel then serves them all.
+template <int kGroups>
+class FloatTile : public TileShape<kGroups, 8> {
+ public:
+  using TileShape<kGroups, 8>::kSize;
+  using TileShape<kGroups, 8>::column;
+
+  // decode() must follow. It is a step of its own so that two tiles' loads can overlap.
+  LC_DEVICE void load(const Row& row, int32_t start) {
+    if (row.dtype == DType::kFloat32) {
+      load_tile<1, kGroups, 2>(row, start, Float32::kMaskedWord, words_);
+    } else {
+      const bool is_bfloat = row.dtype == DType::kBFloat16;
+      load_tile<2, kGroups, 1>(row, start, is_bfloat ? BFloat16::kMaskedWord : Float16::kMaskedWord, words_);
+    }
+  }
+
+  LC_DEVICE void decode(DType dtype) {
+    if (dtype == DType::kBFloat16) widen<BFloat16>();
+    if (dtype == DType::kFloat16) widen<Float16>();
+  }
+
+  LC_DEVICE void cap(const RowTransform& transform) {
+    if (!transform.is_capped()) return;
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) set(i, softcapped((*this)[i], transform.softcap, transform.inner_factor));
+  }
+
+  LC_DEVICE float operator[](int i) const { return __uint_as_float(words_[i]); }
+  LC_DEVICE float at_run_time(int i) const { return __uint_as_float(choose<kSize>(words_, i)); }
+  LC_DEVICE void set(int i, float value) { words_[i] = __float_as_uint(value); }
+
+  // Never NaN.
+  LC_DEVICE float max() const {
+    float best = -kInfinity;
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) best = fmaxf(best, (*this)[i]);
+    return best;
+  }
+
+  LC_DEVICE void store(const OutputRow& row, int32_t start) const {
+#pragma unroll
+    for (int i = 0; i < kSize; i += 8) store_group(row, column(start, i), i);
+  }
+
+ private:
+  template <class Format>
+  LC_DEVICE void widen() {
+#pragma unroll
+    for (int i = kSize - 1; i >= 0; --i) set(i, Format::unpack(words_[i / 2], i % 2));
+  }
+
+  LC_DEVICE void store_group(const OutputRow& row, int32_t first, int i) const {
+    const FloatTile& x = *this;
+    char* address = row.data + int64_t{first} * element_bytes(row.dtype);
+    auto* vectors = reinterpret_cast<uint4*>(address);
+    if (row.stride != 1 || first < 0 || first + 8 > row.columns || misalignment(address) != 0) {
+      if (first >= row.columns) return;
+#pragma unroll
+      for (int j = 0; j < 8; ++j) {
+        if (first + j >= 0 && first + j < row.columns) write_column(row, first + j, x[i + j]);
+      }
+    } else if (row.dtype == DType::kFloat32) {
+      vectors[0] = {words_[i], words_[i + 1], words_[i + 2], words_[i + 3]};
+      vectors[1] = {words_[i + 4], words_[i + 5], words_[i + 6], words_[i + 7]};
+    } else if (row.dtype == DType::kBFloat16) {
+      vectors[0] = pack_group<BFloat16>(i);
+    } else {
+      vectors[0] = pack_group<Float16>(i);
+    }
+  }
+
+  template <class Format>
+  LC_DEVICE uint4 pack_group(int i) const {
+    const FloatTile& x = *this;
+    return {Format::pack(x[i], x[i + 1]), Format::pack(x[i + 2], x[i + 3]), Format::pack(x[i + 4], x[i + 5]),
+            Format::pack(x[i + 6], x[i + 7])};
+  }
+
+  uint32_t words_[kSize] = {};
+};
+
+template <class Tile>
+LC_DEVICE int count_above(const Tile& tile, float value) {
+  int count = 0;
+#pragma unroll
+  for (int i = 0; i < Tile::kSize; ++i) count += tile[i] > value;
+  return count;
+}
+
+}  // namespace logitcheck::cuda

@@ -1,0 +1,12 @@
+find_package(GTest)
+if(NOT GTest_FOUND)
+  include(FetchContent)
+  FetchContent_Declare(googletest GIT_REPOSITORY https://github.com/google/googletest.git GIT_TAG v1.14.0)
+  set(INSTALL_GTEST OFF)
+  FetchContent_MakeAvailable(googletest)
+endif()
+
+if(LOGITCHECK_WITH_CUDA)
+  add_subdirectory(ptx)
+endif()
+add_subdirectory(kernels)
