@@ -1,0 +1,93 @@
+"""Loads the compiled module, and tells torch the shapes that its operators return."""
+
+import os
+from collections.abc import Callable
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from logitcheck import __version__
+
+if torch.__version__ < "2.10.0.dev0":
+    raise ImportError(f"logitcheck needs torch 2.10 or later, but {torch.__version__} is installed")
+
+if TYPE_CHECKING:
+    from logitcheck import _C as module
+else:
+    # After torch, whose libraries the module needs and does not search for.
+    module = import_module("logitcheck._C")
+
+if isa := os.environ.get("LOGITCHECK_CPU_ISA"):
+    module.set_cpu_isa(isa)
+
+operators = torch.ops.logitcheck
+_library = torch.library.Library("logitcheck", "FRAGMENT")
+
+
+def build_info() -> dict[str, Any]:
+    """How this copy of logitcheck was built, and which CPU instruction set it uses."""
+    return {
+        "version": __version__,
+        "torch": str(torch.__version__),
+        "compiler": module.COMPILER,
+        "cpu_isa": module.cpu_isa(),
+        "cpu_isas_available": module.available_cpu_isas(),
+        "cuda_archs": module.CUDA_ARCHS.split(),
+        "cuda_toolkit": module.CUDA_VERSION,
+    }
+
+
+def describe(name: str, fake: Callable[..., Any]) -> None:
+    """Register an operator's shapes. Operators record no gradient; autograd.py builds those from them."""
+    torch.library.register_fake(f"logitcheck::{name}", fake, lib=_library)
+    _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+
+
+def _reduction_results(
+    like: Tensor,
+    leading: tuple[int, ...],
+    ids: Tensor | None,
+    k: int,
+    rank: bool,
+    finish: bool,
+    pair_stats: bool | None = None,
+) -> list[Tensor]:
+    def empty(dtype: torch.dtype, *width: int) -> Tensor:
+        return like.new_empty((*leading, *width), dtype=dtype)
+
+    sides, words = (1, module.RECORD_WORDS) if pair_stats is None else (2, module.PAIR_RECORD_WORDS)
+    if not finish:
+        return [empty(torch.int64, words + sides * (k + (0 if ids is None else ids.shape[-1])))]
+    results = [empty(torch.int64, words)]
+    if sides == 2:
+        results.append(empty(torch.float32))
+    for _ in range(0 if pair_stats is False else sides):
+        results += [empty(torch.float32), empty(torch.float32)]
+        if ids is not None:
+            results.append(empty(torch.float32, ids.shape[-1]))
+        if rank:
+            results.append(empty(torch.int64))
+        if k > 0:
+            results += [empty(torch.float32, k), empty(torch.int64, k)]
+    return results
+
+
+def _describe_reductions(name: str, first_row_axis: int) -> None:
+    def single(first: Tensor, *arguments: Any) -> list[Tensor]:
+        return _reduction_results(first, first.shape[first_row_axis:-1], *arguments[-4:])
+
+    def pair(first: Tensor, *arguments: Any) -> list[Tensor]:
+        ids, k, rank, stats, finish = arguments[-5:]
+        return _reduction_results(first, first.shape[first_row_axis:-1], ids, k, rank, finish, stats)
+
+    describe(name, single)
+    describe(f"{name}_pair", pair)
+
+
+_describe_reductions("scan", first_row_axis=0)
+_describe_reductions("merge", first_row_axis=1)
+for _name in ("log_softmax_into", "stats_gradient_into", "kl_gradient_into"):
+    describe(_name, lambda *_: None)
+describe("row_sum", lambda values: values.new_empty(values.shape[:-1], dtype=torch.float64))

@@ -1,0 +1,81 @@
+"""Scale, softcap and temperature, as the operators take them."""
+
+from numbers import Real
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from logitcheck.ops.native import module
+from logitcheck.ops.shards import is_dtensor, to_local
+
+# An index into the leading axes that selects consecutive rows. The empty one selects them all.
+Block = tuple[int | slice, ...]
+
+_SMALLEST, _LARGEST = module.SMALLEST_PARAMETER, module.LARGEST_PARAMETER
+
+
+def rows_of(values: Tensor | None, block: Block, device: torch.device) -> Tensor | None:
+    """The part of a per-row tensor that goes with one tile."""
+    if values is None:
+        return None
+    return (values[block] if block else values).to(device)
+
+
+class Transform(NamedTuple):
+    scale: float
+    softcap: float  # 0 for none
+    temperature: float
+    row_temperatures: Tensor | None
+
+    def for_tile(self, block: Block, device: torch.device) -> "Transform":
+        return Transform(
+            self.scale, self.softcap, self.temperature, rows_of(self.row_temperatures, block, device)
+        )
+
+    def factor(self) -> float | Tensor:
+        """Nats per unit of a record's max, which is the raw logit or, under a softcap, the capped one."""
+        factor = (1.0 if self.softcap else self.scale) / self.temperature
+        return factor if self.row_temperatures is None else factor / self.row_temperatures.double()
+
+    def apply(self, rows: Tensor, flat_rows: Tensor) -> Tensor:
+        """The same in torch, for a few float32 rows."""
+        if self.softcap:
+            rows = torch.where(
+                rows.isinf(), rows, self.softcap * torch.tanh(rows * (self.scale / self.softcap))
+            )
+        factor = self.factor()
+        if isinstance(factor, Tensor):
+            factor = factor.reshape(-1)[flat_rows, None].float()
+        limit = torch.finfo(torch.float32).max
+        return torch.where(rows.isinf(), rows, (rows * factor).clamp(-limit, limit))
+
+
+def make_transform(
+    scale: float, softcap: float | None, temperature: Any, leading: tuple[int, ...], device: torch.device
+) -> Transform:
+    scale = _positive("scale", scale)
+    softcap = 0.0 if softcap is None else _positive("softcap", softcap)
+    if not isinstance(temperature, Tensor):
+        return Transform(scale, softcap, _positive("temperature", temperature), None)
+    if is_dtensor(temperature):
+        temperature = to_local(temperature)[0]
+    if temperature.requires_grad and torch.is_grad_enabled():
+        raise ValueError("temperature gets no gradient; detach it, or divide the logits by it yourself")
+    if temperature.ndim > 0 and tuple(temperature.shape) != leading:
+        raise ValueError(
+            f"temperature has shape {list(temperature.shape)}; expected a number or one per row, {list(leading)}"
+        )
+    if temperature.ndim > 0 and temperature.device != device:
+        raise ValueError(f"temperature is on {temperature.device}, but the logits are on {device}")
+    return Transform(scale, softcap, 1.0, temperature.to(device, torch.float32).expand(leading).contiguous())
+
+
+def _positive(name: str, value: Any) -> float:
+    if not isinstance(value, (float, int)) and not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, got {type(value).__name__}")
+    if not _SMALLEST <= float(value) <= _LARGEST:
+        raise ValueError(
+            f"{name} must be a positive number between {_SMALLEST:.0e} and {_LARGEST:.0e}, got {value}"
+        )
+    return float(value)

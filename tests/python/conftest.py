@@ -1,0 +1,100 @@
+import importlib.util
+import os
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=25,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--emulated-module",
+        metavar="DIR",
+        help="run the small operator tests with the module in DIR, whose kernels run on the PTX executor",
+    )
+    parser.addoption("--cuda-only", action="store_true", help="run only the tests that use a GPU")
+
+
+def pytest_configure(config):
+    import torch
+
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        torch.set_num_threads(min(2, torch.get_num_threads()))
+    if directory := config.getoption("--emulated-module"):
+        (path,) = Path(directory).glob("_C*.so")
+        spec = importlib.util.spec_from_file_location("logitcheck._C", path)
+        sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+
+
+def _has_gpu():
+    import torch
+
+    return torch.cuda.is_available()
+
+
+def _backend_names(config):
+    from logitcheck.ops.native import module
+
+    if config.getoption("--emulated-module"):
+        return ["executor"]
+    return module.available_cpu_isas() + ["cuda"] * _has_gpu()
+
+
+def pytest_generate_tests(metafunc):
+    if "device" in metafunc.fixturenames:
+        metafunc.parametrize("device", ["cpu"] + ["cuda"] * _has_gpu())
+    if "backend" in metafunc.fixturenames:
+        metafunc.parametrize("backend", _backend_names(metafunc.config), indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    def runs_on(item, name):
+        parameters = getattr(item, "callspec", None) and item.callspec.params
+        return bool(parameters) and name in (parameters.get("device"), parameters.get("backend"))
+
+    def is_wanted(item):
+        if item.get_closest_marker("gpu"):
+            return _has_gpu() and not config.getoption("--emulated-module")
+        if config.getoption("--emulated-module"):
+            return runs_on(item, "executor") and not item.get_closest_marker("large")
+        return runs_on(item, "cuda") or not config.getoption("--cuda-only")
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
+
+
+class Backend:
+    """A CPU instruction set, a GPU, or the CUDA kernels on the executor. Call it to place a tensor."""
+
+    def __init__(self, name):
+        self.name = name
+        self.device = "cuda" if name == "cuda" else "cpu"
+        self.runs_cuda_kernels = name in ("cuda", "executor")
+
+    def __call__(self, tensor):
+        return tensor.to(self.device)
+
+    def __repr__(self):
+        return self.name
+
+
+@pytest.fixture
+def backend(request):
+    from logitcheck.ops.native import module
+
+    chosen, before = Backend(request.param), module.cpu_isa()
+    if not chosen.runs_cuda_kernels:
+        module.set_cpu_isa(chosen.name)
+    yield chosen
+    module.set_cpu_isa(before)
