@@ -18,7 +18,7 @@ from logitcheck import __version__
 from logitcheck.errors import InputError, reason
 from logitcheck.report.text import printable
 
-_COMMANDS = ("compare", "golden", "record", "demo", "info")
+_COMMANDS = ("compare", "golden", "record", "dumps", "demo", "info")
 
 _PASSED = 0
 _DIFFERS = 1
@@ -70,10 +70,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a token need not fit the terminal's encoding
     try:
-        args = _build_parser().parse_args(_with_dashes(sys.argv[1:] if argv is None else argv))
-    except InputError as error:
-        return _complain(str(error))
-    try:
+        try:
+            args = _build_parser().parse_args(_with_dashes(sys.argv[1:] if argv is None else argv))
+        except SystemExit:  # after --help or --version
+            return _PASSED
         passed = args.run(args)
         sys.stdout.flush()
     except InputError as error:

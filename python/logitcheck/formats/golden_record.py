@@ -38,7 +38,7 @@ def _numbers(values: Any, what: str) -> np.ndarray:
         raise InputError(f"{what} is not a list of numbers")
     odd_types = set(map(type, values)) - {float, int, str}
     if type(None) in odd_types:
-        raise InputError(f"{what} holds null, which could mean NaN or an infinity; write those by name")
+        raise InputError(f"{what} holds null; write a number, NaN, Infinity or -Infinity")
     if odd_types:
         raise InputError(f"{what} holds a {min(kind.__name__ for kind in odd_types)} where a number belongs")
     try:

@@ -21,8 +21,10 @@ def read_prompts(path: str | os.PathLike[str]) -> list[str]:
         raise InputError(f"{path}: longer than the limit of {MAX_PROMPT_FILE_CHARS:,} characters")
     lines = text.split("\n")
     for number, line in enumerate(lines, 1):
+        if "\0" in line:
+            raise InputError(f"{path}: line {number} has a NUL character; save the file as UTF-8 text")
         # A guess at the encoding would record other tokens than the user means.
-        if "\0" in line or not is_unicode(line):
+        if not is_unicode(line):
             raise InputError(f"{path}: line {number} is not UTF-8 text; save the file as UTF-8")
     if Path(path).name.lower().removesuffix(".gz").endswith(JSON_SUFFIXES):
         cursor = JsonStream(io.StringIO(text))

@@ -19,7 +19,7 @@ from logitcheck.errors import InputError, reason
 class _Dtype:
     def __init__(self, code: str, *_: object) -> None:
         self._code = code
-        self._byte_order = "="
+        self._byte_order: Any = "="
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         self._byte_order = state[1]

@@ -3,7 +3,6 @@
 import os
 import sys
 from collections.abc import Callable, Mapping
-from functools import reduce
 from importlib import import_module
 from typing import Any
 
@@ -33,7 +32,9 @@ def import_callable(spec: str) -> Implementation:
         raise InputError(f"{spec}: cannot import it: {type(error).__name__}: {reason(error)}") from error
     if where.endswith(".py") and os.path.realpath(module.__file__ or "") != os.path.realpath(where):
         raise InputError(f"{spec}: the module name {name!r} is taken by another module; rename the file")
-    function = reduce(lambda owner, part: getattr(owner, part, None), attribute.split("."), module)
+    function: Any = module
+    for part in attribute.split("."):
+        function = getattr(function, part, None)
     if not callable(function):
         raise InputError(f"{spec}: {where} has no function {attribute!r}")
     return function

@@ -81,7 +81,7 @@ def token_decoder(tokenizer: Any) -> Callable[[int], str]:
 
 
 def context_length(model: object) -> int | None:
-    config = getattr(model, "config", None)
+    config: Any = getattr(model, "config", None)
     config = config.get_text_config() if hasattr(config, "get_text_config") else config
     length = getattr(config, "max_position_embeddings", None)
     return length if isinstance(length, int) and length > 0 else None

@@ -2,7 +2,8 @@
 
 import math
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import nn
@@ -88,6 +89,18 @@ class TinyTransformer(nn.Module):
         return self.head(hidden)
 
 
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """More threads gain nothing at this size, and their number would change the rounding."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+@_one_thread()
 def train(progress: Callable[[int, int], None]) -> tuple[TinyTransformer, list[float]]:
     """The same model every time, and its loss at each step."""
     with torch.random.fork_rng(devices=[]):

@@ -18,11 +18,13 @@ _RECORDS_LISTED = 20
 def golden_report(result: "GoldenResult", *, verbose: bool = False) -> str:
     compared = [record for record in result.records if record.problem is None]
     detailed = compared if verbose or not compared else [max(compared, key=_badness)]
+    comparison = result.comparison
     sections = [
         _record_table(result.records, verbose),
         "\n".join(wrapped(note, "Note: ") for note in [*_cut_notes(compared), *result.notes]),
         *map(_details, detailed),
-        "" if result.comparison is None else str(result.comparison),
+        # A pass of the remaining records must not read as a pass of the file.
+        "" if comparison is None or comparison.passed != result.passed else str(comparison),
         verdict(result),
     ]
     return "\n\n".join(filter(None, sections))

@@ -1,6 +1,7 @@
 """One figure that shows where a comparison goes wrong."""
 
 import os
+import textwrap
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -38,6 +39,9 @@ def plot_comparison(comparison: "Comparison", path: str | os.PathLike[str], titl
         figure.suptitle(
             figure_text(title, 120), color=_GREEN if title.startswith("PASS") else _RED, weight="bold"
         )
+        for cause in comparison.causes[:1]:
+            caption = figure_text(f"Likely cause ({cause.kind}): {cause.message}")
+            figure.supxlabel(textwrap.fill(caption, 130), fontsize=10)
         _draw_curves(axes["curves"], kl, mask, comparison.lengths, span)
         _draw_histogram(axes["histogram"], kl[mask], comparison, span)
         _draw_worst_token(axes["token"], comparison)
@@ -142,5 +146,5 @@ def _draw_worst_token(axes: "Axes", comparison: "Comparison") -> None:
     axes.set_yticks(rows, labels, fontsize=9)
     axes.invert_yaxis()
     axes.margins(x=0.15)
-    axes.set_xlabel("probability")
+    axes.set(xlabel="probability", ylabel="token id")
     axes.legend(frameon=False, fontsize=9)

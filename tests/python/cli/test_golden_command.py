@@ -164,6 +164,7 @@ def test_other_inputs_never_pass(check, actual, change, expected, problem):
     assert outcome.status == 1
     assert problem in outcome.words
     assert outcome.out.splitlines()[-1].startswith("FAILED")
+    assert "PASSED" not in outcome.out
 
 
 def test_a_failure_beside_an_unmatched_record_keeps_its_number_and_is_drawn(check, actual, tmp_path):

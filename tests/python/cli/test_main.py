@@ -10,11 +10,10 @@ from support.commands import run
 
 def test_no_help_page_loads_torch():
     script = """
-import contextlib, sys
+import sys
 from logitcheck.cli import _COMMANDS, main
 for command in ((), *zip(_COMMANDS)):
-    with contextlib.suppress(SystemExit):
-        main([*command, "--help"])
+    assert main([*command, "--help"]) == 0
 sys.exit(", ".join({"torch", "numpy", "matplotlib", "transformers"} & set(sys.modules)) or 0)
 """
     process = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

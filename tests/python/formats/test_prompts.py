@@ -42,7 +42,7 @@ def test_json_keeps_prompts_exactly(tmp_path, name, text):
         ("p.txt", b"", "empty"),
         ("p.txt", b" \n\n", "no prompts"),
         ("p.txt", "fine\ncafé".encode("latin1"), "line 2 is not UTF-8"),
-        ("p.txt", "no mark".encode("utf-16-le"), "line 1 is not UTF-8"),
+        ("p.txt", "no mark".encode("utf-16-le"), "line 1 has a NUL"),
         ("p.jsonl", b'"fine"\n{"question": "x"}', 'line 2: .*"prompt"'),
         ("p.json", b'["one", "tw', "truncated"),
         ("p.txt", b"x" * 101, "limit of 100"),

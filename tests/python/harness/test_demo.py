@@ -1,4 +1,5 @@
 import math
+import re
 from dataclasses import replace
 
 import pytest
@@ -23,7 +24,8 @@ def test_the_demo_passes_the_port_and_names_both_bugs(tiny, monkeypatch):
         "FAILED",
         "FAILED",
     ]
-    assert "temperature 0.7" in outcome.words
+    temperature = re.search(r"expected at temperature ([\d.]+)", outcome.words)[1]
+    assert float(temperature) == pytest.approx(0.7, abs=0.01)
     assert "Likely cause (localized)" in outcome.words
     assert max(map(len, outcome.out.splitlines())) <= 80
 
