@@ -2,6 +2,7 @@
 
 add_library(ptx_executor STATIC
   decoder.cpp
+  fusion.cpp
   history.cpp
   joins.cpp
   machine.cpp
@@ -27,12 +28,19 @@ target_include_directories(ptx_executor SYSTEM PUBLIC ${CMAKE_CUDA_TOOLKIT_INCLU
 target_compile_options(ptx_executor PRIVATE
   -O3 -march=native -ffp-contract=off -fno-math-errno -fno-trapping-math)
 
-add_executable(ptx_executor_test
-  selftest/arithmetic_test.cu
-  selftest/cooperation_test.cu
-  selftest/faults_test.cu)
-set_target_properties(ptx_executor_test PROPERTIES CUDA_ARCHITECTURES 90-virtual CUDA_RUNTIME_LIBRARY None)
-target_compile_options(ptx_executor_test PRIVATE --no-compress --expt-relaxed-constexpr)
-target_link_libraries(ptx_executor_test PRIVATE ptx_executor GTest::gtest_main)
-add_test(NAME ptx_executor_test COMMAND ptx_executor_test)
-set_tests_properties(ptx_executor_test PROPERTIES LABELS cuda)
+# A test whose own kernels run on the executor.
+function(add_executor_test name)
+  add_executable(${name} ${ARGN})
+  set_target_properties(${name} PROPERTIES CUDA_ARCHITECTURES 90-virtual CUDA_RUNTIME_LIBRARY None)
+  target_compile_options(${name} PRIVATE --no-compress --expt-relaxed-constexpr)
+  target_link_libraries(${name} PRIVATE ptx_executor GTest::gtest_main)
+  add_test(NAME ${name} COMMAND ${name})
+  set_tests_properties(${name} PROPERTIES LABELS cuda)
+endfunction()
+
+add_executor_test(ptx_executor_test selftest/arithmetic_test.cu selftest/cooperation_test.cu selftest/faults_test.cu)
+
+add_subdirectory(report)
+if(TARGET logitcheck_bindings)
+  add_subdirectory(module)
+endif()

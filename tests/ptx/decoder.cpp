@@ -58,6 +58,7 @@ class Decoder {
     }
     add_body(kernel, std::move(parameters));
     emit(kernel.body.back(), find_form("exit", ""));
+    fuse_products(program_.code);
     find_joins(program_.code);
     program_.max_threads = kernel.max_threads;
     return std::move(program_);

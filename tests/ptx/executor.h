@@ -58,6 +58,7 @@ struct Counters {
   std::uint64_t special_operations = 0;     // Uses of the unit behind exp, log and reciprocal.
   std::uint64_t input_bytes_read = 0;       // Neighbouring lanes that read one address count once.
   std::uint64_t wide_input_bytes_read = 0;  // The part of those that came in 16-byte loads.
+  std::map<std::string, std::uint64_t> issue_slots_by_opcode;
 
   Counters& operator+=(const Counters& other);
 };

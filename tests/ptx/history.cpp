@@ -9,7 +9,7 @@ constexpr std::size_t kPageBytes = 1024;
 constexpr std::size_t kWidestAccess = 16;
 
 // Makes `earlier` stand for both accesses.
-void merge(Touch& earlier, Touch current, const Clock& clock) {
+inline void merge(Touch& earlier, Touch current, const Clock& clock) {
   if (!clock.unordered(earlier, current)) {
     earlier = current;
   } else if (!clock.is_from_other_block(earlier)) {
@@ -24,16 +24,19 @@ History::History(Extent extent, const char* name)
       pages_(extent.end() / kPageBytes - first_page_ + 1),
       name_(name) {}
 
-History::Cells History::cells_at(std::uint64_t address, std::size_t bytes) {
+void History::Page::split_cells(int shift) {
+  std::vector<Cell> finer(kPageBytes >> shift);
+  if (!cells.empty()) {
+    for (std::size_t i = 0; i < finer.size(); ++i) finer[i] = cells[i >> (cell_shift - shift)];
+  }
+  cell_shift = shift;
+  cells = std::move(finer);
+}
+
+inline History::Cells History::cells_at(std::uint64_t address, std::size_t bytes) {
   Page& page = pages_[address / kPageBytes - first_page_];
   const int shift = __builtin_ctzll(bytes);
-  if (page.cells.empty() || shift < page.cell_shift) {
-    std::vector<Cell> finer(kPageBytes >> shift);
-    if (!page.cells.empty()) {
-      for (std::size_t i = 0; i < finer.size(); ++i) finer[i] = page.cells[i >> (page.cell_shift - shift)];
-    }
-    page = {shift, std::move(finer)};
-  }
+  if (page.cells.empty() || shift < page.cell_shift) page.split_cells(shift);
   Cell* first = &page.cells[(address % kPageBytes) >> page.cell_shift];
   return {first, first + (bytes >> page.cell_shift)};
 }
@@ -67,7 +70,7 @@ void History::record(std::uint64_t address, std::size_t bytes, Use use, Touch cu
 void History::mark_written_by_host(Extent extent) {
   for (std::uint64_t address = extent.begin; address < extent.end();) {
     std::size_t bytes = kWidestAccess;
-    while (address % bytes != 0 || !extent.contains(address, bytes)) bytes /= 2;
+    while (address % bytes != 0 || !extent.contains({address, bytes})) bytes /= 2;
     for (Cell& cell : cells_at(address, bytes)) cell.write = Clock::kBeforeAnyLaunch;
     address += bytes;
   }

@@ -27,7 +27,7 @@ class Violation : public std::runtime_error {
 enum class Use { kRead, kWrite, kAtomic, kPrefetch };
 
 // One access, or several that nothing orders among themselves.
-struct Touch {
+struct alignas(8) Touch {
   static constexpr std::int16_t kSeveral = -1;
   std::uint32_t time = 0;  // Zero: never.
   std::int16_t warp = 0;
@@ -90,6 +90,8 @@ class History {
   struct Page {
     int cell_shift = 0;
     std::vector<Cell> cells;
+
+    void split_cells(int shift);
   };
 
   struct Cells {

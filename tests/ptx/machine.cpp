@@ -114,7 +114,8 @@ Violation absent(Lanes missing) {
 
 // Brings the running path to a collective or barrier, and returns the lanes that execute it. If named lanes
 // are still elsewhere it returns none and holds the path back: they may come by another route.
-Lanes assemble(const Instruction& instruction, Warp& warp, Lanes lanes) {
+// Inlined, its copy of the path would stall every instruction of the main loop.
+[[gnu::noinline]] Lanes assemble(const Instruction& instruction, Warp& warp, Lanes lanes) {
   const Path running = warp.paths.back();
   const auto earlier = std::find_if(warp.waiting.begin(), warp.waiting.end(),
                                     [&](const Path& held) { return held.pc == running.pc; });
@@ -162,7 +163,11 @@ class Machine {
     counters_.launches = 1;
     counters_.blocks = order.size();
     for (std::size_t pc = 0; pc < executions_.size(); ++pc) {
-      const Cost cost = program_.code[pc].form->cost;
+      if (executions_[pc] == 0) continue;
+      const Instruction& instruction = program_.code[pc];
+      const Cost cost = instruction.form->cost;
+      counters_.issue_slots_by_opcode[instruction.source->operation.opcode] +=
+          executions_[pc] * cost.issue_slots;
       counters_.warp_instructions += executions_[pc];
       counters_.issue_slots += executions_[pc] * cost.issue_slots;
       counters_.special_operations += executions_[pc] * cost.special_operations;

@@ -52,26 +52,33 @@ std::string nearest_mapping(std::uint64_t address) {
   return description;
 }
 
-// Whether the lanes make aligned reads of one input, which then need no check of their own.
-bool reads_one_input(const Request& request) {
-  if (request.space != Space::kGlobal || request.use != Use::kRead) return false;
+// From the lowest to the highest byte that the lanes touch, or nothing if one of them is misaligned.
+std::optional<Extent> aligned_span(const Request& request) {
   const std::uint64_t first = request.addresses[first_lane(request.lanes)];
   std::uint64_t lowest = first;
   std::uint64_t highest = first;
   std::uint64_t any_bits = 0;
-  for (int lane = 0; lane < kWarpSize; ++lane) {
-    const std::uint64_t address = has_lane(request.lanes, lane) ? request.addresses[lane] : first;
+  for (std::uint64_t lane = 0; lane < kWarpSize; ++lane) {
+    const std::uint64_t active = 0 - ((std::uint64_t{request.lanes} >> lane) & 1);
+    const std::uint64_t address = (request.addresses[lane] & active) | (first & ~active);
     lowest = std::min(lowest, address);
     highest = std::max(highest, address);
     any_bits |= address;
   }
-  if ((any_bits & (request.bytes - 1)) != 0) return false;
+  if ((any_bits & (request.bytes - 1)) != 0 || highest + request.bytes < highest) return std::nullopt;
+  return Extent{lowest, highest - lowest + request.bytes};
+}
+
+bool lies_in_one_input(Extent span) {
   const auto newest = std::find_if(regions().rbegin(), regions().rend(), [&](const Region* region) {
-    return region->extent.begin < highest + request.bytes && lowest < region->extent.end();
+    return region->extent.begin < span.end() && span.begin < region->extent.end();
   });
-  return newest != regions().rend() && !(*newest)->history &&
-         (*newest)->extent.contains(lowest, request.bytes) &&
-         (*newest)->extent.contains(highest, request.bytes);
+  return newest != regions().rend() && !(*newest)->history && (*newest)->extent.contains(span);
+}
+
+bool lies_in_one(const std::vector<Extent>& variables, Extent span) {
+  return std::any_of(variables.begin(), variables.end(),
+                     [&](Extent variable) { return variable.contains(span); });
 }
 
 }  // namespace
@@ -84,9 +91,8 @@ Region::Region(Extent extent, Access access) : extent(extent) {
 Region::~Region() { regions().erase(std::find(regions().begin(), regions().end(), this)); }
 
 Region* find_region(Extent range) {
-  const auto found = std::find_if(regions().rbegin(), regions().rend(), [&](const Region* region) {
-    return region->extent.contains(range.begin, range.bytes);
-  });
+  const auto found = std::find_if(regions().rbegin(), regions().rend(),
+                                  [&](const Region* region) { return region->extent.contains(range); });
   return found == regions().rend() ? nullptr : *found;
 }
 
@@ -115,13 +121,18 @@ void BlockMemory::start_block() {
   std::fill(local_.begin(), local_.end(), kUnsetByte);
 }
 
+// Most reads can be checked for all lanes at once. Everything else, and every fault, goes lane by lane.
 LanePointers BlockMemory::locate(const Request& request) {
   LanePointers pointers;
-  if (reads_one_input(request)) {
-    for_each_lane(request.lanes, [&](int lane) {
-      count_input_read(request, lane);
-      pointers[lane] = host_pointer(request.addresses[lane]);
-    });
+  const std::optional<Extent> span = request.use == Use::kRead ? aligned_span(request) : std::nullopt;
+  const bool is_broadcast = span && span->bytes == request.bytes;
+  if (span && request.space == Space::kGlobal && lies_in_one_input(*span)) {
+    count_input_reads(request, request.lanes);
+    for (int lane = 0; lane < kWarpSize; ++lane) pointers[lane] = host_pointer(request.addresses[lane]);
+  } else if (is_broadcast && (request.space == Space::kShared || request.space == Space::kParameter)) {
+    // Two readers race with whatever all of them would.
+    locate_lane(request, first_lane(request.lanes));
+    pointers.fill(locate_lane(request, last_lane(request.lanes)));
   } else {
     for_each_lane(request.lanes, [&](int lane) { pointers[lane] = locate_lane(request, lane); });
   }
@@ -138,8 +149,7 @@ std::byte* BlockMemory::locate_lane(const Request& request, int lane) {
     address -= generic_base(space);
   }
   const auto require_inside = [&](const std::vector<Extent>& variables, const char* problem) {
-    const auto holds_it = [&](Extent variable) { return variable.contains(address, request.bytes); };
-    if (std::none_of(variables.begin(), variables.end(), holds_it)) reject(request, lane, problem);
+    if (!lies_in_one(variables, {address, request.bytes})) reject(request, lane, problem);
   };
   switch (space) {
     case Space::kShared:
@@ -166,19 +176,21 @@ std::byte* BlockMemory::locate_global(const Request& request, int lane) {
   if (region->history) {
     region->history->record(address, request.bytes, request.use, clock_.touch(request.warp, lane), clock_);
   } else if (request.use == Use::kRead) {
-    count_input_read(request, lane);
+    count_input_reads(request, Lanes{1} << lane);
   } else {
     reject(request, lane, "changes an input");
   }
   return host_pointer(address);
 }
 
-void BlockMemory::count_input_read(const Request& request, int lane) {
-  const bool is_broadcast =
-      lane > 0 && has_lane(request.lanes, lane - 1) && request.addresses[lane - 1] == request.addresses[lane];
-  if (is_broadcast) return;
-  counters_.input_bytes_read += request.bytes;
-  if (request.bytes == kWideLoadBytes) counters_.wide_input_bytes_read += request.bytes;
+void BlockMemory::count_input_reads(const Request& request, Lanes lanes) {
+  Lanes repeats = 0;
+  for (int lane = 1; lane < kWarpSize; ++lane) {
+    repeats |= static_cast<Lanes>(request.addresses[lane - 1] == request.addresses[lane]) << lane;
+  }
+  const std::size_t bytes = request.bytes * __builtin_popcount(lanes & ~(repeats & (request.lanes << 1)));
+  counters_.input_bytes_read += bytes;
+  if (request.bytes == kWideLoadBytes) counters_.wide_input_bytes_read += bytes;
 }
 
 }  // namespace ptx

@@ -59,7 +59,7 @@ class BlockMemory {
  private:
   std::byte* locate_lane(const Request& request, int lane);
   std::byte* locate_global(const Request& request, int lane);
-  void count_input_read(const Request& request, int lane);
+  void count_input_reads(const Request& request, Lanes lanes);
 
   const Program& program_;
   const Clock& clock_;

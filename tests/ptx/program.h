@@ -20,10 +20,15 @@ constexpr Lanes kAllLanes = ~Lanes{0};
 
 constexpr bool has_lane(Lanes lanes, int lane) { return ((lanes >> lane) & 1U) != 0; }
 inline int first_lane(Lanes lanes) { return __builtin_ctz(lanes); }
+inline int last_lane(Lanes lanes) { return kWarpSize - 1 - __builtin_clz(lanes); }
 
 template <class Visit>
 void for_each_lane(Lanes lanes, Visit visit) {
-  for (; lanes != 0; lanes &= lanes - 1) visit(first_lane(lanes));
+  if (lanes == kAllLanes) {
+    for (int lane = 0; lane < kWarpSize; ++lane) visit(lane);
+  } else {
+    for (; lanes != 0; lanes &= lanes - 1) visit(first_lane(lanes));
+  }
 }
 
 struct Instruction;
@@ -78,8 +83,8 @@ struct Extent {
   std::size_t bytes = 0;
 
   std::size_t end() const { return begin + bytes; }
-  bool contains(std::uint64_t address, std::size_t size) const {
-    return address >= begin && size <= bytes && address - begin <= bytes - size;
+  bool contains(Extent part) const {
+    return part.begin >= begin && part.bytes <= bytes && part.begin - begin <= bytes - part.bytes;
   }
 };
 
@@ -107,6 +112,9 @@ struct Program {
 
 // Throws Fault on an unknown instruction, modifier or operand. The module must outlive the program.
 Program decode(const Module& module, const std::string& kernel);
+
+// Turns each add or sub of a fresh product into a fused multiply-add, where ptxas would be allowed to.
+void fuse_products(std::vector<Instruction>& code);
 
 // Sets each branch's join to its immediate post-dominator, or to code.size() where it has none.
 void find_joins(std::vector<Instruction>& code);

@@ -5,8 +5,6 @@
 #include <cstdlib>
 #include <cstring>
 #include <list>
-#include <set>
-#include <string_view>
 
 namespace ptx {
 namespace {
@@ -77,6 +75,13 @@ void register_kernel(Binary* binary, const void* host_function, const std::strin
   registry().kernels.emplace(host_function, Kernel{binary, symbol, demangle(symbol), {}});
 }
 
+std::set<std::string_view> linked_ptx() {
+  std::set<std::string_view> texts;
+  for (const auto& [host_function, kernel] : registry().kernels)
+    texts.insert(find_ptx(kernel.binary->fatbin));
+  return texts;
+}
+
 void launch(const void* host_function, const LaunchShape& shape, void* const* arguments) {
   const auto found = registry().kernels.find(host_function);
   if (found == registry().kernels.end()) throw Fault("launch of a function that is not a kernel");
@@ -98,6 +103,7 @@ Counters& Counters::operator+=(const Counters& other) {
   special_operations += other.special_operations;
   input_bytes_read += other.input_bytes_read;
   wide_input_bytes_read += other.wide_input_bytes_read;
+  for (const auto& [opcode, slots] : other.issue_slots_by_opcode) issue_slots_by_opcode[opcode] += slots;
   return *this;
 }
 

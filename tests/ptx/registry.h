@@ -2,7 +2,9 @@
 #pragma once
 
 #include <optional>
+#include <set>
 #include <string>
+#include <string_view>
 
 #include "ptx/machine.h"
 #include "ptx/syntax.h"
@@ -17,6 +19,9 @@ struct Binary {
 
 Binary* register_binary(const void* fatbin);
 void register_kernel(Binary* binary, const void* host_function, const std::string& symbol);
+
+// The text of every translation unit that has kernels. Throws Fault.
+std::set<std::string_view> linked_ptx();
 
 // Throws Fault.
 void launch(const void* host_function, const LaunchShape& shape, void* const* arguments);

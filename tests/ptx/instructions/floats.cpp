@@ -26,6 +26,10 @@ void add_arithmetic(InstructionSet& set, const std::string& type) {
     set.add_rounded("fma" + rounded, "fma.rn" + type, 4, mode);
   }
 
+  // Not PTX: what fuse_products makes of a sub.
+  set.add_lanewise("fused.subtract" + type, kCost, [](T a, T b, T c) { return std::fma(a, b, -c); });
+  set.add_lanewise("fused.subtract_from" + type, kCost, [](T a, T b, T c) { return std::fma(-a, b, c); });
+
   // ptxas expands each of these into an approximation and its refinement.
   constexpr Cost kRefinedCost = {sizeof(T) == 8 ? 24 : 10, 1};
   set.add_lanewise("div.rn" + type, kRefinedCost, [](T a, T b) { return a / b; });

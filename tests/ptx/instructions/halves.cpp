@@ -11,7 +11,12 @@ namespace {
 constexpr u16 kCanonicalNan = 0x7fff;
 
 struct Float16 {
-  static float widen(u16 bits) { return __half2float(__half_raw{bits}); }
+  // Unlike __half2float this vectorizes. The product rebiases the exponent, of subnormal numbers too.
+  static float widen(u16 bits) {
+    const u32 magnitude = (bits & 0x7fffU) << 13;
+    const u32 finite = bit_cast<u32>(bit_cast<float>(magnitude) * 0x1p112F);
+    return bit_cast<float>((bits & 0x8000U) << 16 | finite | (magnitude >= 0x0f800000U ? 0x7f800000U : 0));
+  }
   static u16 narrow(float value) { return __half_raw(__float2half_rn(value)).x; }
 };
 

@@ -213,6 +213,23 @@ TEST(Instructions, GiveTheManualsAnswers) {
     EXPECT_EQ(to.values[0][i].got, to.values[0][i].expected) << "case " << i;
 }
 
+// Each result is zero if the product x * x is rounded first.
+__global__ void subtract_square(float x, float square, float* to) {
+  asm("{ .reg .f32 p; mul.f32 p, %1, %1; sub.f32 %0, p, %2; }" : "=f"(to[0]) : "f"(x), "f"(square));
+  asm("{ .reg .f32 p; mul.f32 p, %1, %1; sub.f32 %0, %2, p; }" : "=f"(to[1]) : "f"(x), "f"(square));
+  asm("{ .reg .f32 p; mul.f32 p, %1, %1; add.f32 %0, %2, p; }" : "=f"(to[2]) : "f"(x), "f"(-square));
+  asm("{ .reg .f32 p; mul.rn.f32 p, %1, %1; sub.f32 %0, p, %2; }" : "=f"(to[3]) : "f"(x), "f"(square));
+  asm("{ .reg .f32 p; mov.f32 p, %1; mul.f32 p, p, p; sub.f32 %0, p, %2; }"
+      : "=f"(to[4])
+      : "f"(x), "f"(square));
+}
+
+TEST(Instructions, AreFusedOnlyWherePtxasMayFuseThem) {
+  auto to = output<float>(5);
+  subtract_square<<<1, 1>>>(1 + 0x1p-15F, 1 + 0x1p-14F, to.data());
+  EXPECT_EQ(to.values, (std::vector<float>{0x1p-30F, -0x1p-30F, 0x1p-30F, 0, 0}));
+}
+
 struct Approximations {
   float exp2, flushed_exp2, log2, reciprocal, tanh, third;
 };

@@ -188,6 +188,29 @@ TEST(SharedMemory, RacesAreFoundInEveryOrder) {
   }
 }
 
+// One thread of a warp writes a cell before or after all of them read it.
+__global__ void broadcast(unsigned writer, bool writes_first, int* to) {
+  __shared__ int cell;
+  if (threadIdx.x == 0) cell = 0;
+  __syncthreads();
+  if (threadIdx.x == writer && writes_first) cell = 1;
+  wait(Barrier::kNone);
+  to[threadIdx.x] = cell;
+  wait(Barrier::kNone);
+  if (threadIdx.x == writer && !writes_first) cell = 1;
+}
+
+TEST(SharedMemory, BroadcastRacesWithAnyOfItsReaders) {
+  auto to = output<int>(32);
+  for (const bool writes_first : {false, true}) {
+    broadcast<<<1, 1>>>(0, writes_first, to.data());
+    for (const unsigned writer : {0, 9, 31}) {
+      EXPECT_TRUE(
+          faults_with("race on shared", [&] { broadcast<<<1, 32>>>(writer, writes_first, to.data()); }));
+    }
+  }
+}
+
 TEST(SharedMemory, AccessOutsideItsVariable) {
   auto to = output<int>(kThreads);
   EXPECT_TRUE(faults_with("outside every shared variable", [&] {

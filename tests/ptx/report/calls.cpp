@@ -1,0 +1,160 @@
+#include "ptx/report/calls.h"
+
+#include "cuda/backend.h"
+
+namespace ptx::report {
+namespace {
+
+using logitcheck::DType;
+using logitcheck::kWordsOf;
+using logitcheck::PairRecord;
+using logitcheck::Record;
+using logitcheck::Word;
+
+constexpr double kElements = double{kRows} * kColumns;
+
+const logitcheck::Backend& backend() {
+  static const logitcheck::cuda::CudaBackend cuda(nullptr);
+  return cuda;
+}
+
+template <class T>
+Buffer<T> per_row(T value) {
+  return {std::vector<T>(kRows, value), Access::kInput};
+}
+
+class ResultBuffers {
+ public:
+  explicit ResultBuffers(std::int64_t k) : top_logprobs_(kRows * k), top_ids_(kRows * k) {}
+
+  logitcheck::Results results() {
+    return {logsumexp_.data(), entropy_.data(),      logprobs_.data(),
+            nullptr,           top_logprobs_.data(), top_ids_.data()};
+  }
+
+ private:
+  Buffer<float> logsumexp_{kRows};
+  Buffer<float> entropy_{kRows};
+  Buffer<float> logprobs_{kRows};
+  Buffer<float> top_logprobs_;
+  Buffer<std::int64_t> top_ids_;
+};
+
+class WideOutput {
+ public:
+  explicit WideOutput(DType dtype)
+      : dtype_(dtype), storage_(std::int64_t{kRows} * kColumns * element_bytes(dtype)) {}
+
+  logitcheck::OutputMatrix matrix() { return {storage_.data(), dtype_, kColumns, 1, {1, {}, {kColumns}}}; }
+
+ private:
+  DType dtype_;
+  Buffer<char> storage_;
+};
+
+// Constructing one runs the scan, and keeps what a second pass needs.
+struct Scanned {
+  Scanned(const Side& side, std::int32_t k) : stored(side) {
+    const logitcheck::Query query = {kRows, kColumns, k, 1, targets.data()};
+    Buffer<Word> workspace(backend().scan_workspace_words(query, kColumns));
+    ResultBuffers buffers(k);
+    backend().scan(query, {stored.logits()}, {words.data(), buffers.results()}, workspace.data());
+  }
+
+  logitcheck::Field<const Record> records() { return {words.data(), kWordsOf<Record>}; }
+  Workload workload() const { return {kElements, stored.bytes()}; }
+
+  StoredSide stored;
+  Buffer<std::int64_t> targets = per_row<std::int64_t>(kColumns / 3);
+  Buffer<Word> words{std::int64_t{kRows} * kWordsOf<Record>};
+};
+
+struct ScannedPair {
+  ScannedPair(const Side& p_side, const Side& q_side, std::int32_t k) : p(p_side), q(q_side) {
+    const logitcheck::Query query = {kRows, kColumns, k};
+    Buffer<Word> workspace(backend().pair_workspace_words(query, kColumns));
+    ResultBuffers p_buffers(k);
+    ResultBuffers q_buffers(k);
+    logitcheck::PairOutput out = {words.data(), kl.data(), {}, {}};
+    if (k > 0) out = {words.data(), kl.data(), p_buffers.results(), q_buffers.results()};
+    backend().scan_pair(query, {p.logits()}, {q.logits()}, k > 0, out, workspace.data());
+  }
+
+  Workload workload() const { return {kElements, p.bytes() + q.bytes()}; }
+
+  StoredSide p;
+  StoredSide q;
+  Buffer<float> kl{kRows};
+  Buffer<Word> words{std::int64_t{kRows} * kWordsOf<PairRecord>};
+};
+
+logitcheck::StatsGradientTask gradient_task(Scanned& scanned, const float* upstream, WideOutput& out) {
+  logitcheck::StatsGradientTask task;
+  task.rows = kRows;
+  task.logits = scanned.stored.logits();
+  task.records = scanned.records();
+  task.logsumexp_upstream = upstream;
+  task.out = out.matrix();
+  return task;
+}
+
+}  // namespace
+
+Workload stats(const Side& side, std::int32_t k) { return Scanned(side, k).workload(); }
+
+Workload divergence(const Side& p, const Side& q, std::int32_t k) { return ScannedPair(p, q, k).workload(); }
+
+Workload log_softmax(const Side& side) {
+  Scanned scanned(side, 0);
+  WideOutput out(DType::kFloat32);
+  reset_counters();
+  backend().log_softmax({kRows, scanned.stored.logits(), scanned.records(), out.matrix()});
+  return scanned.workload();
+}
+
+Workload stats_gradient(const Side& side) {
+  Scanned scanned(side, 0);
+  WideOutput out(side.dtype);
+  Buffer<float> upstream = per_row(1.0F);
+  logitcheck::StatsGradientTask task = gradient_task(scanned, upstream.data(), out);
+  task.entropy_upstream = upstream.data();
+  task.id_count = 1;
+  task.sorted_ids = scanned.targets.data();
+  task.id_upstream = upstream.data();
+  reset_counters();
+  backend().stats_gradient(task);
+  return scanned.workload();
+}
+
+Workload log_softmax_gradient(const Side& side) {
+  Scanned scanned(side, 0);
+  WideOutput out(side.dtype);
+  const StoredSide column_upstream({side.values, DType::kFloat32});
+  Buffer<float> upstream = per_row(1.0F);
+  Buffer<double> sums(kRows);
+  logitcheck::StatsGradientTask task = gradient_task(scanned, upstream.data(), out);
+  task.column_upstream = column_upstream.logits().values;
+  reset_counters();
+  backend().row_sum({kRows, task.column_upstream, sums.data()});
+  backend().stats_gradient(task);
+  return {kElements, scanned.stored.bytes() + column_upstream.bytes()};
+}
+
+Workload divergence_gradient(const Side& p, const Side& q) {
+  ScannedPair scanned(p, q, 0);
+  WideOutput p_out(p.dtype);
+  WideOutput q_out(q.dtype);
+  Buffer<float> upstream = per_row(1.0F);
+  reset_counters();
+  backend().kl_gradient({kRows,
+                         scanned.p.logits(),
+                         scanned.q.logits(),
+                         {scanned.words.data(), kWordsOf<PairRecord>},
+                         scanned.kl.data(),
+                         upstream.data(),
+                         p_out.matrix(),
+                         q_out.matrix()});
+  return scanned.workload();
+}
+
+}  // namespace ptx::report

@@ -1,0 +1,21 @@
+// The library's calls, made through the real launchers. Each returns what its counts are divided by.
+#pragma once
+
+#include "ptx/report/inputs.h"
+#include "ptx/report/report.h"
+
+namespace ptx::report {
+
+// Logsumexp, entropy and one logprob a row, and the best k.
+Workload stats(const Side& side, std::int32_t k = 0);
+
+// KL alone; or, with k, also both sides' stats.
+Workload divergence(const Side& p, const Side& q, std::int32_t k = 0);
+
+// These count the second pass only, not the scan that comes before it.
+Workload log_softmax(const Side& side);
+Workload stats_gradient(const Side& side);
+Workload log_softmax_gradient(const Side& side);
+Workload divergence_gradient(const Side& p, const Side& q);
+
+}  // namespace ptx::report

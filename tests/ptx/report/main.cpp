@@ -1,0 +1,90 @@
+// The kernel report: its cases and their budgets. docs/executor.md says how it counts.
+#include <exception>
+#include <iostream>
+
+#include "ptx/report/calls.h"
+#include "ptx/report/report.h"
+
+namespace ptx::report {
+namespace {
+
+using logitcheck::DType;
+
+// At 3 TB/s an H100 can issue about 20 instructions and 2.5 exponentials for each bfloat16 element.
+constexpr Budget kStatsBudget = {15, 1.3};
+constexpr Budget kTopBudget = {20, 1.3};
+constexpr Budget kDivergenceBudget = {36, 2.6};
+
+constexpr int kTop = 20;
+constexpr double kSoftcap = 30;
+
+// On one SM, eight rows get the plan that an H100 uses for thousands.
+constexpr int kManyRowsMultiprocessors = 1;
+
+Workload stats_on_few_rows(const Side& side) {
+  set_multiprocessors(kH100Multiprocessors);
+  const Workload workload = stats(side, kTop);
+  set_multiprocessors(kManyRowsMultiprocessors);
+  return workload;
+}
+
+int print_report() {
+  const Values p = model_like(1);
+  const Values q = with_noise(p);
+  const auto unaligned = [](const Values& values) { return Side{values, DType::kBFloat16, true}; };
+  const auto capped = [](const Values& values) { return Side{values, DType::kBFloat16, false, kSoftcap}; };
+  const auto float16 = [](const Values& values) { return Side{values, DType::kFloat16}; };
+  const auto float32 = [](const Values& values) { return Side{values, DType::kFloat32}; };
+  const std::vector<Case> cases = {
+      {"logprob + entropy", [&] { return stats({p}); }, kStatsBudget},
+      {"top-20", [&] { return stats({p}, kTop); }, kTopBudget},
+      {"KL", [&] { return divergence({p}, {q}); }, kDivergenceBudget},
+      {"logprob + entropy, unaligned", [&] { return stats(unaligned(p)); }},
+      {"logprob + entropy, softcap", [&] { return stats(capped(p)); }},
+      {"logprob + entropy, ascending", [&] { return stats({ascending(p)}); }},
+      {"logprob + entropy, masked", [&] { return stats({masked(p)}); }},
+      {"logprob + entropy, float16", [&] { return stats(float16(p)); }},
+      {"logprob + entropy, float32", [&] { return stats(float32(p)); }},
+      {"top-20, unaligned", [&] { return stats(unaligned(p), kTop); }},
+      {"top-20, softcap", [&] { return stats(capped(p), kTop); }},
+      {"top-20, ascending", [&] { return stats({ascending(p)}, kTop); }},
+      {"top-20, masked", [&] { return stats({masked(p)}, kTop); }},
+      {"top-20, float16", [&] { return stats(float16(p), kTop); }},
+      {"top-20, float32", [&] { return stats(float32(p), kTop); }},
+      {"top-20, few rows", [&] { return stats_on_few_rows({p}); }},
+      {"top-256", [&] { return stats({p}, 256); }},
+      {"top-1024", [&] { return stats({p}, 1024); }},
+      {"KL, unaligned", [&] { return divergence(unaligned(p), unaligned(q)); }},
+      {"KL, softcap", [&] { return divergence(capped(p), capped(q)); }},
+      {"KL, ascending", [&] { return divergence({ascending(p)}, {with_noise(ascending(p))}); }},
+      {"KL, masked", [&] { return divergence({masked(p)}, {masked(q)}); }},
+      {"KL, unrelated sides", [&] { return divergence({p}, {model_like(2)}); }},
+      {"KL, float16", [&] { return divergence(float16(p), float16(q)); }},
+      {"KL, float32 and bfloat16", [&] { return divergence(float32(p), {q}); }},
+      {"KL + top-20", [&] { return divergence({p}, {q}, kTop); }},
+      {"KL + top-20, float16", [&] { return divergence(float16(p), float16(q), kTop); }},
+      {"KL + top-20, float32 and bfloat16", [&] { return divergence(float32(p), {q}, kTop); }},
+      {"log-softmax, second pass", [&] { return log_softmax({p}); }},
+      {"gradient of logprob + entropy", [&] { return stats_gradient({p}); }},
+      {"gradient of log-softmax", [&] { return log_softmax_gradient({p}); }},
+      {"gradient of KL", [&] { return divergence_gradient({p}, {q}); }}};
+
+  std::cout << "Counts from the PTX executor and ptxas for sm_90, not timings. Rows of " << kColumns
+            << " model-like bfloat16 logits\nunder the launchers' plan for many rows, unless the call says "
+               "otherwise. \"read\" is bytes per input byte;\n\"instructions\" and \"special\" (exp, log, "
+               "reciprocal) are per element, or per pair for KL.\n\n";
+  set_multiprocessors(kManyRowsMultiprocessors);
+  return run_report(cases, PTXAS_PATH, std::cout);
+}
+
+}  // namespace
+}  // namespace ptx::report
+
+int main() {
+  try {
+    return ptx::report::print_report();
+  } catch (const std::exception& error) {
+    std::cerr << "kernel report: " << error.what() << "\n";
+    return 2;
+  }
+}

@@ -1,0 +1,35 @@
+// Runs cases on the executor, prints what they cost, and holds them to their budgets.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <ostream>
+#include <string>
+#include <vector>
+
+namespace ptx::report {
+
+// Per element. A case with a budget must also read its input once and in 16-byte loads, with kernels that
+// do not spill and leave room for 1024 threads on an SM.
+struct Budget {
+  double instructions;
+  double special_operations;
+};
+
+// What the counts are divided by. A column of a pair is one element.
+struct Workload {
+  double elements;
+  double input_bytes;
+};
+
+struct Case {
+  std::string name;
+  // Every launch counts. To leave out its preparations, it calls ptx::reset_counters after them.
+  std::function<Workload()> run;
+  std::optional<Budget> budget = std::nullopt;
+};
+
+// Returns the exit status: 0, or 1 if a budget is missed or a linked kernel is in no case.
+int run_report(const std::vector<Case>& cases, const std::string& ptxas, std::ostream& out);
+
+}  // namespace ptx::report
