@@ -8,6 +8,8 @@
 
 namespace logitcheck {
 
+struct DifferenceTask;
+
 class Backend {
  public:
   virtual ~Backend() = default;
@@ -33,6 +35,7 @@ class Backend {
   virtual void stats_gradient(const StatsGradientTask& task) const = 0;
   virtual void kl_gradient(const KlGradientTask& task) const = 0;
   virtual void row_sum(const RowSumTask& task) const = 0;
+  virtual void difference(const DifferenceTask& task) const = 0;
 
  private:
   Plan plan(const Query& query, int32_t columns, int sides) const;

@@ -122,7 +122,9 @@ struct Moments {
   D magnitudes, min, max;
 
   static LC_INLINE Moments empty() {
-    return {{}, {}, {}, {}, {}, {}, all_lanes<D>(kDoubleInfinity), all_lanes<D>(-kDoubleInfinity)};
+    const D zero{};
+    return {
+        zero, zero, zero, zero, zero, zero, all_lanes<D>(kDoubleInfinity), all_lanes<D>(-kDoubleInfinity)};
   }
 
   LC_INLINE void add_finite(D x, D pivot) { include(x - pivot, absolute(x), x, x); }
@@ -149,6 +151,8 @@ template <class D>
 struct Squares {
   D of_gaps, of_values;
 
+  static LC_INLINE Squares empty() { return {D{}, D{}}; }
+
   LC_INLINE void add(D x, D y, D gap) {
     of_gaps += gap * gap;
     of_values += x * x + y * y;
@@ -160,6 +164,8 @@ struct Squares {
 template <class D>
 struct Gaps {
   D non_finite, mismatches, unequal, sum;
+
+  static LC_INLINE Gaps empty() { return {D{}, D{}, D{}, D{}}; }
 
   LC_INLINE D add_finite(D x, D y, D residue, Squares<D>& squares) {
     const D gap = absolute((y - x) + residue);

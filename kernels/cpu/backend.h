@@ -27,6 +27,7 @@ class CpuBackend final : public Backend {
   void stats_gradient(const StatsGradientTask& task) const override;
   void kl_gradient(const KlGradientTask& task) const override;
   void row_sum(const RowSumTask& task) const override;
+  void difference(const DifferenceTask& task) const override;
 
  private:
   int64_t spans_wanted(bool with_top_k) const override;

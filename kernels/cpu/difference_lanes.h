@@ -89,7 +89,9 @@ struct TileSums {
   Gaps<D> gaps;
   Squares<D> squares;
 
-  static LC_INLINE TileSums empty() { return {Moments<D>::empty(), Moments<D>::empty(), {}, {}}; }
+  static LC_INLINE TileSums empty() {
+    return {Moments<D>::empty(), Moments<D>::empty(), Gaps<D>::empty(), Squares<D>::empty()};
+  }
 
   // Returns false, having added nothing, where kFinite was wrong to assume. Sets `largest` gap otherwise.
   template <bool kFinite>
@@ -143,7 +145,7 @@ struct TileSums {
 
   LC_INLINE Squares<double> take_squares() {
     const Squares<double> taken{total(squares.of_gaps), total(squares.of_values)};
-    squares = {};
+    squares = Squares<D>::empty();
     return taken;
   }
 

@@ -2,6 +2,7 @@
 // A tile is a few thousand columns as float32, small enough to stay in L1 between passes.
 #pragma once
 
+#include "common/difference.h"
 #include "common/softmax.h"
 
 namespace logitcheck::cpu {
@@ -44,6 +45,8 @@ struct Simd {
   void (*log_softmax)(Tile& tile, const Softmax& softmax, float lowest);
   void (*stats_gradient)(Tile& tile, const Tile* direct, const Softmax& softmax, StatsUpstream upstream);
   void (*kl_gradient)(Tile& a, Tile& b, const Softmax& p, const Softmax& q, KlUpstream upstream);
+
+  void (*difference_of_group)(const DifferenceTask& task, int64_t group);
 };
 
 extern const Simd kAvx512Simd;
