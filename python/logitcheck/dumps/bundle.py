@@ -1,0 +1,131 @@
+"""One bundle from its files to its verdict. Whatever goes wrong here stays in this bundle's result."""
+
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from logitcheck.dumps.align import Aligned, align_steps, align_tokens
+from logitcheck.dumps.auxiliary import Auxiliary
+from logitcheck.dumps.index import DumpFile
+from logitcheck.dumps.judge import judge_tensors
+from logitcheck.dumps.load import Dump, load_dump
+from logitcheck.dumps.match import Bundle
+from logitcheck.dumps.notes import LayoutError, Notes
+from logitcheck.dumps.options import Options
+from logitcheck.dumps.overrides import overridden_dims
+from logitcheck.dumps.result import BundleResult
+from logitcheck.dumps.sequences import TokenPairs
+from logitcheck.dumps.unshard import Side, unshard_side
+from logitcheck.dumps.values import compare_values
+from logitcheck.errors import InputError, reason
+
+
+@dataclass(frozen=True)
+class Context:
+    """What all bundles of a run share."""
+
+    options: Options
+    baseline: Auxiliary
+    target: Auxiliary
+    token_pairs: Callable[[int], TokenPairs] | None
+    """The smart aligner's plan for a micro-batch, where that aligner runs."""
+
+
+def compare_bundle(bundle: Bundle, context: Context) -> tuple[BundleResult, Aligned | None]:
+    """The result, and the tensors that were compared, for the caller to draw and let go."""
+    first = bundle.target[0]
+    result = BundleResult(bundle.name, bundle.tags, sorted({file.step for file in bundle.target}), first)
+    notes, aligned = result.notes, None
+    try:
+        aligned = _compare(bundle, context, result)
+    except Exception as error:
+        expected = isinstance(error, LayoutError | InputError)
+        notes.error("error", str(error) if expected else f"{type(error).__name__}: {reason(error)}")
+        result.kind = "comparison_error"
+        result.fields = {
+            "exception_type": type(error).__name__,
+            "exception_message": str(error),
+            "traceback_str": "" if expected else traceback.format_exc(),
+        }
+    if any(note.category == "unreadable" for note in notes.errors):
+        result.verdict = "failed"
+    elif result.kind == "comparison_error":
+        result.verdict = "errored"
+    elif notes.errors or (context.options.strict and notes.warnings and result.kind != "skip"):
+        result.verdict = "failed"
+    else:
+        result.verdict = "skipped" if result.kind == "skip" else "passed"
+    return result, aligned
+
+
+def _compare(bundle: Bundle, context: Context, result: BundleResult) -> Aligned | None:
+    options, notes = context.options, result.notes
+    if not bundle.baseline:
+        _skip(result, "not_in_baseline", "target", bundle.target)
+        return None
+    xs, ys = _load(bundle.baseline, options, notes), _load(bundle.target, options, notes)
+    if not (xs and ys):
+        _skip(result, "unreadable", "baseline" if xs else "target", bundle.baseline if xs else bundle.target)
+        return None
+    result.stage = ys[0].places["pp"].rank if "pp" in ys[0].places else None
+    if not all(isinstance(dump.value, Tensor) for dump in xs + ys):
+        result.kind, result.fields = "non_tensor", compare_values(xs, ys, notes)
+        return None
+
+    baseline = _unshard(bundle.name, xs, context.baseline, options, notes)
+    target = _unshard(bundle.name, ys, context.target, options, notes)
+    if not (baseline.steps and target.steps):
+        cause = next(note.category for note in notes.warnings if note.category.startswith("no_"))
+        _skip(
+            result,
+            cause,
+            "baseline" if baseline.steps else "target",
+            bundle.baseline if baseline.steps else bundle.target,
+        )
+        return None
+    if context.token_pairs:
+        aligned = align_tokens(baseline, target, context.token_pairs(bundle.target[0].duplicate_index), notes)
+    else:
+        aligned = align_steps(baseline, target, notes, cut=options.aligner == "concat_steps")
+    baseline.steps.clear()
+    target.steps.clear()
+    result.tensors = judge_tensors(bundle.name, aligned, options, notes)
+    result.tensors.replicated_checks = baseline.replica_checks + target.replica_checks
+    return aligned
+
+
+def _load(files: list[DumpFile], options: Options, notes: Notes) -> list[Dump]:
+    dumps = []
+    for file in files:
+        try:
+            dumps.append(load_dump(file, trust_pickle=options.trust_pickle))
+        except InputError as error:
+            notes.error("unreadable", str(error))
+    return dumps
+
+
+def _unshard(name: str, dumps: list[Dump], auxiliary: Auxiliary, options: Options, notes: Notes) -> Side:
+    """Empties `dumps`, so that the shards' pages are unmapped before the other side's are read."""
+    label = auxiliary.label
+    try:
+        return unshard_side(
+            label, dumps, overridden_dims(options.overrides, name, label), auxiliary.lengths_of, notes
+        )
+    except LayoutError as error:
+        raise LayoutError(f"{label}: {error}") from None
+    finally:
+        dumps.clear()
+
+
+def _skip(result: BundleResult, cause: str, side: str, files: list[DumpFile]) -> None:
+    result.kind = "skip"
+    result.fields = {
+        "reason": cause,
+        "available_side": side,
+        "available_bundle_info": {
+            "num_files": len(files),
+            "files": [{"rank": file.rank, "filename": file.filename} for file in files],
+        },
+    }

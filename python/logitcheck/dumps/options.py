@@ -1,0 +1,116 @@
+"""What to compare and how: one field for each flag of `logitcheck dumps` that bears on the result."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+from logitcheck.dumps.overrides import parse_override, read_override_config
+from logitcheck.dumps.patterns import compile_pattern
+from logitcheck.dumps.presets import GROUPINGS, PRESETS, TOKEN_ALIGNERS
+from logitcheck.dumps.thresholds import DEFAULT_THRESHOLD, parse_rules
+from logitcheck.errors import InputError
+
+_NOTHING = re.compile("(?!)")
+
+
+@dataclass(kw_only=True)
+class Options:
+    """Checked when made, so that a mistake stops the run before any file is read."""
+
+    start_step: int = 0
+    end_step: int = 1_000_000
+    filter: str | None = None
+    preset: str | None = None
+    grouping: str | None = None
+    grouping_skip_keys: Sequence[str] | None = None
+    token_aligner: str | None = None
+    tokenizer: str | None = None
+    override_dims: Sequence[str] = ()
+    override_baseline_dims: Sequence[str] = ()
+    override_target_dims: Sequence[str] = ()
+    override_config: str | os.PathLike[str] | None = None
+    diff_threshold: float | Mapping[str, str] | Sequence[str] | None = None
+    logits: str | None = None
+    max_kl: float | None = None
+    allow_skipped_pattern: str | None = None
+    allow_failed_pattern: str | None = None
+    strict: bool = False
+    trust_pickle: bool = False
+    device: str = "cpu"
+    viz_bundle_details: bool = False
+    viz_output_dir: str | os.PathLike[str] = "/tmp/comparator_viz/"
+    visualize_per_token: str | os.PathLike[str] | None = None
+
+    def __post_init__(self) -> None:
+        for name, choices in ("preset", PRESETS), ("grouping", GROUPINGS), ("token_aligner", TOKEN_ALIGNERS):
+            if getattr(self, name) not in (None, *choices):
+                raise InputError(f"{_flag(name)}: {getattr(self, name)!r} is not one of {', '.join(choices)}")
+        if self.start_step > self.end_step:
+            raise InputError(f"--start-step {self.start_step} is after --end-step {self.end_step}")
+        if self.max_kl is not None and not self.max_kl >= 0:
+            raise InputError(f"--max-kl must be 0 or more, not {self.max_kl}")
+        self.aligner, self.skipped_keys = self._resolve_grouping()
+        if "name" in self.skipped_keys:
+            raise InputError("--grouping-skip-keys: without name, unrelated tensors would share a bundle")
+        self.rules = parse_rules(self._threshold_words())
+        self.file_filter = self._pattern("filter", re.compile(""))
+        self.logits_names = self._pattern("logits", _NOTHING)
+        self.may_fail = self._pattern("allow_failed_pattern", _NOTHING)
+        self.may_skip = self._pattern(
+            "allow_skipped_pattern", _NOTHING if self.strict else re.compile("(?s).*")
+        )
+        sides = {
+            "override_dims": "both",
+            "override_baseline_dims": "baseline",
+            "override_target_dims": "target",
+        }
+        self.overrides = [
+            parse_override(text, side, _flag(name))
+            for name, side in sides.items()
+            for text in _listed(getattr(self, name))
+        ]
+        if self.override_config is not None:
+            self.overrides += read_override_config(self.override_config)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The options as given, but with the grouping and the threshold that are in force."""
+        threshold = self.rules[0].threshold
+        return {field.name: getattr(self, field.name) for field in fields(self)} | {
+            "grouping": self.grouping or ("logical" if "rank" in self.skipped_keys else "raw"),
+            "grouping_skip_keys": self.skipped_keys,
+            "token_aligner": self.aligner,
+            "diff_threshold": self._threshold_words() if threshold is None else threshold,
+        }
+
+    def _resolve_grouping(self) -> tuple[str | None, list[str]]:
+        preset = PRESETS.get(self.preset or "")
+        aligner = self.token_aligner or (preset.token_aligner if preset else "concat_steps")
+        if self.grouping_skip_keys is not None:
+            keys = _listed(self.grouping_skip_keys)
+        elif self.grouping == "raw":
+            aligner, keys = "none", []
+        elif preset and self.grouping is None:
+            keys = list(preset.skipped_keys)
+        else:
+            keys = ["rank", "recompute_status", *([] if aligner == "none" else ["step"])]
+        return None if aligner == "none" else aligner, keys
+
+    def _threshold_words(self) -> list[str]:
+        given = DEFAULT_THRESHOLD if self.diff_threshold is None else self.diff_threshold
+        if isinstance(given, Mapping):
+            return [word for pair in given.items() for word in pair]
+        return [str(word) for word in (_listed(given) if isinstance(given, Sequence) else [given])]
+
+    def _pattern(self, name: str, default: re.Pattern[str]) -> re.Pattern[str]:
+        text = getattr(self, name)
+        return default if text is None else compile_pattern(text, _flag(name))
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _listed(words: Sequence[str]) -> list[str]:
+    return [words] if isinstance(words, str) else list(words)

@@ -1,0 +1,17 @@
+"""The named ways to group files. The command line lists them without loading anything else."""
+
+from typing import NamedTuple
+
+
+class Preset(NamedTuple):
+    skipped_keys: tuple[str, ...]
+    token_aligner: str
+
+
+GROUPINGS = ("logical", "raw")
+TOKEN_ALIGNERS = ("concat_steps", "smart", "none")
+PRESETS = {
+    "raw": Preset((), "none"),
+    "sglang_dev": Preset(("rank",), "none"),
+    "sglang_megatron": Preset(("rank", "step"), "concat_steps"),
+}

@@ -1,0 +1,84 @@
+"""The tables of ranks and of input tokens, made from the `input_ids` dumps."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import torch
+
+from logitcheck.dumps.auxiliary import Auxiliary
+from logitcheck.dumps.load import Dump
+from logitcheck.dumps.notes import Notes
+from logitcheck.errors import InputError, reason
+
+_Decode = Callable[[list[int]], str]
+
+
+class Table(NamedTuple):
+    kind: str
+    label: str
+    rows: list[dict[str, Any]]
+
+
+def make_tables(sides: tuple[Auxiliary, Auxiliary], tokenizer: str | None, notes: Notes) -> list[Table]:
+    dumps = {side: _readable_ids(side) for side in sides}
+    everything = [dump for own in dumps.values() for dump in own]
+    decode = _load_decoder(tokenizer, everything, notes) if everything else None
+    tables = []
+    for side, own in dumps.items():
+        if own:
+            by_rank = {dump.file.rank: dump for dump in own}
+            tables.append(
+                Table("rank_info", side.label, [_rank_row(by_rank[rank]) for rank in sorted(by_rank)])
+            )
+            tables.append(Table("input_ids", side.label, [_token_row(side, dump, decode) for dump in own]))
+    return tables
+
+
+def _readable_ids(side: Auxiliary) -> list[Dump]:
+    dumps = []
+    for file in side.files("input_ids"):
+        with suppress(InputError):  # its bundle, or the aligner, reports an unreadable file
+            dumps.append(side.load(file))
+    return [dump for dump in dumps if isinstance(dump.value, torch.Tensor) and not dump.value.is_meta]
+
+
+def _rank_row(dump: Dump) -> dict[str, Any]:
+    return {"rank": dump.file.rank} | {axis: f"{rank}/{size}" for axis, (rank, size) in dump.places.items()}
+
+
+def _token_row(side: Auxiliary, dump: Dump, decode: _Decode | None) -> dict[str, Any]:
+    ids = dump.value.flatten().tolist()
+    positions = None
+    with suppress(InputError):
+        found = side.value_beside(dump, "positions") or side.value_beside(dump, "position_ids")
+        if found and isinstance(found.value, torch.Tensor) and not found.value.is_meta:
+            positions = str(found.value.flatten().tolist())
+    row = {
+        "step": dump.file.step,
+        "rank": dump.file.rank,
+        "num_tokens": len(ids),
+        "input_ids": str(ids),
+        "positions": positions,
+    }
+    if decode:
+        with suppress(Exception):  # ids of another vocabulary, or padding below 0
+            row["decoded_text"] = decode(ids)
+    return row
+
+
+def _load_decoder(given: str | None, dumps: list[Dump], notes: Notes) -> _Decode | None:
+    name = given or next(filter(None, (dump.meta.get("tokenizer_path") for dump in dumps)), None)
+    if name is None:
+        return None
+    try:
+        from transformers import AutoTokenizer
+
+        # A dump's own word is not enough to start a download.
+        tokenizer = AutoTokenizer.from_pretrained(
+            name, local_files_only=given is None, trust_remote_code=False
+        )
+    except Exception as error:
+        notes.info("tokenizer", f"ids are not decoded: cannot load the tokenizer {name}: {reason(error)}")
+        return None
+    return lambda ids: str(tokenizer.decode(ids))
