@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from logitcheck.ops.shards import is_dtensor, to_local
+from logitcheck.ops.dtensors import is_dtensor, local_part
 
-FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)  # least precise first
 
 
 def require_float_dtype(name: str, dtype: torch.dtype) -> None:
@@ -41,8 +41,7 @@ def checked_k(k: Any, vocab_size: int) -> int:
 
 def checked_ids(ids: Any, leading: tuple[int, ...], device: torch.device) -> tuple[Tensor, bool]:
     """Ids as contiguous int64 `[..., m]`, and whether they came without that last axis."""
-    if is_dtensor(ids):
-        ids = to_local(ids)[0]
+    ids = local_part(ids)
     if not isinstance(ids, Tensor):
         raise TypeError(f"token ids must be a torch tensor, got {type(ids).__name__}")
     if ids.dtype != torch.int64 and (ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool):

@@ -1,4 +1,7 @@
-"""Gradients. Forward keeps the inputs and a record a row; backward reads the logits once and writes once."""
+"""Gradients. Forward keeps the inputs and a record a row; backward reads the logits once and writes once.
+
+Each function takes the sides' tensors a second time, last, because autograd does not look into a side.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,135 +9,130 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from logitcheck.ops.columnwise import local_kl_gradients, local_log_softmax, local_stats_gradients
 from logitcheck.ops.native import operators
 from logitcheck.ops.reduction import Query, reduce_rows
-from logitcheck.ops.sources import Side, Source, Tile, view_of
-from logitcheck.ops.tiling import Tiling
-from logitcheck.ops.transform import rows_of
+from logitcheck.ops.side import Side
+from logitcheck.ops.tracing import composite_operator, flatten, unflatten
 
 
 def needs_gradient(side: Side) -> bool:
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in side.tensors)
 
 
-class TokenStatsFunction(torch.autograd.Function):
+@composite_operator("Tensor? ids, SymInt k, bool rank")
+def differentiable_stats(sides: Sequence[Side], ids: Tensor | None, k: int, rank: bool) -> list[Tensor]:
+    query = Query(ids, k, rank)
+    if needs_gradient(sides[0]):
+        return list(_TokenStats.apply(sides, query, *sides[0].tensors))
+    return reduce_rows(sides, query)[1:]
+
+
+@composite_operator("ScalarType dtype")
+def differentiable_log_softmax(sides: Sequence[Side], dtype: torch.dtype) -> list[Tensor]:
+    if needs_gradient(sides[0]):
+        return list(_LogSoftmax.apply(sides, dtype, *sides[0].tensors))
+    return local_log_softmax(sides, reduce_rows(sides, Query())[0], dtype)
+
+
+@composite_operator("")
+def differentiable_kl(sides: Sequence[Side]) -> list[Tensor]:
+    p, q = sides
+    if needs_gradient(p) or needs_gradient(q):
+        return [_Kl.apply(sides, *p.tensors, *q.tensors)]
+    return reduce_rows(sides, Query(stats=False))[1:]
+
+
+class _TokenStats(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, source: Source, tiling: Tiling, ids: Tensor | None, k: int, rank: bool, *tensors: Tensor
-    ) -> tuple[Tensor, ...]:
-        records, *results = reduce_rows([Side(source, tensors)], tiling, Query(ids, k, rank))
-        ctx.source, ctx.tiling = source, tiling
-        ctx.save_for_backward(records, ids, results[-1] if k > 0 else None, *tensors)
-        if not torch.compiler.is_compiling():
-            ctx.set_materialize_grads(False)
+    def forward(ctx: Any, sides: Sequence[Side], query: Query, *_: Tensor) -> tuple[Tensor, ...]:
+        records, *results = reduce_rows(sides, query)
+        _save(ctx, sides, records, query.ids, results[-1] if query.k > 0 else None)
+        ctx.set_materialize_grads(False)
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
-        _refuse_second_derivative()
-        records, ids, top_ids, *tensors = ctx.saved_tensors
+        sides, needed, (records, ids, top_ids) = _restore(ctx)
         named = [(ids, upstream[2])] if ids is not None else []
         if top_ids is not None:
             named.append((top_ids, upstream[-2]))
         sorted_ids, id_upstream = _sorted_by_id([(i, g) for i, g in named if g is not None])
-        total = (
-            records.new_zeros(records.shape[:-1], dtype=torch.float32) if upstream[0] is None else upstream[0]
-        )
+        total = upstream[0]
+        if total is None:
+            total = records.new_zeros(records.shape[:-1], dtype=torch.float32)
         if id_upstream is not None:
             total = total - id_upstream.sum(-1)
         entropy = None if upstream[1] is None else upstream[1].contiguous()
         per_row = (records, total.contiguous(), entropy, sorted_ids, id_upstream)
-        side = Side(ctx.source, tuple(tensors))
-        return (None,) * 5 + _stats_gradients(side, ctx.tiling, ctx.needs_input_grad[5:], per_row)
+        return None, None, *_completed(sides, needed, local_stats_gradients(sides, needed, [], *per_row))
 
 
-def write_log_softmax(side: Side, tiling: Tiling, dtype: torch.dtype) -> tuple[Tensor, list[Tensor]]:
-    """The rows' records, and the result in as many pieces as the source has."""
-    source = side.source
-    records = reduce_rows([side], tiling, Query())[0]
-    edges = source.result_edges()
-    pieces = [
-        side.tensors[i].new_empty((*source.leading, edges[i + 1] - edges[i]), dtype=dtype)
-        for i in range(len(edges) - 1)
-    ]
-    for tile in tiling.tiles():
-        out = view_of(pieces, edges, tile)
-        operators.log_softmax_into.default(
-            *_tile_arguments(side, tile), rows_of(records, tile.block, out.device), out
-        )
-    return records, pieces
-
-
-class LogSoftmaxFunction(torch.autograd.Function):
+class _LogSoftmax(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, source: Source, tiling: Tiling, dtype: torch.dtype, *tensors: Tensor
-    ) -> tuple[Tensor, ...]:
-        records, pieces = write_log_softmax(Side(source, tensors), tiling, dtype)
-        ctx.source, ctx.tiling = source, tiling
-        ctx.save_for_backward(records, *tensors)
-        return tuple(pieces)
+    def forward(ctx: Any, sides: Sequence[Side], dtype: torch.dtype, *_: Tensor) -> tuple[Tensor, ...]:
+        records = reduce_rows(sides, Query())[0]
+        _save(ctx, sides, records)
+        return tuple(local_log_softmax(sides, records, dtype))
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        _refuse_second_derivative()
-        records, *tensors = ctx.saved_tensors
-        total = torch.stack([operators.row_sum.default(piece).to(records.device) for piece in upstream]).sum(
-            0
-        )
-        if ctx.tiling.shard is not None:
-            ctx.tiling.shard.sum_(total)
+        sides, needed, (records,) = _restore(ctx)
+        sums = [operators.row_sum.default(piece).to(records.device) for piece in upstream]
+        total = sum(sums[1:], start=sums[0])
+        if sides[0].place is not None:
+            total = sides[0].place.reduce(total, "sum")
         per_row = (records, -total.float(), None, None, None)
-        side = Side(ctx.source, tuple(tensors))
-        return (None,) * 3 + _stats_gradients(side, ctx.tiling, ctx.needs_input_grad[3:], per_row, upstream)
+        gradients = local_stats_gradients(sides, needed, list(upstream), *per_row)
+        return None, None, *_completed(sides, needed, gradients)
 
 
-class KlFunction(torch.autograd.Function):
+class _Kl(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, p: Source, q: Source, tiling: Tiling, p_count: int, *tensors: Tensor) -> Tensor:
-        sides = [Side(p, tensors[:p_count]), Side(q, tensors[p_count:])]
-        records, kl = reduce_rows(sides, tiling, Query(stats=False))
-        ctx.p, ctx.q, ctx.tiling, ctx.p_count = p, q, tiling, p_count
+    def forward(ctx: Any, sides: Sequence[Side], *_: Tensor) -> Tensor:
+        records, kl = reduce_rows(sides, Query(stats=False))
         # A copy, so that callers may mask the result in place.
-        ctx.save_for_backward(records, kl.clone(), *tensors)
+        _save(ctx, sides, records, kl.clone())
         return kl
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        _refuse_second_derivative()
-        records, kl, *tensors = ctx.saved_tensors
-        parts = (slice(0, ctx.p_count), slice(ctx.p_count, len(tensors)))
-        sides = [Side(ctx.p, tuple(tensors[parts[0]])), Side(ctx.q, tuple(tensors[parts[1]]))]
-        needed = [ctx.needs_input_grad[4:][part] for part in parts]
-        sinks = [
-            sides[i].source.sink(sides[i].tensors, needed[i]) if any(needed[i]) else None for i in (0, 1)
-        ]
-        per_row = (records, kl, upstream.contiguous())
-        for tile in ctx.tiling.tiles():
-            arguments = (*_tile_arguments(sides[0], tile), *_tile_arguments(sides[1], tile))
-            outs = [None if sink is None else sink.buffer(tile) for sink in sinks]
-            rows = [rows_of(values, tile.block, arguments[0].device) for values in per_row]
-            operators.kl_gradient_into.default(*arguments, *rows, *outs)
-            for sink, out in zip(sinks, outs, strict=True):
-                if sink is not None and out is not None:
-                    sink.absorb(tile, out)
-        gradients: list[Tensor | None] = [None] * 4
-        for side, sink in zip(sides, sinks, strict=True):
-            gradients += [None] * len(side.tensors) if sink is None else sink.finish()
-        return tuple(gradients)
+        sides, needed, (records, kl) = _restore(ctx)
+        gradients = local_kl_gradients(sides, needed, records, kl, upstream.contiguous())
+        return None, *_completed(sides, needed, gradients)
 
 
-def _refuse_second_derivative() -> None:
+def _save(ctx: Any, sides: Sequence[Side], *per_row: Tensor | None) -> None:
+    """Every tensor goes through autograd, which then frees it, offloads it and notices writes to it."""
+    tensors, row_temperatures, *ctx.description = flatten(sides)
+    ctx.counts = len(tensors), len(row_temperatures)
+    ctx.save_for_backward(*tensors, *row_temperatures, *per_row)
+
+
+def _restore(ctx: Any) -> tuple[list[Side], list[bool], tuple[Any, ...]]:
+    """The sides, which of their tensors need a gradient, and what else was saved."""
     # once_differentiable would stay silent where the upstream gradient is a constant.
-    if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+    if torch.is_grad_enabled():
         raise RuntimeError(
             "logitcheck has no second derivatives, so create_graph=True cannot pass through it"
         )
+    saved, (tensors, sides) = ctx.saved_tensors, ctx.counts
+    restored = unflatten(saved[:tensors], saved[tensors : tensors + sides], *ctx.description)
+    return restored, list(ctx.needs_input_grad[-tensors:]), saved[tensors + sides :]
 
 
-def _tile_arguments(side: Side, tile: Tile) -> tuple[Any, ...]:
-    logits = side.read(tile)
-    return (logits, *side.source.transform.for_tile(tile.block, logits.device))
+def _completed(sides: Sequence[Side], needed: Sequence[bool], local: Sequence[Tensor]) -> list[Tensor | None]:
+    """A gradient or None for each tensor. That of a head's hidden is summed over the ranks, then rounded."""
+    remaining = iter(local)
+    gradients = [next(remaining) if is_needed else None for is_needed in needed]
+    first = 0
+    for side in sides:
+        hidden = gradients[first]
+        if side.head_dtype is not None and hidden is not None:
+            total = hidden if side.place is None else side.place.reduce(hidden, "sum")
+            gradients[first] = total.to(side.tensors[0].dtype)
+        first += len(side.tensors)
+    return gradients
 
 
 def _sorted_by_id(named: Sequence[tuple[Tensor, Tensor]]) -> tuple[Tensor | None, Tensor | None]:
@@ -148,24 +146,3 @@ def _sorted_by_id(named: Sequence[tuple[Tensor, Tensor]]) -> tuple[Tensor | None
         ids, order = ids.sort(dim=-1, stable=True)
         upstream = upstream.gather(-1, order)
     return ids.contiguous(), torch.where(ids < 0, 0.0, upstream).contiguous()
-
-
-def _stats_gradients(
-    side: Side,
-    tiling: Tiling,
-    needed: Sequence[bool],
-    per_row: Sequence[Tensor | None],
-    column_upstream: Sequence[Tensor] = (),
-) -> tuple[Tensor | None, ...]:
-    sink = side.source.sink(side.tensors, needed)
-    for tile in tiling.tiles():
-        out = sink.buffer(tile)
-        operators.stats_gradient_into.default(
-            *_tile_arguments(side, tile),
-            tile.start,
-            *[rows_of(values, tile.block, out.device) for values in per_row],
-            view_of(column_upstream, side.source.result_edges(), tile) if column_upstream else None,
-            out,
-        )
-        sink.absorb(tile, out)
-    return tuple(sink.finish())

@@ -1,7 +1,6 @@
 """The functions that users call. Results are float32 and ids int64, the same on every rank."""
 
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -9,17 +8,15 @@ from torch import Tensor
 
 from logitcheck.ops.arguments import checked_ids, checked_k, require_float_dtype
 from logitcheck.ops.autograd import (
-    KlFunction,
-    LogSoftmaxFunction,
-    TokenStatsFunction,
+    differentiable_kl,
+    differentiable_log_softmax,
+    differentiable_stats,
     needs_gradient,
-    write_log_softmax,
 )
+from logitcheck.ops.dtensors import is_dtensor, like_dtensor
 from logitcheck.ops.logits import Logits, LogitsLike, as_logits
-from logitcheck.ops.reduction import Query, local_records, logprobs_of_picked, pick, reduce_rows, side_records
-from logitcheck.ops.shards import is_dtensor
-from logitcheck.ops.sources import Side
-from logitcheck.ops.tiling import Tiling, tiling_of
+from logitcheck.ops.reduction import Query, local_range_masses, logprobs_of_picked, pick, reduce_rows
+from logitcheck.ops.side import Side
 
 
 class TokenStats(NamedTuple):
@@ -54,14 +51,9 @@ def token_stats(
     `targets` is `[...]` or, without `rank`, `[..., m]`. It is never shifted. A negative id is padding: its
     logprob, rank and gradient are 0. A rank is 1 plus the number of strictly larger logits.
     """
-    logits = as_logits(logits)
-    query, one_a_row = _query(logits, targets, top_k, rank)
-    side = logits.side
-    tiling = tiling_of([side.source])
-    if needs_gradient(side):
-        results = TokenStatsFunction.apply(side.source, tiling, query.ids, query.k, query.rank, *side.tensors)
-    else:
-        results = reduce_rows([side], tiling, query)[1:]
+    side = as_logits(logits).side
+    query, one_a_row = _query(side, targets, top_k, rank)
+    results = differentiable_stats([side], query.ids, query.k, query.rank)
     return _take_stats(iter(results), query, one_a_row)
 
 
@@ -94,35 +86,24 @@ def log_softmax(logits: LogitsLike, *, dtype: torch.dtype = torch.float32) -> An
     logits = as_logits(logits)
     require_float_dtype("dtype", dtype)
     side = logits.side
-    tiling = tiling_of([side.source])
-    if needs_gradient(side):
-        pieces = list(LogSoftmaxFunction.apply(side.source, tiling, dtype, *side.tensors))
-    else:
-        pieces = write_log_softmax(side, tiling, dtype)[1]
+    pieces = differentiable_log_softmax([side], dtype)
     data = logits.data
     if is_dtensor(data):
         padding = side.tensors[0].shape[-1] - pieces[0].shape[-1]
         local = torch.nn.functional.pad(pieces[0], (0, padding), value=-torch.inf) if padding else pieces[0]
-        stride = torch.empty(data.shape, device="meta").stride()
-        return type(data).from_local(
-            local, data.device_mesh, data.placements, shape=data.shape, stride=stride
-        )
+        return like_dtensor(local, data)
     return pieces if isinstance(data, (list, tuple)) else pieces[0]
 
 
 def kl_divergence(p: LogitsLike, q: LogitsLike) -> Tensor:
     """KL(p || q) for each row, in nats, from raw logits. Accurate down to 1e-12, and never negative."""
-    p_side, q_side, tiling = _pair(as_logits(p), as_logits(q))
-    if not needs_gradient(p_side) and not needs_gradient(q_side):
-        return reduce_rows([p_side, q_side], tiling, Query(stats=False))[1]
-    for side in (p_side, q_side):
-        if tiling.shard is not None and side.source.shard is None and needs_gradient(side):
+    sides = _pair(as_logits(p), as_logits(q))
+    for side, other in (sides, sides[::-1]):
+        if side.place is None and other.place is not None and needs_gradient(side):
             raise ValueError(
                 "a whole tensor compared with a sharded one gets no gradient; shard or detach it"
             )
-    return KlFunction.apply(
-        p_side.source, q_side.source, tiling, len(p_side.tensors), *p_side.tensors, *q_side.tensors
-    )
+    return differentiable_kl(sides)[0]
 
 
 @torch.no_grad()
@@ -130,17 +111,16 @@ def pair_stats(
     p: LogitsLike, q: LogitsLike, targets: Tensor | None = None, *, top_k: int = 0, rank: bool = False
 ) -> PairStats:
     """KL(p || q) with both sides' `token_stats`, from one read of each. It has no gradient."""
-    p = as_logits(p)
-    p_side, q_side, tiling = _pair(p, as_logits(q))
-    query, one_a_row = _query(p, targets, top_k, rank)
-    records, kl, *results = reduce_rows([p_side, q_side], tiling, query)
+    sides = _pair(as_logits(p), as_logits(q))
+    query, one_a_row = _query(sides[0], targets, top_k, rank)
+    records, kl, *results = reduce_rows(sides, query)
     remaining = iter(results)
     p_stats, q_stats = _take_stats(remaining, query, one_a_row), _take_stats(remaining, query, one_a_row)
     if p_stats.top_ids is None or q_stats.top_ids is None:
         return PairStats(kl, p_stats, q_stats, None, None)
-    picked = pick([p_side, q_side], tiling, [q_stats.top_ids, p_stats.top_ids])
-    p_at_q_top = logprobs_of_picked(p_side, side_records(records, 0), q_stats.top_ids, picked[0])
-    q_at_p_top = logprobs_of_picked(q_side, side_records(records, 1), p_stats.top_ids, picked[1])
+    picked = pick(sides, [q_stats.top_ids, p_stats.top_ids])
+    p_at_q_top = logprobs_of_picked(sides, 0, records, q_stats.top_ids, picked)
+    q_at_p_top = logprobs_of_picked(sides, 1, records, p_stats.top_ids, picked)
     return PairStats(kl, p_stats, q_stats, q_at_p_top, p_at_q_top)
 
 
@@ -148,28 +128,23 @@ def pair_stats(
 def range_logprobs(logits: LogitsLike, edges: Sequence[int]) -> Tensor:
     """The log of the probability between consecutive edges, which rise from 0 to V. One read, no gradient."""
     side = as_logits(logits).side
-    source = side.source
-    if len(edges) < 2 or edges[0] != 0 or edges[-1] != source.vocab_size or list(edges) != sorted(edges):
-        raise ValueError(f"edges must rise from 0 to the vocabulary size {source.vocab_size}")
-    tiling = tiling_of([source], cuts=edges)
-    records = []
-    for low, high in pairwise(edges):
-        inside = [(start, end) for start, end in tiling.ranges if low <= start and end <= high]
-        part = tiling._replace(ranges=inside or [(source.edges[0], source.edges[0])])
-        records.append(local_records([side], part, Query(), [None])[..., :2])
-    local = torch.stack(records)
-    stacked = local.unsqueeze(0) if tiling.shard is None else tiling.shard.gather(local)
-    maxima, masses = stacked.view(torch.float64).unbind(-1)
-    log_masses = ((maxima - maxima.amax((0, 1))) * source.transform.factor() + masses.log()).logsumexp(0)
+    edges = list(edges)
+    rises = all(edges[i] <= edges[i + 1] for i in range(len(edges) - 1))
+    if len(edges) < 2 or edges[0] != 0 or edges[-1] != side.vocab_size or not rises:
+        raise ValueError(f"edges must rise from 0 to the vocabulary size {side.vocab_size}")
+    (local,) = local_range_masses([side], edges)
+    maxima, masses = (local.unsqueeze(0) if side.place is None else side.place.gather(local)).unbind(-1)
+    log_masses = ((maxima - maxima.amax((0, 1))) * side.transform.factor() + masses.log()).logsumexp(0)
     return log_masses.log_softmax(0).movedim(0, -1).float().contiguous()
 
 
-def _query(logits: Logits, targets: Tensor | None, top_k: int, rank: bool) -> tuple[Query, bool]:
-    source = logits.side.source
-    ids, one_a_row = (None, False) if targets is None else checked_ids(targets, source.leading, logits.device)
+def _query(side: Side, targets: Tensor | None, top_k: int, rank: bool) -> tuple[Query, bool]:
+    ids, one_a_row = None, False
+    if targets is not None:
+        ids, one_a_row = checked_ids(targets, side.leading(), side.tensors[0].device)
     if rank and not one_a_row:
-        raise ValueError(f"rank=True needs one target a row, of shape {list(source.leading)}")
-    return Query(ids, checked_k(top_k, source.vocab_size), bool(rank)), one_a_row
+        raise ValueError(f"rank=True needs one target a row, of shape {list(side.leading())}")
+    return Query(ids, checked_k(top_k, side.vocab_size), bool(rank)), one_a_row
 
 
 def _take_stats(results: Iterator[Tensor], query: Query, one_a_row: bool) -> TokenStats:
@@ -185,9 +160,9 @@ def _take_stats(results: Iterator[Tensor], query: Query, one_a_row: bool) -> Tok
     )
 
 
-def _pair(p: Logits, q: Logits) -> tuple[Side, Side, Tiling]:
-    first, second = p.side.source, q.side.source
-    if first.leading != second.leading:
+def _pair(p: Logits, q: Logits) -> list[Side]:
+    first, second = p.side, q.side
+    if first.leading() != second.leading():
         raise ValueError(f"the shapes {list(p.shape)} and {list(q.shape)} differ, and nothing broadcasts")
     if first.vocab_size != second.vocab_size:
         raise ValueError(
@@ -196,11 +171,12 @@ def _pair(p: Logits, q: Logits) -> tuple[Side, Side, Tiling]:
         )
     if p.device != q.device:
         raise ValueError(f"the two sides are on different devices, {p.device} and {q.device}")
-    if first.shard is not None and second.shard is not None:
-        edges = first.shard.edges(first.vocab_size), second.shard.edges(second.vocab_size)
-        if first.shard.group is not second.shard.group or edges[0] != edges[1]:
+    if p.shard is not None and q.shard is not None and p.shard is not q.shard:
+        if p.shard._place.group_name != q.shard._place.group_name:
+            raise ValueError("two sharded sides need one process group")
+        ends = p.shard._ends(first.vocab_size), q.shard._ends(second.vocab_size)
+        if ends[0] != ends[1]:
             raise ValueError(
-                f"two sharded sides need one process group and the same columns on each rank; "
-                f"theirs end at {edges[0]} and {edges[1]}"
+                f"two sharded sides need the same columns on each rank; theirs end at {ends[0]} and {ends[1]}"
             )
-    return p.side, q.side, tiling_of([first, second])
+    return [first, second]

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from logitcheck.ops.arguments import integer, require_float_tensor
-from logitcheck.ops.head import HeadSource
-from logitcheck.ops.shards import VocabShard, is_dtensor, to_local
-from logitcheck.ops.sources import ShardSource, Side
+from logitcheck.ops.arguments import FLOAT_DTYPES, integer, require_float_tensor
+from logitcheck.ops.dtensors import is_dtensor, local_head, vocab_shard
+from logitcheck.ops.shards import VocabShard
+from logitcheck.ops.side import Side
+from logitcheck.ops.tiling import source_of
 from logitcheck.ops.transform import make_transform
 
 
@@ -37,14 +38,8 @@ class Logits:
     ) -> None:
         self.data: Any = data
         if is_dtensor(data):
-            data, shard = _local_part(data, -1, shard)
-        tensors = _checked_shards(data)
-        leading = tuple(tensors[0].shape[:-1])
-        widths = [tensor.shape[-1] for tensor in tensors]
-        real_size = _real_vocab_size(vocab_size, sum(widths), shard)
-        transform = make_transform(scale, softcap, temperature, leading, tensors[0].device)
-        self.side = Side(ShardSource(leading, widths, real_size, transform, shard), tensors)
-        self._remember(_least_precise(tensors), vocab_size, softcap, temperature)
+            data, shard = self.data.to_local(), vocab_shard(data, self.data.ndim - 1, shard)
+        self._settle(_checked_shards(data), None, vocab_size, scale, softcap, temperature, shard)
 
     @classmethod
     def from_hidden(
@@ -64,38 +59,46 @@ class Logits:
         With `shard`, or a DTensor weight, `weight` and `bias` are this rank's rows and `hidden` is the same
         on all ranks. Under autocast the product has autocast's dtype.
         """
-        if is_dtensor(weight):
-            if any(each.is_shard() and not each.is_shard(0) for each in weight.placements):  # type: ignore[attr-defined]
-                raise ValueError("a DTensor weight may be sharded on its first axis only")
-            weight, shard = _local_part(weight, 0, shard)
-        given = (hidden, weight) if bias is None else (hidden, weight, bias)
-        tensors = tuple(to_local(tensor)[0] if is_dtensor(tensor) else tensor for tensor in given)
-        dtype = _checked_head(tensors)
-        hidden = tensors[0]
-        real_size = _real_vocab_size(vocab_size, weight.shape[0], shard)
-        transform = make_transform(scale, softcap, temperature, tuple(hidden.shape[:-1]), hidden.device)
+        tensors, shard = local_head(hidden, [weight] if bias is None else [weight, bias], _checked(shard))
         logits = object.__new__(cls)
         logits.data = None
-        logits.side = Side(HeadSource(hidden, weight.shape[0], dtype, real_size, transform, shard), tensors)
-        logits._remember(dtype, vocab_size, softcap, temperature)
+        logits._settle(tensors, _checked_head(tensors), vocab_size, scale, softcap, temperature, shard)
         return logits
 
-    def _remember(
-        self, dtype: torch.dtype, vocab_size: int | None, softcap: float | None, temperature: float | Tensor
+    def _settle(
+        self,
+        tensors: tuple[Tensor, ...],
+        head_dtype: torch.dtype | None,
+        vocab_size: int | None,
+        scale: float,
+        softcap: float | None,
+        temperature: float | Tensor,
+        shard: VocabShard | None,
     ) -> None:
-        self.dtype = dtype
+        width = sum([tensor.shape[-1] for tensor in tensors]) if head_dtype is None else tensors[1].shape[0]
+        real_size = _real_vocab_size(vocab_size, width, _checked(shard))
+        transform = make_transform(scale, softcap, temperature, tensors[0])
+        self.side = Side(tensors, head_dtype, real_size, transform, None if shard is None else shard._place)
         self.vocab_size = vocab_size
         self.softcap = softcap
         self.temperature = temperature
+        self.shard = shard
 
     @property
     def scale(self) -> float:
-        return self.side.source.transform.scale
+        return self.side.transform.scale
 
     @property
     def shape(self) -> torch.Size:
         """The leading axes, then the whole vocabulary without padding."""
-        return torch.Size((*self.side.source.leading, self.side.source.vocab_size))
+        return torch.Size((*self.side.leading(), self.side.vocab_size))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of the least precise shard, or of a head's product."""
+        if self.side.head_dtype is not None:
+            return self.side.head_dtype
+        return min((tensor.dtype for tensor in self.side.tensors), key=FLOAT_DTYPES.index)
 
     @property
     def device(self) -> torch.device:
@@ -105,8 +108,7 @@ class Logits:
     @property
     def group(self) -> Any:
         """The process group that shares the vocabulary, or None."""
-        shard = self.side.source.shard
-        return None if shard is None else shard.group
+        return None if self.shard is None else self.shard.group
 
     def __repr__(self) -> str:
         return f"Logits(shape={list(self.shape)}, dtype={self.dtype}, device={self.device})"
@@ -114,18 +116,18 @@ class Logits:
     @torch.no_grad()
     def read_rows(self, flat_rows: Tensor) -> Tensor:
         """A few whole rows `[n, V]`, transformed, in float32. A collective under a process group."""
-        source = self.side.source
+        side, source = self.side, source_of(self.side)
         flat_rows = flat_rows.to(self.device)
         index, outer = [], flat_rows
-        for size in reversed(source.leading[1:]):
+        for size in reversed(side.leading()[1:]):
             index.append(outer % size)
             outer = outer // size
-        pieces = source.read_rows(self.side.tensors, (outer, *reversed(index)))
+        pieces = source.read_rows((outer, *reversed(index)))
         rows = torch.cat([piece.to(self.device, torch.float32) for piece in pieces], dim=-1)
-        if source.shard is not None:
-            rows = torch.nn.functional.pad(rows, (source.edges[0], source.vocab_size - source.edges[-1]))
-            source.shard.sum_(rows)
-        return source.transform.apply(rows, flat_rows)
+        if side.place is not None:
+            rows = torch.nn.functional.pad(rows, (source.edges[0], side.vocab_size - source.edges[-1]))
+            rows = side.place.reduce(rows.contiguous(), "sum")
+        return side.transform.apply(rows, flat_rows)
 
 
 LogitsLike = Logits | Tensor | Sequence[Tensor]
@@ -135,10 +137,10 @@ def as_logits(logits: LogitsLike) -> Logits:
     return logits if isinstance(logits, Logits) else Logits(logits)
 
 
-def _local_part(dtensor: Any, vocab_axis: int, shard: VocabShard | None) -> tuple[Tensor, VocabShard | None]:
-    if shard is not None:
-        raise ValueError("a DTensor knows its own sharding; leave shard= out")
-    return to_local(dtensor, vocab_axis)
+def _checked(shard: Any) -> VocabShard | None:
+    if shard is not None and not isinstance(shard, VocabShard):
+        raise TypeError(f"shard must be a VocabShard, got {type(shard).__name__}")
+    return shard
 
 
 def _checked_shards(data: Any) -> tuple[Tensor, ...]:
@@ -149,9 +151,8 @@ def _checked_shards(data: Any) -> tuple[Tensor, ...]:
         require_float_tensor("logits", tensor)
     for tensor in tensors[1:]:
         if tensor.shape[:-1] != tensors[0].shape[:-1]:
-            raise ValueError(
-                f"shards may differ only in their last axis, got {list(tensors[0].shape)} and {list(tensor.shape)}"
-            )
+            shapes = f"{list(tensors[0].shape)} and {list(tensor.shape)}"
+            raise ValueError(f"shards may differ only in their last axis, got {shapes}")
     return tensors
 
 
@@ -175,8 +176,6 @@ def _checked_head(tensors: Sequence[Tensor]) -> torch.dtype:
 
 
 def _real_vocab_size(vocab_size: int | None, local_width: int, shard: VocabShard | None) -> int:
-    if shard is not None and not isinstance(shard, VocabShard):
-        raise TypeError(f"shard must be a VocabShard, got {type(shard).__name__}")
     if shard is not None and local_width != shard.width:
         raise ValueError(
             f"this rank has {local_width} columns, but its VocabShard was built for {shard.width}"
@@ -190,11 +189,3 @@ def _real_vocab_size(vocab_size: int | None, local_width: int, shard: VocabShard
     if not 0 < vocab_size <= width:
         raise ValueError(f"vocab_size must be between 1 and the logits' width {width}, got {vocab_size}")
     return vocab_size
-
-
-def _least_precise(tensors: Sequence[Tensor]) -> torch.dtype:
-    dtype = tensors[0].dtype
-    for tensor in tensors[1:]:
-        if dtype == torch.float32 or tensor.dtype == torch.bfloat16:
-            dtype = tensor.dtype
-    return dtype

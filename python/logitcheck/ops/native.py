@@ -23,7 +23,7 @@ if isa := os.environ.get("LOGITCHECK_CPU_ISA"):
     module.set_cpu_isa(isa)
 
 operators = torch.ops.logitcheck
-_library = torch.library.Library("logitcheck", "FRAGMENT")
+library = torch.library.Library("logitcheck", "FRAGMENT")
 
 
 def build_info() -> dict[str, Any]:
@@ -41,8 +41,14 @@ def build_info() -> dict[str, Any]:
 
 def describe(name: str, fake: Callable[..., Any]) -> None:
     """Register an operator's shapes. Operators record no gradient; autograd.py builds those from them."""
-    torch.library.register_fake(f"logitcheck::{name}", fake, lib=_library)
-    _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    torch.library.register_fake(f"logitcheck::{name}", fake, lib=library)
+    library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+
+
+def stored_words(sides: int, ids: Tensor | None, k: int) -> int:
+    """The int64 words of a row's record, with its candidates and the logits at its ids."""
+    words = module.RECORD_WORDS if sides == 1 else module.PAIR_RECORD_WORDS
+    return words + sides * (k + (0 if ids is None else ids.shape[-1]))
 
 
 def _reduction_results(
@@ -57,10 +63,10 @@ def _reduction_results(
     def empty(dtype: torch.dtype, *width: int) -> Tensor:
         return like.new_empty((*leading, *width), dtype=dtype)
 
-    sides, words = (1, module.RECORD_WORDS) if pair_stats is None else (2, module.PAIR_RECORD_WORDS)
+    sides = 1 if pair_stats is None else 2
     if not finish:
-        return [empty(torch.int64, words + sides * (k + (0 if ids is None else ids.shape[-1])))]
-    results = [empty(torch.int64, words)]
+        return [empty(torch.int64, stored_words(sides, ids, k))]
+    results = [empty(torch.int64, stored_words(sides, None, 0))]
     if sides == 2:
         results.append(empty(torch.float32))
     for _ in range(0 if pair_stats is False else sides):

@@ -1,14 +1,18 @@
 """Scan, then merge: over tiles, shards in a list and ranks. The same code serves one side and a pair."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from logitcheck.ops.native import module, operators
-from logitcheck.ops.sources import Side, Tile
-from logitcheck.ops.tiling import Tiling
+from logitcheck.ops.collectives import UNKNOWN_VOCAB_SIZE, Place, outside_vocabulary
+from logitcheck.ops.native import module, operators, stored_words
+from logitcheck.ops.side import Side
+from logitcheck.ops.sources import Tile
+from logitcheck.ops.tiling import Tiling, tiling_of
+from logitcheck.ops.tracing import opaque_operator
 from logitcheck.ops.transform import Block, rows_of
 
 _RECORD_WORDS = module.RECORD_WORDS
@@ -24,82 +28,144 @@ class Query(NamedTuple):
     stats: bool = True  # False asks a pair for its KL alone
 
 
-def reduce_rows(sides: Sequence[Side], tiling: Tiling, query: Query) -> list[Tensor]:
+def reduce_rows(sides: Sequence[Side], query: Query) -> list[Tensor]:
     """The rows' records, then their results in the operators' order. One collective, two with ranks."""
-    if tiling.is_one_tile():
-        return _scan(sides, tiling.tiles()[0], query, [None] * len(sides), finish=True)
+    if _is_one_tensor(sides[0]) and _is_one_tensor(sides[-1]):
+        return _scan_whole(sides, query)
     # A rank counts above the target's logit, which another tile may hold.
-    targets: Sequence[Tensor | None] = [None] * len(sides)
+    targets = None
     if query.rank and query.ids is not None:
-        targets = [picked.squeeze(-1) for picked in pick(sides, tiling, [query.ids] * len(sides))]
-    records = local_records(sides, tiling, query, targets)
-    stacked = records.unsqueeze(0) if tiling.shard is None else tiling.shard.gather(records)
+        targets = pick(sides, [query.ids] * len(sides)).squeeze(-1)
+    (records,) = local_records(sides, targets, *query)
+    place = _place_of(sides)
+    if place is None:
+        stacked = records.unsqueeze(0)
+    elif query.ids is None or sides[0].vocab_size < UNKNOWN_VOCAB_SIZE:
+        stacked = place.gather(records)
+    else:
+        stacked, vocab_size = place.gather_with_vocab_size(records, sides[0].edges()[-1] - place.offset)
+        ids = query.ids.masked_fill(outside_vocabulary(query.ids, vocab_size), UNKNOWN_VOCAB_SIZE)
+        query = Query(ids, query.k, query.rank, query.stats)
     return _merge(sides, (), stacked, query, finish=True)
 
 
-def local_records(
-    sides: Sequence[Side], tiling: Tiling, query: Query, targets: Sequence[Tensor | None]
+def pick(sides: Sequence[Side], ids: list[Tensor]) -> Tensor:
+    """Each side's raw logits at its ids, `[sides, ..., m]`; -inf for padding ids. One collective."""
+    (picked,) = local_picks(sides, ids)
+    place = _place_of(sides)
+    return picked if place is None else place.reduce(picked, "max")
+
+
+def logprobs_of_picked(
+    pair: Sequence[Side], index: int, records: Tensor, ids: Tensor, picked: Tensor
 ) -> Tensor:
-    """A stored record for each row, over the tiling's columns."""
-    device = sides[0].tensors[0].device
-    merged = []
-    for block in tiling.blocks:
-        held: list[Tensor] = []
-        for index, (start, end) in enumerate(tiling.ranges):
-            held.append(_scan(sides, Tile(block, start, end), query, targets, finish=False)[0].to(device))
-            if len(held) == _RECORDS_HELD or (index + 1 == len(tiling.ranges) and len(held) > 1):
-                held = _merge(sides, block, torch.stack(held), query, finish=False)
-        merged.append(held[0])
-    if len(merged) == 1:
-        return merged[0]
-    return torch.cat([part.flatten(0, -2) for part in merged]).unflatten(0, sides[0].source.leading)
+    """For one side of a pair, given the pair's records and what `pick` returned."""
+    own = records[..., index * _RECORD_WORDS : (index + 1) * _RECORD_WORDS]
+    stored = torch.cat([own, picked[index].double().view(torch.int64)], dim=-1)
+    return _merge([pair[index]], (), stored.unsqueeze(0), Query(ids), finish=True)[-1]
 
 
-def pick(sides: Sequence[Side], tiling: Tiling, ids: Sequence[Tensor]) -> Tensor:
-    """Each side's raw logits at its ids, `[sides, ..., m]`; -inf for ids outside the vocabulary.
+def _record_shapes(
+    sides: Sequence[Side], _: Tensor | None, ids: Tensor | None, k: int, *flags: bool
+) -> list[Tensor]:
+    words = stored_words(len(sides), ids, k)
+    return [sides[0].tensors[0].new_empty((*sides[0].leading(), words), dtype=torch.int64)]
 
-    A head multiplies the very tiles that the scan does, so that both see the same rounding.
-    """
-    picked = torch.full((len(sides), *ids[0].shape), -torch.inf, dtype=torch.float32, device=ids[0].device)
+
+@opaque_operator("Tensor? targets, Tensor? ids, SymInt k, bool rank, bool stats", _record_shapes)
+def local_records(sides: Sequence[Side], targets: Tensor | None, *query: Any) -> list[Tensor]:
+    """A stored record for each row, over this process's columns."""
+    return [_scan_tiles(tiling_of(sides), Query(*query), targets)]
+
+
+def _range_shapes(sides: Sequence[Side], edges: Sequence[int]) -> list[Tensor]:
+    return [sides[0].tensors[0].new_empty((len(edges) - 1, *sides[0].leading(), 2), dtype=torch.float64)]
+
+
+@opaque_operator("SymInt[] edges", _range_shapes)
+def local_range_masses(sides: Sequence[Side], edges: Sequence[int]) -> list[Tensor]:
+    """The max and the mass of this process's columns between consecutive edges, `[ranges, ..., 2]`."""
+    tiling = tiling_of(sides, cuts=edges)
+    records = [_scan_tiles(tiling.within(low, high), Query())[..., :2] for low, high in pairwise(edges)]
+    return [torch.stack(records).view(torch.float64)]
+
+
+def _pick_shapes(sides: Sequence[Side], ids: Sequence[Tensor]) -> list[Tensor]:
+    return [ids[0].new_empty((len(sides), *ids[0].shape), dtype=torch.float32)]
+
+
+@opaque_operator("Tensor[] ids", _pick_shapes)
+def local_picks(sides: Sequence[Side], ids: Sequence[Tensor]) -> list[Tensor]:
+    """A head multiplies the very tiles that the scan does, so that both see the same rounding."""
+    tiling = tiling_of(sides)
+    if _place_of(sides) is not None and ids[0].is_cpu:
+        # Scanning no columns refuses bad ids and temperatures ahead of the collective.
+        _scan_tiles(tiling.within(0, 0), Query(ids[0]))
+    picked = _pick_shapes(sides, ids)[0].fill_(-torch.inf)
     for tile in tiling.tiles():
         if tile.start == tile.end:
             continue
-        for index, side in enumerate(sides):
-            logits = side.read(tile)
+        for index, source in enumerate(tiling.sources):
+            logits = source.read(tile)
             columns = (ids[index][tile.block] - tile.start).to(logits.device)
             inside = columns.clamp(0, logits.shape[-1] - 1)
             values = torch.where(inside == columns, logits.gather(-1, inside), -torch.inf)
             best = picked[index][tile.block]
             best.copy_(torch.maximum(best, values.to(best)))
-    if tiling.shard is not None:
-        tiling.shard.max_(picked)
-    return picked
+    return [picked]
 
 
-def logprobs_of_picked(side: Side, records: Tensor, ids: Tensor, picked: Tensor) -> Tensor:
-    stored = torch.cat([records, picked.double().view(torch.int64)], dim=-1)
-    return _merge([side], (), stored.unsqueeze(0), Query(ids), finish=True)[-1]
+def _place_of(sides: Sequence[Side]) -> Place | None:
+    return sides[-1].place if sides[0].place is None else sides[0].place
 
 
-def side_records(pair_records: Tensor, index: int) -> Tensor:
-    return pair_records[..., index * _RECORD_WORDS : (index + 1) * _RECORD_WORDS]
+def _is_one_tensor(side: Side) -> bool:
+    return len(side.tensors) == 1 and side.place is None
 
 
-def _scan(
-    sides: Sequence[Side], tile: Tile, query: Query, targets: Sequence[Tensor | None], finish: bool
-) -> list[Tensor]:
+def _scan_whole(sides: Sequence[Side], query: Query) -> list[Tensor]:
+    """The commonest call needs no tiles, and one row should not pay for them."""
     arguments: list[Any] = []
-    for index, side in enumerate(sides):
-        logits = side.read(tile)
-        device = logits.device
-        arguments += [logits, rows_of(targets[index], tile.block, device)]
-        arguments += side.source.transform.for_tile(tile.block, device)
+    for side in sides:
+        logits = side.tensors[0]
+        arguments += [logits if logits.shape[-1] == side.vocab_size else logits[..., : side.vocab_size], None]
+        arguments += side.transform
+    if len(sides) == 1:
+        return operators.scan.default(
+            *arguments, 0, sides[0].vocab_size, query.ids, query.k, query.rank, True
+        )
+    return operators.scan_pair.default(*arguments, 0, sides[0].vocab_size, *query, True)
+
+
+def _scan_tiles(tiling: Tiling, query: Query, targets: Tensor | None = None) -> Tensor:
+    sides = [source.side for source in tiling.sources]
+    device = sides[0].tensors[0].device
+    merged = []
+    for block in tiling.blocks:
+        held: list[Tensor] = []
+        for index, (start, end) in enumerate(tiling.ranges):
+            held.append(_scan(tiling, Tile(block, start, end), query, targets).to(device))
+            if len(held) == _RECORDS_HELD or (index + 1 == len(tiling.ranges) and len(held) > 1):
+                held = _merge(sides, block, torch.stack(held), query, finish=False)
+        merged.append(held[0])
+    if len(merged) == 1:
+        return merged[0]
+    return torch.cat([part.flatten(0, -2) for part in merged]).unflatten(0, sides[0].leading())
+
+
+def _scan(tiling: Tiling, tile: Tile, query: Query, targets: Tensor | None) -> Tensor:
+    sides = [source.side for source in tiling.sources]
+    arguments: list[Any] = []
+    for index, source in enumerate(tiling.sources):
+        logits, *transform = source.arguments(tile)
+        own_targets = None if targets is None else rows_of(targets[index], tile.block, logits.device)
+        arguments += [logits, own_targets, *transform]
     scan = operators.scan.default if len(sides) == 1 else operators.scan_pair.default
-    return scan(*arguments, tile.start, *_query_arguments(sides, tile.block, device, query), finish)
+    return scan(*arguments, tile.start, *_query_arguments(sides, tile.block, logits.device, query), False)[0]
 
 
 def _merge(sides: Sequence[Side], block: Block, stacked: Tensor, query: Query, finish: bool) -> list[Tensor]:
-    transforms = [value for side in sides for value in side.source.transform.for_tile(block, stacked.device)]
+    transforms = [value for side in sides for value in side.transform.for_tile(block, stacked.device)]
     merge = operators.merge.default if len(sides) == 1 else operators.merge_pair.default
     return merge(stacked, *transforms, *_query_arguments(sides, block, stacked.device, query), finish)
 
@@ -107,5 +173,5 @@ def _merge(sides: Sequence[Side], block: Block, stacked: Tensor, query: Query, f
 def _query_arguments(
     sides: Sequence[Side], block: Block, device: torch.device, query: Query
 ) -> tuple[Any, ...]:
-    common = (sides[0].source.vocab_size, rows_of(query.ids, block, device), query.k, query.rank)
+    common = (sides[0].vocab_size, rows_of(query.ids, block, device), query.k, query.rank)
     return common if len(sides) == 1 else (*common, query.stats)

@@ -1,39 +1,44 @@
 """How one or two sides are cut into tiles that each can supply."""
 
 from collections.abc import Sequence
-from itertools import product
+from itertools import pairwise, product
 from math import prod
 from typing import NamedTuple
 
-from logitcheck.ops.shards import VocabShard
+from logitcheck.ops.head import HeadSource
+from logitcheck.ops.side import Side
 from logitcheck.ops.sources import Source, Tile
 from logitcheck.ops.transform import Block
 
 
 class Tiling(NamedTuple):
+    sources: list[Source]
     blocks: list[Block]
     ranges: list[tuple[int, int]]  # never empty: a rank without columns has one empty range
-    shard: VocabShard | None
 
     def tiles(self) -> list[Tile]:
         """In column order."""
         return [Tile(block, start, end) for start, end in self.ranges for block in self.blocks]
 
-    def is_one_tile(self) -> bool:
-        return self.shard is None and len(self.ranges) == 1 and len(self.blocks) == 1
+    def within(self, low: int, high: int) -> "Tiling":
+        ranges = [(start, end) for start, end in self.ranges if low <= start and end <= high]
+        return Tiling(self.sources, self.blocks, ranges or [(self.ranges[0][0], self.ranges[0][0])])
 
 
-def tiling_of(sources: Sequence[Source], cuts: Sequence[int] = ()) -> Tiling:
+def source_of(side: Side) -> Source:
+    return Source(side) if side.head_dtype is None else HeadSource(side, side.head_dtype)
+
+
+def tiling_of(sides: Sequence[Side], cuts: Sequence[int] = ()) -> Tiling:
     """A side that is not sharded contributes only the columns that this rank holds of one that is."""
-    owner = sources[-1] if sources[0].shard is None else sources[0]
-    edges = owner.edges
-    if cuts or sources[0].edges != sources[-1].edges:
-        wanted = {*cuts, *sources[0].edges, *sources[-1].edges}
-        edges = sorted(edge for edge in wanted if edges[0] <= edge <= edges[-1])
-    ranges = [(edges[i], edges[i + 1]) for i in range(len(edges) - 1) if edges[i] < edges[i + 1]]
+    sources = [source_of(side) for side in sides]
+    held = sources[-1 if sides[0].place is None else 0].edges
+    edges = sorted(
+        edge for edge in {*cuts, *sources[0].edges, *sources[-1].edges} if held[0] <= edge <= held[-1]
+    )
     limits = [source.max_rows for source in sources if source.max_rows is not None]
-    blocks = _row_blocks(owner.leading, min(limits)) if limits else [()]
-    return Tiling(blocks, ranges or [(edges[0], edges[0])], owner.shard)
+    blocks = _row_blocks(sides[0].leading(), min(limits)) if limits else [()]
+    return Tiling(sources, blocks, list(pairwise(edges)) or [(held[0], held[0])])
 
 
 def _row_blocks(leading: tuple[int, ...], max_rows: int) -> list[Block]:

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from logitcheck.ops.dtensors import local_part
 from logitcheck.ops.native import module
-from logitcheck.ops.shards import is_dtensor, to_local
 
 # An index into the leading axes that selects consecutive rows. The empty one selects them all.
 Block = tuple[int | slice, ...]
@@ -51,20 +51,19 @@ class Transform(NamedTuple):
         return torch.where(rows.isinf(), rows, (rows * factor).clamp(-limit, limit))
 
 
-def make_transform(
-    scale: float, softcap: float | None, temperature: Any, leading: tuple[int, ...], device: torch.device
-) -> Transform:
+def make_transform(scale: float, softcap: float | None, temperature: Any, rows: Tensor) -> Transform:
+    """`rows` is any tensor with the leading axes and the device of the logits."""
     scale = _positive("scale", scale)
     softcap = 0.0 if softcap is None else _positive("softcap", softcap)
     if not isinstance(temperature, Tensor):
         return Transform(scale, softcap, _positive("temperature", temperature), None)
-    if is_dtensor(temperature):
-        temperature = to_local(temperature)[0]
+    temperature, leading, device = local_part(temperature), tuple(rows.shape[:-1]), rows.device
     if temperature.requires_grad and torch.is_grad_enabled():
         raise ValueError("temperature gets no gradient; detach it, or divide the logits by it yourself")
     if temperature.ndim > 0 and tuple(temperature.shape) != leading:
         raise ValueError(
-            f"temperature has shape {list(temperature.shape)}; expected a number or one per row, {list(leading)}"
+            f"temperature has shape {list(temperature.shape)}; "
+            f"expected a number or one per row, {list(leading)}"
         )
     if temperature.ndim > 0 and temperature.device != device:
         raise ValueError(f"temperature is on {temperature.device}, but the logits are on {device}")

@@ -1,0 +1,89 @@
+"""The loops that write a value for each of this process's columns: log-softmax and the gradients.
+
+`needed` has a flag for each tensor of the sides, and the gradients returned are those that it asks for.
+"""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from logitcheck.ops.native import operators
+from logitcheck.ops.side import Side
+from logitcheck.ops.sources import view_of
+from logitcheck.ops.tiling import tiling_of
+from logitcheck.ops.tracing import opaque_operator
+from logitcheck.ops.transform import rows_of
+
+
+def _piece_shapes(sides: Sequence[Side], _: Tensor, dtype: torch.dtype) -> list[Tensor]:
+    (side,) = sides
+    return [
+        tensor.new_empty((*side.leading(), end - start), dtype=dtype)
+        for tensor, (start, end) in zip(side.tensors, pairwise(side.edges()), strict=False)
+    ]
+
+
+@opaque_operator("Tensor records, ScalarType dtype", _piece_shapes)
+def local_log_softmax(sides: Sequence[Side], records: Tensor, dtype: torch.dtype) -> list[Tensor]:
+    pieces, edges, tiling = _piece_shapes(sides, records, dtype), sides[0].edges(), tiling_of(sides)
+    for tile in tiling.tiles():
+        out = view_of(pieces, edges, tile)
+        operators.log_softmax_into.default(
+            *tiling.sources[0].arguments(tile), rows_of(records, tile.block, out.device), out
+        )
+    return pieces
+
+
+def _gradient_shapes(sides: Sequence[Side], needed: Sequence[bool], *_: Any) -> list[Tensor]:
+    gradients = [
+        tensor.new_empty(tensor.shape, dtype=torch.float32)
+        if side.head_dtype is not None and index == 0
+        else torch.empty_like(tensor)
+        for side in sides
+        for index, tensor in enumerate(side.tensors)
+    ]
+    return [gradient for gradient, is_needed in zip(gradients, needed, strict=True) if is_needed]
+
+
+@opaque_operator(
+    "bool[] needed, Tensor[] column_upstream, Tensor records, Tensor logsumexp_upstream, "
+    "Tensor? entropy_upstream, Tensor? sorted_ids, Tensor? id_upstream",
+    _gradient_shapes,
+)
+def local_stats_gradients(
+    sides: Sequence[Side], needed: Sequence[bool], column_upstream: Sequence[Tensor], *per_row: Tensor | None
+) -> list[Tensor]:
+    tiling = tiling_of(sides)
+    (source,) = tiling.sources
+    sink = source.sink(needed)
+    for tile in tiling.tiles():
+        out = sink.buffer(tile)
+        operators.stats_gradient_into.default(
+            *source.arguments(tile),
+            tile.start,
+            *[rows_of(values, tile.block, out.device) for values in per_row],
+            view_of(column_upstream, sides[0].edges(), tile) if column_upstream else None,
+            out,
+        )
+        sink.absorb(tile, out)
+    return sink.finish()
+
+
+@opaque_operator("bool[] needed, Tensor records, Tensor kl, Tensor upstream", _gradient_shapes)
+def local_kl_gradients(sides: Sequence[Side], needed: Sequence[bool], *per_row: Tensor) -> list[Tensor]:
+    tiling = tiling_of(sides)
+    p, q = tiling.sources
+    p_needed, q_needed = needed[: len(p.side.tensors)], needed[len(p.side.tensors) :]
+    sinks = [p.sink(p_needed) if any(p_needed) else None, q.sink(q_needed) if any(q_needed) else None]
+    for tile in tiling.tiles():
+        arguments = (*p.arguments(tile), *q.arguments(tile))
+        outs = [None if sink is None else sink.buffer(tile) for sink in sinks]
+        rows = [rows_of(values, tile.block, arguments[0].device) for values in per_row]
+        operators.kl_gradient_into.default(*arguments, *rows, *outs)
+        for sink, out in zip(sinks, outs, strict=True):
+            if sink is not None and out is not None:
+                sink.absorb(tile, out)
+    return [gradient for sink in sinks if sink is not None for gradient in sink.finish()]

@@ -1,0 +1,31 @@
+"""`Side`: what a `Logits` comes down to once its arguments are checked."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from logitcheck.ops.collectives import Place
+from logitcheck.ops.transform import Transform
+
+
+class Side(NamedTuple):
+    tensors: tuple[Tensor, ...]  # shards in column order, or a head's hidden, weight and perhaps bias
+    head_dtype: torch.dtype | None  # of a head's product; None for logits that exist
+    vocab_size: int
+    transform: Transform
+    place: Place | None
+
+    def leading(self) -> tuple[int, ...]:
+        return tuple(self.tensors[0].shape[:-1])
+
+    def edges(self) -> list[int]:
+        """The ids at which this process's pieces start and end, without padding. A head is one piece."""
+        if self.head_dtype is None:
+            widths = [tensor.shape[-1] for tensor in self.tensors]
+        else:
+            widths = [self.tensors[1].shape[0]]
+        edges = [0 if self.place is None else self.place.offset]
+        for width in widths:
+            edges.append(edges[-1] + width)
+        return [min(edge, self.vocab_size) for edge in edges]
