@@ -159,8 +159,8 @@ struct Squares {
   }
 };
 
-// Pairs with a non-finite element stay out of every sum. They are a mismatch unless both elements are NaN
-// or the same infinity. Both `add`s return the size of the gap, which for a mismatch is infinite.
+// Pairs with a non-finite element stay out of the sums. Unless both are NaN or the same infinity they are a
+// mismatch: its gap, which both `add`s return, is infinite, and so is its row's sum of squared gaps.
 template <class D>
 struct Gaps {
   D non_finite, mismatches, unequal, sum;
@@ -181,6 +181,7 @@ struct Gaps {
     const D gap = add_finite(finite ? x : D{}, finite ? y : D{}, finite ? residue : D{}, squares);
     count_where(finite == 0, non_finite);
     count_where(alike == 0, mismatches);
+    squares.of_gaps = alike ? squares.of_gaps : all_lanes<D>(kDoubleInfinity);
     return alike ? gap : all_lanes<D>(kDoubleInfinity);
   }
 };

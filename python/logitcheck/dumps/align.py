@@ -55,8 +55,8 @@ def align_tokens(baseline: Side, target: Side, pairs: TokenPairs, notes: Notes) 
         return align_steps(baseline, target, notes, cut=False)
     kept = pairs.baseline.within(baseline.steps) & pairs.target.within(target.steps)
     x, y = pairs.baseline.gather(x_steps[0], kept), pairs.target.gather(y_steps[0], kept)
-    totals = [sum(map(len, steps.values())) for steps in (x_steps[0], y_steps[0])]
-    _report_dropped(len(x), *totals, "have no counterpart with the same ids", notes)
+    x_total, y_total = (sum(map(len, steps.values())) for steps in (x_steps[0], y_steps[0]))
+    _report_dropped(len(x), x_total, y_total, "have no counterpart with the same ids", notes)
     aligned = _align_axes(x, x_steps[1], y, y_steps[1], notes)
     return aligned if aligned.axes else Aligned(x, y, (("t",), *[("_",)] * (y.ndim - 1)))
 

@@ -63,11 +63,11 @@ def compare_bundle(bundle: Bundle, context: Context) -> tuple[BundleResult, Alig
 def _compare(bundle: Bundle, context: Context, result: BundleResult) -> Aligned | None:
     options, notes = context.options, result.notes
     if not bundle.baseline:
-        _skip(result, "not_in_baseline", "target", bundle.target)
+        _skip(result, "not_in_baseline", bundle, "target")
         return None
     xs, ys = _load(bundle.baseline, options, notes), _load(bundle.target, options, notes)
     if not (xs and ys):
-        _skip(result, "unreadable", "baseline" if xs else "target", bundle.baseline if xs else bundle.target)
+        _skip(result, "unreadable", bundle, "baseline" if xs else "target")
         return None
     result.stage = ys[0].places["pp"].rank if "pp" in ys[0].places else None
     if not all(isinstance(dump.value, Tensor) for dump in xs + ys):
@@ -76,15 +76,14 @@ def _compare(bundle: Bundle, context: Context, result: BundleResult) -> Aligned 
 
     baseline = _unshard(bundle.name, xs, context.baseline, options, notes)
     target = _unshard(bundle.name, ys, context.target, options, notes)
-    if not (baseline.steps and target.steps):
-        cause = next(note.category for note in notes.warnings if note.category.startswith("no_"))
-        _skip(
-            result,
-            cause,
-            "baseline" if baseline.steps else "target",
-            bundle.baseline if baseline.steps else bundle.target,
-        )
-        return None
+    for side, other in (baseline, "target"), (target, "baseline"):
+        if side.dropped and not side.steps:
+            _skip(result, side.dropped, bundle, other)
+            return None
+        if side.lone_shard_of and "rank" not in bundle.tags:
+            notes.warn(
+                "lone_shard", f"the {side.label} is only one rank's piece, out of {side.lone_shard_of}"
+            )
     if context.token_pairs:
         aligned = align_tokens(baseline, target, context.token_pairs(bundle.target[0].duplicate_index), notes)
     else:
@@ -119,11 +118,12 @@ def _unshard(name: str, dumps: list[Dump], auxiliary: Auxiliary, options: Option
         dumps.clear()
 
 
-def _skip(result: BundleResult, cause: str, side: str, files: list[DumpFile]) -> None:
+def _skip(result: BundleResult, cause: str, bundle: Bundle, available_side: str) -> None:
+    files = bundle.baseline if available_side == "baseline" else bundle.target
     result.kind = "skip"
     result.fields = {
         "reason": cause,
-        "available_side": side,
+        "available_side": available_side,
         "available_bundle_info": {
             "num_files": len(files),
             "files": [{"rank": file.rank, "filename": file.filename} for file in files],

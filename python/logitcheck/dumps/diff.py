@@ -120,8 +120,7 @@ def sample(tensor: Tensor) -> np.ndarray:
 
 def _widened(tensor: Tensor) -> Tensor:
     if tensor.is_floating_point() and tensor.dtype.itemsize == 1:
-        packed = str(tensor.dtype).endswith("_x2")
-        tensor = tensor.view(torch.uint8) if packed else tensor.bfloat16()
+        tensor = tensor.bfloat16()
     return tensor.contiguous()
 
 

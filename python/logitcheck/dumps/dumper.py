@@ -19,7 +19,6 @@ from logitcheck.dumps.names import GRADIENT_PREFIX, HOOK_PREFIX, layer_in_name
 _MAX_FILENAME_BYTES = 255
 _MAX_NAME_BYTES = 140
 _RESERVED_TAGS = frozenset({"step", "rank", "dump_index", "name", "duplicate_index", "recompute_status"})
-_LOGITS_DIMS = {2: "t v", 3: "b s v"}
 
 
 class Dumper:
@@ -62,6 +61,8 @@ class Dumper:
             self._meta |= {f"{axis}_rank": int(rank), f"{axis}_size": int(size)}
         self._handles: list[RemovableHandle] = []
         self._calls = self._count = 0
+        self._guesses_dims = not parallel
+        self._ids_shape: torch.Size | None = None
 
     def __enter__(self) -> "Dumper":
         if self._handles:
@@ -70,7 +71,7 @@ class Dumper:
         ranks = (parse_tags(file.name).get("rank") for file in self._directory.glob("*.pt"))
         if not self._count and str(self._rank) in ranks:
             raise FileExistsError(f"{self._directory} already holds dumps, which would mix with this run's")
-        self._handles.append(self._model.register_forward_pre_hook(self._start_step))
+        self._handles.append(self._model.register_forward_pre_hook(self._start_step, with_kwargs=True))
         for name, module in self._modules.items():
             if self._inputs:
                 hook = partial(self._save_inputs, name)
@@ -89,7 +90,7 @@ class Dumper:
         for key in tags:
             if key in _RESERVED_TAGS or _file_safe(key) != key or "=" in key:
                 raise ValueError(f"{key!r} cannot be used as a tag")
-        dims = dims or next((text for pattern, text in self._dims if pattern.search(name)), None)
+        dims = dims or self._given_dims(name)
         if dims and isinstance(value, Tensor) and len(parse_dims(dims).axes) != value.ndim:
             raise ValueError(f"{name}: dims {dims!r} do not fit shape {list(value.shape)}")
         step = max(self._calls - 1, 0)
@@ -100,8 +101,10 @@ class Dumper:
                 value.register_hook(partial(self._write, step, GRADIENT_PREFIX + name, dims, tags))
             )
 
-    def _start_step(self, *_: object) -> None:
+    def _start_step(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._calls += 1
+        ids = kwargs.get("input_ids", args[0] if args else None)
+        self._ids_shape = ids.shape if isinstance(ids, Tensor) and not ids.is_floating_point() else None
 
     def _save_inputs(self, module: str, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         for path, tensor in _tensors("inputs", dict(enumerate(args)) | kwargs):
@@ -117,14 +120,23 @@ class Dumper:
 
     def _save(self, module: str, path: str, tensor: Tensor) -> None:
         name = f"{HOOK_PREFIX}{module}.{path}" if module else HOOK_PREFIX + path
-        guess = path == "output.logits" and not any(pattern.search(name) for pattern, _ in self._dims)
         layer = layer_in_name(module)
         tags: dict[str, Any] = {} if layer is None else {"layer_id": layer}
-        self.dump(name, tensor, dims=_LOGITS_DIMS.get(tensor.ndim) if guess else None, **tags)
+        self.dump(name, tensor, dims=self._given_dims(name) or self._guessed_dims(path, tensor), **tags)
+
+    def _given_dims(self, name: str) -> str | None:
+        return next((text for pattern, text in self._dims if pattern.search(name)), None)
+
+    def _guessed_dims(self, path: str, tensor: Tensor) -> str | None:
+        """Logits, and whatever has a vector for each input id."""
+        last = "v" if path == "output.logits" else "h"
+        if self._guesses_dims and (last == "v" or tensor.shape[:-1] == self._ids_shape):
+            return {2: f"t {last}", 3: f"b s {last}"}.get(tensor.ndim)
+        return None
 
     def _write(self, step: int, name: str, dims: str | None, tags: dict[str, str | int], value: Any) -> None:
         self._count += 1
-        tags = {"step": step, "rank": self._rank, "dump_index": self._count, "name": name} | tags
+        tags = {"step": step, "rank": self._rank, "dump_index": self._count, "name": name, **tags}
         filename = SEPARATOR.join(f"{key}={_file_safe(str(tag))}" for key, tag in tags.items()) + ".pt"
         if len(filename.encode()) > _MAX_FILENAME_BYTES:
             raise ValueError(f"{name}: with its tags the file name is over {_MAX_FILENAME_BYTES} bytes")

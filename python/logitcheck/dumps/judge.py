@@ -87,7 +87,7 @@ def _judge_values(
     if diff.num_non_finite_mismatches:
         notes.error(
             "non_finite",
-            f"NaN or infinity is not mirrored in {counted(diff.num_non_finite_mismatches, 'place')} "
+            f"the sides differ by NaN or infinity in {counted(diff.num_non_finite_mismatches, 'place')} "
             f"(baseline: {_non_finite(x)}; target: {_non_finite(y)})",
         )
         return

@@ -57,7 +57,7 @@ def read_override_config(path: str | os.PathLike[str]) -> list[Override]:
         raise InputError(f"{path}{line}: not valid YAML: {error.problem}") from error
     except (yaml.YAMLError, RecursionError) as error:
         raise InputError(f"{path}: not valid YAML: {reason(error)}") from error
-    rules = None if _is_empty(root) else _fields(path, root, ("overrides",)).get("overrides")
+    rules = None if root is None or _is_empty(root) else _fields(path, root, ("overrides",)).get("overrides")
     if rules is None or _is_empty(rules):
         return []
     if not isinstance(rules, yaml.SequenceNode):
@@ -109,8 +109,8 @@ def _fields(path: str | os.PathLike[str], node: yaml.Node, allowed: tuple[str, .
     return fields
 
 
-def _is_empty(node: yaml.Node | None) -> bool:
-    return node is None or node.tag.endswith(":null") or node.value == ""
+def _is_empty(node: yaml.Node) -> bool:
+    return node.tag.endswith(":null") or node.value == ""
 
 
 def _place(path: str | os.PathLike[str], node: yaml.Node) -> str:

@@ -20,7 +20,8 @@ from logitcheck.report.figures import figure_text, require_matplotlib, saved_fig
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_CELLS = 400
+# Fewer cells than a panel has pixels, so that none is lost in drawing.
+_CELLS = 256
 _CHUNK = 1 << 21
 _POINTS = 10_000
 _TOKEN_COLUMNS = 1200
@@ -105,31 +106,37 @@ def _draw_bundle(path: Path, result: BundleResult, aligned: Aligned) -> None:
         if comparable:
             gaps = _largest_gaps(x, y)
             _heatmap(panels[2][0], gaps, x.shape, "|difference|, largest in each cell", cmap="magma", vmin=0)
-            _heatmap(panels[2][1], _log(gaps), x.shape, "log10 |difference|", cmap="magma")
+            _heatmap(
+                panels[2][1], _log(gaps), x.shape, "log10 |difference|; the worst is ringed", cmap="magma"
+            )
+            cell = np.unravel_index(gaps.argmax(), gaps.shape)
+            row_at, column_at = (np.add(cell, 0.5) * x.shape) / gaps.shape - 0.5
+            for panel in panels[2]:
+                panel.scatter(column_at, row_at, s=120, facecolors="none", edgecolors="cyan")
             _draw_samples(panels[3:], sample(x), sample(y))
 
 
 def _draw_samples(panels: Any, x: np.ndarray, y: np.ndarray) -> None:
     finite = np.isfinite(y - x)
     x, y = x[finite], y[finite]
-    if not len(x):
-        return
+    if len(x):
+        _draw_sample_column(panels[:, 0], x, y, np.abs(y - x), "")
+        _draw_sample_column(panels[:, 1], _log(x), _log(y), _log(y - x), "log10 size of ")
+
+
+def _draw_sample_column(panels: Any, x: np.ndarray, y: np.ndarray, gaps: np.ndarray, scale: str) -> None:
+    histogram, density, dots = panels
+    histogram.hist(gaps, bins=_bins(gaps), log=True)
+    histogram.set_title(f"{scale or 'size of '}{len(gaps):,} differences", fontsize=10)
+    bins = _bins(np.concatenate([x, y]))
+    density.hist2d(x, y, bins=(bins, bins), norm="log", cmin=1)
+    density.axline((bins[0], bins[0]), slope=1, color="grey", linewidth=0.5)
+    density.set(xlabel=f"{scale}baseline", ylabel=f"{scale}target")
     points = np.linspace(0, len(x) - 1, min(len(x), _POINTS)).astype(int)
-    for (histogram, density, dots), scaled, prefix in zip(
-        panels.T, (np.asarray, _log), ("", "log10 abs "), strict=True
-    ):
-        histogram.hist(scaled(np.abs(y - x)), bins=_bins(scaled(np.abs(y - x))), log=True)
-        histogram.set_title(f"histogram of {prefix and 'log10 '}|difference|", fontsize=10)
-        bins = _bins(np.concatenate([scaled(x), scaled(y)]))
-        density.hist2d(scaled(x), scaled(y), bins=(bins, bins), norm="log", cmin=1)
-        density.axline((bins[0], bins[0]), slope=1, color="grey", linewidth=0.5)
-        density.set(xlabel=f"{prefix}baseline", ylabel=f"{prefix}target")
-        for values, name in (x, "baseline"), (y, "target"):
-            dots.plot(
-                scaled(values[points]), ".", markersize=2 if len(points) > 500 else 5, alpha=0.6, label=name
-            )
-        dots.set_title(f"{prefix}values of the same {len(points):,} elements", fontsize=10)
-        dots.legend(loc="upper right", markerscale=3)
+    for values, name in (x, "baseline"), (y, "target"):
+        dots.plot(values[points], ".", markersize=2 if len(points) > 500 else 5, alpha=0.6, label=name)
+    dots.set_title(f"{scale}the same {len(points):,} elements", fontsize=10)
+    dots.legend(loc="lower left", markerscale=3)
 
 
 def _draw_tokens(path: Path, rows: dict[BundleResult, list[float]]) -> None:

@@ -55,7 +55,7 @@ def pair_tokens(baseline: Auxiliary, target: Auxiliary, duplicate: int) -> Token
     """Each target sequence takes an identical baseline sequence, or else the one it overlaps most."""
     (xs, x_shapes), (ys, y_shapes) = _read_sequences(baseline, duplicate), _read_sequences(target, duplicate)
     unclaimed = dict(enumerate(xs))
-    identical = defaultdict(deque)
+    identical: dict[frozenset[tuple[int, int]], deque[int]] = defaultdict(deque)
     for index, x in unclaimed.items():
         identical[_content(x)].append(index)
     pairs = []

@@ -13,6 +13,7 @@ from logitcheck.dumps.judge import TensorComparison
 from logitcheck.dumps.notes import some_of
 from logitcheck.dumps.result import BundleResult, DumpComparison
 from logitcheck.dumps.tables import Table
+from logitcheck.dumps.thresholds import DEFAULT_THRESHOLD
 from logitcheck.report.text import counted, printable
 
 _MARKS = {
@@ -23,7 +24,8 @@ _MARKS = {
 }
 # At normal verbosity: bundles listed one by one, rows of growth, and entries of any other list.
 _MAX_BUNDLES, _MAX_ROWS, _MAX_ENTRIES = 30, 100, 8
-_BAR_DECADES = 14
+_BAR_WIDTH = 20
+_SMALLEST_BAR = 1e-16
 
 _Lines = Iterator[Text]
 
@@ -88,13 +90,13 @@ class Report:
             )
 
     def _details(self, bundle: BundleResult, indent: int) -> _Lines:
-        reasons = [note.message for note in dict.fromkeys(bundle.notes.errors)] or bundle.messages
+        reasons = [note.message for note in dict.fromkeys(bundle.notes.errors)]
+        if not reasons and bundle.verdict == "failed":
+            reasons = [f"--strict: {message}" for message in bundle.messages]
         shown = self._some(len(reasons))
         for message in reasons[:shown]:
             yield from self._wrap(message, indent)
         yield from self._more(len(reasons) - shown)
-        if bundle.kind == "skip":
-            yield from self._wrap(f"skipped: {bundle.fields['reason'].replace('_', ' ')}", indent)
         if bundle.kind == "non_tensor" and not reasons:
             yield from self._wrap(printable(bundle.fields["target_value"], 200), indent)
         if bundle.tensors:
@@ -147,13 +149,14 @@ class Report:
             start = max(0, min(centre - _MAX_BUNDLES // 2, len(rows) - _MAX_BUNDLES))
             stop = start + _MAX_BUNDLES
         labels = [_row_label(row) for row in rows[start:stop]]
-        room = min(max(map(len, labels)), self._width - _BAR_DECADES - 20)
+        room = min(max(map(len, labels)), self._width - _BAR_WIDTH - 20)
+        bars = _bars([row.rel_diff for row in rows[start:stop]])
         yield from self._more(start)
-        for row, label in zip(rows[start:stop], labels, strict=True):
+        for row, label, bar in zip(rows[start:stop], labels, bars, strict=True):
             mark, style = _MARKS[row.verdict]
             figure = "-" if row.rel_diff is None else f"{row.rel_diff:.2e}" if row.rel_diff else "0"
             line = Text.assemble((f"  {mark:<6}", style), f"{_shorten(label, room):<{room}} {figure:>9}")
-            yield line.append(_bar(row.rel_diff), style)
+            yield line.append(bar, style)
         yield from self._more(len(rows) - stop)
 
     def _other_bundles(self) -> _Lines:
@@ -204,7 +207,8 @@ class Report:
 
     def _warnings(self) -> _Lines:
         run, bundles = self._result.notes, self._result.bundles
-        warned, informed = defaultdict(list), defaultdict(list)
+        warned: dict[str, list[str]] = defaultdict(list)
+        informed: dict[str, list[str]] = defaultdict(list)
         for bundle in bundles:
             if bundle.fields.get("reason") == "not_in_baseline":
                 warned["not in the baseline, so skipped"].append(bundle.label)
@@ -262,11 +266,14 @@ def _shorten(text: str, room: int) -> str:
     return text if len(text) <= room else "..." + text[len(text) - max(room - 3, 8) :]
 
 
-def _bar(rel_diff: float | None) -> str:
-    if not rel_diff:
-        return ""
-    decades = _BAR_DECADES if math.isnan(rel_diff) else round(math.log10(rel_diff)) + _BAR_DECADES
-    return "  " + "#" * max(1, min(decades, _BAR_DECADES))
+def _bars(values: list[float | None]) -> list[str]:
+    """From the smallest value that is not 0, up to the largest or at least the default limit."""
+    logs = [math.log10(max(value, _SMALLEST_BAR)) if value else None for value in values]
+    finite = [log for log in logs if log is not None and math.isfinite(log)]
+    low = min(finite, default=0)
+    span = max(*finite, math.log10(DEFAULT_THRESHOLD), low + 2) - low
+    shares = [log if log is None else (log - low) / span if math.isfinite(log) else 1 for log in logs]
+    return ["" if share is None else "  " + "#" * round(1 + share * (_BAR_WIDTH - 1)) for share in shares]
 
 
 def _value(number: float) -> str:

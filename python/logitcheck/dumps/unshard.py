@@ -25,6 +25,10 @@ class Side:
     axes: Axes | None = None
     replica_checks: list[ReplicaCheck] = field(default_factory=list)
     joined_data_parallel: bool = False
+    lone_shard_of: str | None = None
+    """The layout, such as "tp 4", where one rank's piece had to stand for the whole."""
+    dropped: str | None = None
+    """Why some steps could not be put together."""
 
 
 def unshard_side(
@@ -47,9 +51,10 @@ def unshard_side(
         side.steps[step] = parts[0] if len(parts) == 1 else _join_batches(side, parts, groups, dims, notes)
     if dropped:
         cause = "no parallel axis" if override or dropped[0][0].dims else "no dims"
+        side.dropped = cause.replace(" ", "_")
         steps = some_of([str(members[0].file.step) for members in dropped])
         notes.warn(
-            cause.replace(" ", "_"),
+            side.dropped,
             f"not compared: the {label} has {len(dropped[0])} files for step {steps}, and {cause} "
             "to join them by; use --override-dims, or --grouping raw to compare rank by rank",
         )
@@ -62,13 +67,26 @@ def data_parallel_groups(dumps: list[Dump], dims: Dims | None) -> list[list[Dump
     if dims and axis in (*dims.replicated, *(split.axis for split in dims.splits)):
         return [dumps]
     groups = list(group_dumps(dumps, lambda dump: dump.place(axis).rank).values())
-    return [group for group in groups if any(map(_holds_data, group))] or groups[:1]
+    busy = [group for group in groups if any(map(_holds_data, group))]
+    for split in dims.splits if dims and len(busy) > 1 else ():
+        # Megatron lays expert parallelism across the data-parallel ranks, so that none holds a whole.
+        if all(len(_ranks_on(group, split.axis)) < len(_ranks_on(dumps, split.axis)) for group in busy):
+            return [dumps]
+    return busy or groups[:1]
 
 
 def concatenate(parts: Sequence[Tensor], axis: int, what: str) -> Tensor:
     if len({(part.ndim, part.shape[:axis], part.shape[axis + 1 :]) for part in parts}) > 1:
         raise LayoutError(f"cannot join {what} along axis {axis}: their shapes are {_shapes(parts)}")
     return parts[0] if len(parts) == 1 else torch.cat(list(parts), axis)
+
+
+def _is_one_rank(dumps: list[Dump]) -> bool:
+    return len({dump.file.rank for dump in dumps}) == 1
+
+
+def _ranks_on(dumps: list[Dump], axis: str) -> set[int]:
+    return {dump.place(axis).rank for dump in dumps}
 
 
 def _holds_data(dump: Dump) -> bool:
@@ -88,30 +106,27 @@ def _is_joinable(dumps: list[Dump], dims: Dims | None) -> bool:
         return True
     if dumps[0].ambiguous:
         raise LayoutError("the files hold both SGLang's and Megatron's parallel info; only one can apply")
-    if len({(dump.file.rank, dump.place("recompute_pseudo")) for dump in dumps}) == len(dumps) and (
-        len({dump.file.rank for dump in dumps}) == 1
-    ):
+    if _is_one_rank(dumps) and len(_ranks_on(dumps, "recompute_pseudo")) == len(dumps):
         return True  # one rank's original and its recomputation
     return dims is not None and any(dumps[0].place(axis).size > 1 for axis in PARALLEL_AXES)
 
 
 def _require_replicas(dumps: list[Dump], dims: Dims | None) -> None:
     """One rank may stand for all, but some ranks without the others means that files were lost."""
-    if len({dump.file.rank for dump in dumps}) == 1:
+    if _is_one_rank(dumps) or (dims and dims.dp_axis != "dp"):
         return
     for axis in ("tp", "cp", *(dims.replicated if dims else ())):
-        size, present = dumps[0].place(axis).size, {dump.place(axis).rank for dump in dumps}
+        size, present = dumps[0].place(axis).size, _ranks_on(dumps, axis)
         absent = next((rank for rank in range(size) if rank not in present), None)
-        if absent is not None and not (dims and dims.dp_axis != "dp"):
+        if absent is not None:
             raise LayoutError(f"no file from {axis} rank {absent} of {size}")
 
 
 def _unshard(side: Side, dumps: list[Dump], dims: Dims | None, lengths_of: LengthsOf, notes: Notes) -> Tensor:
     first = dumps[0]
     splits = [split for split in dims.splits if first.place(split.axis).size > 1] if dims else []
-    if splits and len({dump.file.rank for dump in dumps}) == 1:
-        whole = " x ".join(f"{split.axis} {first.place(split.axis).size}" for split in splits)
-        notes.warn("lone_shard", f"only one rank's piece of the {side.label} was compared, out of {whole}")
+    if splits and _is_one_rank(dumps):
+        side.lone_shard_of = " x ".join(f"{split.axis} {first.place(split.axis).size}" for split in splits)
         splits = []
     sizes = [_axis_size(dumps, split.axis) for split in splits]
     copies = group_dumps(dumps, lambda dump: tuple(dump.place(split.axis).rank for split in splits))

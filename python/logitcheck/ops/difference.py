@@ -51,12 +51,14 @@ class Difference(NamedTuple):
     finite_pairs: int = 0
     unequal: int = 0
     non_finite_mismatches: int = 0
-    """Pairs with a non-finite element, other than two NaNs or the same infinity twice."""
+    """Pairs with a non-finite element, other than two NaNs or the same infinity twice.
+
+    They count as infinite gaps in `rel_diff`, `max_gap` and `token_sums`.
+    """
     rel_diff: float = 0.0
     """The sum of (x - y)^2 over that of x^2 + y^2. It is 0 only if no pair is unequal."""
     mean_gap: float = 0.0
     max_gap: float = 0.0
-    """A non-finite mismatch counts as an infinite gap."""
     worst_place: tuple[int, ...] = ()
     token_sums: Tensor | None = None
     """[tokens, 2]: both sums of `rel_diff`, for each index of the token axis."""
@@ -90,7 +92,7 @@ def difference(x: Tensor, y: Tensor, token_axis: int | None = None) -> Differenc
         return found
     scale = math.ldexp(1, -max(exponent, -1000))
     scaled = _read_once(x.detach().double() * scale, y.detach().double() * scale, token_axis)
-    return found._replace(rel_diff=_nonzero_if(found.unequal, scaled.rel_diff), token_sums=scaled.token_sums)
+    return found._replace(rel_diff=_nonzero_if(found.max_gap, scaled.rel_diff), token_sums=scaled.token_sums)
 
 
 def _read_once(x: Tensor, y: Tensor, token_axis: int | None) -> Difference:
@@ -109,7 +111,7 @@ def _read_once(x: Tensor, y: Tensor, token_axis: int | None) -> Difference:
         finite_pairs=pairs,
         unequal=int(unequal),
         non_finite_mismatches=int(mismatches),
-        rel_diff=_nonzero_if(unequal, squared_gaps / squares if squares else 0.0),
+        rel_diff=_nonzero_if(worst, squared_gaps / squares if squares else squared_gaps),
         mean_gap=gaps / pairs if pairs else 0.0,
         max_gap=worst,
         worst_place=tuple(place),
@@ -117,8 +119,8 @@ def _read_once(x: Tensor, y: Tensor, token_axis: int | None) -> Difference:
     )
 
 
-def _nonzero_if(unequal: float, rel_diff: float) -> float:
-    return max(rel_diff, math.ulp(0)) if unequal else 0.0
+def _nonzero_if(max_gap: float, rel_diff: float) -> float:
+    return max(rel_diff, math.ulp(0)) if max_gap else 0.0
 
 
 def _moments(elements: int, pivot: float, *fields: float) -> Moments:

@@ -35,13 +35,12 @@ def check(backend, x, y, token_axis=None):
     severity = gaps.where(~mismatched, math.inf)
     counts = found.finite_pairs, found.unequal, found.non_finite_mismatches
     assert counts == (both.sum(), gaps.count_nonzero(), mismatched.sum())
-    assert found.rel_diff == pytest.approx(
-        (gaps.square().sum() / squares.sum()).nan_to_num().item(), rel=1e-11
-    )
+    rel_diff = severity.square().sum() / squares.sum().clamp(min=1e-300)
+    assert found.rel_diff == pytest.approx(rel_diff.item(), rel=1e-11)
     assert found.mean_gap == pytest.approx(gaps.sum().item() / max(found.finite_pairs, 1), rel=1e-11)
     assert found.max_gap == severity.max() == severity[found.worst_place]
     if token_axis is not None:
-        sums = torch.stack([gaps.square(), squares], -1).movedim(token_axis, 0)
+        sums = torch.stack([severity.square(), squares], -1).movedim(token_axis, 0)
         expected = sums.reshape(len(sums), -1, 2).sum(1)
         torch.testing.assert_close(found.token_sums.cpu(), expected, rtol=1e-11, atol=0)
 
@@ -163,3 +162,13 @@ def test_the_fake_operator_has_the_real_ones_shapes(device, by_row):
     checks = ("test_schema", "test_faketensor")
     outcome = torch.library.opcheck(torch.ops.logitcheck.difference, (x, x.half(), by_row), test_utils=checks)
     assert set(outcome.values()) == {"SUCCESS"}
+
+
+@pytest.mark.gpu
+def test_more_than_2_to_the_31_elements():
+    x = torch.ones(2**15 + 1, 2**16, dtype=torch.bfloat16, device="cuda")
+    y = x.clone()
+    y[-1, -3] = 3
+    found = difference(x, y, 0)
+    assert (found.finite_pairs, found.unequal, found.worst_place) == (x.numel(), 1, (2**15, 2**16 - 3))
+    assert found.token_sums[-1, 0] == found.token_sums[:, 0].sum() == 4

@@ -56,6 +56,18 @@ def test_a_changed_weight_and_its_gradients_are_found(tmp_path):
     assert (result.bundles[-1].label, result.bundles[-1].verdict) == ("grad__layers.0.0.output", "failed")
 
 
+def test_a_prefill_matches_decoding_token_by_token(tmp_path):
+    model, ids = nn.Sequential(nn.Embedding(20, 8), nn.ReLU()), torch.arange(12).view(2, 6)
+    with lc.Dumper(model, tmp_path / "prefill"):
+        model(ids)
+    with lc.Dumper(model, tmp_path / "decode"):
+        for column in ids.split(1, 1):
+            model(column)
+    assert (
+        list(map(is_exact, lc.compare_dumps(tmp_path / "prefill", tmp_path / "decode").bundles)) == [True] * 3
+    )
+
+
 def test_ranks_dump_their_shards_into_one_directory(tmp_path, monkeypatch):
     whole, x = nn.Linear(8, 6, bias=False), noise(4, 8)
     with lc.Dumper(whole, tmp_path / "whole", dims={"output": "t h"}):

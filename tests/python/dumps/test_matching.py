@@ -132,7 +132,7 @@ def test_grouping(runs, flags, total):
     for side in (runs.baseline, runs.target):
         for step in range(2):
             side.spread("h", noise(4, 8, seed=step).chunk(2, 1), "t h(tp)", step=step)
-    status, records = runs.records(*flags.split())
+    status, records = runs.records("--strict", *flags.split())
     assert (status, records[-1]["total"], records[-1]["passed"]) == (0, total, total)
 
 

@@ -137,7 +137,7 @@ def test_a_lone_shard_is_compared_with_a_warning(runs):
     runs.baseline.dump("h", noise(8, 4), "t h")
     runs.target.dump("h", noise(8, 4)[:4], "t(cp) h", at={"cp": (0, 2)})
     assert runs.only().verdict == "passed"
-    assert "only one rank's piece of the target was compared, out of cp 2" in said(runs.only())
+    assert "the target is only one rank's piece, out of cp 2" in said(runs.only())
     assert runs.only(strict=True).verdict == "failed"
 
 
@@ -229,3 +229,12 @@ def test_weights_on_two_data_parallel_ranks_are_replicas(runs):
         runs.target.spread(name, [noise(4, 8), noise(4, 8, seed=seed)], "o i", "dp")
     assert is_exact(runs.named("same"))
     assert "dp rank 1 differs from rank 0" in said(runs.named("drifted"))
+
+
+def test_experts_may_lie_across_the_data_parallel_ranks(runs):
+    experts = noise(4, 3, 8)
+    runs.baseline.dump("w", experts, "e o i")
+    for rank in range(4):
+        at = {"dp": (rank, 4), "ep": (rank % 2, 2), "edp": (rank // 2, 2)}
+        runs.target.dump("w", experts.chunk(2)[rank % 2], "e(ep) o i", rank=rank, at=at)
+    assert is_exact(runs.only())

@@ -132,12 +132,13 @@ def test_imaginary_parts_count(runs):
     ],
 )
 def test_every_kind_of_tensor_is_compared(runs, convert):
-    x = 9 * noise(6, 6)
+    x = 9 * noise(260, 260)  # large enough to be sampled
+    x[2, 2] = 20
     runs.both("same", convert(x))
     runs.both("other", convert(x), convert(with_value(x, (2, 2), -5 * x[2, 2])))
     assert is_exact(runs.named("same"))
     assert runs.named("other").tensors.diff.num_different == 1
-    assert runs.named("other").verdict == "failed"
+    assert runs.named("other", diff_threshold=0).verdict == "failed"
 
 
 @pytest.mark.parametrize(
