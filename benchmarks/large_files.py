@@ -20,8 +20,8 @@ import numpy as np
 VOCABULARY = 151936
 BLOCK_ROWS = 64
 MEMORY_TARGET = 1.5e9
-RECORD_POSITIONS = 16
-FEW_RECORDS, MANY_RECORDS = 2, 20
+RECORD_SHAPE = (8, 50257)
+FEW_RECORDS, MANY_RECORDS = 6, 60
 # Ten times the records may cost this much more memory.
 GROWTH_TARGET = 1.1
 
@@ -104,8 +104,8 @@ def compare_tensor_files(folder: Path, gigabytes: float) -> bool:
 
 
 def check_json_lines(folder: Path) -> bool:
-    logits = 3 * np.random.default_rng(0).standard_normal((RECORD_POSITIONS, VOCABULARY))
-    record = {"prompt": "text", "tokens": list(range(RECORD_POSITIONS)), "logits": logits.round(7).tolist()}
+    logits = 3 * np.random.default_rng(0).standard_normal(RECORD_SHAPE)
+    record = {"prompt": "text", "tokens": list(range(len(logits))), "logits": logits.round(7).tolist()}
     line = json.dumps(record) + "\n"
     print(f"JSON Lines on both sides, {len(line) / 1e6:.0f} MB a record")
     golden = folder / "golden.jsonl"

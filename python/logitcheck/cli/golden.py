@@ -92,7 +92,11 @@ def run(args: argparse.Namespace) -> bool:
     from logitcheck.report.terminal import progress_bar
 
     options.check_plot(args, [args.golden_logits_path, args.actual])
-    os.stat(args.golden_logits_path)  # a mistyped name should not wait for a model to load
+    # A mistyped name should not wait for a model to load.
+    if not os.path.exists(args.golden_logits_path):
+        raise InputError(
+            f"{args.golden_logits_path or '--golden_logits_path is empty'}: No such file or directory"
+        )
     # Whatever the candidate prints must stay out of the report, and above all out of the JSON.
     with redirect_stdout(sys.stderr):
         candidate, decode = _candidate(args), _decoder(args)

@@ -42,7 +42,7 @@ def _numbers(values: Any, what: str) -> np.ndarray:
     if odd_types:
         raise InputError(f"{what} holds a {min(kind.__name__ for kind in odd_types)} where a number belongs")
     try:
-        return np.array(values, dtype=np.float64)
+        return np.fromiter(values, np.float64, len(values))
     except (ValueError, OverflowError) as error:
         raise InputError(f"{what} holds something that is not a number ({str(error)[:80]})") from error
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import operator
 import os
 import struct
 import zipfile
@@ -58,14 +59,17 @@ def list_tensors(path: str, cleanup: ExitStack) -> dict[str, _Entry]:
     return _list_torch(path)
 
 
+def _require_size(path: str, needed: int) -> None:
+    if (present := os.path.getsize(path)) < needed:
+        raise InputError(f"the file is truncated: it has {present:,} bytes of {needed:,}")
+
+
 def _raw(path: str, offset: int, dtype: np.dtype[Any], shape: tuple[int, ...], order: Any = "C") -> Mapper:
     if dtype.hasobject:
         raise InputError("it holds pickled Python objects, and loading those would run code")
     if any(size <= 0 for size in shape):
         raise InputError(f"the tensor has shape {list(shape)}, so there is nothing to compare")
-    needed, present = offset + math.prod(shape) * dtype.itemsize, os.path.getsize(path)
-    if present < needed:
-        raise InputError(f"the file is truncated: it has {present:,} bytes of {needed:,}")
+    _require_size(path, offset + math.prod(shape) * dtype.itemsize)
 
     # Read-only: the kernel refuses a private writable mapping that is larger than memory.
     def mapper() -> torch.Tensor:
@@ -80,24 +84,27 @@ def _raw(path: str, offset: int, dtype: np.dtype[Any], shape: tuple[int, ...], o
 def _list_safetensors(path: str, file: IO[bytes]) -> dict[str, _Entry]:
     length = int.from_bytes(file.read(8), "little")
 
-    def prepare(entry: Any) -> Mapper:
-        try:
-            name, shape, (start, stop) = entry["dtype"], tuple(entry["shape"]), entry["data_offsets"]
-            dtype = np.dtype(_SAFETENSORS_DTYPES[name]) if name in _SAFETENSORS_DTYPES else None
-            is_sound = all(type(number) is int and number >= 0 for number in (*shape, start, stop))
-        except (KeyError, TypeError, ValueError) as error:
-            raise InputError("the safetensors header is damaged") from error
-        if dtype is None:
+    def prepare(name: str, shape: tuple[int, ...], start: int, stop: int) -> Mapper:
+        if name not in _SAFETENSORS_DTYPES:
             raise InputError(f"tensors of type {name} are not supported")
-        if not is_sound or stop - start != math.prod(shape) * dtype.itemsize:
+        dtype = np.dtype(_SAFETENSORS_DTYPES[name])
+        if start < 0 or stop - start != math.prod(shape) * dtype.itemsize:
             raise InputError("the safetensors header is damaged")
         return _raw(path, 8 + length + start, dtype, shape)
 
+    entries: dict[str, _Entry] = {}
+    end = 0
     try:
         header = json.loads(file.read(min(length, _MAX_HEADER_BYTES)))
-    except (ValueError, RecursionError) as error:
+        header.pop("__metadata__", None)
+        for key, entry in header.items():
+            start, stop, *shape = map(operator.index, [*entry["data_offsets"], *entry["shape"]])
+            entries[key] = partial(prepare, str(entry["dtype"]), tuple(shape), start, stop)
+            end = max(end, stop)
+    except (KeyError, TypeError, ValueError, RecursionError) as error:
         raise InputError("the safetensors header is truncated or damaged") from error
-    return {key: partial(prepare, entry) for key, entry in header.items() if key != "__metadata__"}
+    _require_size(path, 8 + length + end)
+    return entries
 
 
 def _npy(path: str, offset: int) -> Mapper:

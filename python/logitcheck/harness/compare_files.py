@@ -17,6 +17,7 @@ from logitcheck.formats.locations import Location
 from logitcheck.formats.stored_tensor import open_tensor
 from logitcheck.formats.streams import mappable_path
 from logitcheck.harness.file_sides import FingerprintSide, Side, open_side, without_batch_of_one
+from logitcheck.memory import release_freed_memory
 from logitcheck.report.text import wrapped
 
 _WINDOW_BYTES = 2**27
@@ -73,6 +74,7 @@ def compare_files(
                     **{role: side.rows(start, stop) for role, side in sides.items()},
                     **{role: values[start:stop] for role, values in per_row.items()},
                 )
+                release_freed_memory()
                 progress(stop, total)
             comparison = stream.finish(**layout, decode=decode)
     inputs = {

@@ -9,9 +9,6 @@ import torch
 from logitcheck import __version__
 from logitcheck.ops import build_info
 
-# These two facts about the build would be taken for facts about what is running.
-_BUILD_NAMES = {"version": "kernels", "torch": "built_with_torch"}
-
 
 def _installed_version(package: str) -> str | None:
     try:
@@ -23,11 +20,10 @@ def _installed_version(package: str) -> str | None:
 def describe_environment() -> dict[str, Any]:
     return {
         "logitcheck": __version__,
-        **{_BUILD_NAMES.get(name, name): value for name, value in build_info().items()},
+        **{name: value for name, value in build_info().items() if name != "version"},
         "cpu_threads": torch.get_num_threads(),
         "gpus": [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())],
         "platform": f"{platform.system()} {platform.machine()}",
         "python": platform.python_version(),
-        "torch": str(torch.__version__),
         **{package: _installed_version(package) for package in ("numpy", "transformers", "matplotlib")},
     }

@@ -20,6 +20,7 @@ from logitcheck.harness import maxtext_rules
 from logitcheck.harness.candidates import Implementation, call_for_logits
 from logitcheck.harness.golden_result import GoldenResult, RecordResult, VocabularyCut
 from logitcheck.harness.golden_rules import GoldenRules
+from logitcheck.memory import release_freed_memory
 
 _ALLCLOSE_GATE = "logits_outside_atol"
 # The share of probability beyond which a floor changes the KL more than a little.
@@ -73,6 +74,7 @@ def check_golden(
             with prefixed(f"{golden}: record {index}"), as_input_error():
                 check.add(reference, candidate)
             del reference, candidate  # or they would stay in memory while the next two are read
+            release_freed_memory()
     return check.finish()
 
 

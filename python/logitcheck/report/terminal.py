@@ -8,9 +8,14 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from rich.text import Text
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        raise BrokenPipeError  # rich would exit with 1, which is a verdict
+
+
 def make_console(*, stderr: bool = False) -> Console:
     """A console that reads no markup or emoji codes in strings. Style text with `rich.text.Text`."""
-    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    return _Console(stderr=stderr, markup=False, emoji=False, highlight=False)
 
 
 def print_report(report: str) -> None:

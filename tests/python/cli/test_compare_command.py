@@ -94,6 +94,12 @@ def test_a_fingerprint_stands_in_for_either_side():
     assert "cannot be applied to a fingerprint" in compare(EXPECTED, "--scale", 2).refusal
 
 
+def test_a_truncated_fingerprint_is_called_truncated():
+    lc.fingerprint(EXPECTED).save("expected.safetensors")
+    os.truncate("expected.safetensors", 5000)
+    assert "expected.safetensors: the file is truncated" in compare(EXPECTED).refusal
+
+
 @pytest.mark.parametrize(
     ("actual", "flags", "cause"),
     [

@@ -1,3 +1,4 @@
+import io
 import json
 import math
 import sys
@@ -38,6 +39,16 @@ def test_progress_shows_only_on_a_terminal(capsys, monkeypatch, is_terminal):
     captured = capsys.readouterr()
     assert captured.out == ""
     assert "50%" in captured.err if is_terminal else captured.err == ""
+
+
+def test_a_closed_pipe_is_an_error_and_not_an_exit_status(monkeypatch):
+    class Closed(io.StringIO):
+        def write(self, text):
+            raise BrokenPipeError
+
+    monkeypatch.setattr(sys, "stdout", Closed())
+    with pytest.raises(BrokenPipeError):
+        print_report("PASSED")
 
 
 def test_missing_matplotlib_names_the_extra(monkeypatch):
