@@ -1,5 +1,6 @@
 #include "ptx/report/calls.h"
 
+#include "common/difference.h"
 #include "cuda/backend.h"
 
 namespace ptx::report {
@@ -103,6 +104,23 @@ logitcheck::StatsGradientTask gradient_task(Scanned& scanned, const float* upstr
 Workload stats(const Side& side, std::int32_t k) { return Scanned(side, k).workload(); }
 
 Workload divergence(const Side& p, const Side& q, std::int32_t k) { return ScannedPair(p, q, k).workload(); }
+
+Workload difference(const Values& x, const Values& y) {
+  const StoredSide x_side({x});
+  const StoredSide y_side({y});
+  Buffer<logitcheck::DifferenceResult> result(1);
+  Buffer<logitcheck::Squares<double>> row_squares(kRows);
+  logitcheck::DifferenceTask task = {kRows,
+                                     kColumns,
+                                     {x_side.logits().values.data, logitcheck::ElementType::kBFloat16},
+                                     {y_side.logits().values.data, logitcheck::ElementType::kBFloat16},
+                                     result.data(),
+                                     row_squares.data()};
+  Buffer<double> workspace(task.workspace_doubles());
+  task.workspace = workspace.data();
+  backend().difference(task);
+  return {kElements, x_side.bytes() + y_side.bytes()};
+}
 
 Workload log_softmax(const Side& side) {
   Scanned scanned(side, 0);

@@ -12,6 +12,9 @@ Workload stats(const Side& side, std::int32_t k = 0);
 // KL alone; or, with k, also both sides' stats.
 Workload divergence(const Side& p, const Side& q, std::int32_t k = 0);
 
+// The elementwise difference of two bfloat16 tensors, with its sums row by row.
+Workload difference(const Values& x, const Values& y);
+
 // These count the second pass only, not the scan that comes before it.
 Workload log_softmax(const Side& side);
 Workload stats_gradient(const Side& side);

@@ -67,12 +67,13 @@ int print_report() {
       {"log-softmax, second pass", [&] { return log_softmax({p}); }},
       {"gradient of logprob + entropy", [&] { return stats_gradient({p}); }},
       {"gradient of log-softmax", [&] { return log_softmax_gradient({p}); }},
-      {"gradient of KL", [&] { return divergence_gradient({p}, {q}); }}};
+      {"gradient of KL", [&] { return divergence_gradient({p}, {q}); }},
+      {"elementwise difference", [&] { return difference(p, q); }}};
 
   std::cout << "Counts from the PTX executor and ptxas for sm_90, not timings. Rows of " << kColumns
             << " model-like bfloat16 logits\nunder the launchers' plan for many rows, unless the call says "
                "otherwise. \"read\" is bytes per input byte;\n\"instructions\" and \"special\" (exp, log, "
-               "reciprocal) are per element, or per pair for KL.\n\n";
+               "reciprocal) are per element, or per pair of elements.\n\n";
   set_multiprocessors(kManyRowsMultiprocessors);
   return run_report(cases, PTXAS_PATH, std::cout);
 }
