@@ -37,11 +37,12 @@ RowLayout layout_of(const Tensor& tensor, const char* name) {
   const auto strides = tensor.strides();
   RowLayout layout;
   int axes = 0;
-  for (auto axis = static_cast<int64_t>(sizes.size()) - 2; axis >= 0; --axis) {
+  for (size_t axis = 0; axis + 1 < sizes.size(); ++axis) {
     if (sizes[axis] == 0) return {};
     if (sizes[axis] == 1) continue;
-    if (axes > 0 && strides[axis] == layout.strides[axes - 1] * layout.sizes[axes - 1]) {
+    if (axes > 0 && layout.strides[axes - 1] == strides[axis] * sizes[axis]) {
       layout.sizes[axes - 1] *= sizes[axis];
+      layout.strides[axes - 1] = strides[axis];
       continue;
     }
     require(axes < RowLayout::kMaxAxes, name, " has more than ", RowLayout::kMaxAxes,

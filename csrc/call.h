@@ -1,6 +1,6 @@
 // One operator call: checks tensors against each other, and turns them into the kernels' arguments.
-// A wrong shape, device or value throws std::invalid_argument (ValueError) and a wrong id
-// std::out_of_range (IndexError). The Python layer checks dtypes first, to raise TypeError.
+// A wrong id throws std::out_of_range (IndexError) and anything else std::invalid_argument. Newer versions of
+// torch turn that into RuntimeError, so the Python layer checks first what users are likely to get wrong.
 #pragma once
 
 #include <optional>

@@ -7,6 +7,9 @@ namespace {
 
 constexpr int64_t kWorkspaceWords = (int64_t{8} << 20) / sizeof(Word);
 
+// The limit of a CUDA grid's second axis.
+constexpr int64_t kMostBatchRows = 65535;
+
 // A row's share of the workspace: its segments' records, then each side's lists.
 int64_t record_words(const Plan& plan, int sides) {
   return int64_t{plan.segments} * (sides == 1 ? kWordsOf<Record> : kWordsOf<PairRecord>);
@@ -85,7 +88,8 @@ Plan Backend::plan(const Query& query, int32_t columns, int sides) const {
   const auto wanted = ceil_div<int64_t>(spans_wanted(plan.k > 0), std::max(1, query.rows));
   plan.segments_per_span = static_cast<int32_t>(ceil_div<int64_t>(plan.segments, wanted));
   plan.spans = ceil_div(plan.segments, plan.segments_per_span);
-  const int64_t rows_that_fit = std::max<int64_t>(1, kWorkspaceWords / row_words(plan, sides));
+  const int64_t rows_that_fit =
+      std::clamp<int64_t>(kWorkspaceWords / row_words(plan, sides), 1, kMostBatchRows);
   const auto batches = std::max<int64_t>(1, ceil_div<int64_t>(query.rows, rows_that_fit));
   plan.rows = static_cast<int32_t>(ceil_div<int64_t>(query.rows, batches));
   return plan;

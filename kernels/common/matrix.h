@@ -18,7 +18,7 @@ LC_INLINE constexpr float lowest_finite(DType dtype) {
 constexpr int64_t kMaxRows = INT32_MAX;
 constexpr int64_t kMaxColumns = int64_t{1} << 30;
 
-// Leading axes, innermost first, after joining those that follow each other in memory.
+// Leading axes, outermost first, after joining those that follow each other in memory.
 struct RowLayout {
   static constexpr int kMaxAxes = 6;
 
@@ -28,12 +28,16 @@ struct RowLayout {
 
   LC_INLINE int64_t offset(uint32_t row) const {
     int64_t elements = 0;
-    for (int axis = 0; axis < kMaxAxes; ++axis) {
-      if (axis + 1 == axes) return elements + row * strides[axis];
-      elements += (row % sizes[axis]) * strides[axis];
-      row /= sizes[axis];
+    if (axes > 1) {
+      // Unrolled, or a kernel would copy its parameters to local memory to index them.
+      LC_UNROLL(kMaxAxes)
+      for (int axis = kMaxAxes - 1; axis > 0; --axis) {
+        if (axis >= axes) continue;
+        elements += (row % sizes[axis]) * strides[axis];
+        row /= sizes[axis];
+      }
     }
-    return elements;
+    return elements + row * strides[0];
   }
 };
 

@@ -13,6 +13,13 @@
 #define LC_INLINE inline __attribute__((always_inline))
 #endif
 
+#ifdef __CUDA_ARCH__
+#define LC_UNROLL(times) LC_PRAGMA(unroll times)
+#define LC_PRAGMA(text) _Pragma(#text)
+#else
+#define LC_UNROLL(times)
+#endif
+
 namespace logitcheck {
 
 constexpr float kInfinity = __builtin_huge_valf();

@@ -57,12 +57,6 @@ struct PairRecord {
   double gap = 0;
   double excess = 0;
 
-  // False where the columns must be redone one by one. A row with NaN or +inf needs no second look.
-  LC_INLINE static bool can_trust(const PairSums<float>& sums) {
-    const float mass = sums.p.mass + sums.q.mass;
-    return magnitude(sums.gap) < kInfinity || mass != mass;
-  }
-
   // Rounding broke the identity. Restore it from whichever of q.mass and excess is more exact.
   LC_INLINE static PairRecord of(float p_max, float q_max, const PairSums<float>& sums) {
     PairRecord record{Record::of(p_max, sums.p), Record::of(q_max, sums.q), sums.gap, sums.excess};

@@ -10,34 +10,47 @@ class Softmax {
  public:
   LC_INLINE Softmax(const Record& record, RowTransform transform)
       : transform_(transform),
-        half_max_(0.5f * static_cast<float>(record.max)),
+        max_(static_cast<float>(record.max)),
         log_mass_(logf(static_cast<float>(record.mass))),
         entropy_(log_mass_ -
-                 transform.factor * static_cast<float>(record.moment) / static_cast<float>(record.mass)) {}
+                 transform.factor * static_cast<float>(record.moment) / static_cast<float>(record.mass)),
+        cap_slope_(transform.is_capped() ? transform.inner_factor / transform.softcap : 0) {}
 
   LC_INLINE const RowTransform& transform() const { return transform_; }
   LC_INLINE float entropy() const { return entropy_; }
 
+  // May overflow to -inf, which is harmless where the probability is what counts.
+  template <class F>
+  LC_INLINE F logprob(F x) const {
+    return multiply_add(x - F(max_), F(transform_.factor), F(-log_mass_));
+  }
+
   // A finite logit gives at least `lowest`. Halves are subtracted, which cannot overflow.
   template <class F>
-  LC_INLINE F logprob(F x, float lowest = -FLT_MAX) const {
-    const F half_offset = multiply_add(x, F(0.5f), F(-half_max_));
+  LC_INLINE F finite_logprob(F x, float lowest) const {
+    const F half_offset = multiply_add(x, F(0.5f), F(-0.5f * max_));
     const F value = multiply_add(half_offset, F(2 * transform_.factor), F(-log_mass_));
     return select(value < F(lowest), select(x == F(-kInfinity), x, F(lowest)), value);
   }
 
   // Carries a gradient back through the transform. Masks get exactly 0, and 0 stays 0 beside a NaN.
-  template <class F>
+  // kCapped may be true without a softcap.
+  template <bool kCapped, class F>
   LC_INLINE F to_input(F x, F gradient) const {
-    const F chained = select(gradient == F(0.0f), gradient, gradient * transform_.derivative(x));
+    F chained = gradient * F(transform_.factor);
+    if (kCapped && transform_.is_capped()) {
+      const F slope = (F(transform_.softcap) - x) * (F(transform_.softcap) + x) * F(cap_slope_);
+      chained = select(gradient == F(0.0f), gradient, chained * slope);
+    }
     return select(x == F(-kInfinity), F(0.0f), chained);
   }
 
  private:
   RowTransform transform_;
-  float half_max_;
+  float max_;
   float log_mass_;
   float entropy_;
+  float cap_slope_;
 };
 
 template <class F>
@@ -54,15 +67,14 @@ struct StatsUpstream {
     return {task.logsumexp_upstream[row], task.entropy_upstream ? task.entropy_upstream[row] : 0};
   }
 
-  // `direct` is the upstream gradient of this column's own transformed logit.
+  // The gradient of a column's transformed logit, but for what is sent to that column itself.
   template <class F>
-  LC_INLINE F gradient(const Softmax& softmax, F x, F direct) const {
-    // A row that nothing uses gets no gradient even if it holds NaN.
-    if (logsumexp == 0 && entropy == 0) return softmax.to_input(x, direct);
+  LC_INLINE F shared_part(const Softmax& softmax, F x) const {
     const F logprob = softmax.logprob(x);
     const F surprise = at_least(logprob, F(-1000.0f)) + F(softmax.entropy());
-    const F weight = multiply_add(F(-entropy), surprise, F(logsumexp));
-    return softmax.to_input(x, multiply_add(probability(logprob), weight, direct));
+    const F part = probability(logprob) * multiply_add(F(-entropy), surprise, F(logsumexp));
+    // A row that nothing uses gets no gradient even if it holds NaN.
+    return logsumexp == 0 && entropy == 0 ? F(0.0f) : part;
   }
 };
 
@@ -71,18 +83,16 @@ struct KlUpstream {
   float kl;
 
   // Replaces the capped values a and b with their gradients.
-  template <class F>
+  template <bool kCapped, class F>
   LC_INLINE void to_gradients(const Softmax& p, const Softmax& q, F& a, F& b) const {
-    if (upstream == 0) {
-      a = b = F(0.0f);
-      return;
-    }
     const F p_logprob = p.logprob(a);
     const F q_logprob = q.logprob(b);
     const F p_share = probability(p_logprob);
     const F pull = select(p_share == F(0.0f), F(0.0f), p_share * (p_logprob - q_logprob - F(kl)));
-    a = p.to_input(a, F(upstream) * pull);
-    b = q.to_input(b, F(upstream) * (probability(q_logprob) - p_share));
+    const F p_gradient = p.to_input<kCapped>(a, F(upstream) * pull);
+    const F q_gradient = q.to_input<kCapped>(b, F(upstream) * (probability(q_logprob) - p_share));
+    a = upstream == 0 ? F(0.0f) : p_gradient;
+    b = upstream == 0 ? F(0.0f) : q_gradient;
   }
 };
 

@@ -148,6 +148,26 @@ struct PairSums {
   }
 };
 
+// A side holds NaN or +inf, so that no amount of care would give a KL.
+LC_INLINE bool is_spoiled(const PairSums<float>& sums) { return !(sums.p.mass + sums.q.mass >= 0); }
+
+// False where the columns must be redone one by one in float64.
+LC_INLINE bool can_trust(const PairSums<float>& sums) {
+  return magnitude(sums.gap) < kInfinity || is_spoiled(sums);
+}
+
+// Rounding errors scale with the excess. An outlier at the pivot makes that far larger than the KL: then
+// the columns must be summed in smaller groups, each with its own pivot, and merged in float64.
+LC_INLINE bool is_well_pivoted(const PairSums<float>& sums) {
+  constexpr float kLargestShareOfPivot = 15.0f / 16;
+  if (is_spoiled(sums) || sums.p.mass == 0) return true;
+  const float mean_gap = sums.gap * reciprocal(sums.p.mass);
+  if (magnitude(mean_gap) < kSeriesLimit) {
+    return sums.gap * mean_gap * excess_ratio(mean_gap) <= kLargestShareOfPivot * sums.excess;
+  }
+  return logf(sums.q.mass * reciprocal(sums.p.mass)) - mean_gap > 0.05f * magnitude(mean_gap);
+}
+
 // Restates sums that were taken from old_max in a frame whose max is no smaller. Returns their weight.
 LC_INLINE float rebase(Sums<float>& sums, float old_max, const Frame& frame) {
   const float offset = old_max - frame.shift;

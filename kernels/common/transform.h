@@ -41,13 +41,6 @@ struct RowTransform {
   LC_INLINE F cap(F x) const {
     return is_capped() ? softcapped(x, softcap, inner_factor) : x;
   }
-
-  // The slope of the whole transform, given the capped value.
-  template <class F>
-  LC_INLINE F derivative(F capped) const {
-    if (!is_capped()) return F(factor);
-    return (F(softcap) - capped) * (F(softcap) + capped) * F(inner_factor / softcap) * F(factor);
-  }
 };
 
 class Transform {

@@ -67,27 +67,27 @@ class PairScanner {
       : simd_(simd), factors_(factors), with_entropy_(with_entropy) {}
 
   PairRecord scan(const Tile& a, const Tile& b) const {
-    const PairRecord whole = scan(a, b, 0, a.padded, a.max, b.max);
-    // Rounding errors scale with the excess. An outlier at the pivot makes that far larger than the KL,
-    // and only fewer columns to a pivot keep the accuracy.
-    constexpr double kLargestAmplification = 16;
-    const double kl = whole.divergence();
-    if (!(kl < 0.1 && whole.excess > kLargestAmplification * kl * whole.p.mass)) return whole;
+    const PairSums<float> whole = sums(a, b, 0, a.padded, a.max, b.max);
+    if (is_well_pivoted(whole)) return PairRecord::of(a.max, b.max, whole);
     PairRecord record;
-    for (int begin = 0; begin < a.padded; begin += kTileStep) {
-      const int end = begin + kTileStep;
-      record.merge(scan(a, b, begin, end, simd_.max(a, begin, end), simd_.max(b, begin, end)), factors_);
-    }
+    for (int begin = 0; begin < a.padded; begin += kTileStep) record.merge(scan_step(a, b, begin), factors_);
     return record;
   }
 
  private:
-  PairRecord scan(const Tile& a, const Tile& b, int begin, int end, float p_max, float q_max) const {
+  PairSums<float> sums(const Tile& a, const Tile& b, int begin, int end, float p_max, float q_max) const {
     const auto p_factor = static_cast<float>(factors_.p);
     const auto q_factor = static_cast<float>(factors_.q);
     const PairFrame frame(p_max, q_max, p_factor, q_factor, factor_ratio(p_factor, q_factor));
-    const PairSums<float> sums = simd_.pair_sums(a, b, begin, end, frame, with_entropy_);
-    if (PairRecord::can_trust(sums)) return PairRecord::of(p_max, q_max, sums);
+    return simd_.pair_sums(a, b, begin, end, frame, with_entropy_);
+  }
+
+  PairRecord scan_step(const Tile& a, const Tile& b, int begin) const {
+    const int end = begin + kTileStep;
+    const float p_max = simd_.max(a, begin, end);
+    const float q_max = simd_.max(b, begin, end);
+    const PairSums<float> step = sums(a, b, begin, end, p_max, q_max);
+    if (can_trust(step)) return PairRecord::of(p_max, q_max, step);
     PairRecord record;
     for (int i = begin; i < end; ++i) record.merge(PairRecord::of_column(a.values[i], b.values[i]), factors_);
     return record;

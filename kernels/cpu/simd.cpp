@@ -2,6 +2,7 @@
 // library that the compiler could emit as a shared inline function; a test checks its symbols.
 #include "cpu/simd.h"
 
+#include "cpu/difference_lanes.h"
 #include "cpu/lanes.h"
 
 namespace logitcheck::cpu {
@@ -204,12 +205,13 @@ void group_maxima(const Tile& tile, int groups, float* maxima) {
 
 // The lambdas take copies: a reference might alias the tile, and would be reloaded after every store.
 void log_softmax(Tile& tile, const Softmax& softmax, float lowest) {
-  rewrite(tile, [softmax, lowest](Lanes x, int) { return softmax.logprob(x, lowest); });
+  rewrite(tile, [softmax, lowest](Lanes x, int) { return softmax.finite_logprob(x, lowest); });
 }
 
 void stats_gradient(Tile& tile, const Tile* direct, const Softmax& softmax, StatsUpstream upstream) {
   rewrite(tile, [softmax, upstream, direct](Lanes x, int i) {
-    return upstream.gradient(softmax, x, direct ? load(direct->values + i) : Lanes(0.0f));
+    const Lanes shared = upstream.shared_part(softmax, x);
+    return softmax.to_input<true>(x, direct ? shared + load(direct->values + i) : shared);
   });
 }
 
@@ -217,7 +219,7 @@ void kl_gradient(Tile& a, Tile& b, const Softmax& p, const Softmax& q, KlUpstrea
   rewrite(a, [&b, p, q, upstream](Lanes p_value, int i) {
     prefetch_ahead(b, i);
     Lanes q_value = load(b.values + i);
-    upstream.to_gradients(p, q, p_value, q_value);
+    upstream.to_gradients<true>(p, q, p_value, q_value);
     store(q_value, b.values + i);
     return p_value;
   });
@@ -226,7 +228,7 @@ void kl_gradient(Tile& a, Tile& b, const Softmax& p, const Softmax& q, KlUpstrea
 }  // namespace
 
 const Simd LOGITCHECK_SIMD_TABLE = {
-    read,        write,         cap,          sums,        pair_sums,      max_of,     sum,
-    count_above, find_at_least, group_maxima, log_softmax, stats_gradient, kl_gradient};
+    read,        write,         cap,          sums,        pair_sums,      max_of,      sum,
+    count_above, find_at_least, group_maxima, log_softmax, stats_gradient, kl_gradient, difference_of_group};
 
 }  // namespace logitcheck::cpu

@@ -22,24 +22,28 @@ class Candidates {
   struct Storage {
     Key keys[kCapacity];
     Key bounds[kThreads];
-    Key floor;
-    int count;  // may pass kCapacity: those pushes failed
+    Key threshold;  // candidates must exceed it
+    int count;      // may pass kCapacity: those pushes failed
     Sort::TempStorage sort;
   };
 
   // Storage that earlier Candidates used may be passed as soon as their write() has returned.
   LC_DEVICE Candidates(Storage& storage, int k) : storage_(storage), k_(k) {
-    if (thread_index() == 0) storage_.count = 0;
-    __syncthreads();  // no push may see the old count
+    if (thread_index() == 0) {
+      storage_.count = 0;
+      storage_.threshold = kNoKey;
+    }
+    __syncthreads();  // no push may see the old count or threshold
   }
 
-  // Offers the columns of a tile that lie before `end`. `max` is the largest of this thread's.
+  // Offers the columns of a tile whose ids lie before `end_id`.
   template <class Tile>
-  LC_DEVICE void offer_tile(const Tile& tile, float max, int32_t first_id, int32_t end_id) {
+  LC_DEVICE void offer_tile(const Tile& tile, int32_t first_id, int32_t end_id) {
+    const float max = tile.max();
     if (expects_many_) raise_threshold(make_key(max, Tile::column(first_id, Tile::kSize - 1)));
     uint32_t pending = 0;
-    if (make_key(max, Tile::column(first_id, 0)) > threshold_) {
-      const float floor = key_value(threshold_);
+    if (make_key(max, Tile::column(first_id, 0)) > storage_.threshold) {
+      const float floor = key_value(storage_.threshold);
 #pragma unroll
       for (int i = 0; i < Tile::kSize; ++i) {
         if (tile[i] >= floor) pending |= 1U << i;
@@ -61,7 +65,7 @@ class Candidates {
       bool needs_cut = false;
       for (; pending != 0; pending &= pending - 1) {
         const Key key = key_at(__ffs(static_cast<int>(pending)) - 1);
-        if (key <= threshold_) continue;
+        if (key <= storage_.threshold) continue;
         const int slot = atomicAdd(&storage_.count, 1);
         needs_cut |= slot >= crowded;
         if (slot >= kCapacity) break;
@@ -74,7 +78,7 @@ class Candidates {
     } while (count > kCapacity);
   }
 
-  LC_DEVICE Key threshold() const { return threshold_; }
+  LC_DEVICE Key threshold() const { return storage_.threshold; }
 
   // Writes the best k in falling order, padded with kNoKey. Every thread gets the last of them.
   LC_DEVICE Key write(Key* out) {
@@ -105,9 +109,10 @@ class Candidates {
       storage_.bounds[thread] = bound;
     }
     __syncthreads();  // groups read each other's bounds
-    if (thread < groups && count_greater(storage_.bounds, groups, bound) == k_ - 1) storage_.floor = bound;
-    __syncthreads();  // everyone reads the floor
-    threshold_ = greater(threshold_, storage_.floor - 1);
+    if (thread < groups && count_greater(storage_.bounds, groups, bound) == k_ - 1) {
+      storage_.threshold = greater(storage_.threshold, bound - 1);
+    }
+    __syncthreads();  // everyone reads the threshold
   }
 
   // Leaves the best k sorted at the front. A barrier must separate it from the last push.
@@ -120,14 +125,18 @@ class Candidates {
       const Key key = thread < count ? storage_.keys[thread] : kNoKey;
       const int place = thread < count ? count_greater(storage_.keys, count, key) : k_;
       __syncthreads();  // keys move only after everyone has counted
-      if (place < k_) storage_.keys[place] = key;
+      if (place < k_) keep(key, place);
     } else {
       sort_all(count);
     }
     if (thread == 0) storage_.count = lesser(count, k_);
-    __syncthreads();  // the sorted keys and the new count are read by all
-    if (count >= k_) threshold_ = greater(threshold_, storage_.keys[k_ - 1]);
+    __syncthreads();  // the sorted keys, the count and the threshold are read by all
     return count;
+  }
+
+  LC_DEVICE void keep(Key key, int place) {
+    storage_.keys[place] = key;
+    if (place == k_ - 1) storage_.threshold = greater(storage_.threshold, key);
   }
 
   LC_DEVICE void sort_all(int count) {
@@ -140,19 +149,19 @@ class Candidates {
     // Its barriers also keep thread 0 from resetting the count before everyone has read it.
     Sort(storage_.sort).Sort(keys, [](Key a, Key b) { return a > b; });
 #pragma unroll
-    for (int i = 0; i < kKeysPerThread; ++i) storage_.keys[first + i] = keys[i];
+    for (int i = 0; i < kKeysPerThread; ++i) keep(keys[i], first + i);
   }
 
   Storage& storage_;
   int k_;
-  Key threshold_ = kNoKey;  // the same in every thread
+
   bool expects_many_ = true;
 };
 
 // Stands in for Candidates in kernels without top-k.
 struct NoCandidates {
   template <class Tile>
-  LC_DEVICE void offer_tile(const Tile& /*tile*/, float /*max*/, int32_t /*first_id*/, int32_t /*end_id*/) {}
+  LC_DEVICE void offer_tile(const Tile& /*tile*/, int32_t /*first_id*/, int32_t /*end_id*/) {}
   LC_DEVICE void write(Key* /*out*/) {}
 };
 

@@ -7,7 +7,7 @@
 namespace logitcheck::cuda {
 namespace {
 
-constexpr int32_t kChunkColumns = 16384;
+constexpr int32_t kChunkColumns = 32768;
 
 // The columns that one block writes. Chunks start up to 7 columns early, where the output is aligned:
 // unlike a sum, a column's value does not depend on which thread computes it.
@@ -24,6 +24,12 @@ struct Chunk {
               misalignment(out.row(row).data) / element_bytes(out.dtype)),
         end(lesser(start + kChunkColumns, out.columns)) {}
 };
+
+// Passes the flag as a type, so that the work is compiled once for each case.
+template <class Work>
+LC_DEVICE void with_flag(bool flag, Work work) {
+  flag ? work(std::true_type{}) : work(std::false_type{});
+}
 
 template <class Tile>
 LC_DEVICE void fetch(Tile& tile, const Row& row, int32_t start, const Chunk& chunk) {
@@ -46,7 +52,7 @@ __global__ __launch_bounds__(kThreads, kResidentBlocks) void log_softmax_kernel(
     tile.decode(row.dtype);
     tile.cap(softmax.transform());
 #pragma unroll
-    for (int i = 0; i < Tile::kSize; ++i) tile.set(i, softmax.logprob(tile[i], lowest));
+    for (int i = 0; i < Tile::kSize; ++i) tile.set(i, softmax.finite_logprob(tile[i], lowest));
     tile.store(out, start);
   }
 }
@@ -63,7 +69,8 @@ LC_DEVICE void write_id_columns(const StatsGradientTask& task, const Chunk& chun
     float direct = 0;
     for (int32_t j = i; j < task.id_count && ids[j] == ids[i]; ++j) direct += id_upstream[j];
     const float x = softmax.transform().cap(ColumnReader{}.read(task.logits.values.row(chunk.row), column));
-    write_column(task.out.row(chunk.row), column, upstream.gradient(softmax, x, direct));
+    write_column(task.out.row(chunk.row), column,
+                 softmax.to_input<true>(x, upstream.shared_part(softmax, x) + direct));
   }
 }
 
@@ -89,8 +96,13 @@ __global__ __launch_bounds__(kThreads,
     }
     tile.decode(row.dtype);
     tile.cap(softmax.transform());
+    with_flag(softmax.transform().is_capped(), [&](auto capped) {
 #pragma unroll
-    for (int i = 0; i < Tile::kSize; ++i) tile.set(i, upstream.gradient(softmax, tile[i], direct[i]));
+      for (int i = 0; i < Tile::kSize; ++i) {
+        const float shared = upstream.shared_part(softmax, tile[i]);
+        tile.set(i, softmax.to_input<capped.value>(tile[i], kColumnUpstream ? shared + direct[i] : shared));
+      }
+    });
     tile.store(out, start);
   }
   if constexpr (!kColumnUpstream) {
@@ -120,14 +132,16 @@ __global__ __launch_bounds__(kThreads, kResidentBlocks) void kl_gradient_kernel(
     b.decode(q_row.dtype);
     a.cap(p.transform());
     b.cap(q.transform());
+    with_flag(p.transform().is_capped() || q.transform().is_capped(), [&](auto capped) {
 #pragma unroll
-    for (int i = 0; i < Tile::kSize; ++i) {
-      float p_value = a[i];
-      float q_value = b[i];
-      upstream.to_gradients(p, q, p_value, q_value);
-      a.set(i, p_value);
-      b.set(i, q_value);
-    }
+      for (int i = 0; i < Tile::kSize; ++i) {
+        float p_value = a[i];
+        float q_value = b[i];
+        upstream.to_gradients<capped.value>(p, q, p_value, q_value);
+        a.set(i, p_value);
+        b.set(i, q_value);
+      }
+    });
     a.store(p_out, start);
     b.store(q_out, start);
   }

@@ -23,6 +23,14 @@ constexpr int kResidentBlocks = 4;
 LC_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
 LC_DEVICE int block_index() { return static_cast<int>(blockIdx.x); }
 
+// Hides a value's origin, so that what depends on it is computed where it is used. Otherwise the compiler
+// carries the rare paths' values through the hot loop, and spills registers to do so.
+template <class T>
+LC_DEVICE T opaque(T value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 inline void check(cudaError_t status) {
   if (status == cudaSuccess) return;
   std::string message = std::string("logitcheck: CUDA launch failed: ") + cudaGetErrorString(status);
@@ -33,11 +41,15 @@ inline void check(cudaError_t status) {
 }
 
 template <class... Parameters, class... Arguments>
-void launch(void (*kernel)(Parameters...), int64_t blocks, void* stream, const Arguments&... arguments) {
-  if (blocks == 0) return;
-  if (blocks > INT32_MAX) throw std::length_error("logitcheck: too many logits for one CUDA grid");
-  kernel<<<static_cast<unsigned>(blocks), kThreads, 0, static_cast<cudaStream_t>(stream)>>>(arguments...);
+void launch(void (*kernel)(Parameters...), dim3 grid, void* stream, const Arguments&... arguments) {
+  kernel<<<grid, kThreads, 0, static_cast<cudaStream_t>(stream)>>>(arguments...);
   check(cudaGetLastError());
+}
+
+template <class... Parameters, class... Arguments>
+void launch(void (*kernel)(Parameters...), int64_t blocks, void* stream, const Arguments&... arguments) {
+  if (blocks > INT32_MAX) throw std::length_error("logitcheck: too many logits for one CUDA grid");
+  if (blocks > 0) launch(kernel, dim3(static_cast<unsigned>(blocks)), stream, arguments...);
 }
 
 }  // namespace logitcheck::cuda

@@ -18,6 +18,7 @@ LC_DEVICE int32_t batch_row_of_warp(const Step& step) {
 
 LC_DEVICE double max_of_parts(const Field<const Record>& records, int32_t batch_row) {
   double max = -kInfinity;
+  LC_UNROLL(1)
   for (int part = lane_index(); part < records.parts; part += kWarpSize) {
     max = fmax(max, records.at(batch_row, part)->max);
   }
@@ -33,6 +34,7 @@ LC_DEVICE void merge_row(const MergeStep& step, int32_t batch_row) {
   const int32_t row = step.first_row + batch_row;
   const float factor = step.logits.transform.of_row(row).factor;
   Record total{max_of_parts(step.records, batch_row)};
+  LC_UNROLL(1)
   for (int part = lane_index(); part < step.records.parts; part += kWarpSize) {
     Record record = *step.records.at(batch_row, part);
     record.rebase(total.max, factor);
@@ -102,6 +104,7 @@ __global__ __launch_bounds__(kThreads, kResidentBlocks) void merge_pair_kernel(c
   const PairFactors factors{step.p.of_row(row).factor, step.q.of_row(row).factor};
   PairRecord total{{max_of_parts(step.records.after<const Record>(0), batch_row)},
                    {max_of_parts(step.records.after<const Record>(kWordsOf<Record>), batch_row)}};
+  LC_UNROLL(1)
   for (int part = lane_index(); part < step.records.parts; part += kWarpSize) {
     PairRecord record = *step.records.at(batch_row, part);
     record.rebase(total.p.max, total.q.max, factors);

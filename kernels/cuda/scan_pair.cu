@@ -1,5 +1,4 @@
 // One read of two tensors: a pair record per segment and, with statistics, both sides' top-k lists.
-#include <type_traits>
 
 #include "cuda/backend.h"
 #include "cuda/candidates.cuh"
@@ -13,8 +12,9 @@ namespace {
 // Mixed formats, float32 and softcaps share one instance.
 using AnyTile = FloatTile<1>;
 
-template <class Format>
-using HalfTile = PackedTile<Format, 2>;
+// Statistics need the registers that half of the tile would take.
+template <class Format, bool kStats>
+using HalfTile = PackedTile<Format, kStats ? 2 : 4>;
 
 struct RowPair {
   Row p;
@@ -24,55 +24,74 @@ struct RowPair {
   float ratio;
 
   LC_DEVICE PairFactors factors() const { return {p_transform.factor, q_transform.factor}; }
+  LC_DEVICE PairFrame frame(float p_max, float q_max) const {
+    return {p_max, q_max, p_transform.factor, q_transform.factor, ratio};
+  }
 };
 
-// One thread's columns of a segment. At most 64 share a pivot, which bounds what an outlier there costs.
+LC_DEVICE float max_keeping_nan(float a, float b) {
+#if __CUDA_ARCH__ >= 800
+  float max;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(max) : "f"(a), "f"(b));
+  return max;
+#else
+  return a < b || b != b ? b : a;
+#endif
+}
+
+// The sums of 8 columns. All lanes of the warp must call.
+template <bool kEntropy, class Tile>
+LC_DEVICE PairSums<float> sum_group(const Tile& a, const Tile& b, int first, const PairFrame& frame) {
+  constexpr int kSize = 8;
+  float gaps[kSize];
+  float reach = frame.has_small_pivot() ? 0 : kInfinity;
+#pragma unroll
+  for (int i = 0; i < kSize; ++i) {
+    gaps[i] = frame.close_gap(a[first + i], b[first + i]);
+    reach = max_keeping_nan(reach, fabsf(gaps[i]));
+  }
+  PairSums<float> sums;
+  if (__all_sync(kAllLanes, reach < kSeriesLimit)) {
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) sums.add_close<kEntropy>(a[first + i], b[first + i], gaps[i], frame);
+    sums.finish_close();
+    return sums;
+  }
+  // Masks and large constants; unrelated but ordinary logits skip this.
+  if (!(reach < kLargestTrustedGap)) {
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) gaps[i] = frame.any_gap(a[first + i], b[first + i]);
+  }
+#pragma unroll
+  for (int i = 0; i < kSize; ++i) sums.add_any<kEntropy>(a[first + i], b[first + i], gaps[i], frame);
+  return sums;
+}
+
+// One thread's 64 columns of a segment: so few to a pivot that an outlier there does no harm.
 struct Running {
   float p_max = -kInfinity;
   float q_max = -kInfinity;
   PairSums<float> sums;
+  int above = 0;  // p's count in the low half and q's in the high: a segment's fit in 15 bits
 
   // All lanes of the warp must call.
   template <bool kEntropy, class Tile>
-  LC_DEVICE void add(const Tile& a, const Tile& b, const RowPair& rows) {
+  LC_DEVICE void add(const Tile& a, const Tile& b, const RowPair& rows, bool is_first) {
     const float new_p_max = fmaxf(p_max, a.max());
     const float new_q_max = fmaxf(q_max, b.max());
-    const PairFrame frame(new_p_max, new_q_max, rows.p_transform.factor, rows.q_transform.factor, rows.ratio);
-    rebase(sums, p_max, q_max, frame);
+    const PairFrame frame = rows.frame(new_p_max, new_q_max);
+    if (!is_first) rebase(sums, p_max, q_max, frame);
     p_max = new_p_max;
     q_max = new_q_max;
-
-    float gaps[Tile::kSize];
-    bool is_close = frame.has_small_pivot();
 #pragma unroll
-    for (int i = 0; i < Tile::kSize; ++i) {
-      gaps[i] = frame.close_gap(a[i], b[i]);
-      is_close &= fabsf(gaps[i]) < kSeriesLimit;
-    }
-    PairSums<float> fresh;
-    if (__all_sync(kAllLanes, is_close)) {
-#pragma unroll
-      for (int i = 0; i < Tile::kSize; ++i) fresh.add_close<kEntropy>(a[i], b[i], gaps[i], frame);
-      fresh.finish_close();
-    } else {
-      float reach = 0;
-#pragma unroll
-      for (int i = 0; i < Tile::kSize; ++i) reach += fabsf(gaps[i]);
-      // Masks and large constants; unrelated but ordinary logits skip this.
-      if (!(reach < kLargestTrustedGap && frame.has_small_pivot())) {
-#pragma unroll
-        for (int i = 0; i < Tile::kSize; ++i) gaps[i] = frame.any_gap(a[i], b[i]);
-      }
-#pragma unroll
-      for (int i = 0; i < Tile::kSize; ++i) fresh.add_any<kEntropy>(a[i], b[i], gaps[i], frame);
-    }
-    sums += fresh;
+    for (int first = 0; first < Tile::kSize; first += 8) sums += sum_group<kEntropy>(a, b, first, frame);
   }
 };
 
 // Reads this thread's columns again, for masks on q's side only and other gaps beyond float32.
 template <class Tile>
-LC_DEVICE PairRecord redo_in_float64(const RowPair& rows, int32_t start, int32_t end) {
+LC_DEVICE PairRecord redo_in_float64(const RowPair& rows, int32_t start) {
+  const int32_t end = lesser(start + kSegmentColumns, rows.p.columns);
   PairRecord record;
 #pragma unroll 1
   for (int i = 0; Tile::column(start, i) < end; ++i) {
@@ -84,121 +103,140 @@ LC_DEVICE PairRecord redo_in_float64(const RowPair& rows, int32_t start, int32_t
   return record;
 }
 
-// What KL needs of a block, and what the sides' statistics add to it.
+// What KL needs of a block's sums.
+template <class Real>
 struct KlTotals {
-  double p_mass;
-  double q_mass;
-  double gap;
-  double excess;
+  Real p_mass;
+  Real q_mass;
+  Real gap;
+  Real excess;
 
   LC_DEVICE KlTotals operator+(const KlTotals& other) const {
     return {p_mass + other.p_mass, q_mass + other.q_mass, gap + other.gap, excess + other.excess};
   }
 };
 
+// What the sides' statistics add to that.
 struct StatsTotals {
   float p_moment = 0;
   float q_moment = 0;
-  int p_above = 0;
-  int q_above = 0;
+  int above = 0;
 
   LC_DEVICE StatsTotals operator+(const StatsTotals& other) const {
-    return {p_moment + other.p_moment, q_moment + other.q_moment, p_above + other.p_above,
-            q_above + other.q_above};
+    return {p_moment + other.p_moment, q_moment + other.q_moment, above + other.above};
   }
 };
 
+// Joins the threads' sums into the segment's record. Collective.
+template <class Tile, bool kStats>
+LC_DEVICE void finish_segment(const Running& running, const RowPair& rows, int32_t segment, PairRecord* out) {
+  // The barriers of the others lie between any two uses of each.
+  __shared__ BlockMax<2> block_max;
+  __shared__ BlockSum<KlTotals<float>> float_sum;
+  __shared__ BlockSum<KlTotals<double>> double_sum;
+
+  float max[2] = {running.p_max, running.q_max};
+  block_max.apply(max);
+  PairSums<float> sums = running.sums;
+  rebase(sums, running.p_max, running.q_max, rows.frame(max[0], max[1]));
+  StatsTotals stats;
+  if constexpr (kStats) {
+    __shared__ BlockSum<StatsTotals> stats_sum;
+    stats = stats_sum.apply({sums.p.moment, sums.q.moment, running.above});
+  }
+  const KlTotals<float> totals = float_sum.apply({sums.p.mass, sums.q.mass, sums.gap, sums.excess});
+  bool needs_float64 = false;
+  if (thread_index() == 0) {
+    sums = {{totals.p_mass, stats.p_moment}, {totals.q_mass, stats.q_moment}, totals.gap, totals.excess};
+    needs_float64 = !is_well_pivoted(sums);
+    PairRecord record = PairRecord::of(max[0], max[1], sums);
+    record.p.above = stats.above & 0xffff;
+    record.q.above = stats.above >> 16;
+    *out = record;
+  }
+  if (!__syncthreads_or(needs_float64)) return;
+
+  PairRecord own = can_trust(running.sums) ? PairRecord::of(running.p_max, running.q_max, running.sums)
+                                           : redo_in_float64<Tile>(rows, segment * kSegmentColumns);
+  own.rebase(max[0], max[1], rows.factors());
+  const KlTotals<double> exact = double_sum.apply({own.p.mass, own.q.mass, own.gap, own.excess});
+  if (thread_index() == 0) {
+    out->p.mass = exact.p_mass;
+    out->q.mass = exact.q_mass;
+    out->gap = exact.gap;
+    out->excess = exact.excess;
+  }
+}
+
 template <class Tile, bool kStats>
 __global__ __launch_bounds__(kThreads, kResidentBlocks) void scan_pair_kernel(const PairScanStep step) {
-  // Each one's barrier lets the others' storage be used again in the next segment.
-  __shared__ BlockMax<2> block_max;
-  __shared__ BlockSum<KlTotals> kl_sum;
+  // In shared memory because registers are short.
+  __shared__ float targets[2];
 
   const Logits& p = step.p.logits;
   const Logits& q = step.q.logits;
   const Span span(step.plan, p.values.columns);
-  RowPair rows{p.values.row(span.row), q.values.row(span.row), p.transform.of_row(span.row),
-               q.transform.of_row(span.row)};
+  RowPair rows{p.values.row(span.row()), q.values.row(span.row()), p.transform.of_row(span.row()),
+               q.transform.of_row(span.row())};
   rows.ratio = factor_ratio(rows.p_transform.factor, rows.q_transform.factor);
   const bool with_rank = kStats && step.query.rank;
   const bool with_top_k = kStats && step.plan.k > 0;
-  const float p_target = with_rank ? target_value(step.p, step.query, span.row, ColumnReader{}) : 0;
-  const float q_target = with_rank ? target_value(step.q, step.query, span.row, ColumnReader{}) : 0;
+  if (with_rank && thread_index() == 0) {
+    targets[0] = target_value(step.p, step.query, span.row(), ColumnReader{});
+    targets[1] = target_value(step.q, step.query, span.row(), ColumnReader{});
+  }
+  // Their barriers also publish the targets.
   auto p_candidates = make_candidates<kStats, 0>(step.plan.k);
   auto q_candidates = make_candidates<kStats, 1>(step.plan.k);
 
-  for (int32_t segment = span.first_segment; segment < span.end_segment; ++segment) {
-    Running running;
-    StatsTotals stats;
-#pragma unroll 1
-    for (int32_t start = segment * kSegmentColumns; start < span.segment_end(segment);
-         start += Tile::kColumns) {
-      Tile a;
-      Tile b;
-      a.load(rows.p, start);
-      b.load(rows.q, start);
-      prefetch<Tile::kColumns>(rows.p, start + Tile::kColumns, span.end_column);
-      prefetch<Tile::kColumns>(rows.q, start + Tile::kColumns, span.end_column);
-      a.decode(rows.p.dtype);
-      b.decode(rows.q.dtype);
-      if (with_rank) {
-        stats.p_above += count_above(a, p_target);
-        stats.q_above += count_above(b, q_target);
-      }
-      if (with_top_k) {
-        p_candidates.offer_tile(a, a.max(), p.column_offset + start, p.column_offset + rows.p.columns);
-        q_candidates.offer_tile(b, b.max(), p.column_offset + start, p.column_offset + rows.p.columns);
-      }
-      if constexpr (std::is_same_v<Tile, AnyTile>) {
-        a.cap(rows.p_transform);
-        b.cap(rows.q_transform);
-      }
-      running.add<kStats>(a, b, rows);
+  Running running;
+  int32_t start = span.start();
+  // At least once, because an empty shard yields a record too.
+  do {
+    Tile a;
+    Tile b;
+    a.load(rows.p, start);
+    b.load(rows.q, start);
+    prefetch<Tile::kColumns>(rows.p, start + Tile::kColumns, span.end());
+    prefetch<Tile::kColumns>(rows.q, start + Tile::kColumns, span.end());
+    a.decode(rows.p.dtype);
+    b.decode(rows.q.dtype);
+    if (with_rank) running.above += count_above(a, targets[0]) + (count_above(b, targets[1]) << 16);
+    if (with_top_k) {
+      p_candidates.offer_tile(a, p.column_offset + start, p.column_offset + rows.p.columns);
+      q_candidates.offer_tile(b, p.column_offset + start, p.column_offset + rows.p.columns);
     }
-
-    float max[2] = {running.p_max, running.q_max};
-    block_max.apply(max);
-    PairRecord record =
-        PairRecord::can_trust(running.sums)
-            ? PairRecord::of(running.p_max, running.q_max, running.sums)
-            : redo_in_float64<Tile>(rows, segment * kSegmentColumns, span.segment_end(segment));
-    record.rebase(max[0], max[1], rows.factors());
-    const KlTotals kl = kl_sum.apply({record.p.mass, record.q.mass, record.gap, record.excess});
-    if constexpr (kStats) {
-      __shared__ BlockSum<StatsTotals> stats_sum;
-      stats.p_moment = static_cast<float>(record.p.moment);
-      stats.q_moment = static_cast<float>(record.q.moment);
-      stats = stats_sum.apply(stats);
+    a.cap(rows.p_transform);
+    b.cap(rows.q_transform);
+    running.add<kStats>(a, b, rows, start % kSegmentColumns == 0);
+    if (span.ends_segment(start + Tile::kColumns)) {
+      const int32_t segment = start / kSegmentColumns;
+      finish_segment<Tile, kStats>(running, rows, segment, step.records.at(span.batch_row(), segment));
+      running = {};
     }
-    if (thread_index() == 0) {
-      *step.records.at(span.batch_row, segment) = {{max[0], kl.p_mass, stats.p_moment, stats.p_above},
-                                                   {max[1], kl.q_mass, stats.q_moment, stats.q_above},
-                                                   kl.gap,
-                                                   kl.excess};
-    }
-  }
+    start += Tile::kColumns;
+  } while (start < span.end());
   if (with_top_k) {
-    p_candidates.write(step.p.keys.at(span.batch_row, span.index));
-    q_candidates.write(step.q.keys.at(span.batch_row, span.index));
+    p_candidates.write(step.p.keys.at(span.batch_row(), span.index()));
+    q_candidates.write(step.q.keys.at(span.batch_row(), span.index()));
   }
 }
 
-template <class Tile>
-auto scan_pair_kernel_for(const PairScanStep& step) {
-  return step.with_stats ? scan_pair_kernel<Tile, true> : scan_pair_kernel<Tile, false>;
+template <bool kStats>
+auto scan_pair_kernel_for(const Logits& p, const Logits& q) {
+  if (p.values.dtype == q.values.dtype && !p.transform.is_capped() && !q.transform.is_capped()) {
+    if (p.values.dtype == DType::kBFloat16) return scan_pair_kernel<HalfTile<BFloat16, kStats>, kStats>;
+    if (p.values.dtype == DType::kFloat16) return scan_pair_kernel<HalfTile<Float16, kStats>, kStats>;
+  }
+  return scan_pair_kernel<AnyTile, kStats>;
 }
 
 }  // namespace
 
 void CudaBackend::run(const PairScanStep& step) const {
-  const Logits& p = step.p.logits;
-  const Logits& q = step.q.logits;
-  auto kernel = scan_pair_kernel_for<AnyTile>(step);
-  if (p.values.dtype == q.values.dtype && !p.transform.is_capped() && !q.transform.is_capped()) {
-    if (p.values.dtype == DType::kBFloat16) kernel = scan_pair_kernel_for<HalfTile<BFloat16>>(step);
-    if (p.values.dtype == DType::kFloat16) kernel = scan_pair_kernel_for<HalfTile<Float16>>(step);
-  }
-  launch(kernel, int64_t{step.plan.rows} * step.plan.spans, stream_, step);
+  const auto kernel = step.with_stats ? scan_pair_kernel_for<true>(step.p.logits, step.q.logits)
+                                      : scan_pair_kernel_for<false>(step.p.logits, step.q.logits);
+  launch(kernel, grid_of(step.plan), stream_, step);
 }
 
 }  // namespace logitcheck::cuda

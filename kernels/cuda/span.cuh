@@ -1,4 +1,4 @@
-// The part of a row that one block scans.
+// The part of a row that one block scans. The grid is spans by rows, which costs no registers to remember.
 #pragma once
 
 #include "common/steps.h"
@@ -6,25 +6,30 @@
 
 namespace logitcheck::cuda {
 
-struct Span {
-  int32_t batch_row;  // counted from the plan's first row
-  int32_t row;
-  int32_t index;
-  int32_t first_segment;
-  int32_t end_segment;
-  int32_t end_column;
+inline dim3 grid_of(const Plan& plan) {
+  return {static_cast<unsigned>(plan.spans), static_cast<unsigned>(plan.rows)};
+}
 
-  LC_DEVICE Span(const Plan& plan, int32_t columns)
-      : batch_row(static_cast<int32_t>(blockIdx.x / static_cast<unsigned>(plan.spans))),
-        row(plan.first_row + batch_row),
-        index(block_index() - batch_row * plan.spans),
-        first_segment(index * plan.segments_per_span),
-        end_segment(lesser(first_segment + plan.segments_per_span, plan.segments)),
-        end_column(lesser(end_segment * kSegmentColumns, columns)) {}
+class Span {
+ public:
+  LC_DEVICE Span(const Plan& plan, int32_t columns) : plan_(plan), columns_(columns) {}
 
-  LC_DEVICE int32_t segment_end(int32_t segment) const {
-    return lesser((segment + 1) * kSegmentColumns, end_column);
+  LC_DEVICE int32_t index() const { return block_index(); }
+  LC_DEVICE int32_t batch_row() const { return static_cast<int32_t>(blockIdx.y); }
+  LC_DEVICE int32_t row() const { return plan_.first_row + batch_row(); }
+  LC_DEVICE int32_t start() const { return index() * width(); }
+  LC_DEVICE int32_t end() const { return lesser(start() + width(), columns_); }
+
+  // Whether a tile that stops before `column` is its segment's last.
+  LC_DEVICE bool ends_segment(int32_t column) const {
+    return column % kSegmentColumns == 0 || column >= columns_;
   }
+
+ private:
+  LC_DEVICE int32_t width() const { return plan_.segments_per_span * kSegmentColumns; }
+
+  const Plan& plan_;
+  const int32_t columns_;
 };
 
 }  // namespace logitcheck::cuda

@@ -3,6 +3,8 @@
 // Columns outside the row read as -inf. Arrays are indexed by unrolled loops only, to stay in registers.
 #pragma once
 
+#include <type_traits>
+
 #include "cuda/formats.cuh"
 
 namespace logitcheck::cuda {
@@ -50,15 +52,17 @@ LC_DEVICE void load_anywhere(const Row& row, int32_t column, uint32_t masked_wor
 #pragma unroll
   for (int i = 0; i < kVectorWords; ++i) words[i] = masked_word;
   if (column >= row.columns) return;
+    // Each column is shifted in at the top, so that this rare loop needs no unrolling and few registers.
+#pragma unroll 1
+  for (const int32_t end = column + kColumns; column < end; ++column) {
+    uint32_t bits = masked_word;
+    if (column >= 0 && column < row.columns) {
+      using Element = std::conditional_t<kPerWord == 1, uint32_t, uint16_t>;
+      bits = __ldg(reinterpret_cast<const Element*>(row.data) + column * row.stride);
+    }
 #pragma unroll
-  for (int i = 0; i < kColumns; ++i) {
-    if (column + i < 0 || column + i >= row.columns) continue;
-    const char* element = row.data + (column + i) * row.stride * kBytes;
-    if constexpr (kPerWord == 1) {
-      words[i] = __ldg(reinterpret_cast<const uint32_t*>(element));
-    } else {
-      const uint32_t bits = __ldg(reinterpret_cast<const uint16_t*>(element));
-      words[i / 2] = __byte_perm(words[i / 2], bits, i % 2 == 0 ? 0x3254 : 0x5410);
+    for (int i = 0; i < kVectorWords; ++i) {
+      words[i] = __funnelshift_rc(words[i], i + 1 < kVectorWords ? words[i + 1] : bits, 8 * kBytes);
     }
   }
 }
@@ -68,7 +72,7 @@ template <int kPerWord, int kGroups, int kRun>
 LC_DEVICE void load_tile(const Row& row, int32_t start, uint32_t masked_word, uint32_t* words) {
   constexpr int kColumns = kVectorWords * kPerWord;
   constexpr int kTileColumns = kThreads * kGroups * kRun * kColumns;
-  const int32_t first = start + thread_index() * kRun * kColumns;
+  const int32_t first = opaque(start + thread_index() * kRun * kColumns);
   const char* address = row.data + int64_t{first} * (kVectorBytes / kColumns);
   const int shift = misalignment(address);
   const auto for_each_vector = [&](auto load) {
@@ -130,7 +134,9 @@ class PackedTile : public TileShape<kVectors, kVectorWords * Format::kPerWord> {
     load_tile<Format::kPerWord, kVectors, 1>(row, start, Format::kMaskedWord, words_);
   }
 
+  // Launchers pick a PackedTile only for its own format, without a softcap.
   LC_DEVICE void decode(DType /*dtype*/) {}
+  LC_DEVICE void cap(const RowTransform& /*transform*/) {}
 
   LC_DEVICE float operator[](int i) const {
     return Format::unpack(words_[i / Format::kPerWord], i % Format::kPerWord);

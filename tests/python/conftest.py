@@ -35,6 +35,7 @@ def pytest_configure(config):
         (path,) = Path(directory).glob("_C*.so")
         spec = importlib.util.spec_from_file_location("logitcheck._C", path)
         sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[spec.name])
 
 
 def _has_gpu():

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from logitcheck.ops.collectives import is_traced
 from logitcheck.ops.dtensors import local_part
 from logitcheck.ops.native import module
 
@@ -13,6 +14,7 @@ from logitcheck.ops.native import module
 Block = tuple[int | slice, ...]
 
 _SMALLEST, _LARGEST = module.SMALLEST_PARAMETER, module.LARGEST_PARAMETER
+_RANGE = f"must be a positive number between {_SMALLEST:.0e} and {_LARGEST:.0e}"
 
 
 def rows_of(values: Tensor | None, block: Block, device: torch.device) -> Tensor | None:
@@ -67,14 +69,22 @@ def make_transform(scale: float, softcap: float | None, temperature: Any, rows: 
         )
     if temperature.ndim > 0 and temperature.device != device:
         raise ValueError(f"temperature is on {temperature.device}, but the logits are on {device}")
+    if temperature.is_cpu and not is_traced(temperature):
+        _require_positive_rows(temperature.float().flatten())
     return Transform(scale, softcap, 1.0, temperature.to(device, torch.float32).expand(leading).contiguous())
+
+
+def _require_positive_rows(temperatures: Tensor) -> None:
+    """On a GPU this would wait for the card, so there a bad row becomes NaN."""
+    is_bad = temperatures.clamp(_SMALLEST, _LARGEST) != temperatures
+    if is_bad.any():
+        row = int(is_bad.nonzero()[0])
+        raise ValueError(f"temperature {_RANGE}, got {temperatures[row].item()} for row {row}")
 
 
 def _positive(name: str, value: Any) -> float:
     if not isinstance(value, (float, int)) and not isinstance(value, Real):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}")
     if not _SMALLEST <= float(value) <= _LARGEST:
-        raise ValueError(
-            f"{name} must be a positive number between {_SMALLEST:.0e} and {_LARGEST:.0e}, got {value}"
-        )
+        raise ValueError(f"{name} {_RANGE}, got {value}")
     return float(value)

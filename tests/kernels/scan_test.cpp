@@ -1,0 +1,177 @@
+#include "fixture.h"
+
+namespace logitcheck::test {
+namespace {
+
+ON_EVERY_RIG(Scan, KernelTest);
+
+// Rising, falling, all equal, two values, zeros of both signs, and mostly masked.
+HostTensor hard_orders(DType dtype, int columns) {
+  return {dtype, 6, columns, [](int row, int column) {
+            const double values[] = {
+                column * 1e-3,           column * -1e-3,          2.5,
+                column % 3 ? 1.0 : -1.0, column % 2 ? 0.0 : -0.0, column % 9973 == 77 ? 1.0 : -kInfinity};
+            return values[row];
+          }};
+}
+
+TEST_P(Scan, MatchesFloat64AtRealWidths) {
+  for (const int columns : {50257, 151936}) {
+    for (const DType dtype : kDTypes) {
+      const HostTensor x = model_like(dtype, 2, columns);
+      ASSERT_LT(Reference(x.rows[0]).entropy, std::log(columns) - 2) << "flat rows would hide errors";
+      for (const int k : {0, 20}) check_scan(x, {k, targets_for(x)});
+    }
+  }
+}
+
+TEST_P(Scan, AppliesScaleSoftcapAndTemperature) {
+  for (const DType dtype : kDTypes) {
+    HostTensor x = model_like(dtype, 2, 20011);
+    x.set(1, 100, 9000, -kInfinity);
+    for (const Options options : {Options{0.125, 0, 0.7}, Options{3, 30, 1}, Options{1, 2, 0.5}}) {
+      for (const int k : {0, 5}) check_scan(x, {k, targets_for(x)}, options);
+    }
+  }
+}
+
+TEST_P(Scan, ReadsTheLastColumnAtEveryBoundary) {
+  for (const int boundary : {1, 8, 64, 2048, 4096, 8192, 16384, 32768}) {
+    for (int columns = greater(boundary - 1, 1); columns <= boundary + 1; ++columns) {
+      for (const DType dtype : {DType::kBFloat16, DType::kFloat32}) {
+        HostTensor x = model_like(dtype, 2, columns);
+        x.set(0, columns - 1, columns, 20);
+        check_scan(x, {lesser(columns, 3), targets_for(x)});
+      }
+    }
+  }
+}
+
+TEST_P(Scan, TopKIsExactOnHardOrders) {
+  for (const bool few_workers : {false, true}) {
+    rig().use_few_workers(few_workers);
+    for (const DType dtype : {DType::kBFloat16, DType::kFloat32}) {
+      const HostTensor x = hard_orders(dtype, 50257);
+      for (const int k : {1, 20, 256}) check_scan(x, {k, targets_for(x)});
+    }
+  }
+  check_scan(hard_orders(DType::kFloat32, 151936), {256, {}});
+}
+
+TEST_P(Scan, TopKWorksForEveryK) {
+  const HostTensor x = model_like(DType::kFloat16, 2, 1000);
+  for (const int k : {2, 21, 22, 43, 86, 171, 255, 257, 512, 513, 999, 1000}) check_scan(x, {k, {}});
+  check_scan(hard_orders(DType::kBFloat16, 1500), {1500, {}});
+  check_scan(model_like(DType::kBFloat16, 1, 50257), {600, {}});
+}
+
+TEST_P(Scan, AConstantCostsNoAccuracy) {
+  const HostTensor base = model_like(DType::kFloat32, 1, 20000);
+  const double constants[] = {1e3, -1e5, 1e7, 1e30, -3e38};
+  const HostTensor x(DType::kFloat32, 5, 20000,
+                     [&](int row, int i) { return base.rows[0][i] + constants[row]; });
+  check_scan(x, {3, targets_for(x)}, {1.7, 0, 0.3});
+}
+
+TEST_P(Scan, MasksAreOrdinaryInput) {
+  for (const DType dtype : kDTypes) {
+    for (const float mask : {-kInfinity, lowest_finite(dtype)}) {
+      HostTensor x = model_like(dtype, 5, 40000);
+      x.set(0, 0, 33000, mask);
+      x.set(1, 1, 40000, mask);
+      x.set(2, 0, 39999, mask);
+      x.set(3, 0, 40000, mask);
+      x.set(4, 5000, 6000, mask);
+      x.set(4, 7, 8, -lowest_finite(dtype));
+      check_scan(x, {4, targets_for(x)}, {1, 0, 0.5});
+    }
+  }
+}
+
+TEST_P(Scan, NanAndInfinitySpoilOnlyTheirRow) {
+  for (const DType dtype : kDTypes) {
+    HostTensor x = model_like(dtype, 6, 20000);
+    x.set(0, 0, 1, kNaN);
+    x.set(1, 19999, 20000, kInfinity);
+    x.set(3, 0, 20000, kNaN);
+    x.set(4, 0, 17000, -kInfinity);
+    x.set(4, 9001, 9002, kNaN);
+    for (const double softcap : {0, 30}) check_scan(x, {5, targets_for(x)}, {1, softcap, 1});
+    check_scan(x.slice(0, 400), {300, {}});
+  }
+}
+
+TEST_P(Scan, PaddingAndStrayIdsReadNothing) {
+  const HostTensor x = model_like(DType::kBFloat16, 4, 100);
+  check_scan(x, {0, {-100, 100, INT64_MAX, INT64_MIN}});
+  check_scan(x, {2, {5, 5, -1, 0, 99, 7, int64_t{1} << 32, 1, 2, 3, 4, 5}});
+}
+
+TEST_P(Scan, TakesATemperatureForEachRow) {
+  const HostTensor x = model_like(DType::kFloat32, 5, 3000);
+  const std::vector<float> temperatures = {0.25f, 3, 0, -1, kNaN};
+  Logits logits = place(x);
+  logits.transform = Transform(2, 0, 1, input(temperatures));
+  const Stats stats = scan(logits, 5);
+  for (int row = 0; row < 5; ++row) {
+    const double truth = row < 2 ? Reference(x.rows[row], {2, 0, temperatures[row]}).entropy : kNaN;
+    EXPECT_TRUE(is_within(stats.entropy[row], truth, 1e-5, 1e-6));
+  }
+}
+
+TEST_P(Scan, GivesTheSameBitsAtAnyAddressAndStride) {
+  for (const DType dtype : kDTypes) {
+    for (const double softcap : {0, 20}) {
+      const HostTensor x = model_like(dtype, 1, 26003);
+      const Ask ask{7, targets_for(x)};
+      const Stats aligned = scan(place(x, {1, softcap}), 1, ask);
+      for (const View view : {View{1}, View{2}, View{3}, View{4}, View{5}, View{6}, View{7}, View{1, 0, 3}}) {
+        EXPECT_TRUE(scan(place(x, {1, softcap}, view), 1, ask).has_same_bits(aligned)) << view.offset;
+      }
+    }
+  }
+}
+
+TEST_P(Scan, GivesTheSameBitsAloneAndInABatch) {
+  const HostTensor x = model_like(DType::kBFloat16, 9, 50257);
+  const Stats alone = scan(place(x.only_row(8)), 1, {20, {}});
+  rig().use_few_workers(true);
+  const Stats batch = scan(place(x), 9, {20, {}});
+  expect_stats(batch, x, {20, {}});
+  EXPECT_TRUE(std::equal(alone.records.rbegin(), alone.records.rend(), batch.records.rbegin()));
+  EXPECT_EQ(scan(place(x.only_row(8)), 1).records, alone.records);
+}
+
+TEST_P(Scan, OffsetsAre64Bit) {
+  const HostTensor x = model_like(DType::kBFloat16, 3, 9000);
+  for (const int k : {0, 3, 300}) check_scan(x, {k, targets_for(x)}, {}, kFarApart);
+}
+
+TEST_P(Scan, FollowsSeveralLeadingAxes) {
+  const HostTensor x = model_like(DType::kFloat32, 24, 11);
+  Logits permuted = place(x);
+  permuted.values.layout = {3, {4, 2, 3}, {11, 132, 44}};
+  const HostTensor expected(x.dtype, 24, 11,
+                            [&](int row, int column) { return x.rows[row / 6 + row % 6 * 4][column]; });
+  expect_stats(scan(permuted, 24, {2, targets_for(x)}), expected, {2, targets_for(x)});
+}
+
+TEST_P(Scan, BatchesMoreRowsThanAGridHolds) {
+  const HostTensor x = model_like(DType::kFloat32, 65540, 2);
+  check_scan(x, {0, targets_for(x)});
+}
+
+TEST_P(Scan, ZeroRowsNeedNoWorkspace) {
+  const Logits logits = place(model_like(DType::kFloat32, 1, 8));
+  EXPECT_EQ(backend().scan_workspace_words({0, 8, 3}, 8), 0);
+  EXPECT_TRUE(scan(logits, 0, {3, {}}).top_ids.empty());
+}
+
+TEST_P(Scan, WorkspaceStaysSmall) {
+  for (const int rows : {1, 100, 8192, 1 << 24}) {
+    EXPECT_LE(backend().pair_workspace_words({rows, 262144, 256}, 262144) * sizeof(Word), 8U << 20);
+  }
+}
+
+}  // namespace
+}  // namespace logitcheck::test
