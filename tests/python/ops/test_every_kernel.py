@@ -1,0 +1,66 @@
+"""Small cases that reach every kernel instance. `make gpu-check` runs them under compute-sanitizer."""
+
+import pytest
+import torch
+
+import logitcheck as lc
+from logitcheck.ops import pair_stats
+from logitcheck.ops.difference import difference
+from support import truth
+
+WIDTH = 20011  # two segments, unaligned rows and a ragged last tile
+
+
+def rows(dtype):
+    x = truth.model_like(4, WIDTH)
+    x[1] = torch.linspace(-9, 9, WIDTH)
+    x[2] = 1
+    x[3, 100:9000] = -torch.inf
+    return x.to(dtype)
+
+
+@pytest.mark.parametrize("dtype", truth.DTYPES)
+@pytest.mark.parametrize(("k", "softcap"), [(0, None), (20, None), (256, None), (300, None), (0, 9), (5, 9)])
+def test_token_stats_and_gradient(backend, dtype, k, softcap):
+    x, targets = backend(rows(dtype)).requires_grad_(), backend(torch.tensor([0, WIDTH - 1, -100, 9000]))
+    exact = truth.leaf(x)
+    stats = lc.token_stats(lc.Logits(x, softcap=softcap), targets, top_k=k, rank=True)
+    expected = truth.token_stats(exact, targets, k, softcap=softcap)
+    truth.assert_stats(stats, expected)
+    for each in (stats, expected):
+        (each.entropy + each.logprob).sum().backward()
+    truth.assert_gradient(x.grad, exact.grad)
+
+
+@pytest.mark.parametrize("dtype", truth.DTYPES)
+def test_pairs_and_gradient(backend, dtype):
+    p = rows(dtype)
+    q = (p + 0.01 * truth.model_like(4, WIDTH, seed=1)).to(dtype)
+    q[2], q[2, 7] = 1, 1.5  # an outlier at the pivot takes the float64 merge
+    p, q = backend(p).requires_grad_(), backend(q).requires_grad_()
+    exact_p, exact_q = truth.leaf(p), truth.leaf(q)
+    kl, expected = lc.kl_divergence(p, q), truth.kl_divergence(exact_p, exact_q)
+    truth.assert_kl(kl, expected)
+    (kl.sum() + expected.sum().to(kl.device)).backward()
+    truth.assert_gradient(p.grad, exact_p.grad)
+    truth.assert_gradient(q.grad, exact_q.grad)
+    both = pair_stats(list(p.split(17000, -1)), q, top_k=20)
+    truth.assert_kl(both.kl, expected)
+    truth.assert_stats(both.q, truth.token_stats(q, top_k=20))
+    truth.assert_kl(lc.kl_divergence(p[:1], q[3:]), truth.kl_divergence(p[:1], q[3:]))
+
+
+def test_log_softmax_and_gradient(backend):
+    x = backend(rows(torch.bfloat16)).requires_grad_()
+    exact, upstream = truth.leaf(x), torch.randn(4, WIDTH, generator=torch.Generator().manual_seed(0)) / 10
+    result, expected = lc.log_softmax(x), truth.log_softmax(exact)
+    truth.assert_values(result, expected)
+    result.backward(backend(upstream))
+    expected.backward(upstream.double())
+    truth.assert_gradient(x.grad, exact.grad)
+
+
+def test_difference(backend):
+    x = backend(rows(torch.bfloat16)[:3])
+    gap = (x.double() - x.flip(0).double()).abs().max().item()
+    assert difference(x, x.flip(0)).max_gap == gap
