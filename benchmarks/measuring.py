@@ -1,0 +1,66 @@
+"""Time and peak memory of a call, on CPU or CUDA."""
+
+import ctypes
+import gc
+import platform
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import logitcheck as lc
+
+MIB = 1 << 20
+
+
+def hardware(device: str) -> str:
+    if device == "cuda":
+        return torch.cuda.get_device_name()
+    cpuinfo = Path("/proc/cpuinfo").read_text().splitlines()
+    names = [line.partition(":")[2].strip() for line in cpuinfo if line.startswith("model name")]
+    name = names[0] if names else platform.machine()
+    return f"{name}, {torch.get_num_threads()} threads, {lc.build_info()['cpu_isa']}"
+
+
+def seconds(call: Callable[[], Any], device: str, repeats: int) -> float:
+    """The median. Call it once beforehand to warm up."""
+    if device == "cpu":
+        times = []
+        for _ in range(repeats):
+            start = time.perf_counter()
+            call()
+            times.append(time.perf_counter() - start)
+        return statistics.median(times)
+    # Calls are queued back to back, so that the card does not wait for Python between events.
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
+    call()
+    events[0].record()
+    for event in events[1:]:
+        call()
+        event.record()
+    torch.cuda.synchronize()
+    return statistics.median(events[i].elapsed_time(events[i + 1]) for i in range(repeats)) / 1e3
+
+
+def peak_bytes(call: Callable[[], Any], device: str) -> int:
+    """The most memory that a call held at once, results included."""
+    gc.collect()
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        call()
+        return torch.cuda.max_memory_allocated() - before
+    # Freed memory that the allocator still held would be reused unseen.
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    before = _resident_peak()
+    call()
+    return _resident_peak() - before
+
+
+def _resident_peak() -> int:
+    status = Path("/proc/self/status").read_text()
+    return 1024 * int(status.partition("VmHWM:")[2].split()[0])

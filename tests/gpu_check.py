@@ -1,0 +1,116 @@
+"""Builds logitcheck for this machine's card, tests it there and times it.
+
+It needs no network and installs nothing into the Python environment that runs it.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+ROOT = Path(__file__).resolve().parent.parent
+SITE = ROOT / "build" / "gpu-check" / "site"
+SANITIZER_CASES = ROOT / "tests" / "python" / "ops" / "test_every_kernel.py"
+
+
+def python(*arguments):
+    return [sys.executable, *map(str, arguments)]
+
+
+def build(device):
+    environment = {"LOGITCHECK_CUDA": "OFF"}
+    if device == "cuda":
+        architecture = ".".join(map(str, torch.cuda.get_device_capability()))
+        environment = {"LOGITCHECK_CUDA": "ON", "TORCH_CUDA_ARCH_LIST": architecture}
+    shutil.rmtree(SITE, ignore_errors=True)
+    install = ["install", "--no-build-isolation", "--no-deps", "--no-index", "--target", SITE, ROOT]
+    return "build", python("-m", "pip", *install), environment
+
+
+def tests(device):
+    if device == "cpu":
+        return (
+            "pytest",
+            python("-m", "pytest", "-q", SANITIZER_CASES, SANITIZER_CASES.with_name("test_build.py")),
+            {},
+        )
+    return "pytest", python("-m", "pytest", "-q", "--cuda-only", "-m", "not pretrained"), {}
+
+
+def sanitizer(tool):
+    beside_nvcc = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda")) / "bin" / "compute-sanitizer"
+    command = [shutil.which("compute-sanitizer") or str(beside_nvcc), "--tool", tool, "--error-exitcode", "1"]
+    command += ["--kernel-name", "kns=logitcheck"]
+    # Without the caching allocator, each tensor is an allocation whose ends the tool knows.
+    environment = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    return tool, command + python("-m", "pytest", "-q", "--cuda-only", SANITIZER_CASES), environment
+
+
+def benchmark(device, figures):
+    size = ["--compile"] if device == "cuda" else ["--rows", "16", "--vocab-size", "32000"]
+    return (
+        "benchmark",
+        python(ROOT / "benchmarks/operators.py", "--device", device, "--json", figures, *size),
+        {},
+    )
+
+
+def run_step(name, command, environment):
+    print(f"{name} ...", flush=True)
+    search_path = os.pathsep.join(filter(None, [str(SITE), os.environ.get("PYTHONPATH")]))
+    start = time.monotonic()
+    try:
+        done = subprocess.run(
+            command,
+            cwd=ROOT,
+            env={**os.environ, **environment, "PYTHONPATH": search_path},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        passed, output = done.returncode == 0, done.stdout.strip()
+    except OSError as error:
+        passed, output = False, str(error)
+    if not passed or name == "benchmark":
+        print(output, flush=True)
+    summary = "" if name == "benchmark" and passed else output.rpartition("\n")[2].strip("= ")
+    return {"step": name, "passed": passed, "seconds": round(time.monotonic() - start), "summary": summary}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--device", choices=("cuda", "cpu"), default="cuda", help="cpu only exercises this script"
+    )
+    parser.add_argument("--output", type=Path, default=SITE.parent / "result.json")
+    options = parser.parse_args()
+    device = options.device
+    if device == "cuda" and not torch.cuda.is_available():
+        parser.error("torch sees no GPU here")
+
+    figures = SITE / "benchmark.json"
+    steps = [run_step(*build(device))]
+    if steps[0]["passed"]:
+        sanitizers = [sanitizer("memcheck"), sanitizer("racecheck")] if device == "cuda" else []
+        steps += [run_step(*step) for step in (tests(device), *sanitizers, benchmark(device, figures))]
+    passed = all(step["passed"] for step in steps)
+    result = {"passed": passed, "steps": steps}
+    result["benchmark"] = json.loads(figures.read_text()) if figures.exists() else None
+    options.output.parent.mkdir(parents=True, exist_ok=True)
+    options.output.write_text(json.dumps(result, indent=1) + "\n")
+    print()
+    for step in steps:
+        verdict = "passed" if step["passed"] else "FAILED"
+        print(f"{step['step']:<10} {verdict} {step['seconds']:>4} s  {step['summary'][:80]}")
+    print(f"Written to {options.output}")
+    return 0 if passed else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
