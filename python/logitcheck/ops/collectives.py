@@ -65,7 +65,7 @@ class Place(NamedTuple):
         gathered = self.gather(torch.cat([words.reshape(-1), *bounds]))
         starts, ends = gathered[:, -2], gathered[:, -1]
         fits = (starts[0] == 0) & (starts[1:] == ends[:-1]).all()
-        if _can_raise_on(fits) and not fits:
+        if can_raise_on(fits) and not fits:
             raise ValueError(
                 f"the ranks' columns must follow each other from 0, got {gathered[:, -2:].tolist()}"
             )
@@ -75,10 +75,11 @@ class Place(NamedTuple):
 def outside_vocabulary(ids: Tensor, vocab_size: Tensor | int) -> Tensor:
     """Marks the ids whose results must be NaN. As with the operators, on CPU they are an error instead."""
     outside = ids >= vocab_size
-    if _can_raise_on(outside) and outside.any():
+    if can_raise_on(outside) and outside.any():
         raise IndexError(f"token id {int(ids.max())} is outside the vocabulary of {int(vocab_size)}")
     return outside
 
 
-def _can_raise_on(tensor: Tensor) -> bool:
+def can_raise_on(tensor: Tensor) -> bool:
+    """Whether its values can be read without waiting for a GPU or breaking a graph."""
     return tensor.is_cpu and not is_traced(tensor)
