@@ -99,7 +99,7 @@ def local_picks(sides: Sequence[Side], ids: Sequence[Tensor]) -> list[Tensor]:
     """A head multiplies the very tiles that the scan does, so that both see the same rounding."""
     tiling = tiling_of(sides)
     if _place_of(sides) is not None and ids[0].is_cpu:
-        # Scanning no columns refuses bad ids and temperatures ahead of the collective.
+        # Scanning no columns refuses bad ids ahead of the collective.
         _scan_tiles(tiling.within(0, 0), Query(ids[0]))
     picked = _pick_shapes(sides, ids)[0].fill_(-torch.inf)
     for tile in tiling.tiles():

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from logitcheck.ops.collectives import is_traced
+from logitcheck.ops.collectives import can_raise_on
 from logitcheck.ops.dtensors import local_part
 from logitcheck.ops.native import module
 
@@ -69,7 +69,7 @@ def make_transform(scale: float, softcap: float | None, temperature: Any, rows: 
         )
     if temperature.ndim > 0 and temperature.device != device:
         raise ValueError(f"temperature is on {temperature.device}, but the logits are on {device}")
-    if temperature.is_cpu and not is_traced(temperature):
+    if can_raise_on(temperature):
         _require_positive_rows(temperature.float().flatten())
     return Transform(scale, softcap, 1.0, temperature.to(device, torch.float32).expand(leading).contiguous())
 

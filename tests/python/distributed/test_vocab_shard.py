@@ -213,14 +213,13 @@ def test_wrong_arguments_raise_on_every_rank_before_any_collective(group):
     x, ids = torch.zeros(4, shard.width), torch.tensor([0, 1, 2, V])
     logits, whole = lc.Logits(x, shard=shard), torch.zeros(4, V, requires_grad=True)
     moved = lc.VocabShard.from_widths(group, [0, 299, 301])
-    cold = lc.Logits(x, shard=shard, temperature=torch.tensor([1.0, 1, 0, 1]))
+    cold = torch.tensor([1.0, 1, 0, 1])
     for call, error, message in [
         (lambda: lc.logprobs(logits, ids), IndexError, "token id 600"),
         (lambda: lc.token_stats(logits, ids, rank=True), IndexError, "token id 600"),
         (lambda: lc.logprobs(logits, ids[:3]), ValueError, "token ids have shape"),
         (lambda: lc.topk_logprobs(logits, V + 1), ValueError, "k must be"),
-        (lambda: lc.entropy(cold), ValueError, "temperature"),
-        (lambda: lc.token_stats(cold, ids * 0, rank=True), ValueError, "temperature"),
+        (lambda: lc.entropy(lc.Logits(x, shard=shard, temperature=cold)), ValueError, "temperature"),
         (lambda: lc.Logits(x.double(), shard=shard), TypeError, "float64"),
         (lambda: lc.Logits(x, shard=shard, vocab_size=V + 1), ValueError, "vocab_size"),
         (lambda: lc.Logits(whole, shard=shard), ValueError, "was built for"),
