@@ -6,7 +6,6 @@ if a target is missed.
 """
 
 import argparse
-import json
 import multiprocessing
 import shutil
 import sys
@@ -65,10 +64,9 @@ def fastest(repeats: int, *arguments: object) -> Run:
 
 def compare(folder: Path, bundles: int, repeats: int) -> Run:
     sides = "--baseline-path", folder / "baseline", "--target-path", folder / "target"
-    run = fastest(repeats, "-m", "logitcheck", "dumps", *sides, "--report-path", folder / "report.jsonl")
-    summary = json.loads((folder / "report.jsonl").read_text().splitlines()[-1])
-    if summary["passed"] != bundles:
-        sys.exit(f"{bundles} bundles should have passed: {summary}")
+    run = fastest(repeats, "-m", "logitcheck", "dumps", *sides, "--report-path", "")
+    if not run.output.rstrip().endswith(f"; {bundles:,} passed"):
+        sys.exit(f"{bundles} bundles should have passed:\n{run.output}")
     return run
 
 

@@ -11,7 +11,8 @@ from torch import Tensor
 from logitcheck.ops.difference import Moments, difference
 
 PERCENTILES = (1, 5, 50, 95, 99)
-SAMPLE_SIZE = 1 << 16
+# Ranks within half a percentile, and too few elements for torch to wake its threads.
+SAMPLE_SIZE = 1 << 15
 
 _TOKEN_EPSILON = 1e-10
 
@@ -114,7 +115,8 @@ def as_real(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
 def sample(tensor: Tensor) -> np.ndarray:
     flat = tensor.reshape(-1)
     if len(flat) > SAMPLE_SIZE:
-        flat = flat[_sample_places(len(flat)).to(flat.device)]
+        bits = flat.view(getattr(torch, f"int{8 * flat.itemsize}"))  # older torch cannot index uint16
+        flat = bits.index_select(0, _sample_places(len(flat)).to(flat.device)).view(flat.dtype)
     return flat.cpu().double().numpy()
 
 

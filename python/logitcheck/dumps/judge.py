@@ -75,7 +75,7 @@ def judge_tensors(name: str, aligned: Aligned, options: Options, notes: Notes) -
     if result.logits is None or options.max_kl is None:
         _judge_values(found, (x.dtype, y.dtype), rule, options, notes)
     elif not result.logits.passed:
-        notes.error("kl", result.logits.summary)
+        notes.error("kl", result.logits.summary.removeprefix("FAILED: "))
     diff.passed = len(notes.errors) == earlier_errors
     return result
 
@@ -120,9 +120,15 @@ def _info(tensor: Tensor, stats: Stats) -> TensorInfo:
     return TensorInfo(list(tensor.shape), str(tensor.dtype), stats)
 
 
+def format_number(value: complex) -> str:
+    """Integers whole, since their last digit matters."""
+    return str(value) if isinstance(value, int) else f"{value:.7g}"
+
+
 def _corner(tensor: Tensor) -> str:
     corner = tensor[(0,) * (tensor.ndim - 2) + (slice(_CORNER),) * min(tensor.ndim, 2)]
-    return str(corner.cpu())
+    rows = (" ".join(format_number(value) for value in row) for row in torch.atleast_2d(corner).tolist())
+    return "\n".join(rows)
 
 
 def _non_finite(stats: Stats) -> str:

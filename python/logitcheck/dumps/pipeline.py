@@ -19,7 +19,11 @@ from logitcheck.dumps.result import BundleResult, DumpComparison
 from logitcheck.dumps.sequences import TokenPairs, pair_tokens
 from logitcheck.dumps.tables import make_tables
 from logitcheck.errors import InputError, reason
+from logitcheck.memory import release_freed_memory
 from logitcheck.report.text import counted
+
+# Releasing after every bundle would make each one fault its pages in anew.
+_RELEASE_BYTES = 96 << 20
 
 
 def compare_dumps(
@@ -55,11 +59,15 @@ def run_pipeline(
     left_out = AUXILIARY_NAMES if options.aligner == "smart" else frozenset()
     bundles = [bundle for bundle in matches.bundles if bundle.name not in left_out]
 
-    results = []
+    results, freed = [], 0
     for bundle in bundles:
         result, aligned = compare_bundle(bundle, context)
         pictures.draw_bundle(result, aligned)
+        freed += aligned.baseline.nbytes + aligned.target.nbytes if aligned else 0
         del aligned  # one bundle's tensors at a time
+        if freed > _RELEASE_BYTES:
+            release_freed_memory()
+            freed = 0
         results.append(result)
         if progress:
             progress(len(results), len(bundles))

@@ -9,7 +9,7 @@ from rich.text import Text
 
 from logitcheck.dumps.diff import Stats
 from logitcheck.dumps.growth import GrowthRow, find_onset, rows_by_bundle, rows_by_layer, worst_rel_diff
-from logitcheck.dumps.judge import TensorComparison
+from logitcheck.dumps.judge import TensorComparison, format_number
 from logitcheck.dumps.notes import some_of
 from logitcheck.dumps.result import BundleResult, DumpComparison
 from logitcheck.dumps.tables import Table
@@ -107,7 +107,9 @@ class Report:
         x, y, diff = tensors.baseline, tensors.target, tensors.diff
         if diff:
             dtypes = " against ".join(dict.fromkeys(side.dtype.removeprefix("torch.") for side in (x, y)))
-            values = f"baseline {_value(diff.baseline_at_max)}, target {_value(diff.target_at_max)}"
+            values = (
+                f"baseline {format_number(diff.baseline_at_max)}, target {format_number(diff.target_at_max)}"
+            )
             place = f"at {diff.max_diff_coord}: {values}"
             if diff.num_non_finite_mismatches:
                 yield f"{dtypes} {y.shape}; the first is {place}"
@@ -123,9 +125,10 @@ class Report:
         if (logits := tensors.logits) is not None:
             kl = f"KL mean {logits.mean_kl:.3g}, max {logits.max_kl:.3g}"
             yield f"{kl}; top-1 agreement {logits.top1_agreement:.1%}"
-            yield from (
-                f"likely cause: {cause.message}" for cause in logits.causes[: 3 if self._verbose else 1]
-            )
+            # The advice on non-finite rows is for callers of `compare`; the errors have the counts.
+            causes = [cause.message for cause in logits.causes if cause.kind != "non_finite"]
+            for message in causes if self._verbose else causes[:1]:
+                yield f"likely cause (actual is the target): {message}"
         if self._verbose:
             yield from (f"{label}: {_stats(side.stats)}" for label, side in (("baseline", x), ("target", y)))
         if self._verbose and diff and diff.num_different:
@@ -267,17 +270,14 @@ def _shorten(text: str, room: int) -> str:
 
 
 def _bars(values: list[float | None]) -> list[str]:
-    """From the smallest value that is not 0, up to the largest or at least the default limit."""
+    """The scale spans the values that are not 0, and at least two decades below the default limit."""
     logs = [math.log10(max(value, _SMALLEST_BAR)) if value else None for value in values]
     finite = [log for log in logs if log is not None and math.isfinite(log)]
-    low = min(finite, default=0)
-    span = max(*finite, math.log10(DEFAULT_THRESHOLD), low + 2) - low
+    limit = math.log10(DEFAULT_THRESHOLD)
+    low = min([*finite, limit - 2])
+    span = max([*finite, limit]) - low
     shares = [log if log is None else (log - low) / span if math.isfinite(log) else 1 for log in logs]
     return ["" if share is None else "  " + "#" * round(1 + share * (_BAR_WIDTH - 1)) for share in shares]
-
-
-def _value(number: float) -> str:
-    return str(number) if isinstance(number, int) else f"{number:.7g}"
 
 
 def _stats(stats: Stats) -> str:

@@ -92,7 +92,12 @@ def difference(x: Tensor, y: Tensor, token_axis: int | None = None) -> Differenc
         return found
     scale = math.ldexp(1, -max(exponent, -1000))
     scaled = _read_once(x.detach().double() * scale, y.detach().double() * scale, token_axis)
-    return found._replace(rel_diff=_nonzero_if(found.max_gap, scaled.rel_diff), token_sums=scaled.token_sums)
+    return found._replace(
+        x=found.x._replace(std=scaled.x.std / scale),
+        y=found.y._replace(std=scaled.y.std / scale),
+        rel_diff=_nonzero_if(found.max_gap, scaled.rel_diff),
+        token_sums=scaled.token_sums,
+    )
 
 
 def _read_once(x: Tensor, y: Tensor, token_axis: int | None) -> Difference:

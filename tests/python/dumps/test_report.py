@@ -6,6 +6,7 @@ import os
 import sys
 import types
 import weakref
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -13,6 +14,8 @@ import torch
 
 from logitcheck.dumps import bundle as bundle_module
 from support.dump_runs import noise, rel_diff, said
+
+draws = pytest.mark.skipif(not find_spec("matplotlib"), reason="needs matplotlib")
 
 
 class Mode(enum.Enum):
@@ -114,6 +117,7 @@ def test_a_failure_that_is_allowed_is_not_the_first_divergence(runs):
     assert runs.compare(allow_failed_pattern="known").first_divergence.name == "new"
 
 
+@draws
 def test_names_stay_text(runs, tmp_path):
     name = "[bold red]$\\x$\x1b[2J..:smile:"
     runs.both(name, *drifting(0, 0), dims="t h", layer_id="\n..")
@@ -127,6 +131,7 @@ def test_names_stay_text(runs, tmp_path):
     assert sorted(os.listdir(pictures)) == ["bold_red_x_2J_smile_layer_id=.png", "tokens.png"]
 
 
+@draws
 def test_bundles_that_share_a_name_get_a_picture_each(runs, tmp_path):
     runs.both("a.h", torch.tensor(1.0), torch.tensor(torch.nan), layer_id=0)
     runs.both("a.h", noise(3, 4), noise(3, 5), layer_id=1)
@@ -137,6 +142,7 @@ def test_bundles_that_share_a_name_get_a_picture_each(runs, tmp_path):
 
 
 @pytest.mark.parametrize("flags", [[], ["--preset", "sglang_megatron"]])
+@draws
 def test_per_token_figures_span_the_steps(runs, tmp_path, flags):
     x, y = drifting(0, 0)
     for step in range(2):

@@ -36,7 +36,7 @@ def test_figures_match_float64(runs, device):
         truth = [side.mean(), side.abs().mean(), side.std(), side.min(), side.max(), side.quantile(0.95)]
         found = [stats.mean, stats.abs_mean, stats.std, stats.min, stats.max, stats.percentiles[95]]
         assert found == pytest.approx([value.item() for value in truth], rel=1e-12)
-        assert info.sample.startswith("tensor(")
+        assert np.loadtxt(info.sample.splitlines()) == pytest.approx(side[:5, :5].numpy())
 
 
 def test_percentiles_of_a_large_tensor_are_sampled_from_every_column(runs):
