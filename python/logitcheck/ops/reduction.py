@@ -128,8 +128,8 @@ def _scan_whole(sides: Sequence[Side], query: Query) -> list[Tensor]:
     arguments: list[Any] = []
     for side in sides:
         logits = side.tensors[0]
-        arguments += [logits if logits.shape[-1] == side.vocab_size else logits[..., : side.vocab_size], None]
-        arguments += side.transform
+        real_columns = logits if logits.shape[-1] == side.vocab_size else logits[..., : side.vocab_size]
+        arguments += [real_columns, None, *side.transform]
     if len(sides) == 1:
         return operators.scan.default(
             *arguments, 0, sides[0].vocab_size, query.ids, query.k, query.rank, True

@@ -231,7 +231,7 @@ def test_wrong_arguments_raise_on_every_rank_before_any_collective(group):
             ValueError,
             "the same columns",
         ),
-        (lambda: lc.compare(logits, logits, mask=torch.zeros(4, dtype=torch.bool)), ValueError, "mask"),
+        (lambda: lc.compare(logits, logits, mask=torch.ones(5, dtype=torch.bool)), ValueError, "mask"),
         (lambda: lc.VocabShard.from_widths(group, [300, 300]), ValueError, "each of the 3 ranks"),
     ]:
         with collectives() as sent, pytest.raises(error, match=message):
@@ -282,7 +282,13 @@ def test_compare_and_fingerprint(group, device):
         assert_same_on_all_ranks(group, str(passed), str(failed), failed.kl)
     assert counts == {(2, 4)}
 
-    taken, unsharded = lc.fingerprint(sharded(expected)), lc.fingerprint(expected)
+    with collectives() as sent:
+        taken, unsharded = lc.fingerprint(sharded(expected)), lc.fingerprint(expected)
+    assert len(sent) == 2
+    with collectives() as sent:
+        rounded = sharded(expected.bfloat16())
+        assert lc.compare(rounded, sharded(expected), baseline=rounded).passed
+    assert len(sent) == 4
     assert torch.equal(taken.top_ids, unsharded.top_ids)
     truth.assert_values(taken.range_logprobs, unsharded.range_logprobs.double())
     assert_same_on_all_ranks(group, taken.top_logprobs, taken.range_logprobs, taken.entropy)

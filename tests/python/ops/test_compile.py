@@ -83,6 +83,17 @@ def test_logits_built_outside_recompile_only_to_become_dynamic(device, kind):
     assert counter.frame_count == 2
 
 
+@pytest.mark.parametrize("as_given", [float, torch.tensor])
+def test_a_temperature_that_changes(as_given):
+    counter, x = CompileCounterWithBackend("aot_eager"), truth.model_like(3, 20)
+    step = compiled(lambda x, temperature: lc.entropy(lc.Logits(x, temperature=temperature)), counter)
+    for temperature in (0.5, 0.75, 1.5):
+        truth.assert_values(
+            step(x, as_given(temperature)), truth.token_stats(x, temperature=temperature).entropy
+        )
+    assert as_given is float or counter.frame_count == 1
+
+
 def test_inductor_with_a_head(device):
     check_step(compiled(step_of("head"), "inductor"), "head", (2, 6), device)
 
@@ -163,6 +174,13 @@ class TestModes:
     def test_autocast_changes_nothing_for_logits_that_exist(self, device, wrap):
         step = wrap(step_of("list"))
         check_step(torch.autocast(device, torch.bfloat16)(step), "list", (6,), device)
+
+    def test_autocast_sets_the_dtype_of_a_heads_product(self, device, wrap):
+        hidden, weight, _ = (tensor.to(device) for tensor in exact_head((6,), V))
+        step = wrap(lambda hidden, weight: lc.entropy(lc.Logits.from_hidden(hidden, weight)))
+        with torch.autocast(device, torch.bfloat16):
+            entropy = step(hidden.bfloat16(), weight * (1 + 2**-10))  # a factor that bfloat16 rounds away
+        truth.assert_values(entropy, truth.token_stats(linear(hidden, weight)).entropy)
 
     @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
     def test_no_graph_is_recorded(self, device, wrap, mode):
