@@ -78,10 +78,17 @@ def stack_rows(rows: Iterable[tuple[Sequence[int], Any]], positions: int | None)
             raise InputError(f"row {count} of the logits is empty")
         count, width = count + 1, len(row)
         require_within_limit(max(count, positions or 0), width)
-        data += narrow(torch.from_numpy(row)).numpy().tobytes()
+        data += _as_float32(row).tobytes()
     if not count:
         raise InputError("the logits are empty")
     return torch.frombuffer(data, dtype=torch.float32).view(count, width)
+
+
+def _as_float32(row: np.ndarray) -> np.ndarray:
+    # NumPy first: waking torch's threads for every row costs more than the work.
+    if np.abs(row).max(initial=0, where=np.isfinite(row)) <= np.finfo(np.float32).max:
+        return row.astype(np.float32)
+    return narrow(torch.from_numpy(row)).numpy()
 
 
 def one_sequence(logits: torch.Tensor, positions: int | None) -> torch.Tensor:

@@ -107,15 +107,18 @@ def train(progress: Callable[[int, int], None]) -> tuple[TinyTransformer, list[f
         torch.default_generator.manual_seed(0)
         model = TinyTransformer()
     rng = random.Random(0)
-    optimizer = torch.optim.Adam(model.parameters())
+    weights = list(model.parameters())
+    mean_squares = [torch.zeros_like(weight) for weight in weights]
     losses = []
     for step in range(_STEPS):
-        optimizer.param_groups[0]["lr"] = 1e-2 * min((step + 1) / 20, 1 - step / _STEPS)
         tokens = stories(_BATCH, LENGTH + 1, rng)
         loss = functional.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
+        rate = 5e-3 * min((step + 1) / 20, 1 - step / _STEPS)
+        # RMSprop, written out: torch.optim imports torch's compiler, which takes as long as all the training.
+        gradients = torch.autograd.grad(loss, weights)
+        for weight, gradient, mean_square in zip(weights, gradients, mean_squares, strict=True):
+            mean_square.lerp_(gradient.square(), 0.05)
+            weight.detach().addcdiv_(gradient, mean_square.sqrt() + 1e-8, value=-rate)
         losses.append(loss.item())
         progress(step + 1, _STEPS)
     return model.eval(), losses
