@@ -88,7 +88,7 @@ def warn_of_blind_spots(comparison: Comparison) -> None:
 class ComparisonStream:
     """`compare` for logits that come in chunks: `add` each one, then `finish`.
 
-    It keeps about 200 bytes a row and copies of at most 32 whole rows, and no reference to a chunk. The
+    It keeps about 200 bytes a row (600 for fingerprints) and copies of at most 32 whole rows, and no reference to a chunk. The
     result does not depend on where the chunks are cut.
     """
 
@@ -108,7 +108,11 @@ class ComparisonStream:
         setting, shape, rows, read_rows = measure(
             actual, expected, baseline, mask=mask, targets=targets, top_k=self._top_k, logprob_rtol=rtol
         )
-        self._setting = setting if self._setting is None else _merged(self._setting, setting)
+        if self._setting is not None:
+            setting = _merged(self._setting, setting)
+            if _top_ks(rows) != _top_ks(self._chunks[0]):
+                raise ValueError("the fingerprints of every chunk must have the same top_k")
+        self._setting = setting
         self._sample = take_sample(rows, read_rows, self._sample, self._row_count)
         self._chunks.append(rows)
         self._row_count += shape.numel()
@@ -138,6 +142,10 @@ class ComparisonStream:
             decode=decode,
             extra_gates=extra_gates,
         )
+
+
+def _top_ks(rows: Rows) -> tuple[int, int]:
+    return rows.expected.top_ids.shape[-1], rows.actual.top_ids.shape[-1]
 
 
 def _merged(earlier: Setting, later: Setting) -> Setting:

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from logitcheck.checks.limits import DEFAULT_NOISE_FACTOR, PROFILES, Limits
+from logitcheck.checks.limits import PROFILES, Limits
 from logitcheck.checks.measure import Setting
 from logitcheck.checks.result import Gate
 from logitcheck.checks.rows import Errors, Rows
 from logitcheck.report.text import counted
 
-ENOUGH_ROWS = 16
+_ENOUGH_ROWS, _MANY_ROWS = 16, 128
+_NOISE_FACTOR, _NOISE_FACTOR_ON_FEW_ROWS = 3.0, 4.0
 _FLAT_ENTROPY = 0.9  # of log(V)
 _LOW_COVERAGE = 0.5
 _LEAST_COVERAGE = 0.02  # the ranges' own noise sets in below this
@@ -20,9 +21,11 @@ _LARGE_FLOOR = 5e-3
 _USELESS_FLOOR = 5e-2
 # Two maxima over heavy-tailed noise differ far more than two means do.
 _PER_TOKEN_HEADROOM = 4.0
+# A baseline at expected's own precision repeats much of its rounding, which lowers the median most.
+_MEDIAN_HEADROOM = 2.0
 _MOST_PER_TOKEN_KL = 1.0
-# A baseline may happen to equal expected bit for bit. Reordered float32 sums should pass even then.
-_LEAST_NOISE_LIMITS = {"mean_kl": 1e-10, "median_kl": 1e-10, "max_kl": 1e-8, "logprob_gap": 5e-4}
+# A float32 baseline may happen to match expected far better than other correct runs do, or bit for bit.
+_LEAST_NOISE_LIMITS = {"mean_kl": 1e-9, "median_kl": 1e-9, "max_kl": 1e-7, "logprob_gap": 1.5e-3}
 
 
 @dataclass(frozen=True)
@@ -64,7 +67,9 @@ def choose_rule(limits: Limits, setting: Setting, usable: Rows, has_other_gates:
         if not fixed and not has_other_gates:
             raise ValueError("every limit is infinite, so nothing would be checked")
         return Rule(fixed, profile, None)
-    factor = DEFAULT_NOISE_FACTOR if limits.noise_factor is None else limits.noise_factor
+    factor = limits.noise_factor
+    if factor is None:
+        factor = _NOISE_FACTOR if len(usable.counted) >= _MANY_ROWS else _NOISE_FACTOR_ON_FEW_ROWS
     noise = _noise_limits(usable.baseline, factor)
     stricter = {name: limit for name, limit in fixed.items() if not limit > noise.get(name, math.inf)}
     return Rule(noise | stricter, profile, factor)
@@ -99,8 +104,8 @@ def blind_spots(setting: Setting, usable: Rows) -> list[str]:
     if not count:
         return []
     found = []
-    if count < ENOUGH_ROWS:
-        found.append(f"A verdict on {counted(count, 'token')} is unsteady: use at least {ENOUGH_ROWS}.")
+    if count < _ENOUGH_ROWS:
+        found.append(f"A verdict on {counted(count, 'token')} is unsteady: use at least {_ENOUGH_ROWS}.")
     entropy, uniform = float(usable.expected.entropy.mean()), math.log(setting.vocab_size)
     if entropy >= _FLAT_ENTROPY * uniform:
         found.append(
@@ -140,7 +145,7 @@ def _noise_limits(baseline: Errors, factor: float) -> dict[str, float]:
         "max_kl": min(factor * _PER_TOKEN_HEADROOM * floor["max_kl"], _MOST_PER_TOKEN_KL),
         "logprob_gap": factor * floor["logprob_gap"],
     }
-    if len(baseline.kl) >= ENOUGH_ROWS:
+    if len(baseline.kl) >= _ENOUGH_ROWS:
         # One wild row in the baseline lifts its mean, but not its median.
-        limits["median_kl"] = factor * floor["median_kl"]
+        limits["median_kl"] = factor * _MEDIAN_HEADROOM * floor["median_kl"]
     return {name: max(limit, _LEAST_NOISE_LIMITS[name]) for name, limit in limits.items()}

@@ -9,11 +9,11 @@ from typing import Any
 # From strictest to loosest.
 PROFILES: Mapping[str, Mapping[str, float]] = {
     "float32": {"mean_kl": 1e-8, "max_kl": 1e-6, "logprob_atol": 5e-3},
-    "float16": {"mean_kl": 1e-4, "max_kl": 5e-3, "logprob_atol": 0.25},
-    "bfloat16": {"mean_kl": 3e-3, "max_kl": 0.1, "logprob_atol": 1.5},
-    "relaxed": {"mean_kl": 3e-2, "max_kl": 0.5, "logprob_atol": 3.0},
+    "float16": {"mean_kl": 1e-4, "max_kl": 5e-3, "logprob_atol": 0.3},
+    "bfloat16": {"mean_kl": 5e-3, "max_kl": 0.25, "logprob_atol": 2.5},
+    "relaxed": {"mean_kl": 3e-2, "max_kl": 1.0, "logprob_atol": 5.0},
 }
-DEFAULT_NOISE_FACTOR = 4.0
+_LOGPROB_ACCURACY = 1e-5  # a relative tolerance alone would allow nothing for a logprob near 0
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Limits:
         names = ("mean_kl", "p99_kl", "max_kl", "logprob_atol")
         given = {name: value for name in names if (value := getattr(self, name)) is not None}
         if self.logprob_rtol is not None and self.profile is None:
-            given.setdefault("logprob_atol", 0.0)
+            given.setdefault("logprob_atol", _LOGPROB_ACCURACY)
         return given
 
 

@@ -19,7 +19,8 @@ from logitcheck.formats.fingerprint import Fingerprint, range_edges
 Source = ops.Logits | Fingerprint
 RowReader = Callable[[Tensor], tuple[Tensor, Tensor]]
 
-_KEPT_TOKENS = 5  # per side and row, for the report and the diagnosis
+# Per side and row, for the report and the diagnosis, which with fingerprints has no whole rows to go on.
+_KEPT_TOKENS, _KEPT_FINGERPRINT_TOKENS = 5, 20
 _BOUND_ROWS = 2048  # keeps the bound's float64 temporaries to a few tens of MB
 # Below this a float32 probability is 0, so masks of -1e4, finfo.min and -inf all mean the same.
 _NO_MASS = -100.0
@@ -68,11 +69,12 @@ def measure(
         reference = fingerprint_and_probe(reference, top_k, targets)[0]
     pair, read_rows = _measure_pair(reference, sides["actual"], targets, top_k)
     floor = None if baseline is None else _measure_pair(reference, sides["baseline"], None, top_k)[0]
+    kept = _KEPT_FINGERPRINT_TOKENS if stored else _KEPT_TOKENS
     rows = Rows(
         counted=counted.reshape(-1),
         has_target=(torch.zeros_like(counted) if targets is None else targets >= 0).reshape(-1),
-        expected=_trimmed(pair.expected),
-        actual=_trimmed(pair.actual),
+        expected=_trimmed(pair.expected, kept),
+        actual=_trimmed(pair.actual, kept),
         errors=_errors(pair, top_k, logprob_rtol),
         baseline=None if floor is None else _errors(floor, top_k, logprob_rtol),
         covered_mass=pair.covered_mass,
@@ -206,6 +208,6 @@ def _errors(pair: _Pair, top_k: int, logprob_rtol: float) -> Errors:
     )
 
 
-def _trimmed(side: Side) -> Side:
-    trimmed = side.map(lambda tensor: (tensor[:, :_KEPT_TOKENS] if tensor.ndim == 2 else tensor).clone())
+def _trimmed(side: Side, top_k: int) -> Side:
+    trimmed = side.map(lambda tensor: (tensor[:, :top_k] if tensor.ndim == 2 else tensor).clone())
     return replace(trimmed, top_ids=trimmed.top_ids.int())

@@ -11,8 +11,8 @@ from logitcheck.checks.diagnosis.evidence import MOST_LEFT, Evidence, Finding
 from logitcheck.checks.wording import number
 from logitcheck.formats.fingerprint import range_edges
 
-_MOST_SHARDS = 64
-_PROBES_A_SHARD = 64
+_SHARD_COUNTS = (2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 64)
+_PROBES_A_SHARD = 32
 _CHANCE_MATCHES = 3
 _LOWEST_LOGPROB = -100.0
 
@@ -40,11 +40,10 @@ def padding(evidence: Evidence) -> Finding | None:
     less, more = sorted((expected_mass, actual_mass))
     if less > more / 100 and width - cut > width / 16:  # a wide block with mass on both sides is real tokens
         return None
-    before = evidence.sample_kl(sample.expected, sample.actual)
-    if before < evidence.sample_mean(sample.kl) / 2:  # the ranges of a fingerprint do not show this error
+    if (before := _visible_kl(evidence)) is None:
         return None
     after = evidence.sample_kl(sample.expected[:, :cut], sample.actual[:, :cut])
-    start = vocab_size * cut // width
+    start = int(_sample_edges(evidence)[cut])
     if evidence.setting.is_lower_bound:
         where, option = f"the last ids (somewhere from {start} on)", "vocab_size"
     else:
@@ -55,26 +54,50 @@ def padding(evidence: Evidence) -> Finding | None:
 
 def shard_order(evidence: Evidence) -> Finding | None:
     """Actual holds expected's columns in another order."""
-    sample, rows = evidence.sample, evidence.rows[evidence.some_rows]
     for claim, source in _column_orders(evidence):
-        if evidence.setting.is_lower_bound:
-            expected, actual = rows.expected, rows.actual
-            moved = source[expected.top_ids.long()]
-            before, after = (
-                float(top_token_kl(ids, expected.top_logprobs, actual.top_ids, actual.top_logprobs).mean())
-                for ids in (expected.top_ids, moved)
-            )
-            if before < MOST_LEFT * float(rows.errors.kl.mean()):  # the top tokens did not move much
-                continue
-        else:
-            before = evidence.sample_mean(sample.kl)
-            after = evidence.sample_kl(sample.expected, sample.actual[:, source])
-        found = evidence.finding(
-            "shard_order", claim, before, after, on_top_tokens=evidence.setting.is_lower_bound
-        )
+        found = _on_sample(evidence, claim, source)
+        if not found and evidence.setting.is_lower_bound:
+            found = _on_top_tokens(evidence, claim, source)
         if found:
             return found
     return None
+
+
+def _on_sample(evidence: Evidence, claim: str, source: Tensor) -> Finding | None:
+    sample, edges = evidence.sample, _sample_edges(evidence)
+    middles = (edges[:-1] + edges[1:]) // 2
+    columns = torch.bucketize(source[middles], edges, right=True) - 1
+    before = _visible_kl(evidence)
+    if before is None or len(columns.unique()) < len(
+        columns
+    ):  # the order cuts through a fingerprint's ranges
+        return None
+    after = evidence.sample_kl(sample.expected, sample.actual[:, columns])
+    return evidence.finding("shard_order", claim, before, after)
+
+
+def _on_top_tokens(evidence: Evidence, claim: str, source: Tensor) -> Finding | None:
+    rows = evidence.rows[evidence.some_rows]
+    expected, actual = rows.expected, rows.actual
+    before, after = (
+        float(top_token_kl(ids, expected.top_logprobs, actual.top_ids, actual.top_logprobs).mean())
+        for ids in (expected.top_ids, source[expected.top_ids.long()])
+    )
+    if before < MOST_LEFT * float(rows.errors.kl.mean()):  # the error is elsewhere
+        return None
+    return evidence.finding("shard_order", claim, before, after, on_top_tokens=True)
+
+
+def _sample_edges(evidence: Evidence) -> Tensor:
+    """The ids at which the sample's columns begin: every id, or a fingerprint's ranges."""
+    vocab_size, width = evidence.setting.vocab_size, evidence.sample.expected.shape[-1]
+    return torch.arange(width + 1) if width == vocab_size else torch.tensor(range_edges(vocab_size, width))
+
+
+def _visible_kl(evidence: Evidence) -> float | None:
+    """The mean KL between the sample's columns, unless they are ranges that hide most of the error."""
+    visible = evidence.sample_kl(evidence.sample.expected, evidence.sample.actual)
+    return None if visible < evidence.sample_mean(evidence.sample.kl) / 2 else visible
 
 
 def _column_orders(evidence: Evidence) -> Iterator[tuple[str, Tensor]]:
@@ -82,7 +105,8 @@ def _column_orders(evidence: Evidence) -> Iterator[tuple[str, Tensor]]:
     yield from _block_orders(evidence)
     vocab_size, rows = evidence.setting.vocab_size, evidence.rows[evidence.some_rows]
     ids = torch.arange(vocab_size)
-    expected, actual = (side.top_ids.flatten().long() for side in (rows.expected, rows.actual))
+    top_k = min(side.top_ids.shape[-1] for side in (rows.expected, rows.actual))
+    expected, actual = (side.top_ids[:, :top_k].flatten().long() for side in (rows.expected, rows.actual))
 
     def moves_top_tokens(source: Tensor) -> bool:
         by_chance = max(len(actual) // 2, int((expected == actual).sum()), _CHANCE_MATCHES)
@@ -91,7 +115,7 @@ def _column_orders(evidence: Evidence) -> Iterator[tuple[str, Tensor]]:
     offset = int(((actual - expected) % vocab_size).mode().values)
     if moves_top_tokens(rotated := (ids + offset) % vocab_size):
         yield f"actual has expected's columns rotated by {offset}, as when two uneven shards swap", rotated
-    for shards in range(2, min(_MOST_SHARDS, vocab_size // 2) + 1):
+    for shards in _shard_counts(vocab_size):
         if vocab_size % shards == 0 and moves_top_tokens(mixed := ids.reshape(-1, shards).T.flatten()):
             yield f"actual has {shards} shards interleaved column by column, not laid end to end", mixed
 
@@ -99,11 +123,11 @@ def _column_orders(evidence: Evidence) -> Iterator[tuple[str, Tensor]]:
 def _block_orders(evidence: Evidence) -> Iterator[tuple[str, Tensor]]:
     """For each number of equal shards, match them by a few of their columns."""
     sample, vocab_size = evidence.sample, evidence.setting.vocab_size
-    edges = torch.tensor(range_edges(vocab_size, sample.expected.shape[-1]))
+    edges = _sample_edges(evidence)
     expected, actual = (
         rows.log_softmax(-1).clamp(min=_LOWEST_LOGPROB) for rows in (sample.expected, sample.actual)
     )
-    for shards in range(2, min(_MOST_SHARDS, vocab_size // 2) + 1):
+    for shards in _shard_counts(vocab_size):
         width = -(-vocab_size // shards)
         blocks = vocab_size // width  # a narrower last shard stays where it is
         probes = torch.arange(blocks)[:, None] * width + torch.linspace(0, width - 1, _PROBES_A_SHARD).long()
@@ -116,3 +140,7 @@ def _block_orders(evidence: Evidence) -> Iterator[tuple[str, Tensor]]:
             source[: blocks * width] = (holder[:, None] * width + torch.arange(width)).flatten()
             order = holder.argsort().tolist() + list(range(blocks, -(-vocab_size // width)))
             yield f"actual has expected's {len(order)} shards of {width} columns in the order {order}", source
+
+
+def _shard_counts(vocab_size: int) -> list[int]:
+    return [count for count in _SHARD_COUNTS if count <= vocab_size // 2]

@@ -17,7 +17,8 @@ from logitcheck.checks.rows import Rows, Sample
 from logitcheck.checks.sampling import sample_weights, spread
 from logitcheck.checks.wording import number
 
-MOST_LEFT = 0.1  # of the error, after undoing a cause
+MOST_LEFT = 0.25  # of the error, after undoing a cause
+_FEW_ROWS, _MOST_LEFT_ON_FEW_ROWS = 16, 0.05  # so few can be fitted by chance
 _MOST_LEFT_WITHIN_LIMIT = 0.5  # enough when what is left is the noise that the limits allow
 NEGLIGIBLE_KL = 1e-11
 _TOP_TOKEN_ROWS = 2048
@@ -81,7 +82,8 @@ class Evidence:
             return None
         left = after / (1.0 if before == math.inf else before)
         is_noise = after <= self.rule.limits.get("mean_kl", 0) and not on_top_tokens
-        if not left <= (_MOST_LEFT_WITHIN_LIMIT if is_noise else MOST_LEFT):
+        most_left = MOST_LEFT if len(self.usable_rows) >= _FEW_ROWS else _MOST_LEFT_ON_FEW_ROWS
+        if not left <= (_MOST_LEFT_WITHIN_LIMIT if is_noise else most_left):
             return None
         measure = "mean KL over the top tokens" if on_top_tokens else "mean KL"
         message = f"{claim}; undoing that takes {measure} from {number(before)} to {number(after)}. {advice}"

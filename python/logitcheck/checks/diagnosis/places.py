@@ -1,18 +1,21 @@
 """The rows are out of step, or only some of them are wrong."""
 
+import math
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from logitcheck.checks.bound import top_token_kl
-from logitcheck.checks.diagnosis.evidence import NEGLIGIBLE_KL, Evidence, Finding
+from logitcheck.checks.diagnosis.evidence import MOST_LEFT, NEGLIGIBLE_KL, Evidence, Finding
 from logitcheck.checks.result import Cause
 from logitcheck.checks.wording import number
 from logitcheck.report.text import counted
 
 _LARGEST_SHIFT = 64
 _CONTRAST = 10.0  # how much worse than the other rows a faulty region must be
+_MEDIAN_CONTRAST = 4.0
+_STARK_CONTRAST = 50.0  # where the other rows fail too
 _FEW_ROWS = 0.05
 _STEP_WINDOW = 4  # positions on each side of a step
 _LISTED = 3
@@ -49,31 +52,34 @@ def shift(evidence: Evidence) -> Finding | None:
 
 
 def localized(evidence: Evidence) -> Cause | None:
-    """Some region holds the error, and the other rows pass."""
-    kl = evidence.usable.errors.kl.double() + NEGLIGIBLE_KL
+    """Some region holds the error, and the other rows pass or are far better."""
+    measured = evidence.usable.errors.kl.double()
+    kl = measured + NEGLIGIBLE_KL
     for regions in (_sequences, _positions, _few_rows):
         for description, inside in regions(evidence, kl):
             bad, good = kl[inside], kl[~inside]
-            stands_out = (
-                len(good)
-                and bad.mean() > _CONTRAST * good.mean()
-                and bad.median() > _CONTRAST * good.median()
+            # The median keeps one bad row from being blamed on its whole sequence.
+            if bad.mean() < _CONTRAST * good.mean() or bad.median() < _MEDIAN_CONTRAST * good.median():
+                continue
+            if evidence.would_pass(~inside):
+                verb, rest = "is confined to", "which pass"
+            elif bad.mean() > _STARK_CONTRAST * good.mean() and good.sum() < MOST_LEFT * kl.sum():
+                verb, rest = "is mostly in", "which fail too"
+            else:
+                continue
+            there, elsewhere = (number(float(measured[rows].mean())) for rows in (inside, ~inside))
+            return Cause(
+                "localized",
+                f"the error {verb} {description}: mean KL is {there} there and {elsewhere} in the other "
+                f"{counted(len(good), 'row')}, {rest}.",
             )
-            if stands_out and evidence.would_pass(~inside):
-                measured = evidence.usable.errors.kl
-                there, elsewhere = (number(float(measured[rows].mean())) for rows in (inside, ~inside))
-                return Cause(
-                    "localized",
-                    f"the error is confined to {description}: mean KL is {there} there and {elsewhere} in "
-                    f"the other {counted(len(good), 'row')}, which pass.",
-                )
     return None
 
 
 def _sequences(evidence: Evidence, kl: Tensor) -> Iterator[tuple[str, Tensor]]:
     ids, group = evidence.layout.sequence[evidence.usable_rows].unique(return_inverse=True)
     means = group.bincount(kl) / group.bincount()
-    if (faulty := _above_widest_gap(means, len(ids) - 1)) is not None:
+    if (faulty := _above_widest_gap(means, len(ids) // 2)) is not None:
         labels = [evidence.layout.sequence_label(int(i)) for i in ids[faulty[:_LISTED]]]
         yield _listed(labels, len(faulty), f"of {len(ids)} sequences"), torch.isin(group, faulty)
 
@@ -90,17 +96,17 @@ def _positions(evidence: Evidence, kl: Tensor) -> Iterator[tuple[str, Tensor]]:
     score = (level - level.mean()).cumsum(0)[:-1].square() / (count * (len(ids) - count))
     split = int(score.argmax()) + 1
     step = level[split : split + _STEP_WINDOW].mean() - level[max(split - _STEP_WINDOW, 0) : split].mean()
-    if step.abs().exp() < _CONTRAST:
-        return
-    start = int(ids[split])
-    if step < 0:
-        yield "position 0" if start == 1 else f"the positions before {start}", position < start
-        return
-    # An error that builds up begins a little before the middle of its step.
-    while split > _STEP_WINDOW and level[split - 1] > level[: split - 1].max() + 1:
-        split -= 1
+    if step < -math.log(_CONTRAST):
+        end = int(ids[split])
+        yield "position 0" if end == 1 else f"the positions before {end}", position < end
     # Most bugs in attention spare the first few positions, which says nothing about where they are.
-    if split >= _STEP_WINDOW:
+    if step <= 0 or split < _STEP_WINDOW:
+        return
+    # An error that builds up begins before the middle of its rise, where it leaves the early level.
+    early = level[: max(split // 2, _STEP_WINDOW)]
+    while split > len(early) and level[split - 1] > early.max() + math.log(1.5):
+        split -= 1
+    if step > math.log(_CONTRAST) or split >= max(len(early) + _STEP_WINDOW, len(ids) // 4):
         yield f"position {int(ids[split])} and all after it", position >= ids[split]
 
 

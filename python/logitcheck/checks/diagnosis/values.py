@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from logitcheck import ops
-from logitcheck.checks.diagnosis.evidence import MOST_LEFT, Evidence, Finding
+from logitcheck.checks.diagnosis.evidence import Evidence, Finding
 
 _MASKED = -5000.0  # a logprob below this comes from a mask, which is not scaled
+_LEAST_SHARE = 0.02  # of the KL that must lie among the known tokens; the rest is mass leaving them
 _CAP_RANGE = (0.0, 3.5)  # as powers of ten
 _CAP_STEPS = 33
 
@@ -103,7 +104,7 @@ def _tested(
         return None
     if evidence.setting.is_lower_bound:
         before = top.kl(top.expected, top.actual)
-        if before < MOST_LEFT**2 * top.mean_kl:  # the error is elsewhere
+        if before < _LEAST_SHARE * top.mean_kl:  # the error is elsewhere
             return None
         return evidence.finding(kind, claim, before, top.kl(*undone), on_top_tokens=True)
     sample = evidence.sample

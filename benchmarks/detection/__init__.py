@@ -1,0 +1,1 @@
+"""Plants bugs and harmless changes in language models, and scores the checks that tell them apart."""

@@ -1,0 +1,42 @@
+import pytest
+import torch
+import torch.distributed as dist
+from support.model_like import kinds, model_like, noisy
+from support.ranks import assert_same_on_all_ranks, collectives, on_ranks, own_part
+
+import logitcheck as lc
+
+
+@on_ranks(3)
+def test_the_monitor_joins_ranks_in_one_collective(group, device):
+    rollout = -model_like(5, 12).abs().to(device)
+    trainer = noisy(rollout.cpu(), 0.1).to(device)
+    whole, own = lc.MismatchMonitor(), lc.MismatchMonitor()
+    whole.update(trainer, rollout)
+    if dist.get_rank(group) != 1:  # which sees no tokens at all
+        own.update(*(own_part(logprobs, (2, 0, 3), group, axis=0) for logprobs in (trainer, rollout)))
+    with collectives() as sent:
+        metrics = own.compute(group)
+    assert len(sent) == 1
+    assert metrics == pytest.approx(whole.compute(), rel=1e-13)
+    assert_same_on_all_ranks(group, metrics)
+    with pytest.raises(AssertionError, match="60 tokens"):
+        own.check(group)
+
+
+@on_ranks(2)
+def test_a_diagnosis_on_shards_is_that_of_whole_logits(group, device):
+    widths = (100, 156)
+    shard = lc.VocabShard(group, widths[dist.get_rank(group)])
+    counts = []
+    for positions in (8, 200):
+        expected = model_like(2, positions, 256).to(device)
+        sides = [expected.roll(128, -1), expected, expected.bfloat16()]
+        actual, reference, baseline = (lc.Logits(own_part(x, widths, group), shard=shard) for x in sides)
+        with collectives() as sent:
+            result = lc.compare(actual, reference, baseline=baseline)
+        counts.append(len(sent))
+        assert kinds(result) == ["shard_order"]
+        torch.testing.assert_close(result.kl, lc.compare(*sides[:2]).kl)
+        assert_same_on_all_ranks(group, str(result))
+    assert counts[0] == counts[1] <= 6
