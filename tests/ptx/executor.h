@@ -30,8 +30,8 @@ struct Region;
 class Mapping {
  public:
   Mapping(const void* begin, std::size_t bytes, Access access);
-  Mapping(Mapping&&) noexcept;
-  Mapping& operator=(Mapping&&) noexcept;
+  Mapping(Mapping&& other) noexcept;
+  Mapping& operator=(Mapping&& other) noexcept;
   ~Mapping();
 
   // Whether every byte has been written. Inputs count as written.

@@ -18,7 +18,9 @@ bool is_plain(const Instruction& instruction, const std::string& name) {
 // Results come first among the operands: one register, or several in braces.
 bool may_write(const Instruction& instruction, int slot) {
   const std::string& shape = instruction.source->operation.shape;
-  const auto results = shape.rfind('{', 0) == 0 ? std::count(&shape[0], &shape[shape.find('}')], 'x') : 1;
+  const auto results = shape.rfind('{', 0) == 0
+                           ? std::count(shape.begin(), std::find(shape.begin(), shape.end(), '}'), 'x')
+                           : 1;
   const auto* first = instruction.operands.begin();
   return std::count(first, first + std::min<std::ptrdiff_t>(results, instruction.operand_count), slot) != 0;
 }

@@ -46,7 +46,6 @@ const SpecialRegisters& special_registers() {
   static const SpecialRegisters registers = [] {
     SpecialRegisters all;
     all["%laneid"] = [](const Position& at) { return at.thread % kWarpSize; };
-    all["%lanemask_lt"] = [](const Position& at) { return (1U << (at.thread % kWarpSize)) - 1; };
     for (int axis = 0; axis < 3; ++axis) {
       const std::string name(1, "xyz"[axis]);
       all["%tid." + name] = [=](const Position& at) { return coordinate(at.thread, at.shape.block, axis); };
@@ -132,6 +131,12 @@ Violation absent(Lanes missing) {
   warp.waiting.push_back({running.pc, running.join, lanes});
   remove_lanes(warp, lanes);
   return 0;
+}
+
+void execute(const Instruction& instruction, Warp& warp, Lanes lanes) {
+  if (instruction.form->flow == Flow::kTrap) throw Violation(first_lane(lanes), "the kernel trapped");
+  if (instruction.form->flow == Flow::kExit) return remove_lanes(warp, lanes);
+  instruction.form->run(instruction, warp, lanes);
 }
 
 class Machine {
@@ -275,15 +280,8 @@ class Machine {
         if (branches_ > last_branch) return true;
         continue;
       }
-      if (lanes != 0) {
-        if (flow == Flow::kBarrier) return false;
-        if (flow == Flow::kTrap) throw Violation(first_lane(lanes), "the kernel trapped");
-        if (flow == Flow::kExit) {
-          remove_lanes(warp, lanes);
-        } else {
-          instruction.form->run(instruction, warp, lanes);
-        }
-      }
+      if (lanes != 0 && flow == Flow::kBarrier) return false;
+      if (lanes != 0) execute(instruction, warp, lanes);
       ++path.pc;
     }
     if (!warp.waiting.empty()) {

@@ -98,8 +98,8 @@ Region* find_region(Extent range) {
 
 Mapping::Mapping(const void* begin, std::size_t bytes, Access access)
     : region_(std::make_unique<Region>(Extent{reinterpret_cast<std::size_t>(begin), bytes}, access)) {}
-Mapping::Mapping(Mapping&&) noexcept = default;
-Mapping& Mapping::operator=(Mapping&&) noexcept = default;
+Mapping::Mapping(Mapping&& other) noexcept = default;
+Mapping& Mapping::operator=(Mapping&& other) noexcept = default;
 Mapping::~Mapping() = default;
 
 bool Mapping::fully_written() const {

@@ -111,17 +111,14 @@ cudaError_t __cudaLaunchKernel(cudaKernel_t kernel, dim3 grid, dim3 block, void*
   return launch(kernel, grid, block, arguments, shared_bytes);
 }
 
+// The stubs of CUDA 12 call this one.
 cudaError_t cudaLaunchKernel(const void* function, dim3 grid, dim3 block, void** arguments,
                              size_t shared_bytes, cudaStream_t) {
   return launch(function, grid, block, arguments, shared_bytes);
 }
 
 cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* function, void** arguments) {
-  for (unsigned i = 0; i < config->numAttrs; ++i) {
-    if (config->attrs[i].id != cudaLaunchAttributeProgrammaticStreamSerialization) {
-      throw ptx::Fault("unknown launch attribute " + std::to_string(config->attrs[i].id));
-    }
-  }
+  if (config->numAttrs != 0) throw ptx::Fault("launch attributes are not supported");
   return launch(function, config->gridDim, config->blockDim, arguments, config->dynamicSmemBytes);
 }
 
@@ -138,11 +135,10 @@ cudaError_t cudaGetDevice(int* device) {
 }
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
-  const std::map<cudaDeviceAttr, int> known = {{cudaDevAttrMultiProcessorCount, multiprocessors},
-                                               {cudaDevAttrComputeCapabilityMajor, 9},
-                                               {cudaDevAttrComputeCapabilityMinor, 0}};
-  if (known.count(attribute) == 0) throw ptx::Fault("unknown device attribute " + std::to_string(attribute));
-  *value = known.at(attribute);
+  if (attribute != cudaDevAttrMultiProcessorCount) {
+    throw ptx::Fault("unknown device attribute " + std::to_string(attribute));
+  }
+  *value = multiprocessors;
   return cudaSuccess;
 }
 

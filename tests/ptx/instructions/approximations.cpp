@@ -23,7 +23,7 @@ float off_by_ulps(float value, s32 ulps) {
   const auto is_normal = [](u32 bits) { return (bits & 0x7fffffffU) - 0x00800000U < 0x7f000000U; };
   const u32 bits = bit_cast<u32>(value);
   const u32 moved = bits + static_cast<u32>(ulps);
-  return bit_cast<float>(is_normal(bits) & is_normal(moved) ? moved : bits);
+  return bit_cast<float>(is_normal(bits) && is_normal(moved) ? moved : bits);
 }
 
 // Good to 1e-12. Unlike std::exp2 it vectorizes, and it is the executor's hottest arithmetic.

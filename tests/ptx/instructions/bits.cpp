@@ -14,7 +14,7 @@ template <class T>
 void add_moves(InstructionSet& set, std::initializer_list<std::string> types) {
   for (const std::string& type : types) {
     set.add_lanewise("mov" + type, kFree, [](T a) { return a; });
-    set.add_lanewise("selp" + type, kPlainCost<T>, [](T a, T b, u32 p) { return p != 0 ? a : b; });
+    set.add_lanewise("selp" + type, kPlainCost<T>, [](T a, T b, bool p) { return p ? a : b; });
   }
 }
 
@@ -58,11 +58,11 @@ void add_logic_and_shifts(InstructionSet& set) {
 }
 
 void add_predicate_logic(InstructionSet& set) {
-  set.add_lanewise("mov.pred", kFree, [](u32 a) -> u32 { return a != 0; });
-  set.add_lanewise("not.pred", kFree, [](u32 a) -> u32 { return a == 0; });
-  set.add_lanewise("and.pred", {}, [](u32 a, u32 b) -> u32 { return a != 0 && b != 0; });
-  set.add_lanewise("or.pred", {}, [](u32 a, u32 b) -> u32 { return (a | b) != 0; });
-  set.add_lanewise("xor.pred", {}, [](u32 a, u32 b) -> u32 { return (a != 0) != (b != 0); });
+  set.add_lanewise("mov.pred", kFree, [](bool a) { return a; });
+  set.add_lanewise("not.pred", kFree, [](bool a) { return !a; });
+  set.add_lanewise("and.pred", {}, [](bool a, bool b) { return a && b; });
+  set.add_lanewise("or.pred", {}, [](bool a, bool b) { return a || b; });
+  set.add_lanewise("xor.pred", {}, [](bool a, bool b) { return a != b; });
 }
 
 template <class T>

@@ -55,7 +55,7 @@ void add_summary(InstructionSet& set, const std::string& opcode, Summarize summa
     u32 summary = 0;
     for_each_lane(lanes, [&](int lane) {
       const Lanes named = members(instruction, warp, lane);
-      if (std::exchange(group, named) != named) summary = summarize(values, named);
+      if (std::exchange(group, named) != named) summary = static_cast<u32>(summarize(values, named));
       warp.operand(instruction, 0)->lanes[lane] = summary;
     });
   };
@@ -68,7 +68,7 @@ void add_reduction(InstructionSet& set, const std::string& operation, Combine co
     T result = read_lane<T>(&values, first_lane(group));
     for_each_lane(group & (group - 1),
                   [&](int lane) { result = combine(result, read_lane<T>(&values, lane)); });
-    return static_cast<u32>(result);
+    return result;
   });
 }
 
@@ -89,8 +89,8 @@ void add_barrier_vote(InstructionSet& set, const std::string& operation, Decide 
       votes += __builtin_popcount(warp.operand(instruction, 2)->true_lanes() & warp.existing);
       threads += __builtin_popcount(warp.existing);
     }
-    for (const Warp& warp : any_warp.block->warps)
-      warp.operand(instruction, 0)->lanes.fill(decide(votes, threads));
+    const auto result = static_cast<u32>(decide(votes, threads));
+    for (const Warp& warp : any_warp.block->warps) warp.operand(instruction, 0)->lanes.fill(result);
   };
   set.add("bar.red" + operation, "x,x,x", {run, {2}, Flow::kBarrier});
 }
@@ -114,14 +114,10 @@ void add_control_instructions(InstructionSet& set) {
   set.add("exit", "", {do_nothing, kFree, Flow::kExit});
   set.add("trap", "", {do_nothing, {}, Flow::kTrap});
 
-  // Launches never overlap here.
-  set.add("griddepcontrol.wait", "", {do_nothing});
-  set.add("griddepcontrol.launch_dependents", "", {do_nothing});
-
   set.add("bar.sync", "x", {do_nothing, {}, Flow::kBarrier});
   add_barrier_vote(set, ".popc.u32", [](u32 votes, u32 /*threads*/) { return votes; });
-  add_barrier_vote(set, ".or.pred", [](u32 votes, u32 /*threads*/) -> u32 { return votes != 0; });
-  add_barrier_vote(set, ".and.pred", [](u32 votes, u32 threads) -> u32 { return votes == threads; });
+  add_barrier_vote(set, ".or.pred", [](u32 votes, u32 /*threads*/) { return votes != 0; });
+  add_barrier_vote(set, ".and.pred", [](u32 votes, u32 threads) { return votes == threads; });
   set.add("bar.warp.sync", "x", {synchronize_warp, {}, Flow::kCollective});
   set.add("activemask.b32", "x", {read_active_mask});
 
@@ -140,7 +136,6 @@ void add_control_instructions(InstructionSet& set) {
               [](const Slot& p, Lanes group) { return (~p.true_lanes() & group) == 0; });
   add_reductions<u32>(set, ".u32");
   add_reductions<s32>(set, ".s32");
-  add_reduction<u32>(set, ".or.b32", std::bit_or<>());
 }
 
 }  // namespace ptx

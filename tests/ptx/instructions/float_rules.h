@@ -12,8 +12,8 @@ template <class T>
 T extreme(T a, T b, bool maximum, bool keeps_nan) {
   const bool a_is_nan = a != a;
   const bool b_is_nan = b != b;
-  const bool a_is_lower = (a < b) | ((a == b) & (std::copysign(T{1}, a) < 0));
-  const bool picks_b = a_is_nan | b_is_nan ? a_is_nan != keeps_nan : a_is_lower == maximum;
+  const bool a_is_lower = a < b || (a == b && std::copysign(T{1}, a) < 0);
+  const bool picks_b = a_is_nan || b_is_nan ? a_is_nan != keeps_nan : a_is_lower == maximum;
   return picks_b ? b : a;
 }
 
@@ -35,7 +35,7 @@ struct Comparison {
 
   template <class T>
   bool operator()(T a, T b) const {
-    return (less & (a < b)) | (equal & (a == b)) | (greater & (a > b)) | (unordered & ((a != a) | (b != b)));
+    return a < b ? less : a == b ? equal : a > b ? greater : unordered;
   }
 };
 

@@ -50,7 +50,7 @@ void add_arithmetic(InstructionSet& set, const std::string& type) {
                      [=](T a, T b) { return extreme(a, b, maximum, keeps_nan); });
   });
   for_each_comparison([&](const std::string& modifier, Comparison holds) {
-    set.add_lanewise("setp" + modifier + type, kCost, [holds](T a, T b) -> u32 { return holds(a, b); });
+    set.add_lanewise("setp" + modifier + type, kCost, [holds](T a, T b) { return holds(a, b); });
   });
 }
 

@@ -52,7 +52,6 @@ void add_format(InstructionSet& set, const std::string& type) {
     const auto mask = [holds](u16 a, u16 b) -> u16 {
       return holds(Format::widen(a), Format::widen(b)) ? 0xffff : 0;
     };
-    set.add_lanewise("setp" + modifier + type, {}, mask);
     set.add_lanewise("set" + modifier + ".u32" + pair, {}, on_pairs(mask));
   });
 }

@@ -1,29 +1,10 @@
 #include "ptx/instructions/instruction_set.h"
 
 #include <cfenv>
-#include <set>
-#include <sstream>
 
 #include "ptx/executor.h"
 
 namespace ptx {
-namespace {
-
-std::string without_cache_hints(const std::string& opcode) {
-  static const std::set<std::string> kHints = {
-      "nc",      "ca",       "cg",      "cs", "lu", "L1::no_allocate", "L1::evict_first", "L1::evict_last",
-      "L2::64B", "L2::128B", "L2::256B"};
-  std::istringstream parts(opcode);
-  std::string plain;
-  std::getline(parts, plain, '.');
-  if (plain != "ld" && plain != "st") return opcode;
-  for (std::string part; std::getline(parts, part, '.');) {
-    if (kHints.count(part) == 0) plain += "." + part;
-  }
-  return plain;
-}
-
-}  // namespace
 
 void copy_some_lanes(Slot& to, const Slot& from, Lanes lanes) {
   for (int lane = 0; lane < kWarpSize; ++lane) {
@@ -73,7 +54,7 @@ const Form& find_form(const std::string& opcode, const std::string& shape) {
     add_control_instructions(set);
     return set;
   }();
-  return complete.find(without_cache_hints(opcode), shape);
+  return complete.find(opcode, shape);
 }
 
 }  // namespace ptx

@@ -109,7 +109,7 @@ class InstructionSet {
  private:
   template <class Function, class Result, class... Operands>
   void add_lanewise(const std::string& opcode, Cost cost, Function function,
-                    Result (Function::*)(Operands...) const) {
+                    Result (Function::* /*signature*/)(Operands...) const) {
     const auto run = [function](const Instruction& instruction, Warp& warp, Lanes lanes) {
       compute_lanes<Result, Operands...>(function, instruction, warp, lanes,
                                          std::index_sequence_for<Operands...>{});
@@ -129,7 +129,7 @@ void add_conversion_instructions(InstructionSet& set);
 void add_memory_instructions(InstructionSet& set);
 void add_control_instructions(InstructionSet& set);
 
-// Looks in the complete set, ignoring cache hints. Throws Fault.
+// Looks in the complete set. Throws Fault.
 const Form& find_form(const std::string& opcode, const std::string& shape);
 
 }  // namespace ptx

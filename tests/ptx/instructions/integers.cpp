@@ -23,8 +23,8 @@ void add_wrapping(InstructionSet& set) {
   constexpr Cost kProductCost = {sizeof(T) == 8 ? 4 : 1};
   for (const char* sign : {".s", ".u", ".b"}) {
     const std::string type = sign + std::to_string(8 * sizeof(T));
-    set.add_lanewise("setp.eq" + type, kCost, [](T a, T b) -> u32 { return a == b; });
-    set.add_lanewise("setp.ne" + type, kCost, [](T a, T b) -> u32 { return a != b; });
+    set.add_lanewise("setp.eq" + type, kCost, [](T a, T b) { return a == b; });
+    set.add_lanewise("setp.ne" + type, kCost, [](T a, T b) { return a != b; });
     set.add_lanewise("add" + type, kCost, [](Word a, Word b) { return a + b; });
     set.add_lanewise("sub" + type, kCost, [](Word a, Word b) { return a - b; });
     set.add_lanewise("neg" + type, kCost, [](Word a) { return 0 - a; });
@@ -47,10 +47,10 @@ void add_sign_dependent(InstructionSet& set) {
   using Word = Wrapping<T>;
   const std::string type = suffix<T>();
   constexpr Cost kCost = kPlainCost<T>;
-  set.add_lanewise("setp.lt" + type, kCost, [](T a, T b) -> u32 { return a < b; });
-  set.add_lanewise("setp.le" + type, kCost, [](T a, T b) -> u32 { return a <= b; });
-  set.add_lanewise("setp.gt" + type, kCost, [](T a, T b) -> u32 { return a > b; });
-  set.add_lanewise("setp.ge" + type, kCost, [](T a, T b) -> u32 { return a >= b; });
+  set.add_lanewise("setp.lt" + type, kCost, [](T a, T b) { return a < b; });
+  set.add_lanewise("setp.le" + type, kCost, [](T a, T b) { return a <= b; });
+  set.add_lanewise("setp.gt" + type, kCost, [](T a, T b) { return a > b; });
+  set.add_lanewise("setp.ge" + type, kCost, [](T a, T b) { return a >= b; });
 
   constexpr Cost kExtremeCost = {sizeof(T) == 8 ? 4 : 1};
   set.add_lanewise("min" + type, kExtremeCost, [](T a, T b) { return a < b ? a : b; });

@@ -1,5 +1,4 @@
 // Instructions that take an address. BlockMemory makes the checks.
-#include <algorithm>
 #include <initializer_list>
 
 #include "ptx/instructions/instruction_set.h"
@@ -16,7 +15,7 @@ struct SpaceName {
 // The decoder writes .argument for the .param variables of a call, which the card keeps in registers.
 constexpr std::array<SpaceName, 7> kSpaces = {{{"", Space::kGeneric, {}},
                                                {".global", Space::kGlobal, {}},
-                                               {".const", Space::kGlobal, {}},
+                                               {".global.nc", Space::kGlobal, {}},
                                                {".shared", Space::kShared, {}},
                                                {".local", Space::kLocal, {}},
                                                {".param", Space::kParameter, kFree},
@@ -91,23 +90,19 @@ void add_transfers(InstructionSet& set, std::initializer_list<const char*> types
 }
 
 // The lanes take their turns in a random order.
-template <class T, class Combine>
-void add_atomic(InstructionSet& set, const std::string& operation, Combine combine) {
-  for (const SpaceName& name : {kSpaces[0], kSpaces[1], kSpaces[3]}) {
-    const auto run = [space = name.space, combine](const Instruction& instruction, Warp& warp, Lanes lanes) {
-      const LanePointers at = locate(instruction, 1, warp, lanes, space, Use::kAtomic, sizeof(T));
-      const auto scramble = static_cast<int>(warp.block->random() % kWarpSize);
-      for (int turn = 0; turn < kWarpSize; ++turn) {
-        const int lane = turn ^ scramble;
-        if (!has_lane(lanes, lane)) continue;
-        const T before = fetch<T>(at[lane]);
-        const T after = combine(before, read_lane<T>(warp.operand(instruction, 2), lane));
-        std::memcpy(at[lane], &after, sizeof after);
-        write_lane(warp.operand(instruction, 0), lane, before);
-      }
-    };
-    set.add("atom" + (name.modifier + operation), "x,[x],x", {run});
-  }
+Handler atomic_add(Space space) {
+  return [space](const Instruction& instruction, Warp& warp, Lanes lanes) {
+    const LanePointers at = locate(instruction, 1, warp, lanes, space, Use::kAtomic, sizeof(u32));
+    const auto scramble = static_cast<int>(warp.block->random() % kWarpSize);
+    for (int turn = 0; turn < kWarpSize; ++turn) {
+      const int lane = turn ^ scramble;
+      if (!has_lane(lanes, lane)) continue;
+      const u32 before = fetch<u32>(at[lane]);
+      const u32 after = before + read_lane<u32>(warp.operand(instruction, 2), lane);
+      std::memcpy(at[lane], &after, sizeof after);
+      write_lane(warp.operand(instruction, 0), lane, before);
+    }
+  };
 }
 
 void add_address_conversions(InstructionSet& set) {
@@ -130,9 +125,8 @@ void add_memory_instructions(InstructionSet& set) {
   add_transfers<u32>(set, {".u32", ".b32", ".f32"});
   add_transfers<s32>(set, {".s32"});
   add_transfers<u64>(set, {".u64", ".s64", ".b64", ".f64"});
-  add_atomic<u32>(set, ".add.u32", std::plus<>());
-  add_atomic<u32>(set, ".max.u32", [](u32 a, u32 b) { return std::max(a, b); });
-  add_atomic<u32>(set, ".min.u32", [](u32 a, u32 b) { return std::min(a, b); });
+  set.add("atom.global.add.u32", "x,[x],x", {atomic_add(Space::kGlobal)});
+  set.add("atom.shared.add.u32", "x,[x],x", {atomic_add(Space::kShared)});
   add_address_conversions(set);
   set.add("prefetch.global.L2", "[x]", {[](const Instruction& instruction, Warp& warp, Lanes lanes) {
             locate(instruction, 0, warp, lanes, Space::kGlobal, Use::kPrefetch, 1);

@@ -170,7 +170,7 @@ struct KnownAnswer {
   unsigned expected;
 };
 
-constexpr int kKnownAnswers = 29;
+constexpr int kKnownAnswers = 32;
 
 __global__ void known_answers(std::array<KnownAnswer, kKnownAnswers>* to) {
   *to = {
