@@ -12,9 +12,9 @@ class Softmax {
       : transform_(transform),
         max_(static_cast<float>(record.max)),
         log_mass_(logf(static_cast<float>(record.mass))),
-        entropy_(log_mass_ -
-                 transform.factor * static_cast<float>(record.moment) / static_cast<float>(record.mass)),
-        cap_slope_(transform.is_capped() ? transform.inner_factor / transform.softcap : 0) {}
+        entropy_(log_mass_ - transform.factor * static_cast<float>(record.moment) *
+                                 reciprocal(static_cast<float>(record.mass))),
+        cap_slope_(transform.is_capped() ? transform.inner_factor * reciprocal(transform.softcap) : 0) {}
 
   LC_INLINE const RowTransform& transform() const { return transform_; }
   LC_INLINE float entropy() const { return entropy_; }

@@ -111,10 +111,12 @@ __global__ __launch_bounds__(kThreads,
   }
 }
 
-__global__ __launch_bounds__(kThreads, kResidentBlocks) void kl_gradient_kernel(const KlGradientTask task,
-                                                                                int32_t chunks) {
+__global__ __launch_bounds__(kThreads,
+                             kResidentBlocks) void kl_gradient_kernel(const KlGradientTask task,
+                                                                      const OutputMatrix leading_out,
+                                                                      int32_t chunks) {
   using Tile = FloatTile<1>;
-  const Chunk chunk = task.p_out.data ? Chunk(task.p_out, chunks) : Chunk(task.q_out, chunks);
+  const Chunk chunk(leading_out, chunks);
   const Row p_row = task.p.values.row(chunk.row);
   const Row q_row = task.q.values.row(chunk.row);
   const OutputRow p_out = task.p_out.row(chunk.row);
@@ -182,7 +184,8 @@ void CudaBackend::stats_gradient(const StatsGradientTask& task) const {
 
 void CudaBackend::kl_gradient(const KlGradientTask& task) const {
   const int32_t chunks = Chunk::count(task.p.values.columns);
-  launch(kl_gradient_kernel, int64_t{task.rows} * chunks, stream_, task, chunks);
+  launch(kl_gradient_kernel, int64_t{task.rows} * chunks, stream_, task,
+         task.p_out.data ? task.p_out : task.q_out, chunks);
 }
 
 void CudaBackend::row_sum(const RowSumTask& task) const { launch(row_sum_kernel, task.rows, stream_, task); }

@@ -12,6 +12,7 @@ namespace logitcheck::cuda {
 
 // `max` works on whole words and ignores NaN.
 struct BFloat16 {
+  static constexpr DType kDType = DType::kBFloat16;
   static constexpr int kPerWord = 2;
   static constexpr uint32_t kMaskedWord = 0xff80ff80U;
   static LC_DEVICE float unpack(uint32_t word, int half) {
@@ -27,6 +28,7 @@ struct BFloat16 {
 };
 
 struct Float16 {
+  static constexpr DType kDType = DType::kFloat16;
   static constexpr int kPerWord = 2;
   static constexpr uint32_t kMaskedWord = 0xfc00fc00U;
   static LC_DEVICE float unpack(uint32_t word, int half) {
@@ -42,6 +44,7 @@ struct Float16 {
 };
 
 struct Float32 {
+  static constexpr DType kDType = DType::kFloat32;
   static constexpr int kPerWord = 1;
   static constexpr uint32_t kMaskedWord = 0xff800000U;
   static LC_DEVICE float unpack(uint32_t word, int /*half*/) { return __uint_as_float(word); }

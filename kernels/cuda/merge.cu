@@ -16,31 +16,27 @@ LC_DEVICE int32_t batch_row_of_warp(const Step& step) {
   return batch_row < step.rows ? static_cast<int32_t>(batch_row) : -1;
 }
 
-LC_DEVICE double max_of_parts(const Field<const Record>& records, int32_t batch_row) {
-  double max = -kInfinity;
-  LC_UNROLL(1)
+// A whole warp folds one row's parts, and every lane gets the result.
+LC_DEVICE Record fold_parts(const Field<const Record>& records, int32_t batch_row, float factor) {
+  Record total;
+#pragma unroll 1
   for (int part = lane_index(); part < records.parts; part += kWarpSize) {
-    max = fmax(max, records.at(batch_row, part)->max);
+    total.max = fmax(total.max, records.at(batch_row, part)->max);
   }
-  return warp_max(max);
-}
-
-LC_DEVICE Record warp_total(const Record& record) {
-  return {record.max, warp_sum(record.mass), warp_sum(record.moment), warp_sum(record.above)};
-}
-
-// A whole warp merges one row.
-LC_DEVICE void merge_row(const MergeStep& step, int32_t batch_row) {
-  const int32_t row = step.first_row + batch_row;
-  const float factor = step.logits.transform.of_row(row).factor;
-  Record total{max_of_parts(step.records, batch_row)};
-  LC_UNROLL(1)
-  for (int part = lane_index(); part < step.records.parts; part += kWarpSize) {
-    Record record = *step.records.at(batch_row, part);
+  total.max = warp_max(total.max);
+#pragma unroll 1
+  for (int part = lane_index(); part < records.parts; part += kWarpSize) {
+    Record record = *records.at(batch_row, part);
     record.rebase(total.max, factor);
     total = total + record;
   }
-  finish_row(step, row, warp_total(total), lane_index(), kWarpSize, ColumnReader{});
+  return {total.max, warp_sum(total.mass), warp_sum(total.moment), warp_sum(total.above)};
+}
+
+LC_DEVICE void merge_row(const MergeStep& step, int32_t batch_row) {
+  const int32_t row = step.first_row + batch_row;
+  const Record total = fold_parts(step.records, batch_row, step.logits.transform.of_row(row).factor);
+  finish_row(step, row, total, lane_index(), kWarpSize, ColumnReader{});
 }
 
 // For rows with at most one list of keys, which is already the answer.
@@ -101,16 +97,19 @@ __global__ __launch_bounds__(kThreads, kResidentBlocks) void merge_pair_kernel(c
   const int32_t batch_row = batch_row_of_warp(step);
   if (batch_row < 0) return;
   const int32_t row = step.first_row + batch_row;
-  const PairFactors factors{step.p.of_row(row).factor, step.q.of_row(row).factor};
-  PairRecord total{{max_of_parts(step.records.after<const Record>(0), batch_row)},
-                   {max_of_parts(step.records.after<const Record>(kWordsOf<Record>), batch_row)}};
-  LC_UNROLL(1)
+  const float p_factor = step.p.of_row(row).factor;
+  const float q_factor = step.q.of_row(row).factor;
+  PairRecord total{fold_parts(step.records.after<const Record>(0), batch_row, p_factor),
+                   fold_parts(step.records.after<const Record>(kWordsOf<Record>), batch_row, q_factor)};
+#pragma unroll 1
   for (int part = lane_index(); part < step.records.parts; part += kWarpSize) {
     PairRecord record = *step.records.at(batch_row, part);
-    record.rebase(total.p.max, total.q.max, factors);
-    total = total + record;
+    record.rebase(total.p.max, total.q.max, {p_factor, q_factor});
+    total.gap += record.gap;
+    total.excess += record.excess;
   }
-  total = {warp_total(total.p), warp_total(total.q), warp_sum(total.gap), warp_sum(total.excess)};
+  total.gap = warp_sum(total.gap);
+  total.excess = warp_sum(total.excess);
   if (lane_index() == 0) finish_pair_row(step, row, total);
 }
 

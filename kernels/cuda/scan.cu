@@ -61,7 +61,7 @@ template <class Tile, bool kTopK>
 __global__ __launch_bounds__(kThreads, kResidentBlocks) void scan_kernel(const ScanStep step) {
   const Logits& logits = step.side.logits;
   const Span span(step.plan, logits.values.columns);
-  const Row row = logits.values.row(span.row());
+  const Row row = Tile::row_at(logits.values.row(span.row()).data, logits.values);
   const RowTransform transform = logits.transform.of_row(span.row());
   const float target = step.query.rank ? target_value(step.side, step.query, span.row(), ColumnReader{}) : 0;
   auto candidates = make_candidates<kTopK, 0>(step.plan.k);

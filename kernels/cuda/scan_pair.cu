@@ -1,5 +1,7 @@
 // One read of two tensors: a pair record per segment and, with statistics, both sides' top-k lists.
 
+#include <type_traits>
+
 #include "cuda/backend.h"
 #include "cuda/candidates.cuh"
 #include "cuda/reduce.cuh"
@@ -22,12 +24,39 @@ struct RowPair {
   RowTransform p_transform;
   RowTransform q_transform;
   float ratio;
+  float p_target;
+  float q_target;
+
+  static LC_DEVICE RowPair of(const PairScanStep& step, int32_t row, bool with_rank) {
+    const RowTransform p = step.p.logits.transform.of_row(row);
+    const RowTransform q = step.q.logits.transform.of_row(row);
+    return {step.p.logits.values.row(row),
+            step.q.logits.values.row(row),
+            p,
+            q,
+            factor_ratio(p.factor, q.factor),
+            with_rank ? target_value(step.p, step.query, row, ColumnReader{}) : 0,
+            with_rank ? target_value(step.q, step.query, row, ColumnReader{}) : 0};
+  }
 
   LC_DEVICE PairFactors factors() const { return {p_transform.factor, q_transform.factor}; }
   LC_DEVICE PairFrame frame(float p_max, float q_max) const {
     return {p_max, q_max, p_transform.factor, q_transform.factor, ratio};
   }
 };
+
+// Instances that are short of registers keep the rows in shared memory. Collective.
+template <bool kShared>
+LC_DEVICE decltype(auto) rows_of_block(const PairScanStep& step, int32_t row, bool with_rank) {
+  if constexpr (kShared) {
+    __shared__ RowPair rows;
+    if (thread_index() == 0) rows = RowPair::of(step, row, with_rank);
+    __syncthreads();  // everyone reads them
+    return static_cast<const RowPair&>(rows);
+  } else {
+    return RowPair::of(step, row, with_rank);
+  }
+}
 
 LC_DEVICE float max_keeping_nan(float a, float b) {
 #if __CUDA_ARCH__ >= 800
@@ -170,22 +199,12 @@ LC_DEVICE void finish_segment(const Running& running, const RowPair& rows, int32
 
 template <class Tile, bool kStats>
 __global__ __launch_bounds__(kThreads, kResidentBlocks) void scan_pair_kernel(const PairScanStep step) {
-  // In shared memory because registers are short.
-  __shared__ float targets[2];
-
   const Logits& p = step.p.logits;
-  const Logits& q = step.q.logits;
   const Span span(step.plan, p.values.columns);
-  RowPair rows{p.values.row(span.row()), q.values.row(span.row()), p.transform.of_row(span.row()),
-               q.transform.of_row(span.row())};
-  rows.ratio = factor_ratio(rows.p_transform.factor, rows.q_transform.factor);
   const bool with_rank = kStats && step.query.rank;
   const bool with_top_k = kStats && step.plan.k > 0;
-  if (with_rank && thread_index() == 0) {
-    targets[0] = target_value(step.p, step.query, span.row(), ColumnReader{});
-    targets[1] = target_value(step.q, step.query, span.row(), ColumnReader{});
-  }
-  // Their barriers also publish the targets.
+  const RowPair &rows = rows_of_block < kStats || std::is_same_v < Tile,
+                AnyTile >> (step, span.row(), with_rank);
   auto p_candidates = make_candidates<kStats, 0>(step.plan.k);
   auto q_candidates = make_candidates<kStats, 1>(step.plan.k);
 
@@ -195,16 +214,18 @@ __global__ __launch_bounds__(kThreads, kResidentBlocks) void scan_pair_kernel(co
   do {
     Tile a;
     Tile b;
-    a.load(rows.p, start);
-    b.load(rows.q, start);
-    prefetch<Tile::kColumns>(rows.p, start + Tile::kColumns, span.end());
-    prefetch<Tile::kColumns>(rows.q, start + Tile::kColumns, span.end());
-    a.decode(rows.p.dtype);
-    b.decode(rows.q.dtype);
-    if (with_rank) running.above += count_above(a, targets[0]) + (count_above(b, targets[1]) << 16);
+    const Row p_row = Tile::row_at(rows.p.data, p.values);
+    const Row q_row = Tile::row_at(rows.q.data, step.q.logits.values);
+    a.load(p_row, start);
+    b.load(q_row, start);
+    prefetch<Tile::kColumns>(p_row, start + Tile::kColumns, span.end());
+    prefetch<Tile::kColumns>(q_row, start + Tile::kColumns, span.end());
+    a.decode(p_row.dtype);
+    b.decode(q_row.dtype);
+    if (with_rank) running.above += count_above(a, rows.p_target) + (count_above(b, rows.q_target) << 16);
     if (with_top_k) {
-      p_candidates.offer_tile(a, p.column_offset + start, p.column_offset + rows.p.columns);
-      q_candidates.offer_tile(b, p.column_offset + start, p.column_offset + rows.p.columns);
+      p_candidates.offer_tile(a, p.column_offset + start, p.column_offset + p_row.columns);
+      q_candidates.offer_tile(b, p.column_offset + start, p.column_offset + p_row.columns);
     }
     a.cap(rows.p_transform);
     b.cap(rows.q_transform);

@@ -130,6 +130,11 @@ LC_DEVICE T choose(const T* values, int index) {
 template <class Format, int kVectors>
 class PackedTile : public TileShape<kVectors, kVectorWords * Format::kPerWord> {
  public:
+  // With the dtype as a constant, which frees a register.
+  static LC_DEVICE Row row_at(const char* data, const Matrix& matrix) {
+    return {data, Format::kDType, matrix.columns, matrix.column_stride};
+  }
+
   LC_DEVICE void load(const Row& row, int32_t start) {
     load_tile<Format::kPerWord, kVectors, 1>(row, start, Format::kMaskedWord, words_);
   }
@@ -165,6 +170,10 @@ class FloatTile : public TileShape<kGroups, 8> {
  public:
   using TileShape<kGroups, 8>::kSize;
   using TileShape<kGroups, 8>::column;
+
+  static LC_DEVICE Row row_at(const char* data, const Matrix& matrix) {
+    return {data, matrix.dtype, matrix.columns, matrix.column_stride};
+  }
 
   // decode() must follow. It is a step of its own so that two tiles' loads can overlap.
   LC_DEVICE void load(const Row& row, int32_t start) {
