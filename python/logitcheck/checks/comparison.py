@@ -88,8 +88,8 @@ def warn_of_blind_spots(comparison: Comparison) -> None:
 class ComparisonStream:
     """`compare` for logits that come in chunks: `add` each one, then `finish`.
 
-    It keeps about 200 bytes a row (600 for fingerprints) and copies of at most 32 whole rows, and no reference to a chunk. The
-    result does not depend on where the chunks are cut.
+    It keeps about 200 bytes a row (600 for fingerprints) and copies of at most 32 whole rows, and no
+    reference to a chunk. The result does not depend on where the chunks are cut.
     """
 
     def __init__(self, *, top_k: int = 20, **limits: Any) -> None:

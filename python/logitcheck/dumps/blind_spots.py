@@ -56,7 +56,12 @@ def _scale_error(found: Measurement) -> Iterator[Note]:
     if not 0 < xx < math.inf:
         return
     error = (yy - xx - squared_gap) / (2 * xx)  # the least-squares factor, less 1
-    if abs(error) > _MIN_SCALE_ERROR and error * error * xx >= _MIN_SHARE_EXPLAINED * squared_gap:
+    if abs(error) <= _MIN_SCALE_ERROR or error * error * xx < _MIN_SHARE_EXPLAINED * squared_gap:
+        return
+    # One massive activation can set that factor alone, so the typical element must show it too.
+    x, y = found.samples
+    usable = np.isfinite(x) & np.isfinite(y) & (x != 0)
+    if usable.any() and (np.median(y[usable] / x[usable]) - 1) / error > 0.5:
         yield Note("scale", f"the target is the baseline times {1 + error:.4g}")
 
 

@@ -4,10 +4,10 @@ import warnings
 
 import pytest
 import torch
-from support.model_like import failed_gates, kinds, model_like, noisy, true_kl
 
 import logitcheck as lc
 from logitcheck import ops
+from support.model_like import failed_gates, kinds, model_like, noisy, true_kl
 
 
 @pytest.fixture

@@ -2,9 +2,9 @@ import math
 
 import pytest
 import torch
-from support.model_like import kinds, model_like, noisy
 
 import logitcheck as lc
+from support.model_like import kinds, model_like, noisy
 
 V = 1024
 EXPECTED = model_like(4, 32, V)

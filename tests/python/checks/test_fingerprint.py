@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
-from support.model_like import model_like, noisy, true_kl
 
 import logitcheck as lc
 from logitcheck.formats.fingerprint import is_fingerprint_file
+from support.model_like import model_like, noisy, true_kl
 
 LOGITS = model_like(3, 8, 2048)
 TARGETS = LOGITS.argsort(-1)[..., -30]

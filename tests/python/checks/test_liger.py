@@ -2,9 +2,9 @@ import math
 
 import pytest
 import torch
-from support.model_like import model_like
 
 from logitcheck.compat import liger
+from support.model_like import model_like
 
 LOGITS = model_like(2, 5, 300)
 

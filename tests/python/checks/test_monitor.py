@@ -2,9 +2,9 @@ import math
 
 import pytest
 import torch
-from support.model_like import model_like, noisy
 
 import logitcheck as lc
+from support.model_like import model_like, noisy
 
 LOGITS = model_like(6, 40, 64)
 SAMPLED = torch.multinomial(LOGITS.softmax(-1).flatten(0, 1), 1, generator=torch.Generator().manual_seed(0))

@@ -1,10 +1,10 @@
 import pytest
 import torch
 import torch.distributed as dist
-from support.model_like import kinds, model_like, noisy
-from support.ranks import assert_same_on_all_ranks, collectives, on_ranks, own_part
 
 import logitcheck as lc
+from support.model_like import kinds, model_like, noisy
+from support.ranks import assert_same_on_all_ranks, collectives, on_ranks, own_part
 
 
 @on_ranks(3)

@@ -4,9 +4,9 @@ import unicodedata
 
 import pytest
 import torch
-from support.model_like import model_like, noisy
 
 import logitcheck as lc
+from support.model_like import model_like, noisy
 
 EXPECTED = model_like(2, 16, 256)
 

@@ -3,10 +3,10 @@ import weakref
 
 import pytest
 import torch
-from support.model_like import kinds, model_like
 
 import logitcheck as lc
 from logitcheck.checks.result import Gate
+from support.model_like import kinds, model_like
 
 EXPECTED = model_like(5, 40, 256)
 ROWS = EXPECTED.flatten(0, 1)

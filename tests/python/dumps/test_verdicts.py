@@ -169,6 +169,11 @@ def test_rounding_to_bfloat16_raises_no_alarm(runs, offset, spread):
     assert runs.compare(strict=True)
 
 
+def test_one_massive_activation_is_not_a_scale_error(runs):
+    runs.both("h", with_value(noise(64, 64), (0, 5), 3e4), with_value(noise(64, 64), (0, 5), 3.1e4))
+    assert runs.compare(strict=True)
+
+
 def test_one_wrong_token_in_thousands_is_pointed_out(runs):
     x = noise(4096, 32)
     runs.both("h", x, with_value(x, 77, noise(32, seed=1)), "t h")
