@@ -203,8 +203,8 @@ __global__ __launch_bounds__(kThreads, kResidentBlocks) void scan_pair_kernel(co
   const Span span(step.plan, p.values.columns);
   const bool with_rank = kStats && step.query.rank;
   const bool with_top_k = kStats && step.plan.k > 0;
-  const RowPair &rows = rows_of_block < kStats || std::is_same_v < Tile,
-                AnyTile >> (step, span.row(), with_rank);
+  constexpr bool kIsShortOfRegisters = kStats || std::is_same_v<Tile, AnyTile>;
+  const RowPair& rows = rows_of_block<kIsShortOfRegisters>(step, span.row(), with_rank);
   auto p_candidates = make_candidates<kStats, 0>(step.plan.k);
   auto q_candidates = make_candidates<kStats, 1>(step.plan.k);
 
