@@ -37,15 +37,21 @@ class Backend {
   virtual void row_sum(const RowSumTask& task) const = 0;
   virtual void difference(const DifferenceTask& task) const = 0;
 
+ protected:
+  struct TopKLimits {
+    int32_t k;         // the largest that a scan can carry
+    int32_t segments;  // the most in a span that carries one
+  };
+
  private:
   Plan plan(const Query& query, int32_t columns, int sides) const;
   int64_t workspace_words(const Query& query, int32_t columns, int sides) const;
   void merge_sides(MergeStep p, MergeStep q, const Field<const PairRecord>& records,
                    const PairOutput& out) const;
 
-  // How many spans keep the device busy, and the largest k that a scan can carry.
+  // How many spans keep the device busy.
   virtual int64_t spans_wanted(bool with_top_k) const = 0;
-  virtual int32_t largest_scan_k() const = 0;
+  virtual TopKLimits top_k_limits() const = 0;
 
   // Steps always have at least one row.
   virtual void run(const ScanStep& step) const = 0;

@@ -14,41 +14,50 @@ void write_best(std::vector<Key>& keys, int32_t k, Key* out) {
   std::copy(keys.begin(), keys.end(), out);
 }
 
-void Candidates::offer(const Tile& tile, int32_t first_id) {
-  if (k_ == 0 || make_key(tile.max, first_id) <= threshold_) return;
-  const int crowded = k_ + std::max(k_ / 2, 8);
-  int columns[kTileColumns];
-  int count = threshold_ == kNoKey ? kTileColumns : simd_.find_at_least(tile, key_value(threshold_), columns);
-  if (count > 2 * int64_t{crowded} || threshold_ == kNoKey) {
-    count = simd_.find_at_least(tile, std::max(floor_within(tile), key_value(threshold_)), columns);
-  }
-  for (int i = 0; i < count; ++i) {
-    const Key key = make_key(tile.values[columns[i]], first_id + columns[i]);
-    if (key > threshold_) keys_.push_back(key);
-  }
-  if (keys_.size() >= static_cast<size_t>(threshold_ == kNoKey ? k_ : crowded)) cut();
+Candidates::Candidates(const Simd& simd, int32_t k) : simd_(simd), k_(k) {
+  if (k <= kTileColumns / 2) group_maxima_.assign(size_t{kTileStep} * ceil_div(2 * k, kTileStep), -kInfinity);
 }
 
-void Candidates::write(Key* out) {
+void Candidates::note(const Tile& tile) {
+  if (k_ == 0) return;
+  tile_maxima_.push_back(tile.max);
+  simd_.raise_group_maxima(tile, static_cast<int>(group_maxima_.size()), group_maxima_.data());
+}
+
+void Candidates::write(const Row& row, int32_t start, int32_t column_offset, Tile& scratch, Key* out) {
+  if (k_ == 0) return;
+  const size_t crowded = size_t{2} * k_ + kTileStep;
+  Key threshold = make_key(take_floor(), INT32_MAX);
+  for (const float max : tile_maxima_) {
+    const int32_t first_id = column_offset + start;
+    if (make_key(max, first_id) > threshold) {
+      int columns[kTileColumns];
+      simd_.read(row, start, scratch);
+      const int count = simd_.find_at_least(scratch, key_value(threshold), columns);
+      for (int i = 0; i < count; ++i) {
+        const Key key = make_key(scratch.values[columns[i]], first_id + columns[i]);
+        if (key > threshold) keys_.push_back(key);
+      }
+    }
+    if (keys_.size() >= crowded) {
+      std::nth_element(keys_.begin(), keys_.begin() + k_ - 1, keys_.end(), std::greater<>());
+      keys_.resize(k_);
+      threshold = keys_.back();
+    }
+    start += kTileColumns;
+  }
   write_best(keys_, k_, out);
   keys_.clear();
-  threshold_ = kNoKey;
+  tile_maxima_.clear();
 }
 
-// A value that k of the tile's columns reach. It spares pushing all of a first or a rising tile.
-float Candidates::floor_within(const Tile& tile) const {
-  if (k_ > kTileColumns / 4) return -kInfinity;
-  const int groups = ceil_div(2 * k_, kTileStep) * kTileStep;
-  float maxima[kTileColumns / 2];
-  simd_.group_maxima(tile, groups, maxima);
-  std::nth_element(maxima, maxima + k_ - 1, maxima + groups, std::greater<>());
-  return maxima[k_ - 1];
-}
-
-void Candidates::cut() {
-  std::nth_element(keys_.begin(), keys_.begin() + k_ - 1, keys_.end(), std::greater<>());
-  keys_.resize(k_);
-  threshold_ = keys_.back();
+float Candidates::take_floor() {
+  if (group_maxima_.empty()) return -kInfinity;
+  const auto kth = group_maxima_.begin() + k_ - 1;
+  std::nth_element(group_maxima_.begin(), kth, group_maxima_.end(), std::greater<>());
+  const float floor = *kth;
+  std::fill(group_maxima_.begin(), group_maxima_.end(), -kInfinity);
+  return floor;
 }
 
 }  // namespace logitcheck::cpu

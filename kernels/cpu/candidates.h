@@ -1,4 +1,6 @@
-// Exact top-k of tiles that arrive in column order.
+// A span's exact top-k. The scan only notes maxima; from them comes a floor that k columns reach, and just
+// the tiles that reach it are read again, from the cache. Keeping a running list costs several times more,
+// in mispredicted branches.
 #pragma once
 
 #include <vector>
@@ -13,21 +15,22 @@ void write_best(std::vector<Key>& keys, int32_t k, Key* out);
 
 class Candidates {
  public:
-  Candidates(const Simd& simd, int32_t k) : simd_(simd), k_(k) {}
+  Candidates(const Simd& simd, int32_t k);
 
-  void offer(const Tile& tile, int32_t first_id);
+  // Takes the span's tiles in column order, before any softcap.
+  void note(const Tile& tile);
 
-  // Writes the list, and starts afresh for another row.
-  void write(Key* out);
+  // Writes the list of the span at `start`, and starts afresh. `scratch` is overwritten.
+  void write(const Row& row, int32_t start, int32_t column_offset, Tile& scratch, Key* out);
 
  private:
-  float floor_within(const Tile& tile) const;
-  void cut();
+  float take_floor();
 
   const Simd& simd_;
   int32_t k_;
+  std::vector<float> tile_maxima_;
+  std::vector<float> group_maxima_;  // empty where k is too large for groups to help
   std::vector<Key> keys_;
-  Key threshold_ = kNoKey;  // the k-th best so far, once there are k
 };
 
 }  // namespace logitcheck::cpu

@@ -22,7 +22,7 @@ class SideReader {
   // The tile's capped values.
   const Tile& read(int32_t start) {
     simd_.read(row_, start, tile_);
-    candidates_.offer(tile_, side_.logits.column_offset + start);
+    candidates_.note(tile_);
     if (tile_.max > target_) above_ += simd_.count_above(tile_, target_);
     simd_.cap(tile_, transform_);
     return tile_;
@@ -30,7 +30,11 @@ class SideReader {
 
   float factor() const { return transform_.factor; }
   int64_t take_count_above() { return std::exchange(above_, 0); }
-  void finish_span(int32_t batch_row, int32_t span) { candidates_.write(side_.keys.at(batch_row, span)); }
+
+  void finish_span(int32_t batch_row, int32_t span) {
+    const int32_t start = span * plan_.segments_per_span * kSegmentColumns;
+    candidates_.write(row_, start, side_.logits.column_offset, tile_, side_.keys.at(batch_row, span));
+  }
 
  private:
   Tile tile_;

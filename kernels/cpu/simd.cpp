@@ -195,11 +195,15 @@ int find_at_least(const Tile& tile, float floor, int* columns) {
   return count;
 }
 
-void group_maxima(const Tile& tile, int groups, float* maxima) {
-  for (int group = 0; group < groups; group += kLanes) {
-    Lanes best(-kInfinity);
-    for (int i = group; i < tile.padded; i += groups) best = at_least(load(tile.values + i), best);
-    store(best, maxima + group);
+void raise_group_maxima(const Tile& tile, int groups, float* maxima) {
+  const int end = tile.padded;
+  for (int group = 0; group < groups; group += 4 * kLanes) {
+    Lanes best[4];
+    for (int j = 0; j < 4; ++j) best[j] = load(maxima + group + j * kLanes);
+    for (int i = group; i < end; i += groups) {
+      for (int j = 0; j < 4; ++j) best[j] = at_least(load(tile.values + i + j * kLanes), best[j]);
+    }
+    for (int j = 0; j < 4; ++j) store(best[j], maxima + group + j * kLanes);
   }
 }
 
@@ -227,8 +231,12 @@ void kl_gradient(Tile& a, Tile& b, const Softmax& p, const Softmax& q, KlUpstrea
 
 }  // namespace
 
-const Simd LOGITCHECK_SIMD_TABLE = {
-    read,        write,         cap,          sums,        pair_sums,      max_of,      sum,
-    count_above, find_at_least, group_maxima, log_softmax, stats_gradient, kl_gradient, difference_of_group};
+const Simd LOGITCHECK_SIMD_TABLE = {read,          write,
+                                    cap,           sums,
+                                    pair_sums,     max_of,
+                                    sum,           count_above,
+                                    find_at_least, raise_group_maxima,
+                                    log_softmax,   stats_gradient,
+                                    kl_gradient,   difference_of_group};
 
 }  // namespace logitcheck::cpu

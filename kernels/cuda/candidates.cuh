@@ -27,27 +27,42 @@ class Candidates {
     Sort::TempStorage sort;
   };
 
-  // Storage that earlier Candidates used may be passed as soon as their write() has returned.
-  LC_DEVICE Candidates(Storage& storage, int k) : storage_(storage), k_(k) {
+  // Storage that earlier Candidates used may be passed as soon as they have finished.
+  LC_DEVICE Candidates(Storage& storage, int k, Key threshold = kNoKey) : storage_(storage), k_(k) {
     if (thread_index() == 0) {
       storage_.count = 0;
-      storage_.threshold = kNoKey;
+      storage_.threshold = threshold;
     }
     __syncthreads();  // no push may see the old count or threshold
+  }
+
+  // Each thread is about to offer the key `bound`, so the k-th best bound among groups of threads is
+  // safe to filter by. It spares most pushes.
+  LC_DEVICE void raise_threshold(Key bound) {
+    const int thread = thread_index();
+    int groups = kWarpSize;
+    while (groups < kThreads && 2 * groups < 3 * k_) groups *= 2;
+    storage_.bounds[thread] = bound;
+    __syncthreads();  // a group's first thread reads its members' bounds
+    if (thread < groups) {
+      for (int i = thread + groups; i < kThreads; i += groups) bound = greater(bound, storage_.bounds[i]);
+      storage_.bounds[thread] = bound;
+    }
+    __syncthreads();  // groups read each other's bounds
+    if (thread < groups && bound != kNoKey && count_greater(storage_.bounds, groups, bound) == k_ - 1) {
+      storage_.threshold = greater(storage_.threshold, bound - 1);
+    }
+    __syncthreads();  // everyone reads the threshold
   }
 
   // Offers the columns of a tile whose ids lie before `end_id`.
   template <class Tile>
   LC_DEVICE void offer_tile(const Tile& tile, int32_t first_id, int32_t end_id) {
-    const float max = tile.max();
-    if (expects_many_) raise_threshold(make_key(max, Tile::column(first_id, Tile::kSize - 1)));
+    const float floor = key_value(storage_.threshold);
     uint32_t pending = 0;
-    if (make_key(max, Tile::column(first_id, 0)) > storage_.threshold) {
-      const float floor = key_value(storage_.threshold);
 #pragma unroll
-      for (int i = 0; i < Tile::kSize; ++i) {
-        if (tile[i] >= floor) pending |= 1U << i;
-      }
+    for (int i = 0; i < Tile::kSize; ++i) {
+      if (tile[i] >= floor) pending |= 1U << i;
     }
     offer(pending, [&](int i) {
       const int32_t id = Tile::column(first_id, i);
@@ -58,7 +73,6 @@ class Candidates {
   // Offers key_at(i) for each bit i of `pending`.
   template <class KeyAt>
   LC_DEVICE void offer(uint32_t pending, KeyAt key_at) {
-    expects_many_ = false;
     const int crowded = k_ + greater(k_, int{kWarpSize});
     int count = 0;
     do {
@@ -73,19 +87,20 @@ class Candidates {
       }
       if (!__syncthreads_or(needs_cut)) return;
       count = cut();
-      // So many at once means rising values, and the next tile will do the same.
-      expects_many_ |= count > crowded + 2 * kWarpSize;
     } while (count > kCapacity);
   }
 
   LC_DEVICE Key threshold() const { return storage_.threshold; }
 
-  // Writes the best k in falling order, padded with kNoKey. Every thread gets the last of them.
+  // Every thread gets the k-th best key, or kNoKey if there were fewer.
+  LC_DEVICE Key finish() { return cut() >= k_ ? storage_.keys[k_ - 1] : kNoKey; }
+
+  // Finishes, and writes the best k in falling order, padded with kNoKey.
   LC_DEVICE Key write(Key* out) {
-    const int held = lesser(cut(), k_);
-    if (thread_index() < k_)
-      out[thread_index()] = thread_index() < held ? storage_.keys[thread_index()] : kNoKey;
-    return held == k_ ? storage_.keys[k_ - 1] : kNoKey;
+    const int count = cut();
+    const int thread = thread_index();
+    if (thread < k_) out[thread] = thread < count ? storage_.keys[thread] : kNoKey;
+    return count >= k_ ? storage_.keys[k_ - 1] : kNoKey;
   }
 
  private:
@@ -94,25 +109,6 @@ class Candidates {
 #pragma unroll 4
     for (int i = 0; i < count; ++i) greater_keys += keys[i] > key;
     return greater_keys;
-  }
-
-  // Each thread holds a key of at least `bound`, so the k-th best bound among groups of threads is
-  // safe to filter by. It spares pushing most of a first tile.
-  LC_DEVICE void raise_threshold(Key bound) {
-    const int thread = thread_index();
-    int groups = kWarpSize;
-    while (groups < kThreads && 2 * groups < 3 * k_) groups *= 2;
-    storage_.bounds[thread] = bound;
-    __syncthreads();  // a group's first thread reads its members' bounds
-    if (thread < groups) {
-      for (int i = thread + groups; i < kThreads; i += groups) bound = greater(bound, storage_.bounds[i]);
-      storage_.bounds[thread] = bound;
-    }
-    __syncthreads();  // groups read each other's bounds
-    if (thread < groups && count_greater(storage_.bounds, groups, bound) == k_ - 1) {
-      storage_.threshold = greater(storage_.threshold, bound - 1);
-    }
-    __syncthreads();  // everyone reads the threshold
   }
 
   // Leaves the best k sorted at the front. A barrier must separate it from the last push.
@@ -154,26 +150,6 @@ class Candidates {
 
   Storage& storage_;
   int k_;
-
-  bool expects_many_ = true;
 };
-
-// Stands in for Candidates in kernels without top-k.
-struct NoCandidates {
-  template <class Tile>
-  LC_DEVICE void offer_tile(const Tile& /*tile*/, int32_t /*first_id*/, int32_t /*end_id*/) {}
-  LC_DEVICE void write(Key* /*out*/) {}
-};
-
-// Each kSlot has its own shared memory.
-template <bool kTopK, int kSlot>
-LC_DEVICE auto make_candidates(int k) {
-  if constexpr (kTopK) {
-    __shared__ Candidates::Storage storage;
-    return Candidates(storage, k);
-  } else {
-    return NoCandidates{};
-  }
-}
 
 }  // namespace logitcheck::cuda

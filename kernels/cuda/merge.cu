@@ -59,12 +59,19 @@ LC_DEVICE void select_best(int64_t count, int32_t k, Key* out, Candidates::Stora
     Candidates candidates(storage, lesser(k - done, int{kLargestScanK}));
     for (int64_t start = 0; start < count; start += kThreads * kKeysPerThread) {
       Key keys[kKeysPerThread];
-      uint32_t pending = 0;
+      Key own_best = kNoKey;
 #pragma unroll
       for (int i = 0; i < kKeysPerThread; ++i) {
         const int64_t index = start + i * kThreads + thread_index();
         keys[i] = index < count ? key_at(index) : kNoKey;
-        if (keys[i] > candidates.threshold() && keys[i] < ceiling) pending |= 1U << i;
+        if (keys[i] >= ceiling) keys[i] = kNoKey;
+        own_best = greater(own_best, keys[i]);
+      }
+      if (start == 0) candidates.raise_threshold(own_best);
+      uint32_t pending = 0;
+#pragma unroll
+      for (int i = 0; i < kKeysPerThread; ++i) {
+        if (keys[i] > candidates.threshold()) pending |= 1U << i;
       }
       candidates.offer(pending, [&](int i) { return choose<kKeysPerThread>(keys, i); });
     }

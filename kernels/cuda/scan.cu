@@ -1,9 +1,9 @@
 // One read of one tensor: a record per segment and a top-k list per span.
 #include "cuda/backend.h"
-#include "cuda/candidates.cuh"
 #include "cuda/reduce.cuh"
 #include "cuda/span.cuh"
 #include "cuda/tiles.cuh"
+#include "cuda/top_k.cuh"
 
 namespace logitcheck::cuda {
 namespace {
@@ -64,7 +64,7 @@ __global__ __launch_bounds__(kThreads, kResidentBlocks) void scan_kernel(const S
   const Row row = Tile::row_at(logits.values.row(span.row()).data, logits.values);
   const RowTransform transform = logits.transform.of_row(span.row());
   const float target = step.query.rank ? target_value(step.side, step.query, span.row(), ColumnReader{}) : 0;
-  auto candidates = make_candidates<kTopK, 0>(step.plan.k);
+  if constexpr (kTopK) group_maxima<0>().clear();
 
   Running running;
   int32_t start = span.start();
@@ -75,7 +75,7 @@ __global__ __launch_bounds__(kThreads, kResidentBlocks) void scan_kernel(const S
     prefetch<Tile::kColumns>(row, start + Tile::kColumns, span.end());
     tile.decode(row.dtype);
     if (step.query.rank) running.above += count_above(tile, target);
-    candidates.offer_tile(tile, logits.column_offset + start, logits.column_offset + row.columns);
+    if constexpr (kTopK) group_maxima<0>().note(span, start, tile.max());
     tile.cap(transform);
     running.add(tile, transform.factor);
     if (span.ends_segment(start + Tile::kColumns)) {
@@ -84,7 +84,10 @@ __global__ __launch_bounds__(kThreads, kResidentBlocks) void scan_kernel(const S
     }
     start += Tile::kColumns;
   } while (start < span.end());
-  candidates.write(step.side.keys.at(span.batch_row(), span.index()));
+  if constexpr (kTopK) {
+    __shared__ TopK top_k;
+    top_k.write<Tile>(group_maxima<0>(), span, step.side, step.plan.k);
+  }
 }
 
 template <bool kTopK>
@@ -97,7 +100,7 @@ auto scan_kernel_for(const Logits& logits) {
 
 }  // namespace
 
-// Long spans pay for a block's set-up once and let a top-k threshold carry over; short ones end evenly.
+// Long spans pay once for a block's set-up and its top-k; short ones end evenly.
 int64_t CudaBackend::spans_wanted(bool with_top_k) const {
   const int waves = with_top_k ? 2 : 16;
   int device = 0;
@@ -107,7 +110,7 @@ int64_t CudaBackend::spans_wanted(bool with_top_k) const {
   return int64_t{multiprocessors} * kResidentBlocks * waves;
 }
 
-int32_t CudaBackend::largest_scan_k() const { return kLargestScanK; }
+Backend::TopKLimits CudaBackend::top_k_limits() const { return {kLargestScanK, kTopKSegments}; }
 
 void CudaBackend::run(const ScanStep& step) const {
   const Logits& logits = step.side.logits;

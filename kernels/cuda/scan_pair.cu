@@ -3,10 +3,10 @@
 #include <type_traits>
 
 #include "cuda/backend.h"
-#include "cuda/candidates.cuh"
 #include "cuda/reduce.cuh"
 #include "cuda/span.cuh"
 #include "cuda/tiles.cuh"
+#include "cuda/top_k.cuh"
 
 namespace logitcheck::cuda {
 namespace {
@@ -202,11 +202,12 @@ __global__ __launch_bounds__(kThreads, kResidentBlocks) void scan_pair_kernel(co
   const Logits& p = step.p.logits;
   const Span span(step.plan, p.values.columns);
   const bool with_rank = kStats && step.query.rank;
-  const bool with_top_k = kStats && step.plan.k > 0;
   constexpr bool kIsShortOfRegisters = kStats || std::is_same_v<Tile, AnyTile>;
   const RowPair& rows = rows_of_block<kIsShortOfRegisters>(step, span.row(), with_rank);
-  auto p_candidates = make_candidates<kStats, 0>(step.plan.k);
-  auto q_candidates = make_candidates<kStats, 1>(step.plan.k);
+  if constexpr (kStats) {
+    group_maxima<0>().clear();
+    group_maxima<1>().clear();
+  }
 
   Running running;
   int32_t start = span.start();
@@ -223,9 +224,9 @@ __global__ __launch_bounds__(kThreads, kResidentBlocks) void scan_pair_kernel(co
     a.decode(p_row.dtype);
     b.decode(q_row.dtype);
     if (with_rank) running.above += count_above(a, rows.p_target) + (count_above(b, rows.q_target) << 16);
-    if (with_top_k) {
-      p_candidates.offer_tile(a, p.column_offset + start, p.column_offset + p_row.columns);
-      q_candidates.offer_tile(b, p.column_offset + start, p.column_offset + p_row.columns);
+    if constexpr (kStats) {
+      group_maxima<0>().note(span, start, a.max());
+      group_maxima<1>().note(span, start, b.max());
     }
     a.cap(rows.p_transform);
     b.cap(rows.q_transform);
@@ -237,9 +238,11 @@ __global__ __launch_bounds__(kThreads, kResidentBlocks) void scan_pair_kernel(co
     }
     start += Tile::kColumns;
   } while (start < span.end());
-  if (with_top_k) {
-    p_candidates.write(step.p.keys.at(span.batch_row(), span.index()));
-    q_candidates.write(step.q.keys.at(span.batch_row(), span.index()));
+  if constexpr (kStats) {
+    if (step.plan.k == 0) return;
+    __shared__ TopK top_k;
+    top_k.write<Tile>(group_maxima<0>(), span, step.p, step.plan.k);
+    top_k.write<Tile>(group_maxima<1>(), span, step.q, step.plan.k);
   }
 }
 

@@ -130,6 +130,8 @@ LC_DEVICE T choose(const T* values, int index) {
 template <class Format, int kVectors>
 class PackedTile : public TileShape<kVectors, kVectorWords * Format::kPerWord> {
  public:
+  using OneVector = PackedTile<Format, 1>;
+
   // With the dtype as a constant, which frees a register.
   static LC_DEVICE Row row_at(const char* data, const Matrix& matrix) {
     return {data, Format::kDType, matrix.columns, matrix.column_stride};
@@ -170,6 +172,7 @@ class FloatTile : public TileShape<kGroups, 8> {
  public:
   using TileShape<kGroups, 8>::kSize;
   using TileShape<kGroups, 8>::column;
+  using OneVector = FloatTile<1>;
 
   static LC_DEVICE Row row_at(const char* data, const Matrix& matrix) {
     return {data, matrix.dtype, matrix.columns, matrix.column_stride};

@@ -1,3 +1,5 @@
+#include <random>
+
 #include "fixture.h"
 
 namespace logitcheck::test {
@@ -58,9 +60,35 @@ TEST_P(Scan, TopKIsExactOnHardOrders) {
   check_scan(hard_orders(DType::kFloat32, 151936), {256, {}});
 }
 
+// The scan keeps only the maxima of groups of columns, and here the k-th of them ties with many others.
+TEST_P(Scan, TopKBreaksTiesBetweenGroupsByColumn) {
+  std::mt19937 random(5);
+  for (const DType dtype : {DType::kBFloat16, DType::kFloat32}) {
+    const HostTensor x(dtype, 3, 40000, [&](int row, int /*column*/) {
+      const auto draw = random() % (100 << 2 * row);
+      return draw < 2 ? 3.0 : (draw < 12 ? 2.0 : -1.0);
+    });
+    for (const bool few_workers : {false, true}) {
+      rig().use_few_workers(few_workers);
+      for (const int k : {3, 20, 100}) check_scan(x, {k, {}});
+    }
+  }
+}
+
+TEST_P(Scan, TopKFindsColumnsThatShareAGroup) {
+  rig().use_few_workers(true);
+  for (const int period : {64, 1024, 2048, 16384}) {
+    const HostTensor x(DType::kFloat32, 2, 200003, [&](int row, int column) {
+      return column % period < 4 ? 9 + (row == 0 ? 1e-5 : -1e-5) * column : std::sin(column);
+    });
+    check_scan(x, {30, {}});
+  }
+}
+
 TEST_P(Scan, TopKWorksForEveryK) {
   const HostTensor x = model_like(DType::kFloat16, 2, 1000);
-  for (const int k : {2, 21, 22, 43, 86, 171, 255, 257, 512, 513, 999, 1000}) check_scan(x, {k, {}});
+  for (const int k : {2, 21, 22, 33, 43, 86, 171, 255, 257, 512, 513, 999, 1000}) check_scan(x, {k, {}});
+  for (const int k : {1024, 1025}) check_scan(model_like(DType::kFloat32, 1, 5000), {k, {}});
   check_scan(hard_orders(DType::kBFloat16, 1500), {1500, {}});
   check_scan(model_like(DType::kBFloat16, 1, 50257), {600, {}});
 }
