@@ -6,6 +6,7 @@
 #include <optional>
 #include <sstream>
 #include <stdexcept>
+#include <string>
 #include <vector>
 
 #include "device.h"
@@ -15,10 +16,11 @@ namespace logitcheck::bindings {
 using OptionalTensor = std::optional<Tensor>;
 using ScalarType = torch::headeronly::ScalarType;
 
-// The four arguments that every operator takes for each side.
-#define LC_TRANSFORM_SCHEMA(side)                                                                            \
-  "float " side "scale, float " side "softcap, float " side "temperature, Tensor? " side "row_temperatures," \
-                                                                                         " "
+// The schema of the four arguments that every operator takes for each side.
+inline std::string transform_schema(const std::string& side = "") {
+  return "float " + side + "scale, float " + side + "softcap, float " + side + "temperature, Tensor? " +
+         side + "row_temperatures, ";
+}
 
 struct TransformArguments {
   double scale;

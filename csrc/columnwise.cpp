@@ -76,13 +76,16 @@ Tensor row_sum(const Tensor& values) {
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(logitcheck, library) {
-  library.def(
-      "log_softmax_into(Tensor logits, " LC_TRANSFORM_SCHEMA("") "Tensor records, Tensor(a!) out) -> ()");
-  library.def("stats_gradient_into(Tensor logits, " LC_TRANSFORM_SCHEMA(
-      "") "SymInt column_offset, Tensor records, Tensor logsumexp_upstream, Tensor? entropy_upstream, "
-          "Tensor? sorted_ids, Tensor? id_upstream, Tensor? column_upstream, Tensor(a!) out) -> ()");
-  library.def("kl_gradient_into(Tensor p, " LC_TRANSFORM_SCHEMA("p_") "Tensor q, " LC_TRANSFORM_SCHEMA(
-      "q_") "Tensor records, Tensor kl, Tensor upstream, Tensor(a!)? p_out, Tensor(b!)? q_out) -> ()");
+  for (const std::string& schema : {
+           "log_softmax_into(Tensor logits, " + transform_schema() + "Tensor records, Tensor(a!) out) -> ()",
+           "stats_gradient_into(Tensor logits, " + transform_schema() +
+               "SymInt column_offset, Tensor records, Tensor logsumexp_upstream, Tensor? entropy_upstream, "
+               "Tensor? sorted_ids, Tensor? id_upstream, Tensor? column_upstream, Tensor(a!) out) -> ()",
+           "kl_gradient_into(Tensor p, " + transform_schema("p_") + "Tensor q, " + transform_schema("q_") +
+               "Tensor records, Tensor kl, Tensor upstream, Tensor(a!)? p_out, Tensor(b!)? q_out) -> ()",
+       }) {
+    library.def(schema.c_str());
+  }
   library.def("row_sum(Tensor values) -> Tensor");
 }
 

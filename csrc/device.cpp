@@ -1,5 +1,6 @@
 #include "device.h"
 
+#include <sys/mman.h>
 #include <torch/csrc/stable/accelerator.h>
 #include <torch/csrc/stable/ops.h>
 
@@ -25,10 +26,27 @@ cpu::Threads torch_threads() {
           }};
 }
 
+// A large result is fresh memory, and faulting it in 4 KiB at a time takes longer than computing it.
+void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr size_t kHugePage = size_t{2} << 20;
+  // From this size glibc gives a block a mapping of its own, so the advice ends with the tensor.
+  constexpr size_t kLeastBytes = size_t{32} << 20;
+  if (bytes >= kLeastBytes && std::align(kHugePage, kHugePage, data, bytes)) {
+    madvise(data, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+  }
+#endif
+}
+
 class CpuDevice final : public Device {
  public:
   const Backend& backend() const override { return backend_; }
   bool is_host() const override { return true; }
+
+  void* for_writing(const Tensor& tensor) override {
+    advise_huge_pages(tensor.mutable_data_ptr(), tensor.numel() * tensor.element_size());
+    return tensor.mutable_data_ptr();
+  }
 
  private:
   cpu::CpuBackend backend_{*current_isa().load(), torch_threads()};
@@ -64,9 +82,8 @@ std::unique_ptr<Device> open_device(const Tensor& tensor) {
   return std::make_unique<CudaDevice>(tensor.get_device_index());
 #else
   throw std::runtime_error(
-      "this logitcheck was built without CUDA because nvcc was not found; put nvcc (12.4 or later) on PATH "
-      "or "
-      "set CUDA_HOME, then reinstall it with pip install --force-reinstall --no-deps --no-cache-dir");
+      "this logitcheck was built without CUDA; put nvcc (12.4 or later) on PATH or set CUDA_HOME, "
+      "then reinstall it with pip install --force-reinstall --no-deps --no-cache-dir");
 #endif
 }
 

@@ -118,17 +118,20 @@ std::vector<Tensor> merge_pair(const Tensor& records, double p_scale, double p_s
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(logitcheck, library) {
-  library.def("scan(Tensor logits, Tensor? target_values, " LC_TRANSFORM_SCHEMA(
-      "") "SymInt column_offset, SymInt vocab_size, Tensor? ids, SymInt k, bool rank, bool finish) -> "
-          "Tensor[]");
-  library.def("scan_pair(Tensor p, Tensor? p_target_values, " LC_TRANSFORM_SCHEMA("p_")
-              "Tensor q, Tensor? q_target_values, " LC_TRANSFORM_SCHEMA("q_")
-              "SymInt column_offset, SymInt vocab_size, Tensor? ids, SymInt k, bool rank, bool stats, "
-              "bool finish) -> Tensor[]");
-  library.def("merge(Tensor records, " LC_TRANSFORM_SCHEMA(
-      "") "SymInt vocab_size, Tensor? ids, SymInt k, bool rank, bool finish) -> Tensor[]");
-  library.def("merge_pair(Tensor records, " LC_TRANSFORM_SCHEMA("p_") LC_TRANSFORM_SCHEMA(
-      "q_") "SymInt vocab_size, Tensor? ids, SymInt k, bool rank, bool stats, bool finish) -> Tensor[]");
+  const std::string query = "SymInt vocab_size, Tensor? ids, SymInt k, bool rank, ";
+  const std::string ending = "bool finish) -> Tensor[]";
+  for (const std::string& schema : {
+           "scan(Tensor logits, Tensor? target_values, " + transform_schema() + "SymInt column_offset, " +
+               query,
+           "scan_pair(Tensor p, Tensor? p_target_values, " + transform_schema("p_") +
+               "Tensor q, Tensor? q_target_values, " + transform_schema("q_") + "SymInt column_offset, " +
+               query + "bool stats, ",
+           "merge(Tensor records, " + transform_schema() + query,
+           "merge_pair(Tensor records, " + transform_schema("p_") + transform_schema("q_") + query +
+               "bool stats, ",
+       }) {
+    library.def((schema + ending).c_str());
+  }
 }
 
 STABLE_TORCH_LIBRARY_IMPL(logitcheck, CompositeExplicitAutograd, library) {
