@@ -25,6 +25,20 @@ def hardware(device: str) -> str:
     return f"{name}, {torch.get_num_threads()} threads, {lc.build_info()['cpu_isa']}"
 
 
+def reuse_freed_memory() -> None:
+    """By default glibc may return each of torch's temporaries to the system, which makes torch look slow."""
+    trim_threshold, mmap_threshold = -1, -3
+    ctypes.CDLL(None).mallopt(mmap_threshold, 32 * MIB)
+    ctypes.CDLL(None).mallopt(trim_threshold, 1024 * MIB)
+
+
+def free_bytes(device: str) -> int:
+    if device == "cuda":
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info()[0]
+    return _proc_bytes("/proc/meminfo", "MemAvailable")
+
+
 def seconds(call: Callable[[], Any], device: str, repeats: int) -> float:
     """The median. Call it once beforehand to warm up."""
     if device == "cpu":
@@ -45,6 +59,12 @@ def seconds(call: Callable[[], Any], device: str, repeats: int) -> float:
     return statistics.median(events[i].elapsed_time(events[i + 1]) for i in range(repeats)) / 1e3
 
 
+def seconds_within(call: Callable[[], Any], device: str, budget: float) -> float:
+    """The median of as many calls as fit in `budget` seconds, or the one call that does not."""
+    first = seconds(call, device, 1)
+    return first if first > budget else seconds(call, device, min(max(3, int(budget / first)), 1000))
+
+
 def peak_bytes(call: Callable[[], Any], device: str) -> int:
     """The most memory that a call held at once, results included."""
     gc.collect()
@@ -56,11 +76,10 @@ def peak_bytes(call: Callable[[], Any], device: str) -> int:
     # Freed memory that the allocator still held would be reused unseen.
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
-    before = _resident_peak()
+    before = _proc_bytes("/proc/self/status", "VmHWM")
     call()
-    return _resident_peak() - before
+    return _proc_bytes("/proc/self/status", "VmHWM") - before
 
 
-def _resident_peak() -> int:
-    status = Path("/proc/self/status").read_text()
-    return 1024 * int(status.partition("VmHWM:")[2].split()[0])
+def _proc_bytes(path: str, field: str) -> int:
+    return 1024 * int(Path(path).read_text().partition(f"{field}:")[2].split()[0])

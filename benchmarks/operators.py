@@ -1,4 +1,4 @@
-"""Times the fused operators beside a plain read and plain torch, in one run.
+"""Times the fused operators beside a plain read, plain torch and the installed peers, in one run.
 
 Every contender's results are checked against float64 before it is timed.
 """
@@ -7,7 +7,7 @@ import argparse
 import json
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import cycle
+from itertools import cycle, product
 from pathlib import Path
 from typing import Any
 
@@ -15,17 +15,22 @@ import torch
 from torch import Tensor
 
 import logitcheck as lc
-from measuring import MIB, hardware, peak_bytes, seconds
-from workloads import WORKLOADS, Job, Workload, liger_logprobs, make_inputs
+from measuring import MIB, free_bytes, hardware, peak_bytes, reuse_freed_memory, seconds, seconds_within
+from peers import peer_jobs, versions
+from presenting import COMPARE, OURS, READ, draw_chart, table
+from workloads import WORKLOADS, Job, Workload, inputs_of, make_inputs
 
 CHUNK_ROWS = {"cpu": (1, 2, 4, 8, 16, 64), "cuda": (32, 256, 2048)}
 DEFAULT_ROWS = {"cpu": 1024, "cuda": 8192}
+DEFAULT_SECONDS = {"cpu": 1.0, "cuda": 0.02}
 CHECKED_ROWS = 4
+# What eager torch holds at once, in float32 copies of the logits.
+EAGER_COPIES = 5
 
 
 def run(job: Job, inputs: Sequence[Tensor], has_backward: bool, chunk: int | None = None) -> list[Tensor]:
     """The job's results, then the gradient of its first input. Chunks keep no graph between them."""
-    if chunk is None:
+    if chunk is None or chunk >= len(inputs[0]):
         if not has_backward:
             return list(job(*inputs))
         leaf = inputs[0].detach().requires_grad_()
@@ -40,19 +45,27 @@ def run(job: Job, inputs: Sequence[Tensor], has_backward: bool, chunk: int | Non
     return outputs
 
 
-def check(workload: Workload, inputs: Sequence[Tensor], results: Sequence[Tensor], is_ours: bool) -> None:
+def checked_error(
+    workload: Workload, inputs: Sequence[Tensor], results: Sequence[Tensor], name: str
+) -> float:
+    """The largest error of the per-row results. Others get room to compute in their result's dtype."""
     last = [each[-CHECKED_ROWS:] for each in inputs]
     exact = [each.double() if each.is_floating_point() else each for each in last]
+    errors = []
     for result, truth in zip(results, run(workload.plain, exact, workload.has_backward), strict=False):
-        rtol = max(1e-6, torch.finfo(result.dtype).eps)
-        atol = 2e-5 if is_ours else 1e-3
-        torch.testing.assert_close(result[-CHECKED_ROWS:].double(), truth, atol=atol, rtol=rtol)
+        rounding = max(1e-6, torch.finfo(result.dtype).eps)
+        atol, rtol = (2e-5, rounding) if name == OURS else (max(2e-3, 8 * rounding), 8 * rounding)
+        tail = result[-CHECKED_ROWS:].double()
+        torch.testing.assert_close(tail, truth, atol=atol, rtol=rtol, msg=lambda text: f"{name}: {text}")
+        if tail.shape != exact[0].shape:
+            errors.append(float((tail - truth).abs().max()))
+    return max(errors)
 
 
 def best_chunk(workload: Workload, inputs: Sequence[Tensor], device: str) -> int:
     sample = [each[: 2 * CHUNK_ROWS[device][-1]] for each in inputs]
     return min(
-        CHUNK_ROWS[device],
+        (chunk for chunk in CHUNK_ROWS[device] if chunk <= max(len(inputs[0]), CHUNK_ROWS[device][0])),
         key=lambda chunk: seconds(
             partial(run, workload.plain, sample, workload.has_backward, chunk), device, repeats=3
         ),
@@ -65,105 +78,109 @@ def plain_read(tensors: Sequence[Tensor]) -> list[Tensor]:
     return [each[: len(each) // 8 * 8].view(torch.int64).sum() for each in flat]
 
 
-def measure(workload: Workload, inputs: list[Tensor], options: argparse.Namespace) -> list[dict[str, Any]]:
-    device = options.device
+def contenders(
+    workload: Workload, inputs: list[Tensor], options: argparse.Namespace
+) -> dict[str, Callable[[], Any]]:
+    """Those that may hold whole float32 copies are left out where these would not fit in memory."""
     job = partial(run, inputs=inputs, has_backward=workload.has_backward)
-    chunk = best_chunk(workload, inputs, device)
     calls: dict[str, Callable[[], Any]] = {
-        "logitcheck": partial(job, workload.ours),
-        "torch": partial(job, workload.plain),
-        f"torch, {chunk} rows at a time": partial(job, workload.plain, chunk=chunk),
+        OURS: partial(job, workload.ours),
+        "torch in chunks": partial(job, workload.plain, chunk=best_chunk(workload, inputs, options.device)),
     }
-    if options.compile:
-        calls["torch.compile"] = partial(job, torch.compile(workload.plain, dynamic=False))
-    if device == "cuda" and workload is WORKLOADS[0] and (liger := liger_logprobs()):
-        calls["Liger, logprob only"] = partial(job, liger)
-    for name, call in calls.items():
-        check(workload, inputs, call(), is_ours=name == "logitcheck")
-    if not workload.has_backward:
-        calls["plain read"] = partial(plain_read, [each for each in inputs if each.is_floating_point()])
-    if workload.name == "KL":
-        calls["lc.compare, passing"] = partial(lc.assert_logits_close, *inputs[::-1], profile="bfloat16")
+    if EAGER_COPIES * 4 * inputs[0].numel() < free_bytes(options.device):
+        calls["torch"] = partial(job, workload.plain)
+        calls |= {name: partial(job, peer) for name, peer in peer_jobs(workload, options.device).items()}
+        if options.compile:
+            torch.compiler.reset()  # or it would stop compiling after a few shapes
+            calls["torch.compile"] = partial(job, torch.compile(workload.plain, dynamic=False))
+    return calls
 
-    rows = []
+
+def measure(workload: Workload, inputs: list[Tensor], options: argparse.Namespace) -> dict[str, Any]:
+    calls = contenders(workload, inputs, options)
+    errors = {name: checked_error(workload, inputs, call(), name) for name, call in calls.items()}
+    if not workload.has_backward:
+        calls[READ] = partial(plain_read, [each for each in inputs if each.is_floating_point()])
+    if workload.key == "kl":
+        calls[COMPARE] = partial(lc.compare, *inputs[::-1], profile="bfloat16")
+        assert calls[COMPARE]().passed
+
+    figures = {}
     for name, call in calls.items():
         gradient_bytes = inputs[0].nbytes if workload.has_backward else 0
-        extra_bytes = max(0, peak_bytes(call, device) - gradient_bytes)
-        time = seconds(call, device, 3 if name.startswith("torch") else options.repeats)
-        rows.append(
-            {
-                "workload": workload.name,
-                "contender": name,
-                "ms": 1e3 * time,
-                "gb_per_s": workload.passes * inputs[0].nbytes / time / 1e9,
-                "extra_mib": extra_bytes / MIB,
-            }
-        )
-    return [{**row, "ratio": row["ms"] / rows[0]["ms"]} for row in rows]
+        extra_bytes = max(0, peak_bytes(call, options.device) - gradient_bytes)
+        time = seconds_within(call, options.device, options.seconds or DEFAULT_SECONDS[options.device])
+        figures[name] = {
+            "ms": 1e3 * time,
+            "gb_per_s": workload.passes * inputs[0].nbytes / time / 1e9,
+            "extra_mib": extra_bytes / MIB,
+            "largest_error": errors.get(name),
+        }
+    return figures
 
 
-def few_rows(workload: Workload, inputs: list[Tensor], rows: int, device: str) -> dict[str, Any]:
+def few_rows_on_gpu(workload: Workload, inputs: list[Tensor], rows: int) -> dict[str, Any]:
     """Each call takes other rows, so that none finds its input in a cache."""
     starts = range(0, len(inputs[0]) - rows + 1, rows)[:256]
     batches = [[each[start : start + rows] for each in inputs] for start in starts]
     following = cycle(batches)
-    timing = {"workload": workload.name, "rows": rows}
-    timing["python_us"] = 1e6 * seconds(lambda: workload.ours(*next(following)), device, 200)
-    if device == "cuda":
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            for batch in batches:
-                workload.ours(*batch)
-        timing["graph_us"] = 1e6 * seconds(graph.replay, device, 9) / len(batches)
-    return timing
+    python_us = 1e6 * seconds(lambda: workload.ours(*next(following)), "cuda", 200)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for batch in batches:
+            workload.ours(*batch)
+    graph_us = 1e6 * seconds(graph.replay, "cuda", 9) / len(batches)
+    return {"workload": workload.name, "rows": rows, "python_us": python_us, "graph_us": graph_us}
 
 
-def table(result: dict[str, Any]) -> str:
-    lines = [f"{result['hardware']}; torch {result['torch']}; {result['dtype']} {result['shape']}"]
-    workload = None
-    for row in result["throughput"]:
-        if row["workload"] != workload:
-            workload = row["workload"]
-            lines += ["", f"{workload:<32}{'ms':>10}{'GB/s':>9}{'extra MiB':>11}{'time / ours':>13}"]
-        lines.append(
-            f"  {row['contender']:<30}{row['ms']:>10.3f}{row['gb_per_s']:>9.1f}"
-            f"{row['extra_mib']:>11.1f}{row['ratio']:>13.2f}"
-        )
-    lines += ["", f"{'few rows':<32}{'rows':>10}{'us from Python':>17}{'us in a graph':>16}"]
-    for row in result["latency"]:
-        in_graph = f"{row['graph_us']:.1f}" if "graph_us" in row else "-"
-        lines.append(f"  {row['workload']:<30}{row['rows']:>10}{row['python_us']:>17.1f}{in_graph:>16}")
-    return "\n".join(lines)
+def parse_options() -> argparse.Namespace:
+    keys = [workload.key for workload in WORKLOADS]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--rows", type=int, nargs="+", help="default: 1024 on CPU, 8192 on CUDA")
+    parser.add_argument("--vocab-size", type=int, nargs="+", default=[151936])
+    parser.add_argument(
+        "--dtype", choices=("bfloat16", "float16", "float32"), nargs="+", default=["bfloat16"]
+    )
+    parser.add_argument("--all", action="store_true", help="three row counts, four vocabularies, two dtypes")
+    parser.add_argument("--workload", choices=keys, nargs="+", default=keys)
+    parser.add_argument("--seconds", type=float, help="how long to time each contender")
+    parser.add_argument("--compile", action="store_true", help="also time torch.compile")
+    parser.add_argument("--json", type=Path, help="also write the figures to this file")
+    parser.add_argument("--chart", type=Path, help="also draw the last shape's figures to this picture")
+    options = parser.parse_args()
+    if options.all:
+        options.rows, options.vocab_size = [1, 64, 4096], [32000, 50257, 151936, 262144]
+        options.dtype = ["bfloat16", "float32"]
+    options.rows = options.rows or [DEFAULT_ROWS[options.device]]
+    return options
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
-    parser.add_argument("--rows", type=int, help="default: 1024 on CPU, 8192 on CUDA")
-    parser.add_argument("--vocab-size", type=int, default=151936)
-    parser.add_argument("--dtype", choices=("bfloat16", "float16", "float32"), default="bfloat16")
-    parser.add_argument("--repeats", type=int, default=15)
-    parser.add_argument("--compile", action="store_true", help="also time torch.compile")
-    parser.add_argument("--json", type=Path, help="also write the figures to this file")
-    options = parser.parse_args()
-    rows = options.rows or DEFAULT_ROWS[options.device]
-    tensors = make_inputs(rows, options.vocab_size, getattr(torch, options.dtype), options.device)
+    options = parse_options()
+    reuse_freed_memory()
     result: dict[str, Any] = {
         "hardware": hardware(options.device),
-        "torch": str(torch.__version__),
-        "dtype": options.dtype,
-        "shape": [rows, options.vocab_size],
-        "throughput": [],
+        "versions": {"torch": str(torch.__version__), **versions()},
+        "cases": [],
         "latency": [],
     }
-    for workload in WORKLOADS:
-        inputs = [tensors[name] for name in workload.inputs]
-        result["throughput"] += measure(workload, inputs, options)
-        if not workload.has_backward:
-            result["latency"] += [few_rows(workload, inputs, n, options.device) for n in (1, 8) if n <= rows]
+    shapes = list(product(options.dtype, options.vocab_size, options.rows))
+    for dtype, vocab_size, rows in shapes:
+        tensors = make_inputs(rows, vocab_size, getattr(torch, dtype), options.device)
+        for workload in (each for each in WORKLOADS if each.key in options.workload):
+            inputs = inputs_of(workload, tensors)
+            case = {"workload": workload.name, "dtype": dtype, "shape": [rows, vocab_size]}
+            result["cases"].append({**case, "contenders": measure(workload, inputs, options)})
+            if options.device == "cuda" and len(shapes) == 1 and not workload.has_backward:
+                result["latency"] += [few_rows_on_gpu(workload, inputs, n) for n in (1, 8) if n <= rows]
+            del inputs
+        del tensors
+    print(table(result))
     if options.json:
         options.json.write_text(json.dumps(result, indent=1) + "\n")
-    print(table(result))
+    if options.chart:
+        draw_chart(result, options.chart)
 
 
 if __name__ == "__main__":

@@ -11,11 +11,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 import logitcheck as lc
-from measuring import MIB, hardware, peak_bytes, seconds
+from measuring import MIB, hardware, peak_bytes, reuse_freed_memory, seconds
 from workloads import make_inputs
 
 RANKS = 2
-CHUNK_ROWS = (4, 16, 64, 256)
+CHUNK_ROWS = (2, 4, 8, 16, 64)
 
 
 def three_all_reduce_entropy(shard: Tensor, chunk: int) -> Tensor:
@@ -36,6 +36,7 @@ def three_all_reduce_entropy(shard: Tensor, chunk: int) -> Tensor:
 
 
 def sharded_entropy(rank: int, store: str, options: argparse.Namespace) -> None:
+    reuse_freed_memory()
     torch.set_num_threads(max(1, torch.get_num_threads() // RANKS))
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=RANKS)
     whole = make_inputs(options.rows, options.vocab_size, torch.bfloat16, "cpu")["logits"]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from importlib.util import find_spec
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ Job = Callable[..., tuple[Tensor, ...]]
 
 @dataclass(frozen=True)
 class Workload:
+    key: str  # for the command line
     name: str
     inputs: tuple[str, ...]
     ours: Job
@@ -33,6 +34,12 @@ def make_inputs(rows: int, vocab_size: int, dtype: torch.dtype, device: str) -> 
         part.copy_(exact)
         noisy_part.copy_(exact + 0.03 * torch.randn_like(exact))
     return {"logits": logits, "noisy": noisy, "targets": torch.randint(vocab_size, (rows,), device=device)}
+
+
+def inputs_of(workload: Workload, tensors: dict[str, Tensor]) -> list[Tensor]:
+    if workload.key != "ascending":
+        return [tensors[name] for name in workload.inputs]
+    return [tensors["logits"][0].sort().values.repeat(len(tensors["logits"]), 1), tensors["targets"]]
 
 
 def _log_softmax(logits: Tensor) -> Tensor:
@@ -63,27 +70,16 @@ def our_stats(logits: Tensor, targets: Tensor, top_k: int = 0) -> tuple[Tensor, 
     return tuple(each for each in (stats.logprob, stats.entropy, stats.top_logprobs) if each is not None)
 
 
-def liger_logprobs() -> Job | None:
-    """Liger has no entropy, so this is less work than the others do."""
-    if find_spec("liger_kernel") is None:
-        return None
-    from liger_kernel.transformers.functional import liger_cross_entropy
-
-    return lambda logits, targets: (-liger_cross_entropy(logits, targets, reduction="none"),)
-
+our_top_k = partial(our_stats, top_k=20)
 
 WORKLOADS = (
-    Workload("logprob + entropy", ("logits", "targets"), our_stats, plain_stats, passes=1),
+    Workload("stats", "logprob + entropy", ("logits", "targets"), our_stats, plain_stats, passes=1),
+    Workload("top", "the same + top-20", ("logits", "targets"), our_top_k, plain_top_k, passes=1),
+    Workload("ascending", "top-20, ascending", ("logits", "targets"), our_top_k, plain_top_k, passes=1),
+    Workload("kl", "KL", ("logits", "noisy"), lambda p, q: (lc.kl_divergence(p, q),), plain_kl, passes=2),
     Workload(
-        "logprob + entropy + top-20",
-        ("logits", "targets"),
-        lambda logits, targets: our_stats(logits, targets, top_k=20),
-        plain_top_k,
-        passes=1,
-    ),
-    Workload("KL", ("logits", "noisy"), lambda p, q: (lc.kl_divergence(p, q),), plain_kl, passes=2),
-    Workload(
-        "entropy, forward + backward",
+        "backward",
+        "entropy + backward",
         ("logits",),
         lambda logits: (lc.entropy(logits),),
         lambda logits: (_entropy(_log_softmax(logits)),),

@@ -37,7 +37,7 @@ def sources(build, named):
         if path.is_relative_to(build) or (named and path not in named):
             continue
         flags = clang_flags(entry)
-        jobs[path, *(flag for flag in flags if flag.startswith("-m"))] = [str(path), "--", *flags]
+        jobs[(path, *(flag for flag in flags if flag.startswith("-m")))] = [str(path), "--", *flags]
     return list(jobs.values())
 
 

@@ -53,7 +53,9 @@ def sanitizer(tool):
 
 
 def benchmark(device, figures):
-    size = ["--compile"] if device == "cuda" else ["--rows", "16", "--vocab-size", "32000"]
+    size = (
+        ["--compile"] if device == "cuda" else ["--rows", "16", "--vocab-size", "32000", "--seconds", "0.05"]
+    )
     return (
         "benchmark",
         python(ROOT / "benchmarks/operators.py", "--device", device, "--json", figures, *size),

@@ -48,12 +48,12 @@ if TYPE_CHECKING:
     from logitcheck.checks.fingerprint import fingerprint as fingerprint
     from logitcheck.checks.monitor import MismatchMonitor as MismatchMonitor
     from logitcheck.checks.result import Comparison as Comparison
+    from logitcheck.dumps.dumper import Dumper as Dumper
+    from logitcheck.dumps.pipeline import compare_dumps as compare_dumps
     from logitcheck.formats.fingerprint import Fingerprint as Fingerprint
     from logitcheck.harness.golden import check_golden as check_golden
     from logitcheck.harness.golden_result import GoldenResult as GoldenResult
     from logitcheck.harness.record import record_golden as record_golden
-    from logitcheck.dumps.dumper import Dumper as Dumper
-    from logitcheck.dumps.pipeline import compare_dumps as compare_dumps
     from logitcheck.ops import Logits as Logits
     from logitcheck.ops import TokenStats as TokenStats
     from logitcheck.ops import VocabShard as VocabShard
