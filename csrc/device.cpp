@@ -82,7 +82,7 @@ std::unique_ptr<Device> open_device(const Tensor& tensor) {
   return std::make_unique<CudaDevice>(tensor.get_device_index());
 #else
   throw std::runtime_error(
-      "this logitcheck was built without CUDA; put nvcc (12.4 or later) on PATH or set CUDA_HOME, "
+      "logitcheck: this build has no CUDA; put nvcc (12.4 or later) on PATH or set CUDA_HOME, "
       "then reinstall it with pip install --force-reinstall --no-deps --no-cache-dir");
 #endif
 }

@@ -1,4 +1,4 @@
-"""The error that means "could not compare", as opposed to "compared, and they differ"."""
+"""The errors that mean "could not compare", as opposed to "compared, and they differ"."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +10,10 @@ class InputError(ValueError):
     The message is one sentence that names the file or option and the cause. The command line prints
     it without a traceback and exits with status 2.
     """
+
+
+class SetupError(ImportError):
+    """logitcheck cannot run in this environment. The message is one sentence that says what to do."""
 
 
 def reason(error: BaseException) -> str:

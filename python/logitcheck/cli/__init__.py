@@ -15,10 +15,13 @@ from importlib import import_module
 from typing import NoReturn
 
 from logitcheck import __version__
-from logitcheck.errors import InputError, reason
+from logitcheck.errors import InputError, SetupError, reason
 from logitcheck.report.text import printable
 
 _COMMANDS = ("compare", "golden", "record", "dumps", "demo", "info")
+
+# Starts the compiled module's messages about the machine, such as a card that the build does not cover.
+_NATIVE_PREFIX = "logitcheck: "
 
 _PASSED = 0
 _DIFFERS = 1
@@ -76,7 +79,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             return _PASSED
         passed = args.run(args)
         sys.stdout.flush()
-    except InputError as error:
+    except (InputError, SetupError) as error:
         return _complain(str(error))
     except BrokenPipeError:
         # The reader left, as `head` does. Keep Python's own last flush from complaining as well.
@@ -87,6 +90,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return _INTERRUPTED
     except BaseException as error:
+        if isinstance(error, RuntimeError) and str(error).startswith(_NATIVE_PREFIX):
+            return _complain(reason(error).removeprefix(_NATIVE_PREFIX))
         # Python would exit with 1, or with whatever a user's model passed to sys.exit: both read as verdicts.
         traceback.print_exc()
         return _complain(f"unexpected {type(error).__name__}: {reason(error)}")

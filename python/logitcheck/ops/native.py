@@ -9,17 +9,27 @@ import torch
 from torch import Tensor
 
 from logitcheck import __version__
+from logitcheck.errors import SetupError
 
 if torch.__version__ < "2.10.0.dev0":
-    raise ImportError(f"logitcheck needs torch 2.10 or later, but {torch.__version__} is installed")
+    raise SetupError(
+        f"torch {torch.__version__} is too old for logitcheck: pip install --upgrade 'torch>=2.10'"
+    )
 
 if TYPE_CHECKING:
     from logitcheck import _C as module
 else:
     # After torch, whose libraries the module needs and does not search for.
-    module = import_module("logitcheck._C")
+    try:
+        module = import_module("logitcheck._C")
+    except ModuleNotFoundError as error:
+        raise SetupError("logitcheck is not built for this Python: pip install its source folder") from error
 
 if isa := os.environ.get("LOGITCHECK_CPU_ISA"):
+    if isa not in (available := module.available_cpu_isas()):
+        raise SetupError(
+            f"LOGITCHECK_CPU_ISA is {isa!r}; on this machine set it to one of {', '.join(available)}"
+        )
     module.set_cpu_isa(isa)
 
 operators = torch.ops.logitcheck

@@ -5,7 +5,7 @@ import pytest
 
 import logitcheck as lc
 from logitcheck.cli import info
-from support.commands import run
+from support.commands import Outcome, run
 
 
 def test_no_help_page_loads_torch():
@@ -41,6 +41,28 @@ def test_a_crash_is_never_a_verdict(monkeypatch, error):
     outcome = run("info")
     assert outcome.status == 2
     assert f"unexpected {type(error).__name__}" in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("damage", "advice"),
+    [
+        ("import torch; torch.__version__ = type(torch.__version__)('2.9.1')", "--upgrade 'torch>=2.10'"),
+        ("sys.modules['logitcheck._C'] = None", "pip install its source folder"),
+        ("os.environ['LOGITCHECK_CPU_ISA'] = 'mmx'", "portable"),
+    ],
+)
+def test_a_broken_environment_gets_one_sentence(damage, advice):
+    script = f"import os, sys; {damage}; from logitcheck.cli import main; sys.exit(main(['info']))"
+    process = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert advice in Outcome(process.returncode, process.stdout, process.stderr).refusal
+
+
+def test_a_failed_launch_gets_one_sentence(monkeypatch):
+    def launch(_):
+        raise RuntimeError("logitcheck: CUDA launch failed: no kernel image; reinstall")
+
+    monkeypatch.setattr(info, "run", launch)
+    assert run("info").refusal == "logitcheck: error: CUDA launch failed: no kernel image; reinstall\n"
 
 
 def test_info_names_the_instruction_set():
