@@ -87,8 +87,9 @@ def run_mini_model(
 ) -> lc.Fingerprint:
     model = copy.deepcopy(warmed_up_model()).to(dtype)
     model.set_attn_implementation(attention)
-    for module in model.modules():
-        if norm is not None and isinstance(module, LlamaRMSNorm):
+    if norm is not None:
+        norms: list[Any] = [module for module in model.modules() if isinstance(module, LlamaRMSNorm)]
+        for module in norms:
             module.forward = lambda x, m=module: norm.apply(x, m.weight, m.variance_epsilon)
 
     torch.manual_seed(0)

@@ -4,6 +4,8 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from logitcheck.checks.limits import PROFILES, Limits
@@ -43,7 +45,7 @@ def quantile(ordered: Tensor, fraction: float) -> float:
 
 
 def statistics(errors: Errors) -> dict[str, float]:
-    ordered = errors.kl.sort().values
+    ordered = torch.from_numpy(np.sort(errors.kl.numpy()))  # many times faster than torch's sort
     return {
         "mean_kl": float(ordered.double().mean()),
         "median_kl": quantile(ordered, 0.5),

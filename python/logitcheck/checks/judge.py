@@ -12,8 +12,9 @@ from logitcheck.checks.diagnosis.evidence import Evidence
 from logitcheck.checks.layout import Layout
 from logitcheck.checks.limits import Limits
 from logitcheck.checks.measure import Setting
-from logitcheck.checks.result import Comparison, Gate, Position, TargetStats, Token
+from logitcheck.checks.result import Cause, Comparison, Gate, Position, TargetStats, Token
 from logitcheck.checks.rows import Rows, Sample
+from logitcheck.checks.sampling import worst_rows
 
 Decode = Callable[[int], str]
 
@@ -44,7 +45,8 @@ def judge(
         *gating.standing_gates(rows, usable),
         *extra_gates,
     ]
-    causes, hints = [], []
+    causes: list[Cause] = []
+    hints: list[str] = []
     if not all(gate.passed for gate in gates):
         finite_rows_fail = not all(gate.passed for gate in (*measured, *extra_gates))
         evidence = Evidence(setting, rows, layout, rule, get_sample)
@@ -56,7 +58,7 @@ def judge(
         statistics = dict.fromkeys(statistics, math.nan)
     agrees = (rows.expected.top_ids[:, 0] == rows.actual.top_ids[:, 0]) & rows.counted & ~kl.isnan()
     ranked = kl.double().nan_to_num(nan=math.inf, posinf=1e300).where(rows.counted, -1)
-    worst = ranked.argsort(descending=True, stable=True)[: min(_WORST_POSITIONS, tokens)]
+    worst = worst_rows(ranked, min(_WORST_POSITIONS, tokens))
     return Comparison(
         gates=gates,
         causes=causes,
@@ -78,7 +80,9 @@ def judge(
         worst=_positions(rows, worst, layout, decode),
         kl=kl.reshape(layout.shape),
         logprob_gap=rows.errors.logprob_gap.where(rows.counted, 0).reshape(layout.shape),
-        baseline_kl=rows.baseline and rows.baseline.kl.where(rows.counted, 0).reshape(layout.shape),
+        baseline_kl=None
+        if rows.baseline is None
+        else rows.baseline.kl.where(rows.counted, 0).reshape(layout.shape),
         mask=rows.counted.reshape(layout.shape),
         lengths=layout.lengths,
     )

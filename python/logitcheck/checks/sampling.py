@@ -26,7 +26,7 @@ def take_sample(
     if held is not None:
         row, kl, count = torch.cat([held.row, row]), torch.cat([held.kl, kl]), len(held.row)
     chosen = torch.cat(
-        [_worst(kl), ((row + 1).double() * _GOLDEN_RATIO).frac().argsort()[:_SPREAD_ROWS]]
+        [worst_rows(kl), ((row + 1).double() * _GOLDEN_RATIO).frac().argsort()[:_SPREAD_ROWS]]
     ).unique()
     fresh = chosen[chosen >= count]
     if not len(fresh):
@@ -37,7 +37,7 @@ def take_sample(
 
 def sample_weights(sample: Sample, usable_rows: int) -> Tensor:
     """Weights that turn a sum over the sample into an estimate of the mean over all rows."""
-    worst = _worst(sample.kl)
+    worst = worst_rows(sample.kl)
     others = (usable_rows - len(worst)) / max(len(sample.kl) - len(worst), 1)
     return torch.full(sample.kl.shape, others, dtype=torch.float64).index_fill(0, worst, 1) / usable_rows
 
@@ -49,5 +49,7 @@ def spread(rows: Tensor, count: int) -> Tensor:
     return rows[((torch.arange(count).double() * _GOLDEN_RATIO).frac() * len(rows)).long().unique()]
 
 
-def _worst(kl: Tensor) -> Tensor:
-    return kl.argsort(descending=True, stable=True)[:_WORST_ROWS]
+def worst_rows(kl: Tensor, count: int = _WORST_ROWS) -> Tensor:
+    """Largest first, and equal ones in order. `kl` holds no NaN."""
+    rows = torch.arange(len(kl)) if len(kl) <= count else (kl >= kl.topk(count).values[-1]).nonzero()[:, 0]
+    return rows[kl[rows].argsort(descending=True, stable=True)[:count]]

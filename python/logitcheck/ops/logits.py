@@ -38,7 +38,8 @@ class Logits:
     ) -> None:
         self.data: Any = data
         if is_dtensor(data):
-            data, shard = self.data.to_local(), vocab_shard(data, self.data.ndim - 1, shard)
+            dtensor: Any = data
+            data, shard = dtensor.to_local(), vocab_shard(dtensor, dtensor.ndim - 1, shard)
         self._settle(_checked_shards(data), None, vocab_size, scale, softcap, temperature, shard)
 
     @classmethod

@@ -37,7 +37,7 @@ def tiling_of(sides: Sequence[Side], cuts: Sequence[int] = ()) -> Tiling:
         edge for edge in {*cuts, *sources[0].edges, *sources[-1].edges} if held[0] <= edge <= held[-1]
     )
     limits = [source.max_rows for source in sources if source.max_rows is not None]
-    blocks = _row_blocks(sides[0].leading(), min(limits)) if limits else [()]
+    blocks: list[Block] = _row_blocks(sides[0].leading(), min(limits)) if limits else [()]
     return Tiling(sources, blocks, list(pairwise(edges)) or [(held[0], held[0])])
 
 

@@ -132,7 +132,8 @@ def _block_orders(evidence: Evidence) -> Iterator[tuple[str, Tensor]]:
         blocks = vocab_size // width  # a narrower last shard stays where it is
         probes = torch.arange(blocks)[:, None] * width + torch.linspace(0, width - 1, _PROBES_A_SHARD).long()
         columns = torch.bucketize(probes, edges, right=True) - 1
-        cost = torch.cdist(*(rows[:, columns].transpose(0, 1).flatten(1) for rows in (expected, actual)), p=1)
+        wanted, found = (rows[:, columns].transpose(0, 1).flatten(1) for rows in (expected, actual))
+        cost = torch.cdist(wanted, found, p=1)
         cost += 1e-6 * (1 - torch.eye(blocks))  # equal blocks, such as masked ones, stay in place
         best, holder = cost.min(-1)
         if len(holder.unique()) == blocks and best.sum() < cost.trace() / 2:

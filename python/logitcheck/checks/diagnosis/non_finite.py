@@ -24,7 +24,7 @@ def broken_rows(evidence: Evidence) -> list[Cause]:
     if not facts:
         return []
     advice = " float16 overflows above 65504." if may_overflow else ""
-    return [Cause("non_finite", f"{'; '.join(facts)}.{advice} If those rows are padding, pass mask=.")]
+    return [Cause("non_finite", f"{'; '.join(facts)}.{advice} If those rows are padding, give a mask.")]
 
 
 def missing_mass(evidence: Evidence) -> Cause:
