@@ -10,6 +10,8 @@ import shutil
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -40,7 +42,8 @@ def tests(device):
             python("-m", "pytest", "-q", SANITIZER_CASES, SANITIZER_CASES.with_name("test_build.py")),
             {},
         )
-    return "pytest", python("-m", "pytest", "-q", "--cuda-only", "-m", "not pretrained"), {}
+    workers = ["--numprocesses", max(1, min(12, os.cpu_count() - 2))] if find_spec("xdist") else []
+    return "pytest", python("-m", "pytest", "-q", "--cuda-only", "-m", "not pretrained", *workers), {}
 
 
 def sanitizer(tool):
@@ -53,14 +56,11 @@ def sanitizer(tool):
 
 
 def benchmark(device, figures):
-    size = (
-        ["--compile"] if device == "cuda" else ["--rows", "16", "--vocab-size", "32000", "--seconds", "0.05"]
-    )
-    return (
-        "benchmark",
-        python(ROOT / "benchmarks/operators.py", "--device", device, "--json", figures, *size),
-        {},
-    )
+    flags = ["--compile"] if device == "cuda" else ["--rows", 16, "--vocab-size", 32000, "--seconds", 0.05]
+    if find_spec("matplotlib"):
+        flags += ["--chart", SITE.parent / "chart.png"]
+    script = ROOT / "benchmarks" / "operators.py"
+    return "benchmark", python(script, "--device", device, "--json", figures, *flags), {}
 
 
 def run_step(name, command, environment):
@@ -100,7 +100,9 @@ def main():
     steps = [run_step(*build(device))]
     if steps[0]["passed"]:
         sanitizers = [sanitizer("memcheck"), sanitizer("racecheck")] if device == "cuda" else []
-        steps += [run_step(*step) for step in (tests(device), *sanitizers, benchmark(device, figures))]
+        with ThreadPoolExecutor() as pool:
+            steps += pool.map(lambda step: run_step(*step), (tests(device), *sanitizers))
+        steps.append(run_step(*benchmark(device, figures)))
     passed = all(step["passed"] for step in steps)
     result = {"passed": passed, "steps": steps}
     result["benchmark"] = json.loads(figures.read_text()) if figures.exists() else None

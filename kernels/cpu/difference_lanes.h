@@ -83,7 +83,8 @@ void widen(const Elements& elements, int64_t start, int count, double* to, doubl
 // Running sums, in vectors for the body of a tile and in plain doubles for its tail.
 template <class D>
 struct TileSums {
-  static constexpr int kStep = sizeof(D) / sizeof(double);
+  static constexpr int kStep =
+      sizeof(D) / sizeof(double);  // NOLINT(bugprone-sizeof-expression): D may be double
 
   Moments<D> x, y;
   Gaps<D> gaps;

@@ -178,7 +178,7 @@ void expect_stats(const Stats& stats, const HostTensor& x, const Ask& ask, const
 std::vector<int64_t> targets_for(const HostTensor& x) {
   std::vector<int64_t> targets(x.rows.size());
   for (size_t row = 0; row < targets.size(); ++row) {
-    targets[row] = x.columns() - 1 - static_cast<int64_t>(row * 40503 % x.columns());
+    targets[row] = x.columns() - 1 - static_cast<int64_t>(row * 40503 % greater(x.columns(), 1));
   }
   return targets;
 }

@@ -93,7 +93,9 @@ std::vector<int64_t> targets_for(const HostTensor& x);
 
 }  // namespace logitcheck::test
 
+// NOLINTBEGIN(bugprone-macro-parentheses): the arguments are types
 #define ON_EVERY_RIG(Suite, Fixture)                             \
   using Suite = Fixture;                                         \
   INSTANTIATE_TEST_SUITE_P(, Suite, ::testing::ValuesIn(rigs()), \
                            [](const auto& rig_info) { return rig_info.param->name(); })
+// NOLINTEND(bugprone-macro-parentheses)

@@ -154,6 +154,7 @@ std::byte* BlockMemory::locate_lane(const Request& request, int lane) {
   switch (space) {
     case Space::kShared:
       require_inside(program_.shared_variables, "is outside every shared variable");
+      // NOLINTNEXTLINE(bugprone-unchecked-optional-access): starting a block sets it
       shared_history_->record(address, request.bytes, request.use, clock_.touch(request.warp, lane), clock_);
       return &shared_[address];
     case Space::kLocal:

@@ -29,7 +29,7 @@ std::string verbose_log(const std::string& ptxas, std::string_view text) {
   const std::string command =
       shell_word(ptxas) + " -arch=sm_90 -v -o /dev/null " + shell_word(path) + " 2>&1";
   std::string log;
-  FILE* pipe = popen(command.c_str(), "r");  // NOLINT(cert-env33-c): both words are quoted.
+  FILE* pipe = popen(command.c_str(), "r");  // NOLINT(bugprone-command-processor): both words are quoted.
   for (int c = 0; pipe != nullptr && (c = std::fgetc(pipe)) != EOF;) log += static_cast<char>(c);
   const bool succeeded = pipe != nullptr && pclose(pipe) == 0;
   std::filesystem::remove(path);

@@ -22,7 +22,7 @@ constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
 template <class To, class From>
 __host__ __device__ To bits_as(From from) {
   To to;
-  memcpy(&to, &from, sizeof to);
+  memcpy(static_cast<void*>(&to), static_cast<const void*>(&from), sizeof to);
   return to;
 }
 
@@ -275,9 +275,8 @@ TEST(Approximations, UseTheAllowedErrorInBothDirectionsAndNoMore) {
   for (float& x : operands) x = std::exp2(std::uniform_real_distribution<float>(-12, 6.9F)(random));
   const auto got = approximations_of(operands);
   const auto expect_to_span_allowance = [&](const char* name, auto error_over_allowance) {
-    std::vector<double> errors;
-    for (std::size_t i = 0; i < operands.size(); ++i)
-      errors.push_back(error_over_allowance(operands[i], got[i]));
+    std::vector<double> errors(operands.size());
+    for (std::size_t i = 0; i < errors.size(); ++i) errors[i] = error_over_allowance(operands[i], got[i]);
     EXPECT_NEAR(*std::min_element(errors.begin(), errors.end()), -0.95, 0.0501) << name;
     EXPECT_NEAR(*std::max_element(errors.begin(), errors.end()), 0.95, 0.0501) << name;
   };

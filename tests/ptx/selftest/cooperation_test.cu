@@ -33,7 +33,7 @@ __global__ void warp_collectives(const int* from, WarpResults* to) {
   mine.down = __shfl_down_sync(kFullMask, value, 5, 16);
   mine.butterfly = __shfl_xor_sync(kFullMask, value, 9);
   mine.indexed = __shfl_sync(kFullMask, value, 6, 4);
-  mine.sum = __reduce_add_sync(kFullMask, value);
+  mine.sum = static_cast<int>(__reduce_add_sync(kFullMask, value));
   mine.lowest = __reduce_min_sync(kFullMask, value);
   mine.half_highest = __reduce_max_sync(threadIdx.x < 16 ? 0xffffU : 0xffff0000U, value);
   mine.ballot = __ballot_sync(kFullMask, value > 0);

@@ -115,7 +115,7 @@ TEST(GlobalMemory, PrefetchOutsideAMapping) {
 
 template <class Offset>
 __global__ void read_row(const char* rows, Offset row, Offset stride, int* to) {
-  *to = rows[static_cast<std::make_signed_t<Offset>>(row * stride)];
+  *to = static_cast<unsigned char>(rows[static_cast<std::make_signed_t<Offset>>(row * stride)]);
 }
 
 TEST(GlobalMemory, OffsetThatWrapsAt32Bits) {
