@@ -1,5 +1,7 @@
 cmake_minimum_required(VERSION 3.25)
-project(logitcheck LANGUAGES CXX)
+file(STRINGS python/logitcheck/__init__.py version REGEX "^__version__")
+string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version}")
+project(logitcheck VERSION ${version} LANGUAGES CXX)
 
 set(LOGITCHECK_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO (whenever nvcc is found)")
 option(LOGITCHECK_PYTHON "Build the Python module; needs torch and pybind11" ON)
@@ -23,6 +25,7 @@ if(LOGITCHECK_WITH_CUDA)
 endif()
 
 add_subdirectory(kernels)
+include(cmake/Install.cmake)
 if(LOGITCHECK_PYTHON)
   add_subdirectory(csrc)
 endif()

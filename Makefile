@@ -10,9 +10,9 @@ CMAKE := $(IN_VENV) cmake
 CTEST := $(IN_VENV) ctest --test-dir $(BUILD) --output-on-failure --no-tests=error --parallel $(JOBS)
 PYTEST := $(IN_VENV) pytest -q --numprocesses $(JOBS) --maxprocesses 4 --dist loadfile
 HAS_CUDA = $(BIN)/python -c 'import sys, logitcheck; sys.exit(not logitcheck.build_info()["cuda_archs"])'
-CXX_SOURCES = $(shell find kernels csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
+CXX_SOURCES = $(shell find kernels csrc tests examples -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
-.PHONY: demo test test-cpu test-cuda build build-tests kernel-report gpu-check benchmark lint format clean
+.PHONY: demo test test-cpu test-cuda build build-tests kernel-report install-check gpu-check benchmark lint format clean
 
 demo: build
 	$(BIN)/logitcheck demo
@@ -32,6 +32,9 @@ kernel-report: .venv/development build
 	$(CMAKE) $(BUILD) -DLOGITCHECK_TESTS=ON
 	$(CMAKE) --build $(BUILD) --parallel $(JOBS) --target kernel-report
 
+install-check: build-tests
+	$(IN_VENV) python tests/install_check.py --build $(BUILD) $(ARGS)
+
 gpu-check:
 	$(PYTHON) tests/gpu_check.py $(ARGS)
 
@@ -42,13 +45,14 @@ lint: build-tests
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	clang-format --dry-run --Werror $(CXX_SOURCES)
+	$(BIN)/lint-imports --no-cache
+	@clang-format --dry-run --Werror $(CXX_SOURCES)
 	$(BIN)/python tests/clang_tidy.py $(BUILD)
 
 format: .venv/development
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
-	clang-format -i $(CXX_SOURCES)
+	@clang-format -i $(CXX_SOURCES)
 
 build: .venv/installed
 	$(CMAKE) -S . -B $(BUILD) -G Ninja -DPython_EXECUTABLE=$(BIN)/python \

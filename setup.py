@@ -12,7 +12,7 @@ from setuptools.command.build_ext import build_ext
 
 class CMakeBuild(build_ext):
     def build_extension(self, ext: Extension) -> None:
-        directory = os.environ.get("LOGITCHECK_BUILD_DIR", self.build_temp)
+        directory = os.environ.get("LOGITCHECK_BUILD_DIR", str(self.build_temp))
         destination = Path(self.get_ext_fullpath(ext.name)).parent.resolve()
         jobs = os.environ.get("MAX_JOBS", str(os.cpu_count() or 1))
         options = [

@@ -16,6 +16,10 @@ add_library(logitcheck_bindings OBJECT call.cpp columnwise.cpp difference.cpp mo
 target_include_directories(logitcheck_bindings PUBLIC .)
 target_include_directories(logitcheck_bindings SYSTEM PUBLIC ${include_dirs})
 target_compile_options(logitcheck_bindings PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
+# torch's headers put __FILE__ in their messages, which would leave this machine's paths in a wheel.
+foreach(directory IN LISTS include_dirs PROJECT_SOURCE_DIR)
+  target_compile_options(logitcheck_bindings PUBLIC -ffile-prefix-map=${directory}=.)
+endforeach()
 target_compile_definitions(logitcheck_bindings
   PUBLIC TORCH_TARGET_VERSION=0x020a000000000000
   PRIVATE LOGITCHECK_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")

@@ -11,7 +11,8 @@ function(logitcheck_add_cpu_kernels name)
   set(flags -Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off ${ARGN})
 
   add_library(${name} STATIC ${sources})
-  target_include_directories(${name} PUBLIC ${LOGITCHECK_KERNELS_DIR})
+  target_include_directories(${name} PUBLIC $<BUILD_INTERFACE:${LOGITCHECK_KERNELS_DIR}>)
+  target_compile_features(${name} PUBLIC cxx_std_17)
   target_compile_options(${name} PRIVATE ${flags})
 
   set(isas Portable)
