@@ -14,14 +14,16 @@ void write_best(std::vector<Key>& keys, int32_t k, Key* out) {
   std::copy(keys.begin(), keys.end(), out);
 }
 
-Candidates::Candidates(const Simd& simd, int32_t k) : simd_(simd), k_(k) {
-  if (k <= kTileColumns / 2) group_maxima_.assign(size_t{kTileStep} * ceil_div(2 * k, kTileStep), -kInfinity);
-}
+// With twice as many groups as k, few more than k columns reach the floor.
+Candidates::Candidates(const Simd& simd, int32_t k)
+    : simd_(simd), k_(k), group_maxima_(size_t{kTileStep} * ceil_div(k, kTileStep / 2), -kInfinity) {}
 
 void Candidates::note(const Tile& tile) {
   if (k_ == 0) return;
+  float* held = group_maxima_.data() + next_group_;
+  for (int i = 0; i < kTileStep; ++i) held[i] = greater(held[i], tile.group_maxima[i]);
+  next_group_ = next_group_ + kTileStep == group_maxima_.size() ? 0 : next_group_ + kTileStep;
   tile_maxima_.push_back(tile.max);
-  simd_.raise_group_maxima(tile, static_cast<int>(group_maxima_.size()), group_maxima_.data());
 }
 
 void Candidates::write(const Row& row, int32_t start, int32_t column_offset, Tile& scratch, Key* out) {
@@ -52,7 +54,6 @@ void Candidates::write(const Row& row, int32_t start, int32_t column_offset, Til
 }
 
 float Candidates::take_floor() {
-  if (group_maxima_.empty()) return -kInfinity;
   const auto kth = group_maxima_.begin() + k_ - 1;
   std::nth_element(group_maxima_.begin(), kth, group_maxima_.end(), std::greater<>());
   const float floor = *kth;

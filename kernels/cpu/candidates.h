@@ -29,7 +29,8 @@ class Candidates {
   const Simd& simd_;
   int32_t k_;
   std::vector<float> tile_maxima_;
-  std::vector<float> group_maxima_;  // empty where k is too large for groups to help
+  std::vector<float> group_maxima_;  // tiles take turns at runs of kTileStep of them
+  size_t next_group_ = 0;
   std::vector<Key> keys_;
 };
 

@@ -28,21 +28,10 @@ float max_of(const Tile& tile, int begin, int end) {
 template <DType kType>
 void read_as(const Row& row, int32_t start, Tile& tile) {
   constexpr int64_t kBytes = element_bytes(kType);
-  constexpr int kStep = 4 * kLanes;
+  constexpr int kVectors = kTileStep / kLanes;
   const char* from = row.at(start);
   const int columns = tile.columns;
   const int whole = row.stride == 1 ? columns / kTileStep * kTileStep : 0;
-  Lanes best[4] = {Lanes(-kInfinity), Lanes(-kInfinity), Lanes(-kInfinity), Lanes(-kInfinity)};
-  for (int i = 0; i < whole; i += kStep) {
-    for (int j = 0; j < 4; ++j) {
-      const Lanes x = Lanes::read<kType>(from + (i + j * kLanes) * kBytes);
-      store(x, tile.values + i + j * kLanes);
-      best[j] = at_least(x, best[j]);
-    }
-  }
-  tile.max = lane_max(at_least(at_least(best[0], best[1]), at_least(best[2], best[3])));
-  if (whole == columns) return;
-
   for (int i = whole; i < columns; i += kLanes) {
     char gathered[kLanes * kBytes] = {};
     for (int j = 0; j < lesser(kLanes, columns - i); ++j) {
@@ -51,7 +40,24 @@ void read_as(const Row& row, int32_t start, Tile& tile) {
     store(Lanes::read<kType>(gathered), tile.values + i);
   }
   for (int i = columns; i < tile.padded; ++i) tile.values[i] = -kInfinity;
-  tile.max = greater(tile.max, max_of(tile, whole, tile.padded));
+
+  Lanes best[kVectors];
+  for (Lanes& lanes : best) lanes = Lanes(-kInfinity);
+  for (int i = 0; i < whole; i += kTileStep) {
+    for (int j = 0; j < kVectors; ++j) {
+      const Lanes x = Lanes::read<kType>(from + (i + j * kLanes) * kBytes);
+      store(x, tile.values + i + j * kLanes);
+      best[j] = at_least(x, best[j]);
+    }
+  }
+  for (int i = whole; i < tile.padded; i += kTileStep) {
+    for (int j = 0; j < kVectors; ++j) best[j] = at_least(load(tile.values + i + j * kLanes), best[j]);
+  }
+  for (int j = 0; j < kVectors; ++j) {
+    store(best[j], tile.group_maxima + j * kLanes);
+    best[0] = at_least(best[j], best[0]);
+  }
+  tile.max = lane_max(best[0]);
 }
 
 void read(const Row& row, int32_t start, Tile& tile) {
@@ -195,18 +201,6 @@ int find_at_least(const Tile& tile, float floor, int* columns) {
   return count;
 }
 
-void raise_group_maxima(const Tile& tile, int groups, float* maxima) {
-  const int end = tile.padded;
-  for (int group = 0; group < groups; group += 4 * kLanes) {
-    Lanes best[4];
-    for (int j = 0; j < 4; ++j) best[j] = load(maxima + group + j * kLanes);
-    for (int i = group; i < end; i += groups) {
-      for (int j = 0; j < 4; ++j) best[j] = at_least(load(tile.values + i + j * kLanes), best[j]);
-    }
-    for (int j = 0; j < 4; ++j) store(best[j], maxima + group + j * kLanes);
-  }
-}
-
 // The lambdas take copies: a reference might alias the tile, and would be reloaded after every store.
 void log_softmax(Tile& tile, const Softmax& softmax, float lowest) {
   rewrite(tile, [softmax, lowest](Lanes x, int) { return softmax.finite_logprob(x, lowest); });
@@ -231,12 +225,18 @@ void kl_gradient(Tile& a, Tile& b, const Softmax& p, const Softmax& q, KlUpstrea
 
 }  // namespace
 
-const Simd LOGITCHECK_SIMD_TABLE = {read,          write,
-                                    cap,           sums,
-                                    pair_sums,     max_of,
-                                    sum,           count_above,
-                                    find_at_least, raise_group_maxima,
-                                    log_softmax,   stats_gradient,
-                                    kl_gradient,   difference_of_group};
+const Simd LOGITCHECK_SIMD_TABLE = {read,
+                                    write,
+                                    cap,
+                                    sums,
+                                    pair_sums,
+                                    max_of,
+                                    sum,
+                                    count_above,
+                                    find_at_least,
+                                    log_softmax,
+                                    stats_gradient,
+                                    kl_gradient,
+                                    difference_of_group};
 
 }  // namespace logitcheck::cpu

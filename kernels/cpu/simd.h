@@ -14,6 +14,7 @@ constexpr int kTileStep = 64;
 
 struct Tile {
   alignas(64) float values[kTileColumns];
+  float group_maxima[kTileStep];  // of the raw columns that are equal modulo kTileStep; ignores NaN
   int columns;
   int padded;
   float max;  // ignores NaN
@@ -38,8 +39,6 @@ struct Simd {
   int (*count_above)(const Tile& tile, float value);
   // Writes the columns whose value is at least `floor`, in order, and returns how many there are.
   int (*find_at_least)(const Tile& tile, float floor, int* columns);
-  // Raises maxima[i] to the max of the columns equal to i modulo `groups`, a multiple of kTileStep.
-  void (*raise_group_maxima)(const Tile& tile, int groups, float* maxima);
 
   // These replace capped values with results. `direct` may be null.
   void (*log_softmax)(Tile& tile, const Softmax& softmax, float lowest);
