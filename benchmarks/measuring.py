@@ -14,6 +14,7 @@ import torch
 import logitcheck as lc
 
 MIB = 1 << 20
+TURNS = 9
 
 
 def hardware(device: str) -> str:
@@ -59,10 +60,15 @@ def seconds(call: Callable[[], Any], device: str, repeats: int) -> float:
     return statistics.median(events[i].elapsed_time(events[i + 1]) for i in range(repeats)) / 1e3
 
 
-def seconds_within(call: Callable[[], Any], device: str, budget: float) -> float:
-    """The median of as many calls as fit in `budget` seconds, or the one call that does not."""
-    first = seconds(call, device, 1)
-    return first if first > budget else seconds(call, device, min(max(3, int(budget / first)), 1000))
+def seconds_in_turns(calls: dict[str, Callable[[], Any]], device: str, budget: float) -> dict[str, float]:
+    """Each call's median over about `budget` seconds. They take turns, so that a busy spell slows all alike."""
+    times = {name: [seconds(call, device, 1)] for name, call in calls.items()}
+    for turn in range(1, TURNS):
+        for name, call in calls.items():
+            fitting = int(budget / times[name][0])
+            if fitting >= turn:
+                times[name].append(seconds(call, device, min(max(1, fitting // TURNS), 200)))
+    return {name: statistics.median(each) for name, each in times.items()}
 
 
 def peak_bytes(call: Callable[[], Any], device: str) -> int:

@@ -15,14 +15,14 @@ import torch
 from torch import Tensor
 
 import logitcheck as lc
-from measuring import MIB, free_bytes, hardware, peak_bytes, reuse_freed_memory, seconds, seconds_within
+from measuring import MIB, free_bytes, hardware, peak_bytes, reuse_freed_memory, seconds, seconds_in_turns
 from peers import peer_jobs, versions
 from presenting import COMPARE, OURS, READ, draw_chart, table
 from workloads import WORKLOADS, Job, Workload, inputs_of, make_inputs
 
 CHUNK_ROWS = {"cpu": (1, 2, 4, 8, 16, 64), "cuda": (32, 256, 2048)}
 DEFAULT_ROWS = {"cpu": 1024, "cuda": 8192}
-DEFAULT_SECONDS = {"cpu": 1.0, "cuda": 0.02}
+DEFAULT_SECONDS = {"cpu": 1.0, "cuda": 0.04}
 CHECKED_ROWS = 4
 # What eager torch holds at once, in float32 copies of the logits.
 EAGER_COPIES = 5
@@ -105,18 +105,18 @@ def measure(workload: Workload, inputs: list[Tensor], options: argparse.Namespac
         calls[COMPARE] = partial(lc.compare, *inputs[::-1], profile="bfloat16")
         assert calls[COMPARE]().passed
 
-    figures = {}
-    for name, call in calls.items():
-        gradient_bytes = inputs[0].nbytes if workload.has_backward else 0
-        extra_bytes = max(0, peak_bytes(call, options.device) - gradient_bytes)
-        time = seconds_within(call, options.device, options.seconds or DEFAULT_SECONDS[options.device])
-        figures[name] = {
+    gradient_bytes = inputs[0].nbytes if workload.has_backward else 0
+    extra = {name: max(0, peak_bytes(call, options.device) - gradient_bytes) for name, call in calls.items()}
+    times = seconds_in_turns(calls, options.device, options.seconds or DEFAULT_SECONDS[options.device])
+    return {
+        name: {
             "ms": 1e3 * time,
             "gb_per_s": workload.passes * inputs[0].nbytes / time / 1e9,
-            "extra_mib": extra_bytes / MIB,
+            "extra_mib": extra[name] / MIB,
             "largest_error": errors.get(name),
         }
-    return figures
+        for name, time in times.items()
+    }
 
 
 def few_rows_on_gpu(workload: Workload, inputs: list[Tensor], rows: int) -> dict[str, Any]:
