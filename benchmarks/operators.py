@@ -5,6 +5,7 @@ Every contender's results are checked against float64 before it is timed.
 
 import argparse
 import json
+import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import cycle, product
@@ -167,6 +168,8 @@ def main() -> None:
     }
     shapes = list(product(options.dtype, options.vocab_size, options.rows))
     for dtype, vocab_size, rows in shapes:
+        if len(shapes) > 1:
+            print(f"{dtype} [{rows}, {vocab_size}]", file=sys.stderr)
         tensors = make_inputs(rows, vocab_size, getattr(torch, dtype), options.device)
         for workload in (each for each in WORKLOADS if each.key in options.workload):
             inputs = inputs_of(workload, tensors)

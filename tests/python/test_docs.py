@@ -7,6 +7,7 @@ import shlex
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -69,7 +70,7 @@ def names_that_the_pages_take_as_given():
         **dict.fromkeys(("tp_group", "data_parallel_group"), dist.group.WORLD),
         "lc": lc,
         "torch": torch,
-        "np": pytest.importorskip("numpy"),
+        "np": np,
         "jnp": torch,
         "params": None,
         "reference": reference,
