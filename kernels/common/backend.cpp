@@ -82,12 +82,12 @@ void direct_output(MergeStep& step, const Output& out) {
 
 Plan Backend::plan(const Query& query, int32_t columns, int sides) const {
   Plan plan;
-  plan.k = query.k <= top_k_limits().k ? query.k : 0;
+  plan.k = query.k <= span_limits().k ? query.k : 0;
   // An empty shard still yields a record.
   plan.segments = std::max(1, ceil_div(columns, kSegmentColumns));
-  auto wanted = ceil_div<int64_t>(spans_wanted(plan.k > 0), std::max(1, query.rows));
-  if (plan.k > 0) wanted = std::max(wanted, ceil_div<int64_t>(plan.segments, top_k_limits().segments));
-  plan.segments_per_span = static_cast<int32_t>(ceil_div<int64_t>(plan.segments, wanted));
+  const auto wanted = ceil_div<int64_t>(spans_wanted(plan.k > 0), std::max(1, query.rows));
+  const auto spans = std::max(wanted, ceil_div<int64_t>(plan.segments, span_limits().segments));
+  plan.segments_per_span = static_cast<int32_t>(ceil_div<int64_t>(plan.segments, spans));
   plan.spans = ceil_div(plan.segments, plan.segments_per_span);
   const int64_t rows_that_fit =
       std::clamp<int64_t>(kWorkspaceWords / row_words(plan, sides), 1, kMostBatchRows);

@@ -38,9 +38,9 @@ class Backend {
   virtual void difference(const DifferenceTask& task) const = 0;
 
  protected:
-  struct TopKLimits {
+  struct SpanLimits {
     int32_t k;         // the largest that a scan can carry
-    int32_t segments;  // the most in a span that carries one
+    int32_t segments;  // the most in one span
   };
 
  private:
@@ -51,7 +51,7 @@ class Backend {
 
   // How many spans keep the device busy.
   virtual int64_t spans_wanted(bool with_top_k) const = 0;
-  virtual TopKLimits top_k_limits() const = 0;
+  virtual SpanLimits span_limits() const = 0;
 
   // Steps always have at least one row.
   virtual void run(const ScanStep& step) const = 0;

@@ -29,7 +29,7 @@ int64_t CpuBackend::spans_wanted(bool /*with_top_k*/) const {
   return threads_.count == 1 ? 1 : 8 * threads_.count;
 }
 
-Backend::TopKLimits CpuBackend::top_k_limits() const { return {INT32_MAX, INT32_MAX}; }
+Backend::SpanLimits CpuBackend::span_limits() const { return {INT32_MAX, INT32_MAX}; }
 
 void CpuBackend::in_parallel(int64_t items, int64_t columns, const Threads::Work& work) const {
   // Waking a thread costs about as much as scanning this many columns.

@@ -18,7 +18,7 @@ class CudaBackend final : public Backend {
 
  private:
   int64_t spans_wanted(bool with_top_k) const override;
-  TopKLimits top_k_limits() const override;
+  SpanLimits span_limits() const override;
   void run(const ScanStep& step) const override;
   void run(const PairScanStep& step) const override;
   void run(const MergeStep& step) const override;

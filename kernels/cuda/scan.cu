@@ -110,7 +110,7 @@ int64_t CudaBackend::spans_wanted(bool with_top_k) const {
   return int64_t{multiprocessors} * kResidentBlocks * waves;
 }
 
-Backend::TopKLimits CudaBackend::top_k_limits() const { return {kLargestScanK, kTopKSegments}; }
+Backend::SpanLimits CudaBackend::span_limits() const { return {kLargestScanK, kSpanSegments}; }
 
 void CudaBackend::run(const ScanStep& step) const {
   const Logits& logits = step.side.logits;

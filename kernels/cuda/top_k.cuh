@@ -9,12 +9,13 @@
 
 namespace logitcheck::cuda {
 
-// Bounds the shared memory for maxima, and still holds the common vocabularies in one span.
-constexpr int kTopKSegments = 10;
+// The most segments in any span, since a pair's scan notes maxima even without a k. It bounds their shared
+// memory, and still holds the common vocabularies in one span.
+constexpr int kSpanSegments = 10;
 
 // Lives in shared memory. Each thread touches only its own groups, so it needs no barriers.
 struct GroupMaxima {
-  float of_segment[kTopKSegments][kThreads];
+  float of_segment[kSpanSegments][kThreads];
 
   LC_DEVICE void clear() {
 #pragma unroll
@@ -79,7 +80,7 @@ class TopK {
     int own_best = 0;
     float own_max = maxima[0];
 #pragma unroll
-    for (int segment = 1; segment < kTopKSegments; ++segment) {
+    for (int segment = 1; segment < kSpanSegments; ++segment) {
       if (maxima[segment] > own_max) own_best = segment;
       own_max = fmaxf(own_max, maxima[segment]);
     }
@@ -87,7 +88,7 @@ class TopK {
     const float floor = key_value(best.threshold());
     uint32_t contenders = 0;
 #pragma unroll
-    for (int segment = 0; segment < kTopKSegments; ++segment) {
+    for (int segment = 0; segment < kSpanSegments; ++segment) {
       if (maxima[segment] >= floor) contenders |= 1U << segment;
     }
     best.offer(contenders, [&](int segment) { return maxima.key(segment); });

@@ -30,6 +30,19 @@ class PairTest : public KernelTest {
 
 ON_EVERY_RIG(Pair, PairTest);
 
+// With this many rows a worker could take a whole one, which has more segments than a CUDA block can note.
+TEST_P(Pair, StatisticsWithoutTopKOnManyWideRows) {
+  constexpr int kRows = 64;
+  const HostTensor x = model_like(DType::kBFloat16, 1, 10 * kSegmentColumns + 1);
+  Logits repeated = place(x);
+  repeated.values.layout.strides[0] = 0;
+  rig().use_few_workers(true);
+  const Ask ask;
+  const PairStats stats = scan_pair(repeated, repeated, kRows, &ask);
+  EXPECT_EQ(stats.kl, std::vector<float>(kRows, 0));
+  EXPECT_TRUE(is_within(stats.q.entropy.back(), Reference(x.rows[0]).entropy, 1e-5, 1e-6));
+}
+
 TEST_P(Pair, HoldsItsAccuracyFromTinyToHugeNoise) {
   const HostTensor p = model_like(DType::kFloat32, 1, 151936);
   for (const double noise : {1.5e-6, 1e-4, 1e-2, 0.3, 1.0, 5.0, 100.0}) {
