@@ -61,7 +61,7 @@ def seconds(call: Callable[[], Any], device: str, repeats: int) -> float:
 
 
 def seconds_in_turns(calls: dict[str, Callable[[], Any]], device: str, budget: float) -> dict[str, float]:
-    """Each call's median over about `budget` seconds. They take turns, so that a busy spell slows all alike."""
+    """Each call's median over about `budget` seconds. Taking turns lets a busy spell slow all alike."""
     times = {name: [seconds(call, device, 1)] for name, call in calls.items()}
     for turn in range(1, TURNS):
         for name, call in calls.items():
