@@ -64,6 +64,13 @@ FAULTS = {
     "one sequence": (garbled_at(1), EXPECTED, "localized", "to sequence 1:"),
     "a suffix": (garbled_at(ALL, slice(20, None)), EXPECTED, "localized", "position 20 and all after"),
     "a prefix": (garbled_at(ALL, slice(6)), EXPECTED, "localized", "positions before 6"),
+    "one sequence's end": (garbled_at(1, slice(20, None)), EXPECTED, "localized", "20 to 31 of sequence 1:"),
+    "two stretches": (
+        garbled_at([[0], [2]], [range(3, 9), range(20, 26)]),
+        EXPECTED,
+        "localized",
+        "2 stretches (positions 3 to 8 of sequence 0; positions 20 to 25 of sequence 2)",
+    ),
     "one position": (garbled_at(ALL, 11), EXPECTED, "localized", "position 11 of 4 sequences"),
     "top-k filter": (EXPECTED.where(EXPECTED > 7, -math.inf), EXPECTED, "non_finite", "filter"),
 }

@@ -18,6 +18,7 @@ _MEDIAN_CONTRAST = 4.0
 _STARK_CONTRAST = 50.0  # where the other rows fail too
 _FEW_ROWS = 0.05
 _STEP_WINDOW = 4  # positions on each side of a step
+_DENSE = 0.8  # the share of a stretch's rows that must be faulty
 _LISTED = 3
 
 
@@ -55,7 +56,7 @@ def localized(evidence: Evidence) -> Cause | None:
     """Some region holds the error, and the other rows pass or are far better."""
     measured = evidence.usable.errors.kl.double()
     kl = measured + NEGLIGIBLE_KL
-    for regions in (_sequences, _positions, _few_rows):
+    for regions in (_sequences, _positions, _few_rows, _stretches):
         for description, inside in regions(evidence, kl):
             bad, good = kl[inside], kl[~inside]
             # The median keeps one bad row from being blamed on its whole sequence.
@@ -121,6 +122,25 @@ def _few_rows(evidence: Evidence, kl: Tensor) -> Iterator[tuple[str, Tensor]]:
     else:
         description = _listed([evidence.layout.label(int(row)) for row in rows[:_LISTED]], len(rows), "rows")
     yield description, torch.zeros_like(kl, dtype=torch.bool).index_fill(0, faulty, True)
+
+
+def _stretches(evidence: Evidence, kl: Tensor) -> Iterator[tuple[str, Tensor]]:
+    """One run of positions in each faulty sequence, such as the end of the only long one."""
+    faulty = _above_widest_gap(kl, len(kl) // 2)
+    if faulty is None:
+        return
+    layout, rows = evidence.layout, evidence.usable_rows
+    sequences, counts = layout.sequence[rows[faulty]].unique_consecutive(return_counts=True)
+    lasts, firsts = faulty[counts.cumsum(0) - 1], faulty[counts.cumsum(0) - counts]
+    if not (counts >= _DENSE * (lasts - firsts + 1)).all() or len(faulty) < _STEP_WINDOW * len(sequences):
+        return
+    labels = [
+        f"positions {int(layout.position[rows[first]])} to {int(layout.position[rows[last]])}"
+        + (f" of {layout.sequence_label(int(sequence))}" if len(layout.lengths) > 1 else "")
+        for sequence, first, last in zip(sequences[:_LISTED], firsts, lasts, strict=False)
+    ]
+    inside = torch.zeros_like(kl, dtype=torch.bool).index_fill(0, faulty, True)
+    yield _listed(labels, len(sequences), "stretches"), inside
 
 
 def _above_widest_gap(values: Tensor, most: int) -> Tensor | None:
