@@ -8,7 +8,7 @@ from typing import Any
 from logitcheck.checks.inputs import checked_top_k
 from logitcheck.checks.judge import Decode, judge
 from logitcheck.checks.layout import Layout
-from logitcheck.checks.limits import PROFILES, Limits
+from logitcheck.checks.limits import Limits, least_precise
 from logitcheck.checks.measure import Setting, measure
 from logitcheck.checks.result import Comparison, Gate
 from logitcheck.checks.rows import Rows, Sample, concat
@@ -155,8 +155,5 @@ def _merged(earlier: Setting, later: Setting) -> Setting:
         raise ValueError("give a baseline for every chunk or for none")
     if earlier.is_lower_bound != later.is_lower_bound:
         raise ValueError("give fingerprints for every chunk or for none")
-    dtypes = {
-        side: max(dtype, later.dtypes[side], key=list(PROFILES).index)
-        for side, dtype in earlier.dtypes.items()
-    }
+    dtypes = {side: least_precise([dtype, later.dtypes[side]]) for side, dtype in earlier.dtypes.items()}
     return replace(earlier, dtypes=dtypes)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from logitcheck.checks.limits import PROFILES, Limits
+from logitcheck.checks.limits import PROFILES, Limits, least_precise
 from logitcheck.checks.measure import Setting
 from logitcheck.checks.result import Gate
 from logitcheck.checks.rows import Errors, Rows
@@ -58,7 +58,7 @@ def statistics(errors: Errors) -> dict[str, float]:
 def choose_rule(limits: Limits, setting: Setting, usable: Rows, has_other_gates: bool) -> Rule:
     numbers, profile = limits.numbers(), limits.profile
     if profile is None and not numbers and usable.baseline is None and not has_other_gates:
-        profile = max(setting.dtypes.values(), key=list(PROFILES).index)
+        profile = least_precise(setting.dtypes.values())
     fixed = _by_statistic(numbers)
     if profile is not None:
         fixed = profile_limits(profile, usable) | fixed

@@ -2,7 +2,7 @@
 
 import difflib
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -51,6 +51,11 @@ class Limits:
         if self.logprob_rtol is not None and self.profile is None:
             given.setdefault("logprob_atol", _LOGPROB_ACCURACY)
         return given
+
+
+def least_precise(dtype_names: Iterable[str]) -> str:
+    """The one whose profile is loosest."""
+    return max(dtype_names, key=list(PROFILES).index)
 
 
 def refuse_unknown_limits(given: Collection[str], known: Collection[str]) -> None:

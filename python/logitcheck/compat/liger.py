@@ -6,17 +6,17 @@ import torch
 from torch import Tensor
 
 from logitcheck import ops
+from logitcheck.ops.arguments import FLOAT_DTYPES
 
 __all__ = ["assert_verbose_allclose", "get_logprobs", "get_topk"]
 
-_KERNEL_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _CHUNK_ELEMENTS = 1 << 20
 
 
 @torch.no_grad()
 def get_logprobs(tensor: Tensor) -> Tensor:
     """The float32 log-softmax over the last axis."""
-    return ops.log_softmax(tensor if tensor.dtype in _KERNEL_DTYPES else tensor.float())
+    return ops.log_softmax(tensor if tensor.dtype in FLOAT_DTYPES else tensor.float())
 
 
 @torch.no_grad()
@@ -25,7 +25,7 @@ def get_topk(tensor: Tensor, k: int = 20) -> torch.return_types.topk:
 
     What the kernels do not rank goes to `torch.topk`: other dtypes, and a tensor with NaN or +inf in it.
     """
-    if tensor.dtype in _KERNEL_DTYPES:
+    if tensor.dtype in FLOAT_DTYPES:
         stats = ops.token_stats(tensor, top_k=k)
         if stats.top_ids is not None and not stats.logsumexp.isnan().any():
             return torch.return_types.topk((tensor.gather(-1, stats.top_ids), stats.top_ids))

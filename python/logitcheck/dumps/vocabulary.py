@@ -7,8 +7,7 @@ from logitcheck.checks.result import Comparison
 from logitcheck.dumps.dims import TOKEN_NAMES, Axes, find_axis
 from logitcheck.dumps.names import GRADIENT_PREFIX, PARAMETER_PREFIX
 from logitcheck.dumps.options import Options
-
-_KERNEL_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+from logitcheck.ops.arguments import FLOAT_DTYPES
 
 
 def vocabulary_axis(name: str, axes: Axes | None, options: Options) -> int | None:
@@ -36,5 +35,5 @@ def compare_logits(
     expected, actual = (
         torch.atleast_2d(side.movedim(moved, list(range(-len(moved), 0)))) for side in (baseline, target)
     )
-    expected, actual = (side if side.dtype in _KERNEL_DTYPES else side.float() for side in (expected, actual))
+    expected, actual = (side if side.dtype in FLOAT_DTYPES else side.float() for side in (expected, actual))
     return compare(actual, expected, max_kl=max_kl)

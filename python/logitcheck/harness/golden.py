@@ -9,7 +9,7 @@ from itertools import count
 import torch
 
 from logitcheck.checks.comparison import ComparisonStream
-from logitcheck.checks.limits import PROFILES
+from logitcheck.checks.limits import least_precise
 from logitcheck.checks.result import Gate
 from logitcheck.errors import InputError, as_input_error, prefixed
 from logitcheck.formats.arrays import dtype_name
@@ -155,7 +155,7 @@ class _Check:
         if not rules.has_limit and len(self._compared) == 1:
             # Flooring yields float32, which would pick that profile whatever the logits were.
             names = (dtype_name(side.dtype) for side in (actual, golden))
-            self._stream = ComparisonStream(profile=max(names, key=list(PROFILES).index))
+            self._stream = ComparisonStream(profile=least_precise(names))
         if epsilon * width > _HEAVY_FLOOR:
             self._notes.append(
                 f"a floor of {epsilon:g} under {width:,} probabilities hides much of any difference"
