@@ -59,6 +59,11 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("backend", _backend_names(metafunc.config), indirect=True)
 
 
+def pytest_make_parametrize_id(val, argname):
+    """A file's bytes may hold the time, as gzip's do, and xdist's workers must agree on every id."""
+    return argname if isinstance(val, bytes) else None
+
+
 def pytest_collection_modifyitems(config, items):
     def runs_on(item, name):
         parameters = getattr(item, "callspec", None) and item.callspec.params
