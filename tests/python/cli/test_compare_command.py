@@ -9,7 +9,8 @@ from safetensors.torch import save_file
 
 import logitcheck as lc
 from logitcheck.harness import compare_files
-from support.commands import kl_in_float64, peaked_logits, run
+from support.commands import run
+from support.model_like import peaked_logits, true_kl
 
 EXPECTED = peaked_logits(2, 12, 48)
 
@@ -30,7 +31,7 @@ def compare(actual, *flags, expected="expected.safetensors"):
 
 def test_a_rounded_copy_passes_with_the_kl_of_float64():
     outcome = compare(EXPECTED.bfloat16(), "--json")
-    truth = kl_in_float64(EXPECTED, EXPECTED.bfloat16())
+    truth = true_kl(EXPECTED, EXPECTED.bfloat16())
     assert (outcome.status, outcome.json["profile"], outcome.json["tokens"]) == (0, "bfloat16", 24)
     assert outcome.json["mean_kl"] == pytest.approx(truth.mean().item(), rel=1e-4)
     assert outcome.json["max_kl"] == pytest.approx(truth.max().item(), rel=1e-4)

@@ -5,7 +5,8 @@ import sys
 import pytest
 import torch
 
-from support.commands import golden_records, json_lines, kl_in_float64, peaked_logits, run, write_json_lines
+from support.commands import golden_records, json_lines, run, write_json_lines
+from support.model_like import peaked_logits, true_kl
 
 GOLDEN = golden_records()
 
@@ -51,7 +52,7 @@ def test_every_record_is_checked_and_each_failure_has_its_position(check, actual
     assert verdicts(outcome) == [False, True, False]
     for index, position in ((0, 4), (2, 1)):
         record = outcome.json["records"][index]
-        truth = kl_in_float64(GOLDEN[index]["logits"], actual[index]["logits"])
+        truth = true_kl(GOLDEN[index]["logits"], actual[index]["logits"])
         assert record["max_kl"] == pytest.approx(truth.max().item(), rel=1e-4)
         assert record["worst_position"] == record["gaps"]["largest_absolute"]["position"] == position
 
@@ -110,7 +111,7 @@ def test_clipping_floors_both_sides_and_renormalises(check, actual):
     assert outcome.status == 0
     assert outcome.json["records"][0]["max_kl"] == 0
     assert outcome.json["records"][1]["max_kl"] == pytest.approx(
-        kl_in_float64(p.log(), q.log()).max().item(), rel=1e-4
+        true_kl(p.log(), q.log()).max().item(), rel=1e-4
     )
 
 

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from support.dump_runs import is_exact, noise, packed_zigzag, said
+from support.dump_runs import is_exact, packed_zigzag, said
+from support.model_like import noise
 
 WHOLE = noise(6, 4, 3)
 

@@ -4,7 +4,8 @@ import pytest
 
 from logitcheck.dumps.dims import Split, parse_dims
 from logitcheck.dumps.overrides import read_override_config
-from support.dump_runs import is_exact, noise
+from support.dump_runs import is_exact
+from support.model_like import noise
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,8 @@ from torch import nn
 
 import logitcheck as lc
 from logitcheck.dumps.index import parse_tags
-from support.dump_runs import is_exact, noise
+from support.dump_runs import is_exact
+from support.model_like import noise
 
 
 class Model(nn.Module):

@@ -5,7 +5,8 @@ import torch
 
 import logitcheck as lc
 from logitcheck.dumps.index import parse_tags
-from support.dump_runs import Run, is_exact, noise
+from support.dump_runs import Run, is_exact
+from support.model_like import noise
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,8 @@ import pytest
 import torch
 
 from logitcheck.dumps import bundle as bundle_module
-from support.dump_runs import noise, rel_diff, said
+from support.dump_runs import rel_diff, said
+from support.model_like import noise
 
 draws = pytest.mark.skipif(not find_spec("matplotlib"), reason="needs matplotlib")
 

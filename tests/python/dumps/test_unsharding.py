@@ -9,7 +9,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support.dump_runs import Runs, is_exact, noise, packed_zigzag, said, zigzag
+from support.dump_runs import Runs, is_exact, packed_zigzag, said, zigzag
+from support.model_like import noise
 
 
 @st.composite

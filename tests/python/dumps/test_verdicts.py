@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from logitcheck.dumps.thresholds import parse_rules
-from support.commands import kl_in_float64, peaked_logits
-from support.dump_runs import is_exact, noise, rel_diff, said
+from support.dump_runs import is_exact, rel_diff, said
+from support.model_like import noise, peaked_logits, true_kl
 
 
 def test_figures_match_float64(runs, device):
@@ -225,7 +225,7 @@ def test_logits_get_kl_and_a_diagnosis(runs, dims, order):
     x = peaked_logits(32, 200)
     runs.both("head", x.permute(order), x.permute(order) / 1.2, dims)
     logits = runs.only(logits=None if dims else "head").logits
-    assert logits.max_kl == pytest.approx(kl_in_float64(x, x / 1.2).max().item(), rel=1e-4)
+    assert logits.max_kl == pytest.approx(true_kl(x, x / 1.2).max().item(), rel=1e-4)
     assert (logits.top1_agreement, logits.causes[0].kind) == (1, "scale")
     assert "top-1 agreement 100.0%" in runs.command("--logits", "head").words
 

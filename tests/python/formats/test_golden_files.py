@@ -13,7 +13,8 @@ from logitcheck.errors import InputError
 from logitcheck.formats import json_stream
 from logitcheck.formats.golden import read_golden
 from logitcheck.formats.golden_jsonl import write_jsonl_records
-from support.commands import golden_records, json_lines, peaked_logits
+from support.commands import golden_records, json_lines
+from support.model_like import peaked_logits
 
 RECORDS = golden_records((2, 3), width=4)
 RECORDS[0]["logits"][0, :3] = torch.tensor([math.nan, -math.inf, math.inf])

@@ -17,7 +17,7 @@ from logitcheck.formats.locations import locate
 from logitcheck.formats.stored_tensor import open_tensor
 from logitcheck.formats.streams import mappable_path
 from logitcheck.formats.torch_file import UnsafeFileError, load_torch_file
-from support.commands import peaked_logits
+from support.model_like import peaked_logits
 
 LOGITS = peaked_logits(2, 5, 12).bfloat16().float()
 ARRAY = LOGITS.numpy()

@@ -7,7 +7,8 @@ import torch
 
 import logitcheck as lc
 from logitcheck.formats import golden as golden_format
-from support.commands import golden_records, peaked_logits, write_json_lines
+from support.commands import golden_records, write_json_lines
+from support.model_like import peaked_logits
 
 TABLE = peaked_logits(128, 64)
 ASCII = SimpleNamespace(encode=lambda text: list(text.encode()))

@@ -7,7 +7,8 @@ import torch
 
 import logitcheck as lc
 from logitcheck.harness import demo, tiny_model
-from support.commands import kl_in_float64, run
+from support.commands import run
+from support.model_like import true_kl
 
 
 @pytest.fixture(scope="module")
@@ -73,4 +74,4 @@ def test_the_demo_on_a_pretrained_model_agrees_with_float64(monkeypatch):
     actual, expected, comparison = judged[0]
     assert (actual.dtype, expected.dtype, actual.shape[-1]) == (torch.bfloat16, torch.float32, 49152)
     assert comparison.mean_kl > 0
-    torch.testing.assert_close(comparison.kl.double(), kl_in_float64(expected, actual), rtol=1e-4, atol=1e-15)
+    torch.testing.assert_close(comparison.kl.double(), true_kl(expected, actual), rtol=1e-4, atol=1e-15)

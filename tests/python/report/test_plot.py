@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 import logitcheck as lc
 from logitcheck.report.plot import plot_comparison
-from support.commands import peaked_logits
+from support.model_like import peaked_logits
 
 
 @pytest.fixture

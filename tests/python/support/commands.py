@@ -8,6 +8,14 @@ from typing import NamedTuple
 import torch
 
 from logitcheck.cli import main
+from support.model_like import peaked_logits
+
+
+def strict_json(text):
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not JSON")
+
+    return json.loads(text, parse_constant=refuse)
 
 
 class Outcome(NamedTuple):
@@ -17,10 +25,7 @@ class Outcome(NamedTuple):
 
     @property
     def json(self):
-        def refuse(constant):
-            raise AssertionError(f"{constant} is not JSON")
-
-        return json.loads(self.out, parse_constant=refuse)
+        return strict_json(self.out)
 
     @property
     def words(self):
@@ -39,15 +44,6 @@ def run(*arguments):
     with redirect_stdout(io.StringIO()) as out, redirect_stderr(io.StringIO()) as err:
         status = main([str(argument) for argument in arguments])
     return Outcome(status, out.getvalue(), err.getvalue())
-
-
-def peaked_logits(*shape, seed=0):
-    return 3 * torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
-
-
-def kl_in_float64(expected, actual):
-    p, q = expected.double().log_softmax(-1), actual.double().log_softmax(-1)
-    return (p.exp() * (p - q)).sum(-1)
 
 
 def golden_records(lengths=(5, 20, 3), width=40):

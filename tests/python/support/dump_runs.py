@@ -1,12 +1,11 @@
 """Writing dump directories as SGLang's dumper does, and comparing them."""
 
-import json
 from collections import Counter
 
 import torch
 
 import logitcheck as lc
-from support.commands import run
+from support.commands import run, strict_json
 
 
 class Run:
@@ -61,15 +60,7 @@ class Runs:
 
     def records(self, *flags):
         outcome = self.command("--output-format", "json", *flags)
-        return outcome.status, [json.loads(line, parse_constant=_refuse) for line in outcome.out.splitlines()]
-
-
-def _refuse(constant):
-    raise AssertionError(f"{constant} is not JSON")
-
-
-def noise(*shape, seed=0):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+        return outcome.status, [strict_json(line) for line in outcome.out.splitlines()]
 
 
 def zigzag(tensor, ranks, axis=0):

@@ -3,15 +3,22 @@
 import torch
 
 
+def noise(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def peaked_logits(*shape, seed=0):
+    return 3 * noise(*shape, seed=seed)
+
+
 def model_like(*shape, seed=0):
     """Peaked rows: low ids are common, as with a real tokenizer, and each row has favourites of its own."""
-    generator = torch.Generator().manual_seed(seed)
     frequency = -0.7 * torch.arange(1, shape[-1] + 1).log()
-    return 6 + frequency + 2.5 * torch.randn(shape, generator=generator)
+    return 6 + frequency + 2.5 * noise(*shape, seed=seed)
 
 
 def noisy(logits, size, seed=1):
-    return logits + size * torch.randn(logits.shape, generator=torch.Generator().manual_seed(seed))
+    return logits + size * noise(*logits.shape, seed=seed)
 
 
 def true_kl(expected, actual):
