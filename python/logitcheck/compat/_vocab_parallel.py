@@ -4,7 +4,7 @@ The vocabulary's size travels with each call's one collective. Remembering it in
 whose width had changed would ask the others, and they would not expect the question.
 """
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -12,22 +12,22 @@ from torch.nn.functional import pad
 
 from logitcheck import ops
 from logitcheck.ops.arguments import checked_ids, require_float_tensor
-from logitcheck.ops.autograd import differentiable_stats
 from logitcheck.ops.collectives import UNKNOWN_VOCAB_SIZE, Place, outside_vocabulary
-from logitcheck.ops.side import Side
+from logitcheck.ops.functional import stats_of
+from logitcheck.ops.operand import Operand
+from logitcheck.ops.results import Query
 from logitcheck.ops.transform import make_transform
 
 
 def entropy(logits: Tensor, group: Any) -> Tensor:
     # Entropy names no token, so any offset will do.
-    return differentiable_stats([_side(logits, group, 0)], None, 0, False)[1]
+    return stats_of(_side(logits, group, 0), Query(), False).entropy
 
 
 def logprobs(logits: Tensor, ids: Tensor, group: Any, start: int) -> Tensor:
     side = _side(logits, group, start)
     ids, one_a_row = checked_ids(ids, side.leading(), logits.device)
-    values = differentiable_stats([side], ids, 0, False)[2]
-    return values.squeeze(-1) if one_a_row else values
+    return cast(Tensor, stats_of(side, Query(ids), one_a_row).logprob)
 
 
 def raw_logits(logits: Tensor, ids: Tensor, place: Place | None, start: int) -> Tensor:
@@ -70,7 +70,7 @@ def raw_top_k(logits: Tensor, k: int, place: Place) -> tuple[Tensor, Tensor]:
     return values[..., :k].masked_fill(spoilt, torch.nan), ids.gather(-1, order[..., :k])
 
 
-def _side(logits: Tensor, group: Any, start: int) -> Side:
+def _side(logits: Tensor, group: Any, start: int) -> Operand:
     require_float_tensor("logits", logits)
     transform = make_transform(1.0, None, 1.0, logits)
-    return Side((logits,), None, UNKNOWN_VOCAB_SIZE, transform, Place.in_group(group, start))
+    return Operand((logits,), None, UNKNOWN_VOCAB_SIZE, transform, Place.in_group(group, start))

@@ -2,7 +2,6 @@
 
 from logitcheck.ops.functional import (
     PairStats,
-    TokenStats,
     TopK,
     entropy,
     kl_divergence,
@@ -15,6 +14,7 @@ from logitcheck.ops.functional import (
 )
 from logitcheck.ops.logits import Logits, LogitsLike, as_logits
 from logitcheck.ops.native import build_info
+from logitcheck.ops.results import TokenStats
 from logitcheck.ops.shards import VocabShard
 
 __all__ = [

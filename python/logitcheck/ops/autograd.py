@@ -11,17 +11,18 @@ from torch import Tensor
 
 from logitcheck.ops.columnwise import local_kl_gradients, local_log_softmax, local_stats_gradients
 from logitcheck.ops.native import operators
-from logitcheck.ops.reduction import Query, reduce_rows
-from logitcheck.ops.side import Side
+from logitcheck.ops.operand import Operand, Operands
+from logitcheck.ops.reduction import reduce_rows
+from logitcheck.ops.results import Query
 from logitcheck.ops.tracing import composite_operator, flatten, unflatten
 
 
-def needs_gradient(side: Side) -> bool:
+def needs_gradient(side: Operand) -> bool:
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in side.tensors)
 
 
 @composite_operator("Tensor? ids, SymInt k, bool rank")
-def differentiable_stats(sides: Sequence[Side], ids: Tensor | None, k: int, rank: bool) -> list[Tensor]:
+def differentiable_stats(sides: Operands, ids: Tensor | None, k: int, rank: bool) -> list[Tensor]:
     query = Query(ids, k, rank)
     if needs_gradient(sides[0]):
         return list(_TokenStats.apply(sides, query, *sides[0].tensors))
@@ -29,14 +30,14 @@ def differentiable_stats(sides: Sequence[Side], ids: Tensor | None, k: int, rank
 
 
 @composite_operator("ScalarType dtype")
-def differentiable_log_softmax(sides: Sequence[Side], dtype: torch.dtype) -> list[Tensor]:
+def differentiable_log_softmax(sides: Operands, dtype: torch.dtype) -> list[Tensor]:
     if needs_gradient(sides[0]):
         return list(_LogSoftmax.apply(sides, dtype, *sides[0].tensors))
     return local_log_softmax(sides, reduce_rows(sides, Query())[0], dtype)
 
 
 @composite_operator("")
-def differentiable_kl(sides: Sequence[Side]) -> list[Tensor]:
+def differentiable_kl(sides: Operands) -> list[Tensor]:
     p, q = sides
     if needs_gradient(p) or needs_gradient(q):
         return [_Kl.apply(sides, *p.tensors, *q.tensors)]
@@ -45,32 +46,31 @@ def differentiable_kl(sides: Sequence[Side]) -> list[Tensor]:
 
 class _TokenStats(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, sides: Sequence[Side], query: Query, *_: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, sides: Operands, query: Query, *_: Tensor) -> tuple[Tensor, ...]:
         records, *results = reduce_rows(sides, query)
-        _save(ctx, sides, records, query.ids, results[-1] if query.k > 0 else None)
+        _save(ctx, sides, records, query.ids, query.named(results).top_ids)
+        ctx.k, ctx.rank = query.k, query.rank
         ctx.set_materialize_grads(False)
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
         sides, needed, (records, ids, top_ids) = _restore(ctx)
-        named = [(ids, upstream[2])] if ids is not None else []
-        if top_ids is not None:
-            named.append((top_ids, upstream[-2]))
-        sorted_ids, id_upstream = _sorted_by_id([(i, g) for i, g in named if g is not None])
-        total = upstream[0]
-        if total is None:
-            total = records.new_zeros(records.shape[:-1], dtype=torch.float32)
+        given = Query(ids, ctx.k, ctx.rank).named(upstream)
+        lists = ((ids, given.logprob), (top_ids, given.top_logprobs))
+        sorted_ids, id_upstream = _sorted_by_id([(i, g) for i, g in lists if g is not None])
+        total = given.logsumexp
+        total = records.new_zeros(records.shape[:-1], dtype=torch.float32) if total is None else total
         if id_upstream is not None:
             total = total - id_upstream.sum(-1)
-        entropy = None if upstream[1] is None else upstream[1].contiguous()
+        entropy = None if given.entropy is None else given.entropy.contiguous()
         per_row = (records, total.contiguous(), entropy, sorted_ids, id_upstream)
         return None, None, *_completed(sides, needed, local_stats_gradients(sides, needed, [], *per_row))
 
 
 class _LogSoftmax(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, sides: Sequence[Side], dtype: torch.dtype, *_: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, sides: Operands, dtype: torch.dtype, *_: Tensor) -> tuple[Tensor, ...]:
         records = reduce_rows(sides, Query())[0]
         _save(ctx, sides, records)
         return tuple(local_log_softmax(sides, records, dtype))
@@ -89,7 +89,7 @@ class _LogSoftmax(torch.autograd.Function):
 
 class _Kl(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, sides: Sequence[Side], *_: Tensor) -> Tensor:
+    def forward(ctx: Any, sides: Operands, *_: Tensor) -> Tensor:
         records, kl = reduce_rows(sides, Query(stats=False))
         # A copy, so that callers may mask the result in place.
         _save(ctx, sides, records, kl.clone())
@@ -102,14 +102,14 @@ class _Kl(torch.autograd.Function):
         return None, *_completed(sides, needed, gradients)
 
 
-def _save(ctx: Any, sides: Sequence[Side], *per_row: Tensor | None) -> None:
+def _save(ctx: Any, sides: Operands, *per_row: Tensor | None) -> None:
     """Every tensor goes through autograd, which then frees it, offloads it and notices writes to it."""
     tensors, row_temperatures, *ctx.description = flatten(sides)
     ctx.counts = len(tensors), len(row_temperatures)
     ctx.save_for_backward(*tensors, *row_temperatures, *per_row)
 
 
-def _restore(ctx: Any) -> tuple[list[Side], list[bool], tuple[Any, ...]]:
+def _restore(ctx: Any) -> tuple[list[Operand], list[bool], tuple[Any, ...]]:
     """The sides, which of their tensors need a gradient, and what else was saved."""
     # once_differentiable would stay silent where the upstream gradient is a constant.
     if torch.is_grad_enabled():
@@ -121,7 +121,7 @@ def _restore(ctx: Any) -> tuple[list[Side], list[bool], tuple[Any, ...]]:
     return restored, list(ctx.needs_input_grad[-tensors:]), saved[tensors + sides :]
 
 
-def _completed(sides: Sequence[Side], needed: Sequence[bool], local: Sequence[Tensor]) -> list[Tensor | None]:
+def _completed(sides: Operands, needed: Sequence[bool], local: Sequence[Tensor]) -> list[Tensor | None]:
     """A gradient or None for each tensor. That of a head's hidden is summed over the ranks, then rounded."""
     remaining = iter(local)
     gradients = [next(remaining) if is_needed else None for is_needed in needed]

@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 
 from logitcheck.ops.native import operators
-from logitcheck.ops.side import Side
+from logitcheck.ops.operand import Operands
 from logitcheck.ops.sources import view_of
 from logitcheck.ops.tiling import tiling_of
 from logitcheck.ops.tracing import opaque_operator
 from logitcheck.ops.transform import rows_of
 
 
-def _piece_shapes(sides: Sequence[Side], _: Tensor, dtype: torch.dtype) -> list[Tensor]:
+def _piece_shapes(sides: Operands, _: Tensor, dtype: torch.dtype) -> list[Tensor]:
     (side,) = sides
     return [
         tensor.new_empty((*side.leading(), end - start), dtype=dtype)
@@ -27,7 +27,7 @@ def _piece_shapes(sides: Sequence[Side], _: Tensor, dtype: torch.dtype) -> list[
 
 
 @opaque_operator("Tensor records, ScalarType dtype", _piece_shapes)
-def local_log_softmax(sides: Sequence[Side], records: Tensor, dtype: torch.dtype) -> list[Tensor]:
+def local_log_softmax(sides: Operands, records: Tensor, dtype: torch.dtype) -> list[Tensor]:
     pieces, edges, tiling = _piece_shapes(sides, records, dtype), sides[0].edges(), tiling_of(sides)
     for tile in tiling.tiles():
         out = view_of(pieces, edges, tile)
@@ -37,7 +37,7 @@ def local_log_softmax(sides: Sequence[Side], records: Tensor, dtype: torch.dtype
     return pieces
 
 
-def _gradient_shapes(sides: Sequence[Side], needed: Sequence[bool], *_: Any) -> list[Tensor]:
+def _gradient_shapes(sides: Operands, needed: Sequence[bool], *_: Any) -> list[Tensor]:
     gradients = [
         tensor.new_empty(tensor.shape, dtype=torch.float32)
         if side.head_dtype is not None and index == 0
@@ -54,7 +54,7 @@ def _gradient_shapes(sides: Sequence[Side], needed: Sequence[bool], *_: Any) -> 
     _gradient_shapes,
 )
 def local_stats_gradients(
-    sides: Sequence[Side], needed: Sequence[bool], column_upstream: Sequence[Tensor], *per_row: Tensor | None
+    sides: Operands, needed: Sequence[bool], column_upstream: Sequence[Tensor], *per_row: Tensor | None
 ) -> list[Tensor]:
     tiling = tiling_of(sides)
     (source,) = tiling.sources
@@ -73,10 +73,10 @@ def local_stats_gradients(
 
 
 @opaque_operator("bool[] needed, Tensor records, Tensor kl, Tensor upstream", _gradient_shapes)
-def local_kl_gradients(sides: Sequence[Side], needed: Sequence[bool], *per_row: Tensor) -> list[Tensor]:
+def local_kl_gradients(sides: Operands, needed: Sequence[bool], *per_row: Tensor) -> list[Tensor]:
     tiling = tiling_of(sides)
     p, q = tiling.sources
-    p_needed, q_needed = needed[: len(p.side.tensors)], needed[len(p.side.tensors) :]
+    p_needed, q_needed = needed[: len(p.operand.tensors)], needed[len(p.operand.tensors) :]
     sinks = [p.sink(p_needed) if any(p_needed) else None, q.sink(q_needed) if any(q_needed) else None]
     for tile in tiling.tiles():
         arguments = (*p.arguments(tile), *q.arguments(tile))

@@ -1,6 +1,6 @@
 """The functions that users call. Results are float32 and ids int64, the same on every rank."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -15,19 +15,9 @@ from logitcheck.ops.autograd import (
 )
 from logitcheck.ops.dtensors import is_dtensor, like_dtensor
 from logitcheck.ops.logits import Logits, LogitsLike, as_logits
-from logitcheck.ops.reduction import Query, local_range_masses, logprobs_of_picked, pick, reduce_rows
-from logitcheck.ops.side import Side
-
-
-class TokenStats(NamedTuple):
-    """One value a row, or k. Fields that were not asked for are None."""
-
-    logsumexp: Tensor
-    entropy: Tensor
-    logprob: Tensor | None
-    rank: Tensor | None
-    top_logprobs: Tensor | None
-    top_ids: Tensor | None
+from logitcheck.ops.operand import Operand
+from logitcheck.ops.reduction import local_range_masses, logprobs_of_picked, pick, reduce_rows
+from logitcheck.ops.results import Query, TokenStats
 
 
 class TopK(NamedTuple):
@@ -51,10 +41,12 @@ def token_stats(
     `targets` is `[...]` or, without `rank`, `[..., m]`. It is never shifted. A negative id is padding: its
     logprob, rank and gradient are 0. A rank is 1 plus the number of strictly larger logits.
     """
-    side = as_logits(logits).side
-    query, one_a_row = _query(side, targets, top_k, rank)
-    results = differentiable_stats([side], query.ids, query.k, query.rank)
-    return _take_stats(iter(results), query, one_a_row)
+    side = as_logits(logits).operand
+    return stats_of(side, *_query(side, targets, top_k, rank))
+
+
+def stats_of(side: Operand, query: Query, one_a_row: bool) -> TokenStats:
+    return query.named(differentiable_stats([side], *query[:3]), one_a_row)
 
 
 def logprobs(logits: LogitsLike, ids: Tensor) -> Tensor:
@@ -85,7 +77,7 @@ def log_softmax(logits: LogitsLike, *, dtype: torch.dtype = torch.float32) -> An
     """
     logits = as_logits(logits)
     require_float_dtype("dtype", dtype)
-    side = logits.side
+    side = logits.operand
     pieces = differentiable_log_softmax([side], dtype)
     data = logits.data
     if is_dtensor(data):
@@ -114,8 +106,8 @@ def pair_stats(
     sides = _pair(as_logits(p), as_logits(q))
     query, one_a_row = _query(sides[0], targets, top_k, rank)
     records, kl, *results = reduce_rows(sides, query)
-    remaining = iter(results)
-    p_stats, q_stats = _take_stats(remaining, query, one_a_row), _take_stats(remaining, query, one_a_row)
+    rest = iter(results)
+    p_stats, q_stats = query.named(rest, one_a_row), query.named(rest, one_a_row)
     if p_stats.top_ids is None or q_stats.top_ids is None:
         return PairStats(kl, p_stats, q_stats, None, None)
     picked = pick(sides, [q_stats.top_ids, p_stats.top_ids])
@@ -127,7 +119,7 @@ def pair_stats(
 @torch.no_grad()
 def range_logprobs(logits: LogitsLike, edges: Sequence[int]) -> Tensor:
     """The log of the probability between consecutive edges, which rise from 0 to V. One read, no gradient."""
-    side = as_logits(logits).side
+    side = as_logits(logits).operand
     edges = list(edges)
     rises = all(edges[i] <= edges[i + 1] for i in range(len(edges) - 1))
     if len(edges) < 2 or edges[0] != 0 or edges[-1] != side.vocab_size or not rises:
@@ -138,7 +130,7 @@ def range_logprobs(logits: LogitsLike, edges: Sequence[int]) -> Tensor:
     return log_masses.log_softmax(0).movedim(0, -1).float().contiguous()
 
 
-def _query(side: Side, targets: Tensor | None, top_k: int, rank: bool) -> tuple[Query, bool]:
+def _query(side: Operand, targets: Tensor | None, top_k: int, rank: bool) -> tuple[Query, bool]:
     ids, one_a_row = None, False
     if targets is not None:
         ids, one_a_row = checked_ids(targets, side.leading(), side.tensors[0].device)
@@ -147,21 +139,8 @@ def _query(side: Side, targets: Tensor | None, top_k: int, rank: bool) -> tuple[
     return Query(ids, checked_k(top_k, side.vocab_size), bool(rank)), one_a_row
 
 
-def _take_stats(results: Iterator[Tensor], query: Query, one_a_row: bool) -> TokenStats:
-    logsumexp, row_entropy = next(results), next(results)
-    logprob = None if query.ids is None else next(results)
-    return TokenStats(
-        logsumexp,
-        row_entropy,
-        logprob.squeeze(-1) if logprob is not None and one_a_row else logprob,
-        next(results) if query.rank else None,
-        next(results) if query.k > 0 else None,
-        next(results) if query.k > 0 else None,
-    )
-
-
-def _pair(p: Logits, q: Logits) -> list[Side]:
-    first, second = p.side, q.side
+def _pair(p: Logits, q: Logits) -> list[Operand]:
+    first, second = p.operand, q.operand
     if first.leading() != second.leading():
         raise ValueError(f"the shapes {list(p.shape)} and {list(q.shape)} differ, and nothing broadcasts")
     if first.vocab_size != second.vocab_size:

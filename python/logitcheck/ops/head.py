@@ -6,7 +6,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from logitcheck.ops.side import Side
+from logitcheck.ops.operand import Operand
 from logitcheck.ops.sources import GradientSink, Source, Tile
 
 # Rows and float32 elements of a slice. On CPU it should stay in the last-level cache; on a GPU it should
@@ -15,7 +15,7 @@ _SLICE_LIMITS = {"cpu": (1024, 1 << 22), "cuda": (4096, 1 << 26)}
 
 
 class HeadSource(Source):
-    def __init__(self, side: Side, dtype: torch.dtype) -> None:
+    def __init__(self, side: Operand, dtype: torch.dtype) -> None:
         super().__init__(side)
         self.dtype = dtype
         self.hidden, *self.parameters = side.tensors

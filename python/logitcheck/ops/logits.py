@@ -8,8 +8,8 @@ from torch import Tensor
 
 from logitcheck.ops.arguments import FLOAT_DTYPES, integer, require_float_tensor
 from logitcheck.ops.dtensors import is_dtensor, local_head, vocab_shard
+from logitcheck.ops.operand import Operand
 from logitcheck.ops.shards import VocabShard
-from logitcheck.ops.side import Side
 from logitcheck.ops.tiling import source_of
 from logitcheck.ops.transform import make_transform
 
@@ -79,32 +79,30 @@ class Logits:
         width = sum([tensor.shape[-1] for tensor in tensors]) if head_dtype is None else tensors[1].shape[0]
         real_size = _real_vocab_size(vocab_size, width, _checked(shard))
         transform = make_transform(scale, softcap, temperature, tensors[0])
-        self.side = Side(tensors, head_dtype, real_size, transform, None if shard is None else shard._place)
-        self.vocab_size = vocab_size
-        self.softcap = softcap
-        self.temperature = temperature
-        self.shard = shard
+        place = None if shard is None else shard._place
+        self.operand = Operand(tensors, head_dtype, real_size, transform, place)
+        self.vocab_size, self.softcap, self.temperature, self.shard = vocab_size, softcap, temperature, shard
 
     @property
     def scale(self) -> float:
-        return self.side.transform.scale
+        return self.operand.transform.scale
 
     @property
     def shape(self) -> torch.Size:
         """The leading axes, then the whole vocabulary without padding."""
-        return torch.Size((*self.side.leading(), self.side.vocab_size))
+        return torch.Size((*self.operand.leading(), self.operand.vocab_size))
 
     @property
     def dtype(self) -> torch.dtype:
         """That of the least precise shard, or of a head's product."""
-        if self.side.head_dtype is not None:
-            return self.side.head_dtype
-        return min((tensor.dtype for tensor in self.side.tensors), key=FLOAT_DTYPES.index)
+        if self.operand.head_dtype is not None:
+            return self.operand.head_dtype
+        return min((tensor.dtype for tensor in self.operand.tensors), key=FLOAT_DTYPES.index)
 
     @property
     def device(self) -> torch.device:
         """Where results are put."""
-        return self.side.tensors[0].device
+        return self.operand.tensors[0].device
 
     @property
     def group(self) -> Any:
@@ -117,7 +115,7 @@ class Logits:
     @torch.no_grad()
     def read_rows(self, flat_rows: Tensor) -> Tensor:
         """A few whole rows `[n, V]`, transformed, in float32. A collective under a process group."""
-        side, source = self.side, source_of(self.side)
+        side, source = self.operand, source_of(self.operand)
         flat_rows = flat_rows.to(self.device)
         index, outer = [], flat_rows
         for size in reversed(side.leading()[1:]):

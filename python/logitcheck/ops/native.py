@@ -81,12 +81,9 @@ def _reduction_results(
         results.append(empty(torch.float32))
     for _ in range(0 if pair_stats is False else sides):
         results += [empty(torch.float32), empty(torch.float32)]
-        if ids is not None:
-            results.append(empty(torch.float32, ids.shape[-1]))
-        if rank:
-            results.append(empty(torch.int64))
-        if k > 0:
-            results += [empty(torch.float32, k), empty(torch.int64, k)]
+        results += [] if ids is None else [empty(torch.float32, ids.shape[-1])]
+        results += [empty(torch.int64)] if rank else []
+        results += [empty(torch.float32, k), empty(torch.int64, k)] if k > 0 else []
     return results
 
 

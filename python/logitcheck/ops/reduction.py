@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from logitcheck.ops.collectives import UNKNOWN_VOCAB_SIZE, Place, outside_vocabulary
 from logitcheck.ops.native import module, operators, stored_words
-from logitcheck.ops.side import Side
+from logitcheck.ops.operand import Operand, Operands
+from logitcheck.ops.results import Query
 from logitcheck.ops.sources import Tile
 from logitcheck.ops.tiling import Tiling, tiling_of
 from logitcheck.ops.tracing import opaque_operator
@@ -21,15 +22,8 @@ _RECORD_WORDS = module.RECORD_WORDS
 _RECORDS_HELD = 16
 
 
-class Query(NamedTuple):
-    ids: Tensor | None = None  # int64 [..., m]
-    k: int = 0
-    rank: bool = False
-    stats: bool = True  # False asks a pair for its KL alone
-
-
-def reduce_rows(sides: Sequence[Side], query: Query) -> list[Tensor]:
-    """The rows' records, then their results in the operators' order. One collective, two with ranks."""
+def reduce_rows(sides: Operands, query: Query) -> list[Tensor]:
+    """The records, a pair's KL, then what `Query.named` names. One collective, two with ranks."""
     if _is_one_tensor(sides[0]) and _is_one_tensor(sides[-1]):
         return _scan_whole(sides, query)
     # A rank counts above the target's logit, which another tile may hold.
@@ -49,53 +43,52 @@ def reduce_rows(sides: Sequence[Side], query: Query) -> list[Tensor]:
     return _merge(sides, (), stacked, query, finish=True)
 
 
-def pick(sides: Sequence[Side], ids: list[Tensor]) -> Tensor:
+def pick(sides: Operands, ids: list[Tensor]) -> Tensor:
     """Each side's raw logits at its ids, `[sides, ..., m]`; -inf for padding ids. One collective."""
     (picked,) = local_picks(sides, ids)
     place = _place_of(sides)
     return picked if place is None else place.reduce(picked, "max")
 
 
-def logprobs_of_picked(
-    pair: Sequence[Side], index: int, records: Tensor, ids: Tensor, picked: Tensor
-) -> Tensor:
+def logprobs_of_picked(pair: Operands, index: int, records: Tensor, ids: Tensor, picked: Tensor) -> Tensor:
     """For one side of a pair, given the pair's records and what `pick` returned."""
     own = records[..., index * _RECORD_WORDS : (index + 1) * _RECORD_WORDS]
     stored = torch.cat([own, picked[index].double().view(torch.int64)], dim=-1)
-    return _merge([pair[index]], (), stored.unsqueeze(0), Query(ids), finish=True)[-1]
+    _, *stats = _merge([pair[index]], (), stored.unsqueeze(0), Query(ids), finish=True)
+    return cast(Tensor, Query(ids).named(stats).logprob)
 
 
 def _record_shapes(
-    sides: Sequence[Side], _: Tensor | None, ids: Tensor | None, k: int, *flags: bool
+    sides: Operands, _: Tensor | None, ids: Tensor | None, k: int, *flags: bool
 ) -> list[Tensor]:
     words = stored_words(len(sides), ids, k)
     return [sides[0].tensors[0].new_empty((*sides[0].leading(), words), dtype=torch.int64)]
 
 
 @opaque_operator("Tensor? targets, Tensor? ids, SymInt k, bool rank, bool stats", _record_shapes)
-def local_records(sides: Sequence[Side], targets: Tensor | None, *query: Any) -> list[Tensor]:
+def local_records(sides: Operands, targets: Tensor | None, *query: Any) -> list[Tensor]:
     """A stored record for each row, over this process's columns."""
     return [_scan_tiles(tiling_of(sides), Query(*query), targets)]
 
 
-def _range_shapes(sides: Sequence[Side], edges: Sequence[int]) -> list[Tensor]:
+def _range_shapes(sides: Operands, edges: Sequence[int]) -> list[Tensor]:
     return [sides[0].tensors[0].new_empty((len(edges) - 1, *sides[0].leading(), 2), dtype=torch.float64)]
 
 
 @opaque_operator("SymInt[] edges", _range_shapes)
-def local_range_masses(sides: Sequence[Side], edges: Sequence[int]) -> list[Tensor]:
+def local_range_masses(sides: Operands, edges: Sequence[int]) -> list[Tensor]:
     """The max and the mass of this process's columns between consecutive edges, `[ranges, ..., 2]`."""
     tiling = tiling_of(sides, cuts=edges)
     records = [_scan_tiles(tiling.within(low, high), Query())[..., :2] for low, high in pairwise(edges)]
     return [torch.stack(records).view(torch.float64)]
 
 
-def _pick_shapes(sides: Sequence[Side], ids: Sequence[Tensor]) -> list[Tensor]:
+def _pick_shapes(sides: Operands, ids: Sequence[Tensor]) -> list[Tensor]:
     return [ids[0].new_empty((len(sides), *ids[0].shape), dtype=torch.float32)]
 
 
 @opaque_operator("Tensor[] ids", _pick_shapes)
-def local_picks(sides: Sequence[Side], ids: Sequence[Tensor]) -> list[Tensor]:
+def local_picks(sides: Operands, ids: Sequence[Tensor]) -> list[Tensor]:
     """A head multiplies the very tiles that the scan does, so that both see the same rounding."""
     tiling = tiling_of(sides)
     if _place_of(sides) is not None and ids[0].is_cpu:
@@ -115,15 +108,15 @@ def local_picks(sides: Sequence[Side], ids: Sequence[Tensor]) -> list[Tensor]:
     return [picked]
 
 
-def _place_of(sides: Sequence[Side]) -> Place | None:
+def _place_of(sides: Operands) -> Place | None:
     return sides[-1].place if sides[0].place is None else sides[0].place
 
 
-def _is_one_tensor(side: Side) -> bool:
+def _is_one_tensor(side: Operand) -> bool:
     return len(side.tensors) == 1 and side.place is None
 
 
-def _scan_whole(sides: Sequence[Side], query: Query) -> list[Tensor]:
+def _scan_whole(sides: Operands, query: Query) -> list[Tensor]:
     """The commonest call needs no tiles, and one row should not pay for them."""
     arguments: list[Any] = []
     for side in sides:
@@ -131,14 +124,12 @@ def _scan_whole(sides: Sequence[Side], query: Query) -> list[Tensor]:
         real_columns = logits if logits.shape[-1] == side.vocab_size else logits[..., : side.vocab_size]
         arguments += [real_columns, None, *side.transform]
     if len(sides) == 1:
-        return operators.scan.default(
-            *arguments, 0, sides[0].vocab_size, query.ids, query.k, query.rank, True
-        )
+        return operators.scan.default(*arguments, 0, sides[0].vocab_size, *query[:3], True)
     return operators.scan_pair.default(*arguments, 0, sides[0].vocab_size, *query, True)
 
 
 def _scan_tiles(tiling: Tiling, query: Query, targets: Tensor | None = None) -> Tensor:
-    sides = [source.side for source in tiling.sources]
+    sides = [source.operand for source in tiling.sources]
     device = sides[0].tensors[0].device
     merged = []
     for block in tiling.blocks:
@@ -154,7 +145,7 @@ def _scan_tiles(tiling: Tiling, query: Query, targets: Tensor | None = None) -> 
 
 
 def _scan(tiling: Tiling, tile: Tile, query: Query, targets: Tensor | None) -> Tensor:
-    sides = [source.side for source in tiling.sources]
+    sides = [source.operand for source in tiling.sources]
     arguments: list[Any] = []
     for index, source in enumerate(tiling.sources):
         logits, *transform = source.arguments(tile)
@@ -164,14 +155,12 @@ def _scan(tiling: Tiling, tile: Tile, query: Query, targets: Tensor | None) -> T
     return scan(*arguments, tile.start, *_query_arguments(sides, tile.block, logits.device, query), False)[0]
 
 
-def _merge(sides: Sequence[Side], block: Block, stacked: Tensor, query: Query, finish: bool) -> list[Tensor]:
+def _merge(sides: Operands, block: Block, stacked: Tensor, query: Query, finish: bool) -> list[Tensor]:
     transforms = [value for side in sides for value in side.transform.for_tile(block, stacked.device)]
     merge = operators.merge.default if len(sides) == 1 else operators.merge_pair.default
     return merge(stacked, *transforms, *_query_arguments(sides, block, stacked.device, query), finish)
 
 
-def _query_arguments(
-    sides: Sequence[Side], block: Block, device: torch.device, query: Query
-) -> tuple[Any, ...]:
+def _query_arguments(sides: Operands, block: Block, device: torch.device, query: Query) -> tuple[Any, ...]:
     common = (sides[0].vocab_size, rows_of(query.ids, block, device), query.k, query.rank)
     return common if len(sides) == 1 else (*common, query.stats)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from logitcheck.ops.side import Side
+from logitcheck.ops.operand import Operand
 from logitcheck.ops.transform import Block
 
 
@@ -37,23 +37,23 @@ class Source:
 
     max_rows: int | None = None
 
-    def __init__(self, side: Side) -> None:
-        self.side = side
+    def __init__(self, side: Operand) -> None:
+        self.operand = side
         self.edges = side.edges()
 
     def read(self, tile: Tile) -> Tensor:
-        return view_of(self.side.tensors, self.edges, tile)
+        return view_of(self.operand.tensors, self.edges, tile)
 
     def arguments(self, tile: Tile) -> tuple[Any, ...]:
         """A tile's logits and their transform, as the operators take them."""
         logits = self.read(tile)
-        return (logits, *self.side.transform.for_tile(tile.block, logits.device))
+        return (logits, *self.operand.transform.for_tile(tile.block, logits.device))
 
     def read_rows(self, index: tuple[Tensor, ...]) -> list[Tensor]:
         """Some rows, picked by an index for each leading axis, as pieces in column order."""
         return [
             torch.atleast_2d(tensor)[..., : end - start][tuple(axis.to(tensor.device) for axis in index)]
-            for tensor, (start, end) in zip(self.side.tensors, pairwise(self.edges), strict=True)
+            for tensor, (start, end) in zip(self.operand.tensors, pairwise(self.edges), strict=True)
         ]
 
     def sink(self, needed: Sequence[bool]) -> GradientSink:
@@ -73,7 +73,7 @@ class _ShardSink:
     def __init__(self, source: Source, needed: Sequence[bool]) -> None:
         self._edges = source.edges
         self._needed = needed
-        self._gradients = [torch.empty_like(tensor) for tensor in source.side.tensors]
+        self._gradients = [torch.empty_like(tensor) for tensor in source.operand.tensors]
         for gradient, (start, end) in zip(self._gradients, pairwise(self._edges), strict=True):
             if end - start < gradient.shape[-1]:
                 gradient[..., end - start :].zero_()

@@ -6,7 +6,7 @@ from math import prod
 from typing import NamedTuple
 
 from logitcheck.ops.head import HeadSource
-from logitcheck.ops.side import Side
+from logitcheck.ops.operand import Operand, Operands
 from logitcheck.ops.sources import Source, Tile
 from logitcheck.ops.transform import Block
 
@@ -25,11 +25,11 @@ class Tiling(NamedTuple):
         return Tiling(self.sources, self.blocks, ranges or [(self.ranges[0][0], self.ranges[0][0])])
 
 
-def source_of(side: Side) -> Source:
+def source_of(side: Operand) -> Source:
     return Source(side) if side.head_dtype is None else HeadSource(side, side.head_dtype)
 
 
-def tiling_of(sides: Sequence[Side], cuts: Sequence[int] = ()) -> Tiling:
+def tiling_of(sides: Operands, cuts: Sequence[int] = ()) -> Tiling:
     """A side that is not sharded contributes only the columns that this rank holds of one that is."""
     sources = [source_of(side) for side in sides]
     held = sources[-1 if sides[0].place is None else 0].edges

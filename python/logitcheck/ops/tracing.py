@@ -9,7 +9,7 @@ from torch import Tensor
 
 from logitcheck.ops.collectives import Place, is_traced
 from logitcheck.ops.native import describe, library, operators
-from logitcheck.ops.side import Side
+from logitcheck.ops.operand import Operand, Operands
 from logitcheck.ops.transform import Transform
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -18,7 +18,7 @@ _SIDES_SCHEMA = "Tensor[] tensors, Tensor?[] row_temperatures, float[] transform
 _HEAD_DTYPES = (None, torch.bfloat16, torch.float16, torch.float32)
 
 
-def flatten(sides: Sequence[Side]) -> tuple[Any, ...]:
+def flatten(sides: Operands) -> tuple[Any, ...]:
     """Sides as the arguments that the schema names. Those that are sharded share one group."""
     tensors: list[Tensor] = []
     transforms: list[float] = []
@@ -39,14 +39,14 @@ def unflatten(
     transforms: Sequence[float],
     sizes: Sequence[int],
     group: str,
-) -> list[Side]:
+) -> list[Operand]:
     sides = []
     for index, temperatures in enumerate(row_temperatures):
         count, dtype, vocab_size, ranks, offset = sizes[5 * index : 5 * index + 5]
         scale, softcap, temperature = transforms[3 * index : 3 * index + 3]
         transform = Transform(scale, softcap, temperature, temperatures)
         place = Place(group, int(ranks), offset) if ranks else None
-        sides.append(Side(tuple(tensors[:count]), _HEAD_DTYPES[dtype], vocab_size, transform, place))
+        sides.append(Operand(tuple(tensors[:count]), _HEAD_DTYPES[dtype], vocab_size, transform, place))
         tensors = tensors[count:]
     return sides
 
@@ -82,7 +82,7 @@ def _define(function: Function, arguments: str, dispatch_key: str) -> Function:
     operator = getattr(operators, name).default
 
     @wraps(function)
-    def call(sides: Sequence[Side], *rest: Any) -> Any:
+    def call(sides: Operands, *rest: Any) -> Any:
         if is_traced(sides[0].tensors[0]):
             return operator(*flatten(sides), *rest)
         return function(sides, *rest)

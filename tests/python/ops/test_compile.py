@@ -229,7 +229,9 @@ def operator_samples(device):
         """A head and a list of shards."""
         tensors = [tensor.to(device) for tensor in (*exact_head((2, 3), 40), *q.split(25, -1))]
         tensors = [tensor.clone().requires_grad_(gradient) for tensor in tensors]
-        return lc.Logits.from_hidden(*tensors[:3]).side, lc.Logits(tensors[3:], temperature=per_row).side
+        return lc.Logits.from_hidden(*tensors[:3]).operand, lc.Logits(
+            tensors[3:], temperature=per_row
+        ).operand
 
     one, pair = flatten(sides(False)[:1]), flatten(sides(False))
     return {

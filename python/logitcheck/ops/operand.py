@@ -1,5 +1,6 @@
-"""`Side`: what a `Logits` comes down to once its arguments are checked."""
+"""`Operand`: what a `Logits` comes down to once its arguments are checked."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ from logitcheck.ops.collectives import Place
 from logitcheck.ops.transform import Transform
 
 
-class Side(NamedTuple):
+class Operand(NamedTuple):
     tensors: tuple[Tensor, ...]  # shards in column order, or a head's hidden, weight and perhaps bias
     head_dtype: torch.dtype | None  # of a head's product; None for logits that exist
     vocab_size: int
@@ -29,3 +30,6 @@ class Side(NamedTuple):
         for width in widths:
             edges.append(edges[-1] + width)
         return [min(edge, self.vocab_size) for edge in edges]
+
+
+Operands = Sequence[Operand]  # one side, or a pair

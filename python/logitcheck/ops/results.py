@@ -1,0 +1,30 @@
+"""What is asked of each row, and the names of what the operators answer."""
+
+from collections.abc import Iterable
+from typing import NamedTuple, cast
+
+from torch import Tensor
+
+
+class TokenStats(NamedTuple):
+    """One value a row, or k. Fields that were not asked for are None."""
+
+    logsumexp: Tensor
+    entropy: Tensor
+    logprob: Tensor | None
+    rank: Tensor | None
+    top_logprobs: Tensor | None
+    top_ids: Tensor | None
+
+
+class Query(NamedTuple):
+    ids: Tensor | None = None  # int64 [..., m]
+    k: int = 0
+    rank: bool = False
+    stats: bool = True  # False asks a pair for its KL alone
+
+    def named(self, results: Iterable, one_a_row: bool = False) -> TokenStats:
+        """Takes one side's results, or their gradients, off the front of an operator's."""
+        rest, asked = iter(results), (True, True, self.ids is not None, self.rank, self.k > 0, self.k > 0)
+        stats = TokenStats._make([next(rest) if is_asked else None for is_asked in asked])
+        return stats._replace(logprob=cast(Tensor, stats.logprob).squeeze(-1)) if one_a_row else stats
