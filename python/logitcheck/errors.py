@@ -12,6 +12,10 @@ class InputError(ValueError):
     """
 
 
+class LayoutError(ValueError):
+    """A bundle's files cannot be put together as their dims and ranks describe."""
+
+
 class SetupError(ImportError):
     """logitcheck cannot run in this environment. The message is one sentence that says what to do."""
 

@@ -5,27 +5,16 @@ the sum, so whatever is known about a set of ids bounds that set's share from be
 """
 
 import math
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from logitcheck.checks.rows import RowTable
+from logitcheck.formats.side import Sketch, look_up
 
 # The error of a stored logprob is at most _ATOL + _RTOL * |logprob|; docs/numerics.md promises that.
 _ATOL, _RTOL = 1e-5, 1e-6
 _LOWEST_LOG = -700.0  # exp() of it is still a normal float64
-
-
-@dataclass(frozen=True)
-class Sketch(RowTable):
-    """What is known of one distribution per row."""
-
-    top_ids: Tensor
-    top_logprobs: Tensor
-    other_logprobs: Tensor  # the other side's at `top_ids`; NaN where unknown
-    range_logprobs: Tensor
 
 
 class Bound(NamedTuple):
@@ -33,25 +22,18 @@ class Bound(NamedTuple):
     covered_mass: Tensor
     q_at_p_top: Tensor  # unknown values are replaced by the nearest to p's that they could be
     p_at_q_top: Tensor
-
-
-def look_up(ids: Tensor, known_ids: Tensor, known_logprobs: Tensor) -> Tensor:
-    """Row by row, the logprobs at `ids`, or NaN where they are not among `known_ids`."""
-    ordered, order = known_ids.sort(dim=-1)
-    slots = torch.searchsorted(ordered.contiguous(), ids.contiguous()).clamp(max=ordered.shape[-1] - 1)
-    return known_logprobs.gather(-1, order.gather(-1, slots)).where(
-        ordered.gather(-1, slots) == ids, math.nan
-    )
+    known: tuple[Tensor, Tensor]  # which of those two are not replaced
 
 
 def kl_lower_bound(p: Sketch, q: Sketch, edges: Tensor) -> Bound:
-    k = p.top_ids.shape[-1]
-    ranges = torch.bucketize(torch.cat([p.top_ids, q.top_ids], -1), edges, right=True) - 1
+    k, ids = p.top_ids.shape[-1], torch.cat([p.top_ids, q.top_ids], -1)
+    ranges = torch.bucketize(ids.clamp(min=0), edges, right=True) - 1
     repeated = ~look_up(q.top_ids, p.top_ids, torch.zeros_like(p.top_logprobs)).isnan()
-    distinct = torch.cat([torch.ones_like(p.top_ids, dtype=torch.bool), ~repeated], -1)
-    log_p = torch.cat([p.top_logprobs, q.other_logprobs], -1).double()
-    log_q = torch.cat([p.other_logprobs, q.top_logprobs], -1).double()
-    shared = distinct & ~log_p.isnan() & ~log_q.isnan()
+    distinct = torch.cat([torch.ones_like(p.top_ids, dtype=torch.bool), ~repeated], -1) & (ids >= 0)
+    log_p = torch.cat([p.top_logprobs, _known_at(p, q)], -1).double()
+    log_q = torch.cat([_known_at(q, p), q.top_logprobs], -1).double()
+    known = ~log_p.isnan() & ~log_q.isnan() & (ids >= 0)
+    shared = distinct & known
 
     def per_range(values: Tensor, chosen: Tensor) -> Tensor:
         sums = torch.zeros_like(p.range_logprobs, dtype=torch.float64)
@@ -63,7 +45,7 @@ def kl_lower_bound(p: Sketch, q: Sketch, edges: Tensor) -> Bound:
         total = log_total.clamp(min=_LOWEST_LOG).exp().where(log_total > -math.inf, 0)
         slack = total * (_ATOL - _RTOL * log_total.clamp(min=_LOWEST_LOG))
         unseen = (total - per_range(logprobs.exp(), distinct & ~logprobs.isnan())).clamp(min=0) + slack
-        ceiling = torch.minimum(unseen.log().gather(-1, ranges), side.top_logprobs[:, -1:].double())
+        ceiling = torch.minimum(unseen.log().gather(-1, ranges), side.ceiling[:, None].double())
         return torch.maximum(total - per_range(logprobs.exp(), shared), slack), slack, ceiling
 
     p_rest, p_slack, p_ceiling = remainder(p, log_p)
@@ -81,6 +63,7 @@ def kl_lower_bound(p: Sketch, q: Sketch, edges: Tensor) -> Bound:
         covered_mass=log_p.exp().where(shared, 0).sum(-1).clamp(max=1).float(),
         q_at_p_top=log_q[:, :k].float(),
         p_at_q_top=log_p[:, k:].float(),
+        known=(known[:, :k], known[:, k:]),
     )
 
 
@@ -96,10 +79,17 @@ def kl_from_entropy(p_entropy: Tensor, q_entropy: Tensor, vocab_size: int) -> Te
 
 def top_token_kl(p_ids: Tensor, p_logprobs: Tensor, q_ids: Tensor, q_logprobs: Tensor) -> Tensor:
     """The bound from top tokens alone, for trying out other pairings of rows or ids."""
-    p_ids, q_ids, whole = p_ids.long(), q_ids.long(), torch.zeros(len(p_ids), 1)
-    p = Sketch(p_ids, p_logprobs, look_up(p_ids, q_ids, q_logprobs), whole)
-    q = Sketch(q_ids, q_logprobs, look_up(q_ids, p_ids, p_logprobs), whole)
+    whole = torch.zeros(len(p_ids), 1)
+    p, q = (
+        Sketch(ids.long(), logprobs, logprobs.where(ids >= 0, 0).amin(-1), whole, whole[:, 0])
+        for ids, logprobs in ((p_ids, p_logprobs), (q_ids, q_logprobs))
+    )
     return kl_lower_bound(p, q, torch.tensor([0, torch.iinfo(torch.int64).max])).kl
+
+
+def _known_at(side: Sketch, other: Sketch) -> Tensor:
+    """The side's logprobs at the other's top ids; NaN where unknown."""
+    return look_up(other.top_ids, side.top_ids, side.top_logprobs) if side.probed is None else side.probed
 
 
 def _divergence(log_p: Tensor, log_q: Tensor) -> Tensor:

@@ -8,11 +8,13 @@ from typing import Any
 from logitcheck.checks.inputs import checked_top_k
 from logitcheck.checks.judge import Decode, judge
 from logitcheck.checks.layout import Layout
-from logitcheck.checks.limits import Limits, least_precise
 from logitcheck.checks.measure import Setting, measure
-from logitcheck.checks.result import Comparison, Gate
-from logitcheck.checks.rows import Rows, Sample, concat
+from logitcheck.checks.result import Comparison
+from logitcheck.checks.rows import Rows, Sample
 from logitcheck.checks.sampling import take_sample
+from logitcheck.formats.table import concat
+from logitcheck.verdict.gate import Gate
+from logitcheck.verdict.limits import LOGIT_LIMITS, Limits, least_precise
 
 _NO_ROWS = "the logits have no rows, so there is nothing to compare"
 
@@ -31,7 +33,8 @@ def compare(
     top_k: int = 20,
     decode: Decode | None = None,
     sequence_names: Sequence[str] | None = None,
-    **limits: Any,
+    limits: Limits | None = None,
+    **named_limits: Any,
 ) -> Comparison:
     """Judge whether `actual` gives the same distribution as `expected`, and if not, say where and why.
 
@@ -44,27 +47,18 @@ def compare(
         top_k: how many of each side's likeliest tokens are compared by id.
         decode: turns an id into text for the report, as `tokenizer.decode` does.
         sequence_names: what the report calls each sequence.
-        **limits: `profile`, `mean_kl`, `p99_kl`, `max_kl`, `logprob_atol`, `logprob_rtol` and
-            `noise_factor`. With neither limits nor a baseline, the less precise dtype picks the profile.
+        limits: a `Limits`, whose names are also taken as keywords, such as `profile=` or `mean_kl=`. With
+            neither limits nor a baseline, the less precise dtype picks the profile.
 
     Under a process group every rank must call this, and all reach the same verdict.
     """
-    parsed = Limits.parse(limits)
-    setting, shape, rows, read_rows = measure(
-        actual,
-        expected,
-        baseline,
-        mask=mask,
-        targets=targets,
-        top_k=checked_top_k(top_k),
-        logprob_rtol=parsed.logprob_rtol or 0.0,
-    )
+    parsed = Limits.given(LOGIT_LIMITS, limits, **named_limits)
+    top_k, rtol = checked_top_k(top_k), parsed.logprob_rtol or 0.0
+    setting, shape, rows, read_rows = measure(actual, expected, baseline, mask, targets, top_k, rtol)
     if not shape.numel():
         raise ValueError(_NO_ROWS)
     layout = Layout(shape.numel(), shape, names=sequence_names)
-    return judge(
-        setting, rows, layout, parsed, get_sample=lambda: take_sample(rows, read_rows), decode=decode
-    )
+    return judge(setting, rows, layout, parsed, lambda: take_sample(rows, read_rows), decode)
 
 
 def assert_logits_close(actual: Any, expected: Any, **options: Any) -> None:
@@ -92,8 +86,8 @@ class ComparisonStream:
     reference to a chunk. The result does not depend on where the chunks are cut.
     """
 
-    def __init__(self, *, top_k: int = 20, **limits: Any) -> None:
-        self._limits = Limits.parse(limits)
+    def __init__(self, *, top_k: int = 20, limits: Limits | None = None, **named_limits: Any) -> None:
+        self._limits = Limits.given(LOGIT_LIMITS, limits, **named_limits)
         self._top_k = checked_top_k(top_k)
         self._setting: Setting | None = None
         self._chunks: list[Rows] = []
@@ -104,10 +98,8 @@ class ComparisonStream:
         self, actual: Any, expected: Any, *, mask: Any = None, targets: Any = None, baseline: Any = None
     ) -> None:
         """Measure the next rows, in row-major order. The arguments are those of `compare`."""
-        rtol = self._limits.logprob_rtol or 0.0
-        setting, shape, rows, read_rows = measure(
-            actual, expected, baseline, mask=mask, targets=targets, top_k=self._top_k, logprob_rtol=rtol
-        )
+        top_k, rtol = self._top_k, self._limits.logprob_rtol or 0.0
+        setting, shape, rows, read_rows = measure(actual, expected, baseline, mask, targets, top_k, rtol)
         if self._setting is not None:
             setting = _merged(self._setting, setting)
             if _top_ks(rows) != _top_ks(self._chunks[0]):
@@ -132,16 +124,9 @@ class ComparisonStream:
         """
         if self._setting is None or not self._row_count:
             raise ValueError(_NO_ROWS)
-        self._chunks = [concat(self._chunks)]
-        return judge(
-            self._setting,
-            self._chunks[0],
-            Layout(self._row_count, shape, lengths, sequence_names),
-            self._limits,
-            get_sample=lambda: self._sample,
-            decode=decode,
-            extra_gates=extra_gates,
-        )
+        rows, layout = concat(self._chunks), Layout(self._row_count, shape, lengths, sequence_names)
+        self._chunks = [rows]
+        return judge(self._setting, rows, layout, self._limits, lambda: self._sample, decode, extra_gates)
 
 
 def _top_ks(rows: Rows) -> tuple[int, int]:

@@ -1,5 +1,6 @@
-"""Taking a fingerprint of logits."""
+"""Logits as a side of a check, and taking their fingerprint."""
 
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -8,8 +9,9 @@ from torch import Tensor
 from logitcheck import ops
 from logitcheck.checks.inputs import checked_targets, checked_top_k
 from logitcheck.formats.fingerprint import Fingerprint, range_edges
+from logitcheck.formats.side import Side, Sketch
 
-_MAX_RANGES = 128  # 512 of a token's 900 bytes
+_MAX_RANGES = 128  # 512 of a token's 760 bytes
 _MIN_RANGE_WIDTH = 8
 
 
@@ -20,13 +22,36 @@ def fingerprint(logits: Any, *, top_k: int = 20, targets: Any = None) -> Fingerp
     every rank must call this, and all get the same fingerprint.
     """
     logits = ops.as_logits(logits)
-    targets = checked_targets(targets, logits.shape)
-    return fingerprint_and_probe(logits, checked_top_k(top_k), targets)[0]
+    return _take(logits, checked_top_k(top_k), checked_targets(targets, logits.shape))[0]
+
+
+@dataclass
+class LogitsSide:
+    whole: ops.Logits
+    leading: torch.Size
+    vocab_size: int | None
+    dtype: torch.dtype
+    tokens: Tensor | None = None
+    targets: Tensor | None = None
+
+    def sketch(self, top_k: int, targets: Tensor | None, like: Sketch | None = None) -> Sketch:
+        if like is None:
+            return _take(self.whole, top_k, targets)[0].sketch(top_k, targets)
+        width, ranges = like.top_ids.shape[-1], like.range_logprobs.shape[-1]
+        taken, probed = _take(self.whole, width, targets, like.top_ids.reshape(*self.leading, width), ranges)
+        return replace(taken.sketch(top_k, targets), probed=probed.reshape(-1, width))
+
+
+def as_side(given: Any) -> Side:
+    if hasattr(given, "sketch"):
+        return given
+    logits = ops.as_logits(given)
+    return LogitsSide(logits, logits.shape[:-1], logits.shape[-1], logits.dtype)
 
 
 @torch.no_grad()
-def fingerprint_and_probe(
-    logits: ops.Logits, top_k: int, targets: Tensor | None, probe_ids: Tensor | None = None
+def _take(
+    logits: ops.Logits, top_k: int, targets: Tensor | None, probe_ids: Tensor | None = None, ranges: int = 0
 ) -> tuple[Fingerprint, Tensor]:
     """The fingerprint, and from the same read the logprobs at `probe_ids`, which are `[..., m]`."""
     *rows, vocab_size = logits.shape
@@ -34,18 +59,15 @@ def fingerprint_and_probe(
     if probe_ids is not None:
         ids = torch.cat([ids, probe_ids], dim=-1)
     stats = ops.token_stats(logits, ids.to(logits.device), top_k=min(top_k, vocab_size))
-    assert stats.logprob is not None
-    assert stats.top_ids is not None
-    assert stats.top_logprobs is not None
-    logprobs = stats.logprob.cpu()
-    ranges = min(_MAX_RANGES, max(vocab_size // _MIN_RANGE_WIDTH, 1))
+    logsumexp, entropy, logprobs, top_logprobs, top_ids = (x.cpu() for x in stats if x is not None)
+    ranges = ranges or min(_MAX_RANGES, max(vocab_size // _MIN_RANGE_WIDTH, 1))
     result = Fingerprint(
         vocab_size=vocab_size,
         dtype=logits.dtype,
-        logsumexp=stats.logsumexp.cpu(),
-        entropy=stats.entropy.cpu(),
-        top_ids=stats.top_ids.cpu(),
-        top_logprobs=stats.top_logprobs.cpu(),
+        logsumexp=logsumexp,
+        entropy=entropy,
+        top_ids=top_ids,
+        top_logprobs=top_logprobs,
         range_logprobs=ops.range_logprobs(logits, range_edges(vocab_size, ranges)).cpu(),
         targets=None if targets is None else targets.clone(),
         target_logprobs=None if targets is None else logprobs[..., 0].clone(),

@@ -5,14 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from logitcheck.checks.limits import PROFILES, Limits, least_precise
 from logitcheck.checks.measure import Setting
-from logitcheck.checks.result import Gate
 from logitcheck.checks.rows import Errors, Rows
 from logitcheck.report.text import counted
+from logitcheck.verdict.gate import Gate
+from logitcheck.verdict.limits import PROFILES, STATISTICS, Limits, least_precise
 
 _ENOUGH_ROWS, _MANY_ROWS = 16, 128
 _NOISE_FACTOR, _NOISE_FACTOR_ON_FEW_ROWS = 3.0, 4.0
@@ -26,6 +24,7 @@ _PER_TOKEN_HEADROOM = 4.0
 # A baseline at expected's own precision repeats much of its rounding, which lowers the median most.
 _MEDIAN_HEADROOM = 2.0
 _MOST_PER_TOKEN_KL = 1.0
+_LOGPROB_ACCURACY = 1e-5  # a relative tolerance alone would allow nothing for a logprob near 0
 # A float32 baseline may happen to match expected far better than other correct runs do, or bit for bit.
 _LEAST_NOISE_LIMITS = {"mean_kl": 1e-9, "median_kl": 1e-9, "max_kl": 1e-7, "logprob_gap": 1.5e-3}
 
@@ -39,32 +38,28 @@ class Rule:
     noise_factor: float | None
 
 
-def quantile(ordered: Tensor, fraction: float) -> float:
-    """By nearest rank, which unlike torch.quantile takes infinities and any number of values."""
-    return float(ordered[math.ceil(fraction * len(ordered)) - 1]) if len(ordered) else math.nan
-
-
 def statistics(errors: Errors) -> dict[str, float]:
-    ordered = torch.from_numpy(np.sort(errors.kl.numpy()))  # many times faster than torch's sort
-    return {
-        "mean_kl": float(ordered.double().mean()),
-        "median_kl": quantile(ordered, 0.5),
-        "p99_kl": quantile(ordered, 0.99),
-        "max_kl": quantile(ordered, 1),
-        "logprob_gap": float(errors.logprob_gap.max()) if len(ordered) else math.nan,
-    }
+    kl = errors.kl.numpy()
+    if not len(kl):
+        return dict.fromkeys(STATISTICS, math.nan)
+    # By nearest rank, which takes infinities.
+    quantiles = np.quantile(kl, (0.5, 0.99, 1), method="inverted_cdf")
+    values = kl.mean(dtype=np.float64), *quantiles, errors.logprob_gap.max()
+    return dict(zip(STATISTICS, map(float, values), strict=True))
 
 
 def choose_rule(limits: Limits, setting: Setting, usable: Rows, has_other_gates: bool) -> Rule:
-    numbers, profile = limits.numbers(), limits.profile
-    if profile is None and not numbers and usable.baseline is None and not has_other_gates:
+    fixed, profile = {name: limits[name] for name in STATISTICS if name in limits}, limits.profile
+    if limits.logprob_rtol is not None and profile is None:
+        fixed.setdefault("logprob_gap", _LOGPROB_ACCURACY)
+    if profile is None and not fixed and usable.baseline is None and not has_other_gates:
         profile = least_precise(setting.dtypes.values())
-    fixed = _by_statistic(numbers)
     if profile is not None:
         fixed = profile_limits(profile, usable) | fixed
     fixed = {name: limit for name, limit in fixed.items() if limit < math.inf}
     if usable.baseline is None:
-        if limits.noise_factor is not None:
+        # A result's own limits name both, and hold its baseline's error as numbers.
+        if limits.noise_factor is not None and limits.baseline_mean_kl is None:
             raise ValueError("noise_factor multiplies the error of a baseline, but no baseline was given")
         if not fixed and not has_other_gates:
             raise ValueError("every limit is infinite, so nothing would be checked")
@@ -78,7 +73,7 @@ def choose_rule(limits: Limits, setting: Setting, usable: Rows, has_other_gates:
 
 
 def profile_limits(profile: str, usable: Rows) -> dict[str, float]:
-    limits = _by_statistic(PROFILES[profile])
+    limits = dict(PROFILES[profile])
     if usable.covered_mass is not None and len(usable.covered_mass):
         # A bound sees noise and bugs alike only on the mass it covers, so the limit shrinks with it.
         limits["mean_kl"] *= max(float(usable.covered_mass.mean()), _LEAST_COVERAGE)
@@ -89,15 +84,16 @@ def error_gates(errors: Errors, limits: Mapping[str, float]) -> list[Gate]:
     return [Gate(name, value, limits[name]) for name, value in statistics(errors).items() if name in limits]
 
 
-def standing_gates(rows: Rows, usable: Rows) -> list[Gate]:
-    """The gates that no limit can switch off. The first two are listed only when they fail."""
+def standing_gates(rows: Rows, usable: Rows, limits: Limits) -> list[Gate]:
+    """The gates that apply whatever the other limits. The first two are listed only when they fail."""
     counts = {
         "non_finite_rows": int(rows.counted.sum()) - len(usable.counted),
         "infinite_kl_rows": int(usable.errors.kl.isinf().sum()),
     }
     gates = [Gate(name, count, 0) for name, count in counts.items() if count]
     if usable.baseline is not None and len(usable.counted):
-        gates.append(Gate("baseline_mean_kl", float(usable.baseline.kl.double().mean()), _USELESS_FLOOR))
+        floor = float(usable.baseline.kl.double().mean())
+        gates.append(Gate("baseline_mean_kl", floor, limits.get("baseline_mean_kl", _USELESS_FLOOR)))
     return gates
 
 
@@ -108,7 +104,7 @@ def blind_spots(setting: Setting, usable: Rows) -> list[str]:
     found = []
     if count < _ENOUGH_ROWS:
         found.append(f"A verdict on {counted(count, 'token')} is unsteady: use at least {_ENOUGH_ROWS}.")
-    entropy, uniform = float(usable.expected.entropy.mean()), math.log(setting.vocab_size)
+    entropy, uniform = float(usable.expected.entropy.mean()), math.log(setting.vocab_size or math.inf)
     if entropy >= _FLAT_ENTROPY * uniform:
         found.append(
             f"Expected is nearly flat (entropy {entropy:.2f} of {uniform:.2f} nats), as an untrained model "
@@ -134,10 +130,6 @@ def blind_spots(setting: Setting, usable: Rows) -> list[str]:
                 "Use a trusted run that rounds differently."
             )
     return found
-
-
-def _by_statistic(limits: Mapping[str, float]) -> dict[str, float]:
-    return {"logprob_gap" if name == "logprob_atol" else name: limit for name, limit in limits.items()}
 
 
 def _noise_limits(baseline: Errors, factor: float) -> dict[str, float]:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -10,11 +11,13 @@ from logitcheck.checks import gates as gating
 from logitcheck.checks.diagnosis import diagnose
 from logitcheck.checks.diagnosis.evidence import Evidence
 from logitcheck.checks.layout import Layout
-from logitcheck.checks.limits import Limits
 from logitcheck.checks.measure import Setting
-from logitcheck.checks.result import Cause, Comparison, Gate, Position, TargetStats, Token
+from logitcheck.checks.result import Comparison, Position, TargetStats
 from logitcheck.checks.rows import Rows, Sample
 from logitcheck.checks.sampling import worst_rows
+from logitcheck.report.blocks import Token
+from logitcheck.verdict.gate import Cause, Gate
+from logitcheck.verdict.limits import LOGIT_LIMITS, Limits
 
 Decode = Callable[[int], str]
 
@@ -27,7 +30,6 @@ def judge(
     rows: Rows,
     layout: Layout,
     limits: Limits,
-    *,
     get_sample: Callable[[], Sample | None],
     decode: Decode | None,
     extra_gates: Sequence[Gate] = (),
@@ -42,7 +44,7 @@ def judge(
     measured = gating.error_gates(usable.errors, rule.limits) if len(usable_rows) else []
     gates = [
         *(_located(gate, usable, usable_rows, layout) for gate in measured),
-        *gating.standing_gates(rows, usable),
+        *gating.standing_gates(rows, usable, limits),
         *extra_gates,
     ]
     causes: list[Cause] = []
@@ -53,26 +55,24 @@ def judge(
         causes, hints = diagnose(evidence, finite_rows_fail)
 
     kl = rows.errors.kl.where(rows.counted, 0)
-    statistics = gating.statistics(rows.errors[rows.counted & ~kl.isnan()])
+    statistics: dict[str, Any] = gating.statistics(rows.errors[rows.counted & ~kl.isnan()])
     if kl.isnan().any():
         statistics = dict.fromkeys(statistics, math.nan)
     agrees = (rows.expected.top_ids[:, 0] == rows.actual.top_ids[:, 0]) & rows.counted & ~kl.isnan()
     ranked = kl.double().nan_to_num(nan=math.inf, posinf=1e300).where(rows.counted, -1)
     worst = worst_rows(ranked, min(_WORST_POSITIONS, tokens))
+    floor = rows.baseline
     return Comparison(
         gates=gates,
         causes=causes,
-        warnings=gating.blind_spots(setting, usable),
+        warnings=gating.blind_spots(setting, usable) + limits.unmeasured(LOGIT_LIMITS),
         hints=hints,
         tokens=tokens,
         vocab_size=setting.vocab_size,
         dtypes=setting.dtypes,
         profile=rule.profile,
         noise_factor=rule.noise_factor,
-        mean_kl=statistics["mean_kl"],
-        median_kl=statistics["median_kl"],
-        p99_kl=statistics["p99_kl"],
-        max_kl=statistics["max_kl"],
+        **{name: value for name, value in statistics.items() if name.endswith("_kl")},
         top1_agreement=int(agrees.sum()) / tokens,
         is_lower_bound=setting.is_lower_bound,
         covered_mass=None if usable.covered_mass is None else float(usable.covered_mass.mean()),
@@ -80,11 +80,10 @@ def judge(
         worst=_positions(rows, worst, layout, decode),
         kl=kl.reshape(layout.shape),
         logprob_gap=rows.errors.logprob_gap.where(rows.counted, 0).reshape(layout.shape),
-        baseline_kl=None
-        if rows.baseline is None
-        else rows.baseline.kl.where(rows.counted, 0).reshape(layout.shape),
+        baseline_kl=None if floor is None else floor.kl.where(rows.counted, 0).reshape(layout.shape),
         mask=rows.counted.reshape(layout.shape),
         lengths=layout.lengths,
+        given=limits,
     )
 
 
@@ -130,9 +129,7 @@ def _positions(rows: Rows, chosen: torch.Tensor, layout: Layout, decode: Decode 
             position=int(layout.position[row]),
             label=layout.label(row),
             kl=kl,
-            tokens=[]
-            if math.isnan(kl)
-            else [Token(i, _text(decode, i), *values) for i, values in tokens.items()],
+            tokens=[Token(i, _text(decode, i), *rest) for i, rest in tokens.items() if not math.isnan(kl)],
         )
         for row, kl, tokens in zip(chosen.tolist(), rows.errors.kl[chosen].tolist(), found, strict=True)
     ]

@@ -9,28 +9,30 @@ import torch
 from torch import Tensor
 
 from logitcheck import ops
-from logitcheck.checks.bound import Sketch, kl_from_entropy, kl_lower_bound, look_up
-from logitcheck.checks.fingerprint import fingerprint_and_probe
+from logitcheck.checks.bound import kl_from_entropy, kl_lower_bound
+from logitcheck.checks.fingerprint import as_side, fingerprint
 from logitcheck.checks.inputs import checked_mask, checked_targets
-from logitcheck.checks.rows import Errors, Rows, RowTable, Side, concat
+from logitcheck.checks.rows import Errors, Rows, Tops
 from logitcheck.formats.arrays import dtype_name
-from logitcheck.formats.fingerprint import Fingerprint, range_edges
+from logitcheck.formats.fingerprint import range_edges
+from logitcheck.formats.side import Side, Sketch
+from logitcheck.formats.table import RowTable, concat
 
-Source = ops.Logits | Fingerprint
 RowReader = Callable[[Tensor], tuple[Tensor, Tensor]]
 
-# Per side and row, for the report and the diagnosis, which with fingerprints has no whole rows to go on.
-_KEPT_TOKENS, _KEPT_FINGERPRINT_TOKENS = 5, 20
+# Per side and row, for the report and the diagnosis, which under a bound has no whole rows to go on.
+_KEPT_TOKENS, _KEPT_BOUND_TOKENS = 5, 20
 _BOUND_ROWS = 2048  # keeps the bound's float64 temporaries to a few tens of MB
 # Below this a float32 probability is 0, so masks of -1e4, finfo.min and -inf all mean the same.
 _NO_MASS = -100.0
+_ANY_VOCABULARY = 2**30
 
 
 @dataclass(frozen=True)
 class Setting:
     """What was compared, apart from the rows."""
 
-    vocab_size: int
+    vocab_size: int | None  # None if no side knows it
     dtypes: dict[str, str]  # by side: "actual", "expected" and perhaps "baseline"
     is_lower_bound: bool
 
@@ -45,31 +47,35 @@ class Measurement(NamedTuple):
 @dataclass(frozen=True)
 class _Pair(RowTable):
     kl: Tensor
-    expected: Side
-    actual: Side
+    expected: Tops
+    actual: Tops
     covered_mass: Tensor | None = None
+
+
+_Measured = tuple[_Pair, RowReader]
 
 
 @torch.no_grad()
 def measure(
-    actual: Any, expected: Any, baseline: Any, *, mask: Any, targets: Any, top_k: int, logprob_rtol: float
+    actual: Any, expected: Any, baseline: Any, mask: Any, targets: Any, top_k: int, logprob_rtol: float
 ) -> Measurement:
     given = {"actual": actual, "expected": expected} | ({} if baseline is None else {"baseline": baseline})
-    sides = {name: x if isinstance(x, Fingerprint) else ops.as_logits(x) for name, x in given.items()}
-    shape = _common_shape(sides)
+    sides = {name: as_side(side) for name, side in given.items()}
+    leading, vocab_size = _common_shape(sides)
+    shape = (*leading, vocab_size or _ANY_VOCABULARY)
     counted = checked_mask(mask, shape)
-    stored = {name: side for name, side in sides.items() if isinstance(side, Fingerprint)}
+    stored = {name: side for name, side in sides.items() if side.whole is None}
     _refuse_different_ids("input tokens", {name: side.tokens for name, side in stored.items()}, counted)
     targets = _common_targets(checked_targets(targets, shape, counted), stored, counted)
     top_k = min(top_k, shape[-1])
 
     reference = sides["expected"]
-    if stored and baseline is not None and not isinstance(reference, Fingerprint):
+    if stored and baseline is not None and reference.whole is not None:
         # An error and its floor are only comparable when both are bounds or both are exact.
-        reference = fingerprint_and_probe(reference, top_k, targets)[0]
+        reference = as_side(fingerprint(reference.whole, top_k=top_k, targets=targets))
     pair, read_rows = _measure_pair(reference, sides["actual"], targets, top_k)
     floor = None if baseline is None else _measure_pair(reference, sides["baseline"], None, top_k)[0]
-    kept = _KEPT_FINGERPRINT_TOKENS if stored else _KEPT_TOKENS
+    kept = _KEPT_BOUND_TOKENS if stored else _KEPT_TOKENS
     rows = Rows(
         counted=counted.reshape(-1),
         has_target=(torch.zeros_like(counted) if targets is None else targets >= 0).reshape(-1),
@@ -79,24 +85,26 @@ def measure(
         baseline=None if floor is None else _errors(floor, top_k, logprob_rtol),
         covered_mass=pair.covered_mass,
     )
-    setting = Setting(shape[-1], {name: dtype_name(side.dtype) for name, side in sides.items()}, bool(stored))
-    return Measurement(setting, shape[:-1], rows.map(Tensor.cpu), read_rows)
+    dtypes = {name: dtype_name(side.dtype) for name, side in sides.items()}
+    return Measurement(Setting(vocab_size, dtypes, bool(stored)), leading, rows.map(Tensor.cpu), read_rows)
 
 
-def _common_shape(sides: dict[str, Source]) -> torch.Size:
-    expected = sides["expected"].shape
+def _common_shape(sides: dict[str, Side]) -> tuple[torch.Size, int | None]:
+    expected = sides["expected"]
+    vocab_size = next(filter(None, (side.vocab_size for side in (expected, *sides.values()))), None)
     for name, side in sides.items():
-        if side.shape[:-1] != expected[:-1]:
-            raise ValueError(f"{name} has shape {list(side.shape)}, but expected has {list(expected)}")
-        if side.shape[-1] != expected[-1]:
+        if side.leading != expected.leading:
+            ours, theirs = ([*each.leading, each.vocab_size or vocab_size] for each in (side, expected))
+            raise ValueError(f"{name} has shape {ours}, but expected has {theirs}")
+        if side.vocab_size not in (None, vocab_size):
             raise ValueError(
-                f"{name} has {side.shape[-1]} columns and expected has {expected[-1]}; if the extra ones "
+                f"{name} has {side.vocab_size} columns and expected has {vocab_size}; if the extra ones "
                 "are padding, say where the vocabulary ends with Logits(..., vocab_size=)"
             )
-    return expected
+    return expected.leading, vocab_size
 
 
-def _common_targets(given: Tensor | None, stored: dict[str, Fingerprint], counted: Tensor) -> Tensor | None:
+def _common_targets(given: Tensor | None, stored: dict[str, Side], counted: Tensor) -> Tensor | None:
     """The targets whose logprob every side can give: the caller's, or else the fingerprints' own."""
     held = {name: side.targets for name, side in stored.items()}
     _refuse_different_ids("targets", {"the targets argument": given, **held}, counted)
@@ -118,18 +126,15 @@ def _refuse_different_ids(what: str, ids: dict[str, Tensor | None], counted: Ten
             )
 
 
-def _measure_pair(
-    expected: Source, actual: Source, targets: Tensor | None, top_k: int
-) -> tuple[_Pair, RowReader]:
-    if isinstance(expected, Fingerprint) or isinstance(actual, Fingerprint):
-        return _measure_bound(expected, actual, targets)
-    stats = ops.pair_stats(
-        expected, actual, None if targets is None else targets.to(expected.device), top_k=top_k
-    )
+def _measure_pair(expected: Side, actual: Side, targets: Tensor | None, top_k: int) -> _Measured:
+    p, q = expected.whole, actual.whole
+    if p is None or q is None:
+        return _measure_bound(expected, actual, targets, top_k)
+    stats = ops.pair_stats(p, q, None if targets is None else targets.to(p.device), top_k=top_k)
 
-    def side(own: Any, other_logprobs: Any) -> Side:
+    def tops(own: Any, other_logprobs: Any) -> Tops:
         other_logprobs = other_logprobs.reshape(-1, top_k)
-        return Side(
+        return Tops(
             logsumexp=own.logsumexp.reshape(-1),
             entropy=own.entropy.reshape(-1),
             target_logprob=(torch.zeros_like(own.entropy) if targets is None else own.logprob).reshape(-1),
@@ -139,59 +144,35 @@ def _measure_pair(
             other_known=torch.ones_like(other_logprobs, dtype=torch.bool),
         )
 
-    def read_rows(rows: Tensor) -> tuple[Tensor, Tensor]:
-        with torch.no_grad():
-            first, second = (x.read_rows(rows.to(x.device)).cpu() for x in (expected, actual))
-        return first, second
-
-    return _Pair(
-        stats.kl.reshape(-1), side(stats.p, stats.q_at_p_top), side(stats.q, stats.p_at_q_top)
-    ), read_rows
+    pair = _Pair(stats.kl.reshape(-1), tops(stats.p, stats.q_at_p_top), tops(stats.q, stats.p_at_q_top))
+    return pair, lambda rows: (p.read_rows(rows).cpu(), q.read_rows(rows).cpu())
 
 
-def _measure_bound(expected: Source, actual: Source, targets: Tensor | None) -> tuple[_Pair, RowReader]:
-    p, p_at_q_top = _as_fingerprint(expected, actual, targets)
-    q, q_at_p_top = _as_fingerprint(actual, expected, targets)
+def _measure_bound(expected: Side, actual: Side, targets: Tensor | None, top_k: int) -> _Measured:
+    # A side that holds only some ids goes first, so that a whole one can be asked for just those.
+    if expected.whole is None:
+        q = actual.sketch(top_k, targets, like=(p := expected.sketch(top_k, targets)))
+    else:
+        p = expected.sketch(top_k, targets, like=(q := actual.sketch(top_k, targets)))
     if p.range_logprobs.shape != q.range_logprobs.shape:
-        raise ValueError("the fingerprints cut the vocabulary into different numbers of ranges")
-    edges = torch.tensor(range_edges(p.vocab_size, p.range_logprobs.shape[-1]))
-    p_sketch, q_sketch = _sketch(p, q, q_at_p_top), _sketch(q, p, p_at_q_top)
+        p, q = (replace(x, range_logprobs=x.range_logprobs.logsumexp(-1, keepdim=True)) for x in (p, q))
+    vocab_size = expected.vocab_size or actual.vocab_size or _ANY_VOCABULARY
+    edges = torch.tensor(range_edges(vocab_size, p.range_logprobs.shape[-1]))
 
-    def side(own: Fingerprint, sketch: Sketch, rows: slice, other_logprobs: Tensor) -> Side:
-        stored = own.target_logprobs
-        return Side(
-            logsumexp=own.logsumexp[rows],
-            entropy=own.entropy[rows],
-            target_logprob=torch.zeros_like(own.entropy[rows]) if stored is None else stored[rows],
-            top_ids=own.top_ids[rows],
-            top_logprobs=own.top_logprobs[rows],
-            other_logprobs=other_logprobs,
-            other_known=~sketch.other_logprobs[rows].isnan(),
-        )
+    def tops(own: Sketch, other: Tensor, known: Tensor) -> Tops:
+        unknown = torch.full_like(own.logsumexp, math.nan)
+        entropy, target = (unknown if x is None else x for x in (own.entropy, own.target_logprobs))
+        return Tops(own.logsumexp, entropy, target, own.top_ids, own.top_logprobs, other, known)
 
-    parts = []
-    for start in range(0, max(len(p.entropy), 1), _BOUND_ROWS):
-        rows = slice(start, start + _BOUND_ROWS)
-        bound = kl_lower_bound(p_sketch[rows], q_sketch[rows], edges)
-        kl = torch.maximum(bound.kl, kl_from_entropy(p.entropy[rows], q.entropy[rows], p.vocab_size))
-        both = side(p, p_sketch, rows, bound.q_at_p_top), side(q, q_sketch, rows, bound.p_at_q_top)
-        parts.append(_Pair(kl, *both, bound.covered_mass))
-    return concat(parts), lambda rows: (p.range_logprobs[rows], q.range_logprobs[rows])
+    def bounded(p: Sketch, q: Sketch) -> _Pair:
+        kl, covered_mass, q_at_p_top, p_at_q_top, known = kl_lower_bound(p, q, edges)
+        if p.entropy is not None and q.entropy is not None:
+            kl = torch.maximum(kl, kl_from_entropy(p.entropy, q.entropy, vocab_size))
+        return _Pair(kl, tops(p, q_at_p_top, known[0]), tops(q, p_at_q_top, known[1]), covered_mass)
 
-
-def _as_fingerprint(side: Source, other: Source, targets: Tensor | None) -> tuple[Fingerprint, Tensor | None]:
-    """A flat fingerprint; for logits, also their logprobs at the top ids of `other`, which is one."""
-    if isinstance(side, Fingerprint):
-        return side.flatten(), None
-    assert isinstance(other, Fingerprint)
-    taken, probed = fingerprint_and_probe(side, other.top_k, targets, other.top_ids)
-    return taken.flatten(), probed.reshape(-1, other.top_k)
-
-
-def _sketch(own: Fingerprint, other: Fingerprint, probed: Tensor | None) -> Sketch:
-    if probed is None:
-        probed = look_up(own.top_ids, other.top_ids, other.top_logprobs)
-    return Sketch(own.top_ids, own.top_logprobs, probed, own.range_logprobs)
+    chunks = [slice(start, start + _BOUND_ROWS) for start in range(0, max(len(p.ceiling), 1), _BOUND_ROWS)]
+    pair = concat([bounded(p[rows], q[rows]) for rows in chunks])
+    return pair, lambda rows: (p.range_logprobs[rows], q.range_logprobs[rows])
 
 
 def _errors(pair: _Pair, top_k: int, logprob_rtol: float) -> Errors:
@@ -199,15 +180,17 @@ def _errors(pair: _Pair, top_k: int, logprob_rtol: float) -> Errors:
     e, a = pair.expected, pair.actual
     expected = torch.cat([e.top_logprobs[:, :top_k], a.other_logprobs[:, :top_k]], -1).clamp_(min=_NO_MASS)
     actual = torch.cat([e.other_logprobs[:, :top_k], a.top_logprobs[:, :top_k]], -1).clamp_(min=_NO_MASS)
-    gap, column = actual.sub_(expected).abs_().add_(expected, alpha=logprob_rtol).max(-1, keepdim=True)
+    ids = torch.cat([e.top_ids[:, :top_k], a.top_ids[:, :top_k]], -1)
+    gaps = actual.sub_(expected).abs_().add_(expected, alpha=logprob_rtol).masked_fill_(ids < 0, 0)
+    gap, column = gaps.max(-1, keepdim=True)
     return Errors(
         kl=pair.kl.where(e.logsumexp.isfinite() & a.logsumexp.isfinite(), math.nan),
         logprob_gap=gap[:, 0].clamp(min=0),
-        gap_token=torch.cat([e.top_ids[:, :top_k], a.top_ids[:, :top_k]], -1).gather(-1, column)[:, 0],
+        gap_token=ids.gather(-1, column)[:, 0],
         logsumexp=a.logsumexp,
     )
 
 
-def _trimmed(side: Side, top_k: int) -> Side:
+def _trimmed(side: Tops, top_k: int) -> Tops:
     trimmed = side.map(lambda tensor: (tensor[:, :top_k] if tensor.ndim == 2 else tensor).clone())
     return replace(trimmed, top_ids=trimmed.top_ids.int())

@@ -2,27 +2,45 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from logitcheck.checks.limits import PROFILES, checked_limit, refuse_unknown_limits
-from logitcheck.checks.wording import number, paragraph
-from logitcheck.report.text import counted
+from logitcheck.report.blocks import Block, Fields, Text, Verbosity, section
+from logitcheck.report.text import counted, number
+from logitcheck.verdict.gate import Cause, Gate
+from logitcheck.verdict.limits import MONITOR_DEFAULTS, MONITOR_LIMITS, PROFILES, Limits
+from logitcheck.verdict.result import Result
 
-_DEFAULT_LIMITS = {
-    "k3_kl": PROFILES["bfloat16"]["mean_kl"],
-    "rollout_probs_diff_mean": 0.01,
-    "token_mult_prob_error": 1.05,
-}
+# The limits on logits that a metric estimates.
+_METRIC_OF = {"mean_kl": "k3_kl", "logprob_gap": "logprob_abs_diff_max"}
+_LIMITS = (*MONITOR_LIMITS, "profile", *_METRIC_OF, "logprob_atol")
 _HIGHER_IS_BETTER = "rollout_is_eff_sample_size"
-_COUNTS = ("token_count", "sequence_count", "non_finite_count")
 _SHIFTS = (-2, -1, 1, 2)
 _MOST_LEFT_BY_SHIFT = 0.2
 _ONE_SIDED = 0.9
 _TOKENS_FOR_A_CAUSE = 8
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class MonitorResult(Result):
+    """The verdict on all the tokens that a monitor has seen. `metrics` are those of `compute`."""
+
+    gates: list[Gate]
+    causes: list[Cause]
+    warnings: list[str]
+    hints: list[str]
+    metrics: dict[str, float]
+
+    def blocks(self, verbosity: Verbosity = "normal") -> list[Block]:
+        tokens = counted(int(self.metrics["token_count"] + self.metrics["non_finite_count"]), "token")
+        title = f"trainer and rollout logprobs {'agree' if self.passed else 'differ'}, over {tokens}"
+        checked = section((Text(_in_words(gate), depth=1) for gate in self.gates), title)
+        rest = [*self._cause_blocks(), *self._warning_blocks(), Fields({"metrics": self.metrics})]
+        return [*self._verdict_blocks(), *checked, *rest]
 
 
 class MismatchMonitor:
@@ -64,40 +82,43 @@ class MismatchMonitor:
         """
         return _metrics(self._gathered(group))
 
-    def check(self, group: "dist.ProcessGroup | None" = None, **limits: float | None) -> dict[str, float]:
-        """Raise an AssertionError if a metric is past its limit or a logprob was not finite.
+    def result(
+        self, group: "dist.ProcessGroup | None" = None, *, limits: Limits | None = None, **named_limits: Any
+    ) -> MonitorResult:
+        """The verdict: no metric is past its limit, and every logprob was finite.
 
         Limits take the metrics' names and bound their size, except that `rollout_is_eff_sample_size` is a
-        least value. With none given, the defaults in docs/monitor.md apply. Returns the metrics.
+        least value. With none given, the defaults in docs/monitor.md apply.
         """
-        __tracebackhide__ = True
-        refuse_unknown_limits(limits, [name for name in _metrics(_zeros()) if name not in _COUNTS])
-        given = {name: checked_limit(name, limit) for name, limit in limits.items() if limit is not None}
+        given = Limits.given(_LIMITS, limits, **named_limits)
+        bounds = {"k3_kl": PROFILES[given.profile]["mean_kl"]} if given.profile else {}
+        bounds |= {metric: given[name] for name, metric in _METRIC_OF.items() if name in given}
+        bounds |= {name: limit for name, limit in given.items() if name in MONITOR_LIMITS}
         totals = self._gathered(group)
         metrics = _metrics(totals)
         if not totals["tokens"] + totals["non_finite"]:
             raise ValueError("the monitor has seen no tokens, so there is nothing to check")
-        failures = _failures(metrics, given or _DEFAULT_LIMITS) if totals["tokens"] else []
-        cause = paragraph(_cause(totals), rest="  ") if failures else []
+        gates = [
+            Gate(name, metrics[name], limit, at_least=name == _HIGHER_IS_BETTER)
+            for name, limit in (bounds or MONITOR_DEFAULTS).items()
+            if totals["tokens"]
+        ]
+        causes, hints = ([], []) if all(gate.passed for gate in gates) else _diagnose(totals)
         if totals["non_finite"]:
-            failures.insert(
-                0, f"{counted(int(totals['non_finite']), 'token')} with a NaN or infinite logprob"
-            )
-        if failures:
-            scope = counted(int(totals["tokens"] + totals["non_finite"]), "token")
-            lines = [
-                f"trainer and rollout logprobs differ, over {scope}",
-                *(f"  {f}" for f in failures),
-                *cause,
-            ]
-            raise AssertionError("\n".join(lines))
-        return metrics
+            gates.insert(0, Gate("non_finite_count", int(totals["non_finite"]), 0))
+        return MonitorResult(gates, causes, given.unmeasured(_LIMITS), hints, metrics)
+
+    def check(self, group: "dist.ProcessGroup | None" = None, **limits: Any) -> dict[str, float]:
+        """Raise an AssertionError with the report unless `result` passes. Returns the metrics."""
+        __tracebackhide__ = True
+        result = self.result(group, **limits)
+        if not result.passed:
+            raise AssertionError(str(result))
+        return result.metrics
 
     def _gathered(self, group: "dist.ProcessGroup | None") -> dict[str, float]:
         names = list(_zeros())
-        state = (
-            torch.zeros(len(names), dtype=torch.float64) if self._totals is None else torch.cat(self._totals)
-        )
+        state = torch.cat(self._totals) if self._totals else torch.zeros(len(names), dtype=torch.float64)
         states = [state]
         if group is not None:
             # A rank that saw no tokens has no device of its own, and NCCL takes no CPU tensors.
@@ -202,18 +223,14 @@ def _metrics(totals: Mapping[str, float]) -> dict[str, float]:
     }
 
 
-def _failures(metrics: Mapping[str, float], limits: Mapping[str, Any]) -> list[str]:
-    failures = []
-    for name, limit in limits.items():
-        value = metrics[name]
-        holds = value >= limit if name == _HIGHER_IS_BETTER else abs(value) <= limit
-        if not (holds and math.isfinite(value)):
-            bound = "least" if name == _HIGHER_IS_BETTER else "most"
-            failures.append(f"{name} is {value:.4g}; the {bound} allowed is {limit:g}")
-    return failures
+def _in_words(gate: Gate) -> str:
+    if gate.name == "non_finite_count":
+        return f"{counted(int(gate.value), 'token')} with a NaN or infinite logprob"
+    bound = "least" if gate.at_least else "most"
+    return f"{gate.name} is {gate.value:.4g}; the {bound} allowed is {gate.limit:g}"
 
 
-def _cause(totals: Mapping[str, float]) -> str:
+def _diagnose(totals: Mapping[str, float]) -> tuple[list[Cause], list[str]]:
     gap = totals["gap"] / totals["tokens"]
     enough = max(_TOKENS_FOR_A_CAUSE, totals["tokens"] / 4)
     shifted = {
@@ -221,22 +238,23 @@ def _cause(totals: Mapping[str, float]) -> str:
     }
     by = min(shifted, key=shifted.__getitem__, default=0)
     if by and shifted[by] < _MOST_LEFT_BY_SHIFT * gap:
-        return (
-            f"Likely cause (shift): the trainer's logprobs are {counted(abs(by), 'position')} "
-            f"{'late' if by > 0 else 'early'}; undoing that takes the mean gap from {number(gap)} to "
-            f"{number(shifted[by])}. Check where the labels are shifted."
+        message = (
+            f"the trainer's logprobs are {counted(abs(by), 'position')} {'late' if by > 0 else 'early'}; "
+            f"undoing that takes the mean gap from {number(gap)} to {number(shifted[by])}. Check the labels."
         )
+        return [Cause("shift", message, {"shift": by, "gap_before": gap, "gap_after": shifted[by]})], []
     lower = totals["log_ratio"] < 0
     agreeing, differing = totals["below" if lower else "above"], totals["below"] + totals["above"]
     if abs(totals["log_ratio"]) >= _ONE_SIDED * totals["gap"] and agreeing >= max(
         _TOKENS_FOR_A_CAUSE, _ONE_SIDED**2 * differing
     ):
-        return (
-            f"Likely cause (one-sided bias): the {'rollout' if lower else 'trainer'}'s logprob is the higher "
-            f"one for {agreeing / differing:.0%} of the tokens that differ. Top-p or top-k "
-            "renormalisation on that side alone does this, as does a lower temperature with greedy sampling."
+        message = (
+            f"the {'rollout' if lower else 'trainer'}'s logprob is the higher one for "
+            f"{agreeing / differing:.0%} of the tokens that differ. Top-p or top-k renormalisation on that "
+            "side alone does this, as does a lower temperature with greedy sampling."
         )
-    return (
+        return [Cause("one-sided bias", message, {"share": agreeing / differing})], []
+    return [], [
         "This is neither a shift nor a one-sided bias. Check that both sides apply the same temperature, "
         "scale and softcap, and compare their logits on one batch with logitcheck.compare."
-    )
+    ]

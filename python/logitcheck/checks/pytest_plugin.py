@@ -27,9 +27,8 @@ class LogitGolden:
     def __init__(self, request: pytest.FixtureRequest) -> None:
         self._test = request.node
         self._update: bool = request.config.getoption("logitcheck_update")
-        self._folder = (
-            request.path.parent / request.config.getini("logitcheck_golden_dir") / request.path.stem
-        )
+        folder = request.config.getini("logitcheck_golden_dir")
+        self._folder = request.path.parent / folder / request.path.stem
         self._used: set[str | None] = set()
 
     def __call__(self, logits: Any, name: str | None = None, **options: Any) -> None:

@@ -1,54 +1,19 @@
 """The outcome of a comparison."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields
-from typing import Any
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, fields
 
 from torch import Tensor
 
-from logitcheck.checks import wording
-from logitcheck.report.strict_json import jsonable
+from logitcheck.report.blocks import Block, Fields, Series, Text, Token, Tokens, Verbosity, section
+from logitcheck.report.text import counted, number
+from logitcheck.verdict.gate import Cause, Gate
+from logitcheck.verdict.limits import Limits
+from logitcheck.verdict.result import Result
 
-
-@dataclass(frozen=True)
-class Gate:
-    """One measured value against its limit."""
-
-    name: str
-    value: float
-    limit: float
-    where: str | None = None  # the place of a maximum
-
-    @property
-    def passed(self) -> bool:
-        return math.isfinite(self.value) and self.value <= self.limit
-
-    @property
-    def usage(self) -> float:
-        """The value as a share of the limit; above 1 where the gate fails."""
-        if math.isfinite(self.value) and self.limit > 0:
-            return self.value / self.limit
-        return 0.0 if self.passed else math.inf
-
-
-@dataclass(frozen=True)
-class Cause:
-    """An explanation that was tried on the data and held."""
-
-    kind: str
-    message: str
-
-
-@dataclass(frozen=True)
-class Token:
-    """Both sides' logprobs for one id. Where a fingerprint lacks one, that side is named in `at_most`."""
-
-    id: int
-    text: str | None
-    expected: float
-    actual: float
-    at_most: str | None
+_SHOWN_IN_FULL = 2
+_NOT_IN_JSON = ("kl", "logprob_gap", "baseline_kl", "mask", "lengths", "given")
 
 
 @dataclass(frozen=True)
@@ -75,7 +40,7 @@ class TargetStats:
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Comparison:
+class Comparison(Result):
     """The verdict, the numbers behind it and, on a failure, the likely causes. `str()` is the report.
 
     KL is KL(expected || actual) in nats. `kl`, `logprob_gap`, `baseline_kl` and `mask` are CPU tensors of
@@ -88,7 +53,7 @@ class Comparison:
     warnings: list[str]
     hints: list[str]
     tokens: int
-    vocab_size: int
+    vocab_size: int | None
     dtypes: Mapping[str, str]
     profile: str | None
     noise_factor: float | None
@@ -106,19 +71,15 @@ class Comparison:
     baseline_kl: Tensor | None
     mask: Tensor
     lengths: list[int]
+    given: Limits = field(default_factory=Limits)  # by the caller
 
     @property
-    def passed(self) -> bool:
-        return all(gate.passed for gate in self.gates)
-
-    @property
-    def limits(self) -> dict[str, float]:
-        """The limit that was applied, by gate."""
-        return {gate.name: gate.limit for gate in self.gates}
+    def limits(self) -> Limits:
+        factors = {name: self.given[name] for name in ("logprob_rtol", "noise_factor") if name in self.given}
+        return Limits.applied(super().limits | factors)
 
     @property
     def tightest(self) -> Gate:
-        """The gate that came nearest to its limit, or went furthest past it."""
         # The baseline's own gate is not about the logits under test, unless it is the one that failed.
         gates = [gate for gate in self.gates if gate.name != "baseline_mean_kl" or not gate.passed]
         return max(gates, key=lambda gate: (gate.name == "non_finite_rows", gate.usage))
@@ -126,27 +87,55 @@ class Comparison:
     @property
     def summary(self) -> str:
         """The verdict and the tightest gate, on one line."""
-        return wording.summary(self)
+        return self.headline
 
-    def to_dict(self) -> dict[str, Any]:
-        """Everything but the per-token tensors, as strict JSON: NaN and infinities become strings."""
-        per_token = {"kl", "logprob_gap", "baseline_kl", "mask", "lengths"}
-        data = {f.name: _plain(getattr(self, f.name)) for f in fields(self) if f.name not in per_token}
-        data["gates"] = [asdict(gate) | {"passed": gate.passed} for gate in self.gates]
-        return jsonable({"passed": self.passed, **data})
+    def blocks(self, verbosity: Verbosity = "normal") -> list[Block]:
+        sources = [] if self.profile is None else [f"profile {self.profile}"]
+        if self.noise_factor is not None:
+            sources.append(f"baseline, noise factor {self.noise_factor:g}")
+        worst = self._worst() if verbosity == "verbose" or not self.passed else ()
+        return [
+            *self._verdict_blocks(),
+            *self._cause_blocks(),
+            *self._gate_blocks(f"Limits ({'; '.join(sources) or 'as given'})"),
+            *section(Text(fact, label=f"{name:<10}") for name, fact in self._facts()),
+            self._series(),
+            *section(worst, "Worst positions, with the logprobs of both sides' top tokens"),
+            *self._warning_blocks(),
+            Fields({f.name: getattr(self, f.name) for f in fields(self) if f.name not in _NOT_IN_JSON}),
+        ]
 
-    def __bool__(self) -> bool:
-        """`assert compare(...)` means what it says."""
-        return self.passed
+    def _facts(self) -> Iterator[tuple[str, str]]:
+        masked = self.mask.numel() - self.tokens
+        scope = counted(self.tokens, "token") + (f" ({masked} more masked)" if masked else "")
+        yield "Compared", scope + (f", vocabulary {self.vocab_size}" if self.vocab_size else "")
+        yield "Dtypes", ", ".join(f"{side} {dtype}" for side, dtype in self.dtypes.items())
+        quantiles = {"mean": self.mean_kl, "median": self.median_kl, "p99": self.p99_kl, "max": self.max_kl}
+        yield "KL", ", ".join(f"{name} {number(value)}" for name, value in quantiles.items())
+        if self.covered_mass is not None:
+            yield "", f"a lower bound; the ids both sides know hold {self.covered_mass:.1%} of the mass"
+        yield "Top-1", f"agrees on {math.floor(round(self.top1_agreement * 1000, 6)) / 10:g}% of tokens"
+        if (found := self.targets) is not None:
+            perplexity = f"perplexity {found.actual_perplexity:.5g} against {found.expected_perplexity:.5g}"
+            gap = f"logprob gap mean {number(found.mean_logprob_gap)}, max {number(found.max_logprob_gap)}"
+            yield "Targets", f"{perplexity} expected; {gap}"
 
-    def __str__(self) -> str:
-        return wording.report(self)
+    def _series(self) -> Series:
+        limits = {name[:-3]: self.limits.get(name, 0) for name in ("max_kl", "p99_kl", "mean_kl")}
+        return Series(
+            "KL, lower bound" if self.is_lower_bound else "KL",
+            self.kl.flatten().numpy(),
+            self.mask.flatten().numpy(),
+            self.lengths,
+            None if self.baseline_kl is None else self.baseline_kl.flatten().numpy(),
+            {name: limit for name, limit in limits.items() if limit > 0},
+        )
 
-    def __repr__(self) -> str:
-        return f"<Comparison {self.summary}>"
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_plain(item) for item in value]
-    return asdict(value) if isinstance(value, Cause | Position | TargetStats) else value
+    def _worst(self) -> Iterator[Block]:
+        first, *rest = self.worst
+        # Rows a hundred times better than the worst are not part of its story.
+        alike = [p for p in rest if math.isnan(p.kl) or p.kl > first.kl / 100 or p.kl == first.kl == math.inf]
+        for index, position in enumerate([first, *alike]):
+            yield Text(f"{position.label}: KL {number(position.kl)}", depth=1)
+            if index < _SHOWN_IN_FULL:
+                yield Tokens(position.label, position.tokens)

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from logitcheck.checks.measure import RowReader
-from logitcheck.checks.rows import Rows, Sample, concat
+from logitcheck.checks.rows import Rows, Sample
+from logitcheck.formats.table import concat
 
 _WORST_ROWS = 8
 _SPREAD_ROWS = 24

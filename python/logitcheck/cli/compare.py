@@ -54,13 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_profile(limits)
     for name, text in _LIMITS.items():
         limits.add_argument(_flag(name), type=options.non_negative, metavar="X", help=text)
-    limits.add_argument(
-        "--top-k",
-        type=options.positive_int,
-        default=20,
-        metavar="K",
-        help="top tokens compared (default: 20)",
-    )
+    options.add_top_k(limits, "compared")
 
     output = options.add_output_options(parser)
     output.add_argument("--tokenizer", metavar="NAME_OR_DIR", help="show tokens as text")
@@ -77,9 +71,9 @@ def _reading(args: argparse.Namespace, side: str) -> dict[str, float]:
 
 
 def run(args: argparse.Namespace) -> bool:
+    from logitcheck.files.comparison import compare_files
     from logitcheck.formats.locations import locate
-    from logitcheck.harness.compare_files import compare_files
-    from logitcheck.harness.models import load_tokenizer, token_decoder
+    from logitcheck.models.loading import load_tokenizer, token_decoder
     from logitcheck.report.terminal import progress_bar
 
     if args.baseline is None and any(
@@ -87,17 +81,14 @@ def run(args: argparse.Namespace) -> bool:
     ):
         raise InputError("options for the baseline need --baseline")
     specs = {name: getattr(args, name) for name in (*_SIDES, "mask", "targets")}
-    files = {
-        name: locate(spec, args.key if name in _SIDES else None)
-        for name, spec in specs.items()
-        if spec is not None
-    }
+    given = {name: spec for name, spec in specs.items() if spec is not None}
+    files = {name: locate(spec, args.key if name in _SIDES else None) for name, spec in given.items()}
     options.check_plot(args, [location.path for locations in files.values() for location in locations])
     decode = None
     if args.tokenizer is not None:
         decode = token_decoder(load_tokenizer(args.tokenizer, trust_remote_code=args.trust_remote_code))
     with progress_bar("Comparing") as progress:
-        result = compare_files(
+        result, preface = compare_files(
             files,
             {side: _reading(args, side) for side in _SIDES},
             decode=decode,
@@ -105,6 +96,6 @@ def run(args: argparse.Namespace) -> bool:
             top_k=args.top_k,
             **{name: getattr(args, name) for name in ("profile", *_LIMITS)},
         )
-    options.show_result(args, str(result), result.to_dict())
-    options.draw(args, result.comparison)
-    return result.comparison.passed
+    options.show_result(args, result, [*preface, *result.blocks()])
+    options.draw(args, result)
+    return result.passed

@@ -40,16 +40,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--device", help="where to compute the differences: cpu (default) or cuda")
 
     add = parser.add_argument_group("how files make tensors").add_argument
-    add(
-        "--grouping", choices=GROUPINGS, help="logical (default) joins ranks and steps; raw goes file by file"
-    )
+    add("--grouping", choices=GROUPINGS, help="logical (default) joins ranks and steps; raw does not")
     add("--grouping-skip-keys", nargs="*", metavar="KEY", help="the tags that may differ within a bundle")
     add("--preset", choices=PRESETS, action=_Preset, help="the defaults of newer SGLang; later flags win")
-    add(
-        "--token-aligner",
-        choices=TOKEN_ALIGNERS,
-        help="concat_steps (default) joins steps; smart pairs by id",
-    )
+    add("--token-aligner", choices=TOKEN_ALIGNERS, help="concat_steps (default), or smart to pair by id")
     for side, whose in ("", "both sides'"), ("-baseline", "the baseline's"), ("-target", "the target's"):
         add(f"--override{side}-dims", action="append", metavar="REGEX:DIMS", help=f"replace {whose} dims")
     add("--override-config", metavar="YAML", help="a file of such rules")
@@ -64,27 +58,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--logits", metavar="REGEX", help="names that hold logits, besides tensors with the dim v")
     add("--max-kl", type=float, metavar="KL", help="judge logits by their largest KL instead of rel_diff")
-    add(
-        "--strict",
-        action="store_true",
-        help="fail on warnings and skips, such as cut tokens or missing tensors",
-    )
-    add(
-        "--allow-skipped-pattern",
-        "--allow-skip-pattern",
-        metavar="REGEX",
-        help="whole names that may be skipped",
-    )
+    add("--strict", action="store_true", help="fail on warnings and skips, such as cut tokens")
+    add("--allow-skipped-pattern", "--allow-skip-pattern", metavar="REGEX", help="names that may be skipped")
     add("--allow-failed-pattern", metavar="REGEX", help="whole names that may fail")
 
     add = parser.add_argument_group("output").add_argument
     add("--output-format", choices=("text", "json"), default="text", help="json prints one record a line")
     add("--verbosity", choices=("minimal", "normal", "verbose"), default="normal", help="of the text")
-    add(
-        "--report-path",
-        metavar="FILE",
-        help=f"JSON Lines report (default TARGET/{_REPORT_NAME}; '' for none)",
-    )
+    add("--report-path", metavar="FILE", help=f"JSON Lines (default TARGET/{_REPORT_NAME}; '' for none)")
     add("--tokenizer", metavar="NAME", help="a Hugging Face tokenizer, to show the input ids as text")
     add("--viz-bundle-details", action="store_true", help="draw a picture of each bundle")
     add("--viz-output-dir", metavar="DIR", help="where those go (default /tmp/comparator_viz/)")
@@ -92,15 +73,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> bool:
-    from rich.text import Text
-
     from logitcheck.dumps.options import Options
     from logitcheck.dumps.pipeline import run_pipeline
-    from logitcheck.dumps.text import Report
     from logitcheck.report.strict_json import to_json
-    from logitcheck.report.terminal import make_console, progress_bar
+    from logitcheck.report.terminal import print_report, progress_bar
 
-    given = {field.name: getattr(args, field.name) for field in fields(Options)}
+    given = {field.name: getattr(args, field.name, None) for field in fields(Options)}
     options = Options(**{name: value for name, value in given.items() if value is not None})
     if args.report_path and args.report_path.endswith(".pt"):
         raise InputError(f"--report-path {args.report_path}: that is the name of a dump; use .jsonl")
@@ -116,9 +94,7 @@ def run(args: argparse.Namespace) -> bool:
     if args.output_format == "json":
         sys.stdout.write(jsonl)
     else:
-        console = make_console()
-        lines = Report(result, verbosity=args.verbosity, width=console.width).lines()
-        console.print(Text("\n").join(lines), soft_wrap=True)
+        print_report(result.blocks(args.verbosity))
     if args.report_path:
         _write_report(Path(args.report_path), jsonl)
     elif args.report_path is None:

@@ -12,16 +12,8 @@ from logitcheck.errors import InputError
 
 SUMMARY = "check an implementation against a golden file"
 
-_RULES = (
-    "atol",
-    "rtol",
-    "max_kl_div",
-    "profile",
-    "token_size",
-    "skip_first_token",
-    "skip_token_ids",
-    "clip_logits_epsilon",
-)
+_LIMITS = ("atol", "rtol", "max_kl_div", "profile")
+_RULES = (*_LIMITS, "token_size", "skip_first_token", "skip_token_ids", "clip_logits_epsilon")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,21 +42,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     positions = parser.add_argument_group("positions")
     positions.add_argument("--token-size", type=int, metavar="N", help="only the first N; 0 means all")
     positions.add_argument("--skip-first-token", action="store_true", help="leave out position 0")
-    positions.add_argument(
-        "--skip-token-ids",
-        type=int,
-        nargs="+",
-        default=[],
-        metavar="ID",
-        help="leave out where these are input",
-    )
+    skipped = "leave out where these are input"
+    positions.add_argument("--skip-token-ids", type=int, nargs="+", default=[], metavar="ID", help=skipped)
     options.add_model_options(parser)
     output = options.add_output_options(parser)
     output.add_argument("--verbose", action="store_true", help="show every record's top tokens")
 
 
 def _decoder(args: argparse.Namespace) -> Any:
-    from logitcheck.harness.models import load_tokenizer, token_decoder
+    from logitcheck.models.loading import load_tokenizer, token_decoder
 
     if args.tokenizer is not None:
         return token_decoder(load_tokenizer(args.tokenizer, trust_remote_code=args.trust_remote_code))
@@ -76,8 +62,8 @@ def _decoder(args: argparse.Namespace) -> Any:
 
 
 def _candidate(args: argparse.Namespace) -> Any:
-    from logitcheck.harness.candidates import import_callable
-    from logitcheck.harness.models import load_model
+    from logitcheck.models.calling import import_callable
+    from logitcheck.models.loading import load_model
 
     if args.model is not None:
         return load_model(args.model, trust_remote_code=args.trust_remote_code, **options.model_options(args))
@@ -87,8 +73,7 @@ def _candidate(args: argparse.Namespace) -> Any:
 
 
 def run(args: argparse.Namespace) -> bool:
-    from logitcheck.harness.golden import check_golden
-    from logitcheck.report.golden import golden_report, verdict
+    from logitcheck.golden.check import check_golden
     from logitcheck.report.terminal import progress_bar
 
     options.check_plot(args, [args.golden_logits_path, args.actual])
@@ -103,9 +88,9 @@ def run(args: argparse.Namespace) -> bool:
         with progress_bar("Checking"):
             rules = {name: getattr(args, name) for name in _RULES}
             result = check_golden(args.golden_logits_path, candidate, decode=decode, **rules)
-    options.show_result(args, golden_report(result, verbose=args.verbose), result.to_dict())
+    options.show_result(args, result, result.blocks("verbose" if args.verbose else "normal"))
     if result.comparison is not None:
-        options.draw(args, result.comparison, verdict(result))
+        options.draw(args, result.comparison, result.headline)
     elif args.plot is not None:
         print("No picture was drawn, since no record could be compared.", file=sys.stderr)
     return result.passed

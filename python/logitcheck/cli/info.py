@@ -1,6 +1,12 @@
 """Show the versions in use and what the kernels were built for."""
 
 import argparse
+import platform
+from importlib import metadata
+
+from logitcheck.report.blocks import Text
+from logitcheck.report.lines import as_text
+from logitcheck.report.strict_json import to_json
 
 SUMMARY = "show versions and what the kernels were built for"
 
@@ -10,16 +16,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> bool:
-    from logitcheck.harness.environment import describe_environment
-    from logitcheck.report.strict_json import to_json
-    from logitcheck.report.text import printable
+    import torch
 
-    facts = describe_environment()
-    if args.json:
-        print(to_json(facts, indent=2))
-        return True
-    width = max(map(len, facts))
-    for name, value in facts.items():
-        shown = ", ".join(map(str, value)) if isinstance(value, list | tuple) else value
-        print(f"{name:<{width}}  {printable('none' if shown in (None, '') else shown)}")
+    from logitcheck.ops import build_info
+
+    build = build_info()
+    facts = {
+        "logitcheck": build.pop("version"),
+        **build,
+        "cpu_threads": torch.get_num_threads(),
+        "gpus": [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())],
+        "platform": f"{platform.system()} {platform.machine()}",
+        "python": platform.python_version(),
+    }
+    for package in ("numpy", "transformers", "matplotlib"):
+        facts[package] = next((found.version for found in metadata.distributions(name=package)), None)
+    shown = {name: ", ".join(value) if isinstance(value, list) else value for name, value in facts.items()}
+    lines = [Text(str(value or "none"), label=f"{name:<20}") for name, value in shown.items()]
+    print(to_json(facts, indent=2) if args.json else as_text(lines))
     return True

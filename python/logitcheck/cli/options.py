@@ -1,27 +1,21 @@
 """Flags that several commands share, and what the output flags do."""
 
 import argparse
-import math
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from logitcheck.checks.limits import PROFILES
 from logitcheck.formats.atomic import refuse_overwrite
+from logitcheck.report.blocks import Block
 from logitcheck.report.figures import require_matplotlib
-from logitcheck.report.strict_json import to_json
-
-if TYPE_CHECKING:
-    from logitcheck.checks.result import Comparison
+from logitcheck.report.strict_json import as_dict, to_json
+from logitcheck.verdict.limits import PROFILES
+from logitcheck.verdict.result import Result
 
 
 def non_negative(text: str) -> float:
-    try:
-        value = float(text)
-    except ValueError:
-        value = math.nan
-    if not value >= 0:
+    if not float(text) >= 0:
         raise argparse.ArgumentTypeError(f"{text!r} is not a number of 0 or more")
-    return value
+    return float(text)
 
 
 def positive_int(text: str) -> int:
@@ -34,6 +28,10 @@ def add_profile(group: argparse._ArgumentGroup) -> None:
     group.add_argument("--profile", choices=list(PROFILES), help="a named set of limits")
 
 
+def add_top_k(group: argparse._ActionsContainer, fate: str) -> None:
+    group.add_argument("--top-k", type=positive_int, default=20, metavar="K", help=f"top tokens {fate} (20)")
+
+
 def add_model_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("running a Hugging Face model")
     group.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="default: float32")
@@ -43,7 +41,7 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     add_trust_remote_code(group)
 
 
-def add_trust_remote_code(group: argparse._ArgumentGroup | argparse.ArgumentParser) -> None:
+def add_trust_remote_code(group: argparse._ActionsContainer) -> None:
     group.add_argument(
         "--trust-remote-code", action="store_true", help="run the Python code that comes with a model"
     )
@@ -69,17 +67,17 @@ def check_plot(args: argparse.Namespace, inputs: Iterable[str | None]) -> None:
         refuse_overwrite(args.plot, inputs)
 
 
-def show_result(args: argparse.Namespace, report: str, facts: dict[str, Any]) -> None:
+def show_result(args: argparse.Namespace, result: Result, blocks: list[Block]) -> None:
     from logitcheck.report.terminal import print_report
 
     if args.json:
-        print(to_json(facts, indent=2))
+        print(to_json(result.to_dict() | as_dict(blocks), indent=2))
     else:
-        print_report(report)
+        print_report(blocks)
 
 
-def draw(args: argparse.Namespace, comparison: "Comparison", title: str | None = None) -> None:
+def draw(args: argparse.Namespace, result: Result, title: str | None = None) -> None:
     if args.plot is not None:
-        from logitcheck.report.plot import plot_comparison
+        from logitcheck.report.plot import plot_blocks
 
-        plot_comparison(comparison, args.plot, title)
+        plot_blocks(result.blocks("verbose"), args.plot, title)

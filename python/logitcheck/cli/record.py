@@ -12,20 +12,9 @@ SUMMARY = "store a Hugging Face model's logits as a golden file"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "logitcheck record --model NAME_OR_DIR -o FILE [options]"
     parser.add_argument("--model", required=True, metavar="NAME_OR_DIR", help="a causal language model")
-    parser.add_argument(
-        "-o",
-        "--output",
-        required=True,
-        metavar="FILE",
-        help=".safetensors for compact fingerprints; .jsonl or .jsonl.gz for all logits, in MaxText's layout",
-    )
-    parser.add_argument(
-        "--top-k",
-        type=options.positive_int,
-        default=20,
-        metavar="K",
-        help="top tokens kept in a fingerprint (default: 20)",
-    )
+    kinds = ".safetensors for compact fingerprints; .jsonl or .jsonl.gz for all logits, in MaxText's layout"
+    parser.add_argument("-o", "--output", required=True, metavar="FILE", help=kinds)
+    options.add_top_k(parser, "kept in a fingerprint")
     prompts = parser.add_argument_group("prompts", "The default is three short prompts and a long one.")
     prompts.add_argument("--prompt", action="extend", nargs="+", metavar="TEXT", help="may be repeated")
     prompts.add_argument("--prompts", metavar="FILE", help="one prompt a line, or JSON if so named")
@@ -37,8 +26,8 @@ def run(args: argparse.Namespace) -> bool:
 
     from logitcheck.formats.atomic import refuse_overwrite
     from logitcheck.formats.prompts import read_prompts
-    from logitcheck.harness.models import load_model, load_tokenizer
-    from logitcheck.harness.record import record_golden, writes_fingerprints
+    from logitcheck.golden.record import record_golden, writes_fingerprints
+    from logitcheck.models.loading import load_model, load_tokenizer
     from logitcheck.report.terminal import progress_bar
     from logitcheck.report.text import counted, printable
 

@@ -1,5 +1,1 @@
-"""Comparing two directories of tensor dumps.
-
-`pipeline` runs the stages in order: `index` lists the files, `match` groups them into bundles, and for
-each bundle `unshard`, `align` and `diff` lead to a verdict. `result`, `text` and `pictures` report.
-"""
+"""Comparing two directories of dumps. SGLang's "baseline" is our expected, and its "target" our actual."""

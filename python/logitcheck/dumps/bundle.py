@@ -6,20 +6,20 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from logitcheck.dumps.align import Aligned, align_steps, align_tokens
-from logitcheck.dumps.auxiliary import Auxiliary
-from logitcheck.dumps.index import DumpFile
 from logitcheck.dumps.judge import judge_tensors
-from logitcheck.dumps.load import Dump, load_dump
+from logitcheck.dumps.layout.align import Aligned, align_steps, align_tokens
+from logitcheck.dumps.layout.auxiliary import Auxiliary
+from logitcheck.dumps.layout.sequences import TokenPairs
+from logitcheck.dumps.layout.unshard import Assembled, unshard_side
 from logitcheck.dumps.match import Bundle
-from logitcheck.dumps.notes import LayoutError, Notes
 from logitcheck.dumps.options import Options
-from logitcheck.dumps.overrides import overridden_dims
-from logitcheck.dumps.result import BundleResult
-from logitcheck.dumps.sequences import TokenPairs
-from logitcheck.dumps.unshard import Side, unshard_side
+from logitcheck.dumps.read.index import DumpFile
+from logitcheck.dumps.read.load import Dump, load_dump
+from logitcheck.dumps.read.overrides import overridden_dims
+from logitcheck.dumps.records import BundleResult
 from logitcheck.dumps.values import compare_values
-from logitcheck.errors import InputError, reason
+from logitcheck.errors import InputError, LayoutError, reason
+from logitcheck.verdict.notes import Notes
 
 
 @dataclass(frozen=True)
@@ -27,16 +27,16 @@ class Context:
     """What all bundles of a run share."""
 
     options: Options
-    baseline: Auxiliary
-    target: Auxiliary
+    expected: Auxiliary
+    actual: Auxiliary
     token_pairs: Callable[[int], TokenPairs] | None
     """The smart aligner's plan for a micro-batch, where that aligner runs."""
 
 
 def compare_bundle(bundle: Bundle, context: Context) -> tuple[BundleResult, Aligned | None]:
     """The result, and the tensors that were compared, for the caller to draw and let go."""
-    first = bundle.target[0]
-    result = BundleResult(bundle.name, bundle.tags, sorted({file.step for file in bundle.target}), first)
+    first = bundle.actual[0]
+    result = BundleResult(bundle.name, bundle.tags, sorted({file.step for file in bundle.actual}), first)
     notes, aligned = result.notes, None
     try:
         aligned = _compare(bundle, context, result)
@@ -62,10 +62,10 @@ def compare_bundle(bundle: Bundle, context: Context) -> tuple[BundleResult, Alig
 
 def _compare(bundle: Bundle, context: Context, result: BundleResult) -> Aligned | None:
     options, notes = context.options, result.notes
-    if not bundle.baseline:
+    if not bundle.expected:
         _skip(result, "not_in_baseline", bundle, "target")
         return None
-    xs, ys = _load(bundle.baseline, options, notes), _load(bundle.target, options, notes)
+    xs, ys = _load(bundle.expected, options, notes), _load(bundle.actual, options, notes)
     if not (xs and ys):
         _skip(result, "unreadable", bundle, "baseline" if xs else "target")
         return None
@@ -74,9 +74,9 @@ def _compare(bundle: Bundle, context: Context, result: BundleResult) -> Aligned 
         result.kind, result.fields = "non_tensor", compare_values(xs, ys, notes)
         return None
 
-    baseline = _unshard(bundle.name, xs, context.baseline, options, notes)
-    target = _unshard(bundle.name, ys, context.target, options, notes)
-    for side, other in (baseline, "target"), (target, "baseline"):
+    expected = _unshard(bundle.name, xs, context.expected, options, notes)
+    actual = _unshard(bundle.name, ys, context.actual, options, notes)
+    for side, other in (expected, "target"), (actual, "baseline"):
         if side.dropped and not side.steps:
             _skip(result, side.dropped, bundle, other)
             return None
@@ -85,13 +85,13 @@ def _compare(bundle: Bundle, context: Context, result: BundleResult) -> Aligned 
                 "lone_shard", f"the {side.label} is only one rank's piece, out of {side.lone_shard_of}"
             )
     if context.token_pairs:
-        aligned = align_tokens(baseline, target, context.token_pairs(bundle.target[0].duplicate_index), notes)
+        aligned = align_tokens(expected, actual, context.token_pairs(bundle.actual[0].duplicate_index), notes)
     else:
-        aligned = align_steps(baseline, target, notes, cut=options.aligner == "concat_steps")
-    baseline.steps.clear()
-    target.steps.clear()
+        aligned = align_steps(expected, actual, notes, cut=options.aligner == "concat_steps")
+    expected.steps.clear()
+    actual.steps.clear()
     result.tensors = judge_tensors(bundle.name, aligned, options, notes)
-    result.tensors.replicated_checks = baseline.replica_checks + target.replica_checks
+    result.tensors.replicated_checks = expected.replica_checks + actual.replica_checks
     return aligned
 
 
@@ -105,7 +105,7 @@ def _load(files: list[DumpFile], options: Options, notes: Notes) -> list[Dump]:
     return dumps
 
 
-def _unshard(name: str, dumps: list[Dump], auxiliary: Auxiliary, options: Options, notes: Notes) -> Side:
+def _unshard(name: str, dumps: list[Dump], auxiliary: Auxiliary, options: Options, notes: Notes) -> Assembled:
     """Empties `dumps`, so that the shards' pages are unmapped before the other side's are read."""
     label = auxiliary.label
     try:
@@ -119,7 +119,7 @@ def _unshard(name: str, dumps: list[Dump], auxiliary: Auxiliary, options: Option
 
 
 def _skip(result: BundleResult, cause: str, bundle: Bundle, available_side: str) -> None:
-    files = bundle.baseline if available_side == "baseline" else bundle.target
+    files = bundle.expected if available_side == "baseline" else bundle.actual
     result.kind = "skip"
     result.fields = {
         "reason": cause,

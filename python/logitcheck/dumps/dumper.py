@@ -3,18 +3,19 @@
 import hashlib
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
-from logitcheck.dumps.dims import PARALLEL_AXES, parse_dims
-from logitcheck.dumps.index import SEPARATOR, parse_tags
-from logitcheck.dumps.names import GRADIENT_PREFIX, HOOK_PREFIX, layer_in_name
+from logitcheck.dumps.read.dims import PARALLEL_AXES, parse_dims
+from logitcheck.dumps.read.index import SEPARATOR, parse_tags
+from logitcheck.dumps.read.names import GRADIENT_PREFIX, HOOK_PREFIX, layer_in_name
+from logitcheck.models.hooks import hooked, tensors_in
 
 _MAX_FILENAME_BYTES = 255
 _MAX_NAME_BYTES = 140
@@ -51,41 +52,37 @@ class Dumper:
         self._dims = [(re.compile(pattern), parse_dims(text).text) for pattern, text in (dims or {}).items()]
         distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
         self._rank = torch.distributed.get_rank() if distributed else 0
-        self._meta = {
-            "world_rank": self._rank,
-            "world_size": torch.distributed.get_world_size() if distributed else 1,
-        }
+        world_size = torch.distributed.get_world_size() if distributed else 1
+        self._meta = {"world_rank": self._rank, "world_size": world_size}
         for axis, (rank, size) in (parallel or {}).items():
             if axis not in (*PARALLEL_AXES, "pp") or not 0 <= rank < size:
                 raise ValueError(f"parallel: {axis}={(rank, size)} is not a parallel axis with (rank, size)")
             self._meta |= {f"{axis}_rank": int(rank), f"{axis}_size": int(size)}
-        self._handles: list[RemovableHandle] = []
+        self._hooks: ExitStack | None = None
         self._calls = self._count = 0
         self._guesses_dims = not parallel
         self._ids_shape: torch.Size | None = None
 
     def __enter__(self) -> "Dumper":
-        if self._handles:
+        if self._hooks:
             raise RuntimeError("this Dumper is already in use")
         self._directory.mkdir(parents=True, exist_ok=True)
         ranks = (parse_tags(file.name).get("rank") for file in self._directory.glob("*.pt"))
         if not self._count and str(self._rank) in ranks:
             raise FileExistsError(f"{self._directory} already holds dumps, which would mix with this run's")
-        self._handles.append(self._model.register_forward_pre_hook(self._start_step, with_kwargs=True))
-        for name, module in self._modules.items():
-            if self._inputs:
-                hook = partial(self._save_inputs, name)
-                self._handles.append(module.register_forward_pre_hook(hook, with_kwargs=True))
-            self._handles.append(module.register_forward_hook(partial(self._save_output, name)))
+        self._hooks = ExitStack()
+        self._hooks.enter_context(hooked({"": self._model}, self._start_step))
+        self._hooks.enter_context(hooked(self._modules, self._save_inputs, self._save_output))
         return self
 
     def __exit__(self, *exception: object) -> None:
-        while self._handles:
-            self._handles.pop().remove()
+        hooks, self._hooks = self._hooks, None
+        if hooks:
+            hooks.close()
 
     def dump(self, name: str, value: Any, /, *, dims: str | None = None, **tags: str | int) -> None:
         """Save one more value, in the step of the model's latest call."""
-        if not self._handles:
+        if not self._hooks:
             raise RuntimeError("dump() belongs inside the Dumper's with block")
         for key in tags:
             if key in _RESERVED_TAGS or _file_safe(key) != key or "=" in key:
@@ -97,21 +94,21 @@ class Dumper:
         tags = {key: tag if type(tag) in (int, str) else str(tag) for key, tag in tags.items()}
         self._write(step, name, dims, tags, value)
         if self._gradients and isinstance(value, Tensor) and value.requires_grad:
-            self._handles.append(
+            self._hooks.enter_context(
                 value.register_hook(partial(self._write, step, GRADIENT_PREFIX + name, dims, tags))
             )
 
-    def _start_step(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _start_step(self, _: str, __: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._calls += 1
         ids = kwargs.get("input_ids", args[0] if args else None)
         self._ids_shape = ids.shape if isinstance(ids, Tensor) and not ids.is_floating_point() else None
 
     def _save_inputs(self, module: str, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        for path, tensor in _tensors("inputs", dict(enumerate(args)) | kwargs):
+        for path, tensor in tensors_in(dict(enumerate(args)) | kwargs, "inputs") if self._inputs else ():
             self._save(module, path, tensor)
 
     def _save_output(self, module: str, _: nn.Module, __: object, output: Any) -> None:
-        found = list(_tensors("output", output))
+        found = list(tensors_in(output, "output"))
         # One library returns a tensor where another returns (tensor, None): give both the same name.
         if len(found) == 1 and not isinstance(output, Mapping):
             found = [("output", found[0][1])]
@@ -145,14 +142,6 @@ class Dumper:
         meta = tags | self._meta | ({"dims": dims} if dims else {})
         with open(self._directory / filename, "xb") as file:
             torch.save({"value": value, "meta": meta}, file)
-
-
-def _tensors(path: str, value: Any) -> Iterator[tuple[str, Tensor]]:
-    if isinstance(value, Tensor):
-        yield path, value
-    elif isinstance(value, Mapping | list | tuple):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _tensors(f"{path}.{key}", item)
 
 
 def _file_safe(text: str) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from logitcheck.dumps.order import is_gradient, layer_of
-from logitcheck.dumps.result import BundleResult
+from logitcheck.dumps.records import BundleResult
 
 # rel_diff is quadratic, so this is a thirtyfold rise in the size of the errors.
 _JUMP = 1000.0

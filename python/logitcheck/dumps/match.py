@@ -1,11 +1,10 @@
 """Grouping the two sides' files into bundles: the files that together hold one value."""
 
-from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from logitcheck.dumps.index import DumpDirectory, DumpFile
 from logitcheck.dumps.options import Options
+from logitcheck.dumps.read.index import DumpDirectory, DumpFile, grouped
 
 _RANK_TAGS = ("pp_rank", "tp_rank", "cp_rank", "ep_rank", "etp_rank")
 
@@ -15,31 +14,31 @@ _Key = tuple[str | int | None, ...]
 @dataclass(frozen=True)
 class Bundle:
     tags: dict[str, str | int]
-    baseline: list[DumpFile]
-    target: list[DumpFile]
+    expected: list[DumpFile]
+    actual: list[DumpFile]
 
     @property
     def name(self) -> str:
-        return self.target[0].name
+        return self.actual[0].name
 
 
 @dataclass(frozen=True)
 class Matches:
     bundles: list[Bundle]
-    baseline_only: list[DumpFile]
-    baseline_files: list[DumpFile]
-    """The baseline's files within the step range, whatever the filter; likewise `target_files`."""
-    target_files: list[DumpFile]
+    expected_only: list[DumpFile]
+    expected_files: list[DumpFile]
+    """Expected's files within the step range, whatever the filter; likewise `actual_files`."""
+    actual_files: list[DumpFile]
 
 
-def match_files(baseline: DumpDirectory, target: DumpDirectory, options: Options) -> Matches:
+def match_files(expected: DumpDirectory, actual: DumpDirectory, options: Options) -> Matches:
     """One bundle for each distinct key among the selected target files, in order of first appearance."""
     skipped = set(options.skipped_keys)
     if "rank" in skipped:
         skipped.update(_RANK_TAGS)
-    keys = [tag for tag in target.tag_names if tag not in skipped]
-    baseline_tags = baseline.tag_names
-    shared_keys = [key for key in keys if key in baseline_tags]
+    keys = [tag for tag in actual.tag_names if tag not in skipped]
+    expected_tags = expected.tag_names
+    shared_keys = [key for key in keys if key in expected_tags]
 
     def in_range(files: list[DumpFile]) -> list[DumpFile]:
         return [file for file in files if options.start_step <= file.step <= options.end_step]
@@ -48,10 +47,10 @@ def match_files(baseline: DumpDirectory, target: DumpDirectory, options: Options
         return [file for file in files if options.file_filter.search(file.filename)]
 
     # Where the sides hold different steps, the range is there to skip the target's warm-up.
-    same_steps = "step" in keys or baseline.steps == target.steps
-    baseline_files = in_range(baseline.files) if same_steps else baseline.files
-    target_files = in_range(target.files)
-    candidates = _grouped(baseline_files, shared_keys)
+    same_steps = "step" in keys or expected.steps == actual.steps
+    expected_files = in_range(expected.files) if same_steps else expected.files
+    actual_files = in_range(actual.files)
+    candidates = _grouped(expected_files, shared_keys)
 
     def counterpart(file: DumpFile) -> _Key:
         # A side without activation checkpointing has one value for the other's original and recomputed.
@@ -65,11 +64,11 @@ def match_files(baseline: DumpDirectory, target: DumpDirectory, options: Options
             candidates.get(counterpart(files[0]), []),
             files,
         )
-        for files in _grouped(selected(target_files), keys).values()
+        for files in _grouped(selected(actual_files), keys).values()
     ]
-    wanted = {counterpart(files[0]) for files in _grouped(target_files, keys).values()}
+    wanted = {counterpart(files[0]) for files in _grouped(actual_files, keys).values()}
     unwanted = [file for key, files in candidates.items() if key not in wanted for file in files]
-    return Matches(bundles, selected(unwanted), baseline_files, target_files)
+    return Matches(bundles, selected(unwanted), expected_files, actual_files)
 
 
 def _key(tags: dict[str, str | int], keys: list[str]) -> _Key:
@@ -77,7 +76,4 @@ def _key(tags: dict[str, str | int], keys: list[str]) -> _Key:
 
 
 def _grouped(files: Iterable[DumpFile], keys: list[str]) -> dict[_Key, list[DumpFile]]:
-    groups = defaultdict(list)
-    for file in files:
-        groups[_key(file.tags, keys)].append(file)
-    return dict(groups)
+    return grouped(files, lambda file: _key(file.tags, keys))

@@ -6,12 +6,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
-from logitcheck.dumps.overrides import parse_override, read_override_config
-from logitcheck.dumps.patterns import compile_pattern
 from logitcheck.dumps.presets import GROUPINGS, PRESETS, TOKEN_ALIGNERS
-from logitcheck.dumps.thresholds import DEFAULT_THRESHOLD, parse_rules
+from logitcheck.dumps.read.names import compile_pattern
+from logitcheck.dumps.read.overrides import parse_override, read_override_config
+from logitcheck.dumps.thresholds import parse_rules
 from logitcheck.errors import InputError
+from logitcheck.verdict.limits import DEFAULT_REL_DIFF, LOGIT_LIMITS, Limits
 
+LIMITS = ("rel_diff", *LOGIT_LIMITS)
 _NOTHING = re.compile("(?!)")
 
 
@@ -34,6 +36,7 @@ class Options:
     diff_threshold: float | Mapping[str, str] | Sequence[str] | None = None
     logits: str | None = None
     max_kl: float | None = None
+    limits: Limits | None = None
     allow_skipped_pattern: str | None = None
     allow_failed_pattern: str | None = None
     strict: bool = False
@@ -51,6 +54,8 @@ class Options:
             raise InputError(f"--start-step {self.start_step} is after --end-step {self.end_step}")
         if self.max_kl is not None and not self.max_kl >= 0:
             raise InputError(f"--max-kl must be 0 or more, not {self.max_kl}")
+        self.given = Limits.given(LIMITS, self.limits, max_kl=self.max_kl)
+        self.kl_limits = Limits(**{name: limit for name, limit in self.given.items() if name in LOGIT_LIMITS})
         self.aligner, self.skipped_keys = self._resolve_grouping()
         if "name" in self.skipped_keys:
             raise InputError("--grouping-skip-keys: without name, unrelated tensors would share a bundle")
@@ -61,22 +66,18 @@ class Options:
         self.may_skip = self._pattern(
             "allow_skipped_pattern", _NOTHING if self.strict else re.compile("(?s).*")
         )
-        sides = {
-            "override_dims": "both",
-            "override_baseline_dims": "baseline",
-            "override_target_dims": "target",
-        }
+        sides = {"": "both", "_baseline": "baseline", "_target": "target"}
         self.overrides = [
-            parse_override(text, side, _flag(name))
-            for name, side in sides.items()
-            for text in _listed(getattr(self, name))
+            parse_override(text, side, _flag(f"override{infix}_dims"))
+            for infix, side in sides.items()
+            for text in _listed(getattr(self, f"override{infix}_dims"))
         ]
         if self.override_config is not None:
             self.overrides += read_override_config(self.override_config)
 
     def to_dict(self) -> dict[str, Any]:
         """The options as given, but with the grouping and the threshold that are in force."""
-        threshold = self.rules[0].threshold
+        threshold = self.rules[0][1].threshold
         return {field.name: getattr(self, field.name) for field in fields(self)} | {
             "grouping": self.grouping or ("logical" if "rank" in self.skipped_keys else "raw"),
             "grouping_skip_keys": self.skipped_keys,
@@ -98,7 +99,8 @@ class Options:
         return None if aligner == "none" else aligner, keys
 
     def _threshold_words(self) -> list[str]:
-        given = DEFAULT_THRESHOLD if self.diff_threshold is None else self.diff_threshold
+        if (given := self.diff_threshold) is None:
+            given = self.given.get("rel_diff", DEFAULT_REL_DIFF)
         if isinstance(given, Mapping):
             return [word for pair in given.items() for word in pair]
         return [str(word) for word in (_listed(given) if isinstance(given, Sequence) else [given])]

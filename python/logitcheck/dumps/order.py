@@ -4,8 +4,8 @@ import heapq
 import re
 from collections import defaultdict
 
-from logitcheck.dumps.names import GRADIENT_PREFIX, layer_in_name
-from logitcheck.dumps.result import BundleResult
+from logitcheck.dumps.read.names import GRADIENT_PREFIX, layer_in_name
+from logitcheck.dumps.records import BundleResult
 
 
 def layer_of(bundle: BundleResult) -> int | None:

@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from logitcheck.dumps.align import Aligned, extra_leading_axes
-from logitcheck.dumps.diff import as_real, sample
-from logitcheck.dumps.notes import Notes
+from logitcheck.dumps.layout.align import Aligned, extra_leading_axes
 from logitcheck.dumps.options import Options
-from logitcheck.dumps.result import BundleResult
+from logitcheck.dumps.records import BundleResult
 from logitcheck.errors import InputError, reason
 from logitcheck.report.figures import figure_text, require_matplotlib, saved_figure
+from logitcheck.tensors.measure import as_real, sample
+from logitcheck.verdict.notes import Notes
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -43,8 +43,8 @@ class Pictures:
         if not (
             self._options.viz_bundle_details
             and aligned
-            and aligned.baseline.numel()
-            and aligned.target.numel()
+            and aligned.expected.numel()
+            and aligned.actual.numel()
         ):
             return
         if not self._stems:
@@ -82,10 +82,8 @@ class Pictures:
 
 
 def _draw_bundle(path: Path, result: BundleResult, aligned: Aligned) -> None:
-    x = aligned.baseline.reshape(
-        aligned.baseline.shape[extra_leading_axes(aligned.baseline, aligned.target) :]
-    )
-    x, y = as_real(x, aligned.target)
+    x = aligned.expected.squeeze(tuple(range(extra_leading_axes(aligned.expected, aligned.actual))))
+    x, y = as_real(x, aligned.actual)
     comparable = x.shape == y.shape
     x, y = _folded(x), _folded(y)
     with saved_figure(path, (10, 15 if comparable else 5.5)) as figure, np.errstate(all="ignore"):
@@ -106,9 +104,7 @@ def _draw_bundle(path: Path, result: BundleResult, aligned: Aligned) -> None:
         if comparable:
             gaps = _largest_gaps(x, y)
             _heatmap(panels[2][0], gaps, x.shape, "|difference|, largest in each cell", cmap="magma", vmin=0)
-            _heatmap(
-                panels[2][1], _log(gaps), x.shape, "log10 |difference|; the worst is ringed", cmap="magma"
-            )
+            _heatmap(panels[2][1], _log(gaps), x.shape, "log10 |difference|, worst ringed", cmap="magma")
             cell = np.unravel_index(gaps.argmax(), gaps.shape)
             row_at, column_at = (np.add(cell, 0.5) * x.shape) / gaps.shape - 0.5
             for panel in panels[2]:

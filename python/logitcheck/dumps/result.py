@@ -1,87 +1,52 @@
 """What a comparison of two dump directories found, and its JSON Lines records."""
 
-import math
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field, fields, is_dataclass
+from dataclasses import dataclass
 from typing import Any
 
-from logitcheck.checks.result import Comparison
-from logitcheck.dumps.index import DumpDirectory, DumpFile
-from logitcheck.dumps.judge import TensorComparison
-from logitcheck.dumps.names import HOOK_PREFIX, layer_in_name
-from logitcheck.dumps.notes import Notes
 from logitcheck.dumps.options import Options
-from logitcheck.dumps.tables import Table
+from logitcheck.dumps.read.index import DumpDirectory
+from logitcheck.dumps.records import BundleResult
+from logitcheck.dumps.tables import InputTable
+from logitcheck.dumps.wording import Wording
+from logitcheck.report.blocks import Block, Fields, Text, Verbosity
+from logitcheck.report.strict_json import jsonable
+from logitcheck.report.text import counted
+from logitcheck.verdict.gate import Gate
+from logitcheck.verdict.limits import Limits
+from logitcheck.verdict.notes import Notes
+from logitcheck.verdict.result import Result
 
 _VERDICTS = ("passed", "failed", "skipped", "errored")
 
 
-@dataclass(eq=False)
-class BundleResult:
-    """One value, put together from all the ranks and steps that hold it."""
-
-    name: str
-    tags: dict[str, str | int]
-    steps: list[int]
-    first_file: DumpFile = field(repr=False)
-    verdict: str = "errored"
-    kind: str = "comparison"
-    """The type of its record. `tensors` holds the fields of a `comparison`, `fields` those of any other."""
-    tensors: TensorComparison | None = field(default=None, repr=False)
-    fields: dict[str, Any] = field(default_factory=dict, repr=False)
-    notes: Notes = field(default_factory=Notes, repr=False)
-    stage: int | None = field(default=None, repr=False)
-    """The target's pipeline stage, where its files say."""
-
-    @property
-    def rel_diff(self) -> float | None:
-        """None where no two tensors of one shape were compared."""
-        return self.tensors.diff.rel_diff if self.tensors and self.tensors.diff else None
-
-    @property
-    def messages(self) -> list[str]:
-        """Why it did not pass, then what to be wary of."""
-        return [note.message for note in dict.fromkeys(self.notes.errors + self.notes.warnings)]
-
-    @property
-    def label(self) -> str:
-        """For people: the name without the hooks' prefix, and the tags that add something to it."""
-        name = self.name.replace(HOOK_PREFIX, "", 1)
-        usual = {
-            ("duplicate_index", 0),
-            ("recompute_status", "disabled"),
-            ("layer_id", str(layer_in_name(name))),
-        }
-        tags = " ".join(f"{key}={value}" for key, value in self.tags.items() if (key, value) not in usual)
-        return f"{name} [{tags}]" if tags else name
-
-    @property
-    def logits(self) -> Comparison | None:
-        """The comparison of the distributions, for a tensor with a vocabulary axis."""
-        return self.tensors.logits if self.tensors else None
-
-    @property
-    def is_empty(self) -> bool:
-        return self.tensors is not None and 0 in self.tensors.unified_shape
-
-
 @dataclass(eq=False, repr=False)
-class DumpComparison:
+class DumpComparison(Result):
     """The result of `compare_dumps`. `str()` gives the report."""
 
     options: Options
     baseline: DumpDirectory
     target: DumpDirectory
-    tables: list[Table]
-    bundles: list[BundleResult]
-    """In execution order."""
+    tables: list[InputTable]
+    bundles: list[BundleResult]  # in execution order
     notes: Notes
     """About the run as a whole. It passes if and only if there is no error here."""
 
+    def __post_init__(self) -> None:
+        errors = Counter(note.category for note in self.notes.errors)
+        may_fail = self.options.may_fail.fullmatch
+        failed = [b for b in self.bundles if b.verdict == "failed" and not may_fail(b.name)]
+        self.gates = [Gate("failed_bundles", len(failed), 0)]
+        self.gates += [Gate(category, count, 0) for category, count in errors.items() if category != "failed"]
+        logits = next((b.logits for b in failed if b.logits is not None), None)
+        self.causes, self.hints = ([], []) if logits is None else (logits.causes, logits.hints)
+        self.warnings = [note.message for note in self.notes.warnings]
+        self.warnings += [f"{b.label}: {note.message}" for b in self.bundles for note in b.notes.warnings]
+
     @property
-    def passed(self) -> bool:
-        return not self.notes.errors
+    def limits(self) -> Limits:
+        return Limits(rel_diff=self.options.rules[0][1].threshold, **self.options.kl_limits)
 
     @property
     def summary(self) -> dict[str, int]:
@@ -100,21 +65,32 @@ class DumpComparison:
         unexpected = (bundle for bundle in differing if not self.options.may_fail.fullmatch(bundle.name))
         return next(unexpected, differing[0] if differing else None)
 
+    @property
+    def headline(self) -> str:
+        (_, total), *counts = self.summary.items()
+        parts = ", ".join(f"{count:,} {verdict}" for verdict, count in counts if count or verdict == "passed")
+        return f"{'PASSED' if self.passed else 'FAILED'}: {counted(total, 'bundle')}; {parts}"
+
     def records(self) -> list[dict[str, Any]]:
         """The JSON Lines report: config, tables, bundles by the target's rank and dump_index, summary."""
-        return [_plain(record) for record in self._records()]
+        # NaN and infinity become null, as readers of SGLang's reports expect.
+        return jsonable(list(self._records()), non_finite=lambda _: None)
 
-    def __bool__(self) -> bool:
-        """`assert compare_dumps(...)` means what it says."""
-        return self.passed
+    def to_dict(self) -> dict[str, Any]:
+        return super().to_dict() | {"records": self.records()}
 
-    def __str__(self) -> str:
-        from logitcheck.dumps.text import plain_report
-
-        return plain_report(self)
-
-    def __repr__(self) -> str:
-        return f"DumpComparison(passed={self.passed}, summary={self.summary})"
+    def blocks(self, verbosity: Verbosity = "normal") -> list[Block]:
+        first = self.first_divergence
+        words = Wording(self.bundles, first, verbosity == "verbose")
+        blocks = [words.directories(self.baseline, self.target), *words.first_divergence()]
+        if verbosity != "minimal":
+            blocks += [*words.growth(), *words.other_bundles(), *words.tables(self.tables)]
+        blocks += words.notes(self.notes, with_infos=verbosity != "minimal") + self._verdict_blocks()
+        reasons = [note.message for note in self.notes.errors if note.category not in ("failed", "errored")]
+        if first:
+            is_allowed = self.options.may_fail.fullmatch(first.name)
+            reasons.append(f"{'allowed to fail' if is_allowed else 'first divergence'}: {first.label}")
+        return [*blocks, *(Text(reason, depth=1) for reason in reasons), Fields({"summary": self.summary})]
 
     def _records(self) -> Iterator[dict[str, Any]]:
         quiet = Notes().to_fields()
@@ -134,7 +110,7 @@ class DumpComparison:
                 "verdict": bundle.verdict,
                 "execution_index": index,
                 "location": {"step": bundle.steps[0] if len(bundle.steps) == 1 else None},
-                **(_plain(bundle.tensors) if bundle.tensors else bundle.fields),
+                **(vars(bundle.tensors) if bundle.tensors else bundle.fields),
                 **bundle.notes.to_fields(),
             }
         first = self.first_divergence
@@ -146,20 +122,3 @@ class DumpComparison:
             and {"name": first.name, "tags": first.tags, "rel_diff": first.rel_diff},
             **Notes(errors=self.notes.errors).to_fields(),
         }
-
-
-def _plain(value: Any) -> Any:
-    """In JSON's own types. NaN and infinity become null, as readers of SGLang's reports expect."""
-    if isinstance(value, float):
-        return value if math.isfinite(value) else None
-    if isinstance(value, str | int | None):
-        return value
-    if isinstance(value, dict):
-        return {str(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    if isinstance(value, Comparison):
-        return value.to_dict()
-    if is_dataclass(value):
-        return {member.name: _plain(getattr(value, member.name)) for member in fields(value)}
-    return str(value)

@@ -6,21 +6,21 @@ from typing import Any, NamedTuple
 
 import torch
 
-from logitcheck.dumps.auxiliary import Auxiliary
-from logitcheck.dumps.load import Dump
-from logitcheck.dumps.notes import Notes
+from logitcheck.dumps.layout.auxiliary import Auxiliary
+from logitcheck.dumps.read.load import Dump
 from logitcheck.errors import InputError, reason
+from logitcheck.verdict.notes import Notes
 
 _Decode = Callable[[list[int]], str]
 
 
-class Table(NamedTuple):
+class InputTable(NamedTuple):
     kind: str
     label: str
     rows: list[dict[str, Any]]
 
 
-def make_tables(sides: tuple[Auxiliary, Auxiliary], tokenizer: str | None, notes: Notes) -> list[Table]:
+def make_tables(sides: tuple[Auxiliary, Auxiliary], tokenizer: str | None, notes: Notes) -> list[InputTable]:
     dumps = {side: _readable_ids(side) for side in sides}
     everything = [dump for own in dumps.values() for dump in own]
     decode = _load_decoder(tokenizer, everything, notes) if everything else None
@@ -28,10 +28,9 @@ def make_tables(sides: tuple[Auxiliary, Auxiliary], tokenizer: str | None, notes
     for side, own in dumps.items():
         if own:
             by_rank = {dump.file.rank: dump for dump in own}
-            tables.append(
-                Table("rank_info", side.label, [_rank_row(by_rank[rank]) for rank in sorted(by_rank)])
-            )
-            tables.append(Table("input_ids", side.label, [_token_row(side, dump, decode) for dump in own]))
+            ranks = [_rank_row(by_rank[rank]) for rank in sorted(by_rank)]
+            label, tokens = side.label, [_token_row(side, dump, decode) for dump in own]
+            tables += [InputTable("rank_info", label, ranks), InputTable("input_ids", label, tokens)]
     return tables
 
 

@@ -2,28 +2,27 @@
 
 import math
 from collections.abc import Mapping
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
 
-from logitcheck.dumps.diff import measure
-from logitcheck.dumps.load import Dump, group_dumps
-from logitcheck.dumps.notes import Notes
-from logitcheck.dumps.unshard import data_parallel_groups
+from logitcheck.dumps.layout.unshard import data_parallel_groups
+from logitcheck.dumps.read.load import Dump, group_dumps
 from logitcheck.report.text import printable
+from logitcheck.tensors.measure import measure
+from logitcheck.verdict.notes import Notes
 
 _SHOWN_LENGTH = 2000
 
 
-def compare_values(baseline: list[Dump], target: list[Dump], notes: Notes) -> dict[str, Any]:
+def compare_values(expected: list[Dump], actual: list[Dump], notes: Notes) -> dict[str, Any]:
     """The fields of a `non_tensor` record. It shows the first pair that differs, if any does."""
-    xs, ys = _busy_ranks_by_step(baseline), _busy_ranks_by_step(target)
+    xs, ys = _busy_ranks_by_step(expected), _busy_ranks_by_step(actual)
     if len(xs) != len(ys):
         # Steps do not correspond, so past the first all that can be asked is that nothing is new.
-        rest = _first_mismatch(
-            [x for step in xs for x in step], [y for step in ys for y in step], by_rank=False
-        )
+        rest = _first_mismatch([*chain(*xs)], [*chain(*ys)], by_rank=False)
         xs, ys = xs[:1], ys[:1]
         if rest and not _first_mismatch(xs[0], ys[0]):
             notes.warn("dropped_steps", "only the first step was compared; later ones hold other values")
@@ -48,10 +47,7 @@ def values_equal(x: Any, y: Any) -> bool:
     """Python's `==`, but looking inside containers and arrays, and with NaN equal to NaN."""
     if isinstance(x, torch.Tensor) and isinstance(y, torch.Tensor):
         return x.shape == y.shape and measure(x.detach(), y.detach()).diff.max_abs_diff == 0
-    x, y = (
-        value.tolist() if isinstance(value, torch.Tensor | np.ndarray | np.generic) else value
-        for value in (x, y)
-    )
+    x, y = (v.tolist() if isinstance(v, torch.Tensor | np.ndarray | np.generic) else v for v in (x, y))
     if isinstance(x, Mapping) and isinstance(y, Mapping):
         return x.keys() == y.keys() and all(values_equal(x[key], y[key]) for key in x)
     if any(isinstance(x, kind) and isinstance(y, kind) for kind in (list, tuple)):

@@ -15,6 +15,7 @@ from torch import Tensor
 from logitcheck.errors import InputError, reason
 from logitcheck.formats.arrays import LOGIT_DTYPES, dtype_name
 from logitcheck.formats.atomic import atomic_path
+from logitcheck.formats.side import Sketch
 
 FORMAT_VERSION = 1
 _FORMAT_NAME = "logitcheck.fingerprint"
@@ -39,7 +40,7 @@ def range_edges(vocab_size: int, count: int) -> list[int]:
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Fingerprint:
-    """What a comparison needs of some logits, in under 900 bytes a token. Made by `fingerprint`.
+    """What a comparison needs of some logits, in 760 bytes a token at top_k=20. Made by `fingerprint`.
 
     The tensors are on the CPU and start with the logits' leading shape. `range_logprobs` holds the log
     of the mass in each of up to 128 equal ranges of ids, which shows damage outside the top tokens.
@@ -57,6 +58,7 @@ class Fingerprint:
     target_logprobs: Tensor | None = None
     tokens: Tensor | None = None
     metadata: Mapping[str, str] = field(default_factory=dict)
+    whole = None  # it holds only some logits
 
     def __post_init__(self) -> None:
         if self.tokens is not None:
@@ -84,6 +86,15 @@ class Fingerprint:
     def shape(self) -> torch.Size:
         """The shape of the logits that this stands for."""
         return torch.Size([*self.logsumexp.shape, self.vocab_size])
+
+    @property
+    def leading(self) -> torch.Size:
+        return self.logsumexp.shape
+
+    def sketch(self, top_k: int, targets: Tensor | None, like: Sketch | None = None) -> Sketch:
+        flat = self.flatten()
+        listed = flat.top_ids, flat.top_logprobs, flat.top_logprobs[:, -1]
+        return Sketch(*listed, flat.range_logprobs, flat.logsumexp, flat.entropy, flat.target_logprobs)
 
     @property
     def top_k(self) -> int:
@@ -129,10 +140,7 @@ class Fingerprint:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a safetensors file, which appears whole or not at all."""
-        tensors = {
-            name: tensor.clone(memory_format=torch.contiguous_format)
-            for name, tensor in self._tensors().items()
-        }
+        tensors = {name: tensor.contiguous().clone() for name, tensor in self._tensors().items()}
         header = {
             "format": _FORMAT_NAME,
             "version": str(FORMAT_VERSION),

@@ -55,11 +55,8 @@ def open_tensor(
         if not entries:
             raise InputError("the file holds no tensor")
         if key is None:
-            key = (
-                next(iter(entries))
-                if len(entries) == 1
-                else next(filter(entries.__contains__, usual_keys), None)
-            )
+            candidates = entries if len(entries) == 1 else filter(entries.__contains__, usual_keys)
+            key = next(iter(candidates), None)
         if key is None or key not in entries:
             keys = list(entries)
             listed = ", ".join(map(repr, keys[:_KEYS_LISTED])) + (", ..." if len(keys) > _KEYS_LISTED else "")

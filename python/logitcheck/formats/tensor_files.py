@@ -14,6 +14,7 @@ from typing import IO, Any
 
 import numpy as np
 import torch
+from numpy.lib import format as npy
 
 from logitcheck.errors import InputError, reason
 from logitcheck.formats.arrays import from_numpy
@@ -111,12 +112,8 @@ def _npy(path: str, offset: int) -> Mapper:
     with open(path, "rb") as file:
         file.seek(offset)
         try:
-            is_first_version = np.lib.format.read_magic(file) == (1, 0)
-            read = (
-                np.lib.format.read_array_header_1_0
-                if is_first_version
-                else np.lib.format.read_array_header_2_0
-            )
+            is_first_version = npy.read_magic(file) == (1, 0)
+            read = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
             shape, is_fortran, dtype = read(file)
         except Exception as error:  # NumPy lets the errors of Python's own parser through
             raise InputError(f"the .npy header is truncated or damaged ({reason(error)})") from error

@@ -1,1 +1,1 @@
-"""Results as terminal text, JSON and pictures."""
+"""Blocks, and their renderers: text, JSON and plots. Nothing here knows a kind of result."""

@@ -1,54 +1,44 @@
-"""One figure that shows where a comparison goes wrong."""
+"""Blocks as one figure, which shows where the error lies."""
 
 import os
-import textwrap
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from logitcheck.report.blocks import Block, Series, Text, Tokens
 from logitcheck.report.figures import figure_text, saved_figure
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-    from logitcheck.checks.result import Comparison
-
 _BLUE, _ORANGE, _RED, _GREEN, _GREY = "#2a6fb0", "#e58a1f", "#c0262d", "#1d7a46", "#9aa0a6"
 _CURVE_COLOURS = (_BLUE, _ORANGE, "#2f9e83", "#8a5fbf", "#8c6d46", "#d16ba5")
-_LIMIT_STYLES = {"max_kl": ("max", "-"), "p99_kl": ("p99", "--"), "mean_kl": ("mean", ":")}
+_LIMIT_DASHES = {"max": "-", "p99": "--", "mean": ":"}
 _BACKGROUND_CURVES = 50
 _POINTS_PER_CURVE = 2000
 # Decades of KL shown below the largest value; smaller values, and zeros, sit on the floor.
 _DECADES = 14
 
 
-def plot_comparison(comparison: "Comparison", path: str | os.PathLike[str], title: str | None = None) -> None:
-    """Draw KL by position, its distribution and the worst token, under `title` or the verdict."""
-    title = title or comparison.summary
-    kl = comparison.kl.flatten().double().numpy()
-    mask = comparison.mask.flatten().numpy()
-    limits = {
-        name: limit
-        for name, limit in comparison.limits.items()
-        if name in _LIMIT_STYLES and 0 < limit < np.inf
-    }
-    span = _span(kl[mask], list(limits.values()))
-    label = "KL, lower bound (nats)" if comparison.is_lower_bound else "KL (nats)"
+def plot_blocks(blocks: Sequence[Block], path: str | os.PathLike[str], title: str | None = None) -> None:
+    """Draw a report's first series, its distribution and the first tokens, under `title` or the verdict."""
+    texts = {block.role: block.text for block in reversed(blocks) if isinstance(block, Text)}
+    series = next(block for block in blocks if isinstance(block, Series))
+    title = title or texts.get("failed") or texts["passed"]
+    kl, label = series.values.astype(float), f"{series.name} (nats)"
+    span = _span(kl[series.counted], list(series.limits.values()))
     with saved_figure(path, (11, 7.5)) as figure:
         axes = figure.subplot_mosaic([["curves", "curves"], ["histogram", "token"]])
-        figure.suptitle(
-            figure_text(title, 120), color=_GREEN if title.startswith("PASS") else _RED, weight="bold"
-        )
-        for cause in comparison.causes[:1]:
-            caption = figure_text(f"Likely cause ({cause.kind}): {cause.message}")
-            figure.supxlabel(textwrap.fill(caption, 130), fontsize=10)
-        _draw_curves(axes["curves"], kl, mask, comparison.lengths, span)
-        _draw_histogram(axes["histogram"], kl[mask], comparison, span)
-        _draw_worst_token(axes["token"], comparison)
-        for name, limit in limits.items():
-            statistic, dashes = _LIMIT_STYLES[name]
-            style: dict[str, Any] = {"color": _RED, "linestyle": dashes, "linewidth": 1.1}
-            axes["curves"].axhline(limit, label=f"limit on {statistic}: {limit:.2g}", **style)
+        colour = _GREEN if title.startswith("PASS") else _RED
+        figure.suptitle(figure_text(title, 120), color=colour, weight="bold")
+        figure.supxlabel(figure_text(texts.get("cause", "")), fontsize=10, wrap=True)
+        _draw_curves(axes["curves"], kl, series.counted, series.lengths, span)
+        _draw_histogram(axes["histogram"], series, span)
+        _draw_tokens(axes["token"], next(block for block in blocks if isinstance(block, Tokens)))
+        for name, limit in series.limits.items():
+            style: dict[str, Any] = {"color": _RED, "linestyle": _LIMIT_DASHES[name], "linewidth": 1.1}
+            axes["curves"].axhline(limit, label=f"limit on {name}: {limit:.2g}", **style)
             axes["histogram"].axvline(limit, **style)
         axes["curves"].set_ylabel(label)
         axes["histogram"].set_xlabel(label)
@@ -66,11 +56,7 @@ def _span(kl: np.ndarray, limits: list[float]) -> tuple[float, float]:
 
 
 def _draw_curves(
-    axes: "Axes",
-    kl: np.ndarray,
-    mask: np.ndarray,
-    lengths: list[int],
-    span: tuple[float, float],
+    axes: "Axes", kl: np.ndarray, mask: np.ndarray, lengths: list[int], span: tuple[float, float]
 ) -> None:
     ends = np.cumsum(lengths)
     starts = ends - lengths
@@ -88,14 +74,10 @@ def _draw_curves(
         return positions, np.fmax.reduceat(height[starts[sequence] : ends[sequence]], positions)
 
     for sequence, colour in zip(coloured, _CURVE_COLOURS, strict=False):
-        axes.plot(
-            *curve(sequence), ".-", color=colour, linewidth=0.8, markersize=3, label=f"sequence {sequence}"
-        )
+        axes.plot(*curve(sequence), ".-", color=colour, lw=0.8, ms=3, label=f"sequence {sequence}")
     for order, sequence in enumerate(background):
         label = None if order else f"next {len(background)} of {len(lengths):,}"
-        axes.plot(
-            *curve(sequence), ".-", color=_GREY, alpha=0.4, linewidth=0.5, markersize=1, zorder=1, label=label
-        )
+        axes.plot(*curve(sequence), ".-", color=_GREY, alpha=0.4, lw=0.5, ms=1, zorder=1, label=label)
     if is_broken.any():
         positions = np.unique((np.arange(len(kl)) - np.repeat(starts, lengths))[is_broken])
         axes.plot(positions, np.full(len(positions), span[1]), "x", color=_RED, label="NaN or infinite")
@@ -106,27 +88,24 @@ def _draw_curves(
         axes.set_title("the lowest points stand for 0 or nearly 0", loc="right", fontsize=9, color="dimgrey")
 
 
-def _draw_histogram(
-    axes: "Axes", kl: np.ndarray, comparison: "Comparison", span: tuple[float, float]
-) -> None:
-    edges = np.geomspace(*span, 50)
+def _draw_histogram(axes: "Axes", series: Series, span: tuple[float, float]) -> None:
+    edges, kl = np.geomspace(*span, 50), series.values[series.counted].astype(float)
 
     def counts(values: np.ndarray) -> np.ndarray:
         return np.histogram(np.clip(np.nan_to_num(values, nan=np.inf), edges[0], edges[-1]), edges)[0]
 
     axes.stairs(counts(kl), edges, fill=True, color=_ORANGE, alpha=0.85, label="actual")
-    if comparison.baseline_kl is not None:
-        baseline = comparison.baseline_kl[comparison.mask].double().numpy()
+    if series.floor is not None:
+        baseline = series.floor[series.counted].astype(float)
         axes.stairs(counts(baseline), edges, color="dimgrey", linewidth=1.3, label="baseline")
         axes.legend(frameon=False, fontsize=9)
     axes.set(xscale="log", yscale="log", ylim=(0.7, None), ylabel="positions")
-    axes.set_title(f"Distribution: mean {comparison.mean_kl:.2g}, max {comparison.max_kl:.2g}", loc="left")
+    axes.set_title(f"Distribution: mean {kl.mean():.2g}, max {kl.max():.2g}", loc="left")
 
 
-def _draw_worst_token(axes: "Axes", comparison: "Comparison") -> None:
-    worst = comparison.worst[0]
+def _draw_tokens(axes: "Axes", worst: Tokens) -> None:
     tokens = worst.tokens
-    axes.set_title(f"Worst: {figure_text(worst.label, 56)}", loc="left")
+    axes.set_title(f"Worst: {figure_text(worst.place, 56)}", loc="left")
     if not tokens:
         axes.text(0.5, 0.5, "No distribution here:\nthe logits are not finite", ha="center", va="center")
         axes.set_axis_off()

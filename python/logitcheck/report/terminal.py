@@ -1,11 +1,16 @@
 """The console that commands print to, and their progress bars."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 from rich.text import Text
+
+from logitcheck.report.blocks import Block
+from logitcheck.report.lines import lines
+
+_STYLES = {"": "", "passed": "green", "failed": "red", "cause": "bold", "warning": "yellow", "aside": "dim"}
 
 
 class _Console(Console):
@@ -13,23 +18,17 @@ class _Console(Console):
         raise BrokenPipeError  # rich would exit with 1, which is a verdict
 
 
-def make_console(*, stderr: bool = False) -> Console:
-    """A console that reads no markup or emoji codes in strings. Style text with `rich.text.Text`."""
-    return _Console(stderr=stderr, markup=False, emoji=False, highlight=False)
-
-
-def print_report(report: str) -> None:
-    """Print plain text as it is, with its verdicts in colour on a terminal."""
-    text = Text(report)
-    text.highlight_regex(r"\bPASS(ED)?\b", "bold green")
-    text.highlight_regex(r"\bFAIL(ED)?\b", "bold red")
-    make_console().print(text, soft_wrap=True)
+def print_report(blocks: Iterable[Block]) -> None:
+    """Print blocks as text, in colour on a terminal."""
+    console = _Console()
+    found = lines(blocks, min(max(console.width, 50), 120))
+    console.print(Text("\n").join(Text(line, _STYLES[role]) for line, role in found), soft_wrap=True)
 
 
 @contextmanager
 def progress_bar(description: str) -> Iterator[Callable[[int, int], None]]:
     """Yield `update(done, total)`. The bar shows only while stderr is a terminal, and leaves no trace."""
-    console = make_console(stderr=True)
+    console = _Console(stderr=True)
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
     with Progress(
         *columns,

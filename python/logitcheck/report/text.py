@@ -1,6 +1,6 @@
-"""Printing text that came from users, files or tokenizers."""
+"""Numbers, lists and users' text as parts of a sentence."""
 
-import textwrap
+import math
 import unicodedata
 
 # Controls (terminal escapes among them), direction overrides, lone surrogates and line separators.
@@ -21,13 +21,16 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def wrapped(text: str, first: str = "") -> str:
-    """Printable text in lines of 80 columns, hanging under the label `first`."""
-    return textwrap.fill(
-        printable(text),
-        80,
-        initial_indent=first,
-        subsequent_indent=" " * len(first),
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
+def number(value: float) -> str:
+    """Three digits at most: 0.0871 is "8.7e-2", 4.8412 is "4.84"."""
+    if isinstance(value, int) or not math.isfinite(value):
+        return str(value)
+    if value == 0 or 0.1 <= abs(value) < 999:
+        return f"{value:.3g}"
+    mantissa, exponent = f"{value:.1e}".split("e")
+    return f"{mantissa.removesuffix('.0')}e{int(exponent)}"
+
+
+def some_of(items: list[str], limit: int = 5) -> str:
+    """A list for a sentence, cut short where it is long."""
+    return ", ".join(items[:limit]) + (f" and {len(items) - limit} more" if len(items) > limit else "")

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import logitcheck as lc
-from logitcheck.checks.result import Gate
+from logitcheck.verdict.gate import Gate
 from support.model_like import kinds, model_like
 
 EXPECTED = model_like(5, 40, 256)

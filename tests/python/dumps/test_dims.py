@@ -2,8 +2,8 @@
 
 import pytest
 
-from logitcheck.dumps.dims import Split, parse_dims
-from logitcheck.dumps.overrides import read_override_config
+from logitcheck.dumps.read.dims import Split, parse_dims
+from logitcheck.dumps.read.overrides import read_override_config
 from support.dump_runs import is_exact
 from support.model_like import noise
 

@@ -1,6 +1,7 @@
 """The figures, and what passes."""
 
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -197,8 +198,8 @@ def test_one_wrong_token_in_thousands_is_pointed_out(runs):
     ],
 )
 def test_predicates(predicate, holds):
-    [rule] = parse_rules([".*", predicate])
-    assert rule.holds(0.01, 2.0, 0.5) == holds
+    [(_, rule)] = parse_rules([".*", predicate])
+    assert rule.holds(SimpleNamespace(rel_diff=0.01, max_abs_diff=2.0, mean_abs_diff=0.5)) == holds
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from logitcheck.errors import InputError
+from logitcheck.report.blocks import Text
 from logitcheck.report.figures import require_matplotlib
 from logitcheck.report.strict_json import to_json
 from logitcheck.report.terminal import print_report, progress_bar
@@ -26,8 +27,8 @@ def test_json_is_strict_and_keeps_the_non_finite_values_apart():
 
 
 def test_a_report_is_not_markup(capsys):
-    print_report("[bold]x[/red] :smile: " + "long " * 30 + "end")
-    assert capsys.readouterr().out == "[bold]x[/red] :smile: " + "long " * 30 + "end\n"
+    print_report([Text("[bold]x[/red] :smile: " + "long" * 30)])
+    assert capsys.readouterr().out == "[bold]x[/red] :smile:\n  " + "long" * 30 + "\n"
 
 
 @pytest.mark.parametrize("is_terminal", [True, False])
@@ -48,7 +49,7 @@ def test_a_closed_pipe_is_an_error_and_not_an_exit_status(monkeypatch):
 
     monkeypatch.setattr(sys, "stdout", Closed())
     with pytest.raises(BrokenPipeError):
-        print_report("PASSED")
+        print_report([Text("PASSED")])
 
 
 def test_missing_matplotlib_names_the_extra(monkeypatch):

@@ -6,7 +6,7 @@ import torch
 from matplotlib.figure import Figure
 
 import logitcheck as lc
-from logitcheck.report.plot import plot_comparison
+from logitcheck.report.plot import plot_blocks
 from support.model_like import peaked_logits
 
 
@@ -20,7 +20,7 @@ def drawn(tmp_path, monkeypatch):
         save(figure, *arguments, **options)
 
     def draw(comparison):
-        plot_comparison(comparison, tmp_path / "plot.PNG")
+        plot_blocks(comparison.blocks("verbose"), tmp_path / "plot.PNG")
         assert (tmp_path / "plot.PNG").read_bytes().startswith(b"\x89PNG")
         return figures[-1].axes
 

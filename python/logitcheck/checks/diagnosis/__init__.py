@@ -2,7 +2,7 @@
 
 from logitcheck.checks.diagnosis import columns, non_finite, places, precision, values
 from logitcheck.checks.diagnosis.evidence import Evidence
-from logitcheck.checks.result import Cause
+from logitcheck.verdict.gate import Cause
 
 _UNEXPLAINED = (
     "No known cause explains this: it is not a shift, a scale, a softcap, padding, the order of shards, "

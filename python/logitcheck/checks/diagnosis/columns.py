@@ -2,24 +2,27 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from logitcheck.checks.bound import top_token_kl
 from logitcheck.checks.diagnosis.evidence import MOST_LEFT, Evidence, Finding
-from logitcheck.checks.wording import number
 from logitcheck.formats.fingerprint import range_edges
+from logitcheck.report.text import number
 
 _SHARD_COUNTS = (2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 64)
 _PROBES_A_SHARD = 32
 _CHANCE_MATCHES = 3
 _LOWEST_LOGPROB = -100.0
 
+_Orders = Iterator[tuple[str, dict[str, Any], Tensor]]
+
 
 def padding(evidence: Evidence) -> Finding | None:
     """The sides agree up to some column, and differ on the columns after it."""
-    sample, vocab_size = evidence.sample, evidence.setting.vocab_size
+    sample, vocab_size = evidence.sample, evidence.vocab_size
     width = sample.expected.shape[-1]
     half = (width + 1) // 2
     if half == width:
@@ -49,16 +52,19 @@ def padding(evidence: Evidence) -> Finding | None:
     else:
         where, option = f"ids {start} to {vocab_size - 1}", f"vocab_size={start}"
     claim = f"actual puts {number(actual_mass)} of its mass on {where}, and expected {number(expected_mass)}"
-    return evidence.finding("padding", claim, before, after, advice=f"If those are padding, give {option}.")
+    advice = f"If those are padding, give {option}."
+    facts: dict[str, Any] = {"first_id": start, "actual_mass": actual_mass, "expected_mass": expected_mass}
+    return evidence.finding("padding", claim, before, after, advice=advice, **facts)
 
 
 def shard_order(evidence: Evidence) -> Finding | None:
     """Actual holds expected's columns in another order."""
-    for claim, source in _column_orders(evidence):
+    for claim, facts, source in _column_orders(evidence) if evidence.vocab_size else ():
         found = _on_sample(evidence, claim, source)
         if not found and evidence.setting.is_lower_bound:
             found = _on_top_tokens(evidence, claim, source)
         if found:
+            found.cause.evidence.update(facts)
             return found
     return None
 
@@ -67,10 +73,8 @@ def _on_sample(evidence: Evidence, claim: str, source: Tensor) -> Finding | None
     sample, edges = evidence.sample, _sample_edges(evidence)
     middles = (edges[:-1] + edges[1:]) // 2
     columns = torch.bucketize(source[middles], edges, right=True) - 1
-    before = _visible_kl(evidence)
-    if before is None or len(columns.unique()) < len(
-        columns
-    ):  # the order cuts through a fingerprint's ranges
+    cuts_through_ranges = len(columns.unique()) < len(columns)
+    if cuts_through_ranges or (before := _visible_kl(evidence)) is None:
         return None
     after = evidence.sample_kl(sample.expected, sample.actual[:, columns])
     return evidence.finding("shard_order", claim, before, after)
@@ -90,7 +94,7 @@ def _on_top_tokens(evidence: Evidence, claim: str, source: Tensor) -> Finding | 
 
 def _sample_edges(evidence: Evidence) -> Tensor:
     """The ids at which the sample's columns begin: every id, or a fingerprint's ranges."""
-    vocab_size, width = evidence.setting.vocab_size, evidence.sample.expected.shape[-1]
+    vocab_size, width = evidence.vocab_size, evidence.sample.expected.shape[-1]
     return torch.arange(width + 1) if width == vocab_size else torch.tensor(range_edges(vocab_size, width))
 
 
@@ -100,10 +104,10 @@ def _visible_kl(evidence: Evidence) -> float | None:
     return None if visible < evidence.sample_mean(evidence.sample.kl) / 2 else visible
 
 
-def _column_orders(evidence: Evidence) -> Iterator[tuple[str, Tensor]]:
+def _column_orders(evidence: Evidence) -> _Orders:
     """Plausible orders, each with the column of actual that holds each of expected's."""
     yield from _block_orders(evidence)
-    vocab_size, rows = evidence.setting.vocab_size, evidence.rows[evidence.some_rows]
+    vocab_size, rows = evidence.vocab_size, evidence.rows[evidence.some_rows]
     ids = torch.arange(vocab_size)
     top_k = min(side.top_ids.shape[-1] for side in (rows.expected, rows.actual))
     expected, actual = (side.top_ids[:, :top_k].flatten().long() for side in (rows.expected, rows.actual))
@@ -114,15 +118,17 @@ def _column_orders(evidence: Evidence) -> Iterator[tuple[str, Tensor]]:
 
     offset = int(((actual - expected) % vocab_size).mode().values)
     if moves_top_tokens(rotated := (ids + offset) % vocab_size):
-        yield f"actual has expected's columns rotated by {offset}, as when two uneven shards swap", rotated
+        claim = f"actual has expected's columns rotated by {offset}, as when two uneven shards swap"
+        yield claim, {"rotation": offset}, rotated
     for shards in _shard_counts(vocab_size):
         if vocab_size % shards == 0 and moves_top_tokens(mixed := ids.reshape(-1, shards).T.flatten()):
-            yield f"actual has {shards} shards interleaved column by column, not laid end to end", mixed
+            claim = f"actual has {shards} shards interleaved column by column, not laid end to end"
+            yield claim, {"shards": shards}, mixed
 
 
-def _block_orders(evidence: Evidence) -> Iterator[tuple[str, Tensor]]:
+def _block_orders(evidence: Evidence) -> _Orders:
     """For each number of equal shards, match them by a few of their columns."""
-    sample, vocab_size = evidence.sample, evidence.setting.vocab_size
+    sample, vocab_size = evidence.sample, evidence.vocab_size
     edges = _sample_edges(evidence)
     expected, actual = (
         rows.log_softmax(-1).clamp(min=_LOWEST_LOGPROB) for rows in (sample.expected, sample.actual)
@@ -140,7 +146,8 @@ def _block_orders(evidence: Evidence) -> Iterator[tuple[str, Tensor]]:
             source = torch.arange(vocab_size)
             source[: blocks * width] = (holder[:, None] * width + torch.arange(width)).flatten()
             order = holder.argsort().tolist() + list(range(blocks, -(-vocab_size // width)))
-            yield f"actual has expected's {len(order)} shards of {width} columns in the order {order}", source
+            claim = f"actual has expected's {len(order)} shards of {width} columns in the order {order}"
+            yield claim, {"shards": len(order), "width": width, "order": order}, source
 
 
 def _shard_counts(vocab_size: int) -> list[int]:

@@ -12,10 +12,10 @@ from logitcheck import ops
 from logitcheck.checks.gates import Rule, error_gates
 from logitcheck.checks.layout import Layout
 from logitcheck.checks.measure import Setting
-from logitcheck.checks.result import Cause
 from logitcheck.checks.rows import Rows, Sample
 from logitcheck.checks.sampling import sample_weights, spread
-from logitcheck.checks.wording import number
+from logitcheck.report.text import number
+from logitcheck.verdict.gate import Cause
 
 MOST_LEFT = 0.25  # of the error, after undoing a cause
 _FEW_ROWS, _MOST_LEFT_ON_FEW_ROWS = 16, 0.05  # so few can be fitted by chance
@@ -36,6 +36,11 @@ class Evidence:
     layout: Layout
     rule: Rule
     get_sample: Callable[[], Sample | None]
+
+    @property
+    def vocab_size(self) -> int:
+        """0 where no side knows it."""
+        return self.setting.vocab_size or 0
 
     @cached_property
     def usable_rows(self) -> Tensor:
@@ -76,6 +81,7 @@ class Evidence:
         *,
         on_top_tokens: bool = False,
         advice: str = "",
+        **facts: Any,
     ) -> Finding | None:
         """A finding, if going from mean KL `before` to `after` is proof enough."""
         if not before > NEGLIGIBLE_KL:
@@ -87,4 +93,4 @@ class Evidence:
             return None
         measure = "mean KL over the top tokens" if on_top_tokens else "mean KL"
         message = f"{claim}; undoing that takes {measure} from {number(before)} to {number(after)}. {advice}"
-        return Finding(Cause(kind, message.rstrip()), left)
+        return Finding(Cause(kind, message.rstrip(), facts | {"kl_before": before, "kl_after": after}), left)

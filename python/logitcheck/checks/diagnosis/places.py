@@ -8,9 +8,8 @@ from torch import Tensor
 
 from logitcheck.checks.bound import top_token_kl
 from logitcheck.checks.diagnosis.evidence import MOST_LEFT, NEGLIGIBLE_KL, Evidence, Finding
-from logitcheck.checks.result import Cause
-from logitcheck.checks.wording import number
-from logitcheck.report.text import counted
+from logitcheck.report.text import counted, number
+from logitcheck.verdict.gate import Cause
 
 _LARGEST_SHIFT = 64
 _CONTRAST = 10.0  # how much worse than the other rows a faulty region must be
@@ -20,6 +19,7 @@ _FEW_ROWS = 0.05
 _STEP_WINDOW = 4  # positions on each side of a step
 _DENSE = 0.8  # the share of a stretch's rows that must be faulty
 _LISTED = 3
+_ROWS_IN_EVIDENCE = 32
 
 
 def shift(evidence: Evidence) -> Finding | None:
@@ -49,7 +49,7 @@ def shift(evidence: Evidence) -> Finding | None:
         f"actual is {counted(abs(by), 'position')} {'late' if by > 0 else 'early'}: its position t is "
         f"expected's t {'-' if by > 0 else '+'} {abs(by)}"
     )
-    return evidence.finding("shift", claim, kl(mine, mine), kl(mine, theirs), on_top_tokens=True)
+    return evidence.finding("shift", claim, kl(mine, mine), kl(mine, theirs), on_top_tokens=True, shift=by)
 
 
 def localized(evidence: Evidence) -> Cause | None:
@@ -68,11 +68,13 @@ def localized(evidence: Evidence) -> Cause | None:
                 verb, rest = "is mostly in", "which fail too"
             else:
                 continue
-            there, elsewhere = (number(float(measured[rows].mean())) for rows in (inside, ~inside))
+            there, elsewhere = (float(measured[rows].mean()) for rows in (inside, ~inside))
             return Cause(
                 "localized",
-                f"the error {verb} {description}: mean KL is {there} there and {elsewhere} in the other "
-                f"{counted(len(good), 'row')}, {rest}.",
+                f"the error {verb} {description}: mean KL is {number(there)} there and {number(elsewhere)} "
+                f"in the other {counted(len(good), 'row')}, {rest}.",
+                {"rows": evidence.usable_rows[inside][:_ROWS_IN_EVIDENCE].tolist(), "row_count": len(bad)}
+                | {"kl_inside": there, "kl_outside": elsewhere, "other_rows": len(good)},
             )
     return None
 

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from logitcheck.checks.diagnosis.evidence import Evidence
 from logitcheck.checks.gates import error_gates, profile_limits
-from logitcheck.checks.limits import PROFILES
-from logitcheck.checks.result import Cause
-from logitcheck.checks.rows import Side
-from logitcheck.checks.wording import number
+from logitcheck.checks.rows import Tops
+from logitcheck.report.text import number
+from logitcheck.verdict.gate import Cause
+from logitcheck.verdict.limits import PROFILES
 
 _FORMATS = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 # A whole model's error, as a multiple of what rounding its logits alone gives; see docs/limits.md.
@@ -32,11 +32,7 @@ def rounding(evidence: Evidence) -> Cause | None:
             stored = evidence.setting.dtypes[name]
             if stored != format_name and not _holds_only(side, dtype):
                 continue
-            what = (
-                f"is {stored}"
-                if stored == format_name
-                else f"is {stored} but holds only {format_name} values"
-            )
+            what = f"is {stored}" + ("" if stored == format_name else f" but holds only {format_name} values")
             size = float(_top_logits(rows.expected)[:, 0].abs().median())
             profile = _fitting_profile(evidence, strictest=format_name)
             advice = "" if profile is None else f'profile="{profile}" fits; '
@@ -45,6 +41,7 @@ def rounding(evidence: Evidence) -> Cause | None:
                 f"{name} {what}. Rounding logits near {size:.3g} to {format_name} gives a mean KL of about "
                 f"{number(predicted)} by itself, and {number(measured)} was measured. {advice}"
                 f"{'a' if advice else 'A'} trusted {format_name} run as baseline= gives a sharper limit.",
+                {"logit_size": size, "predicted_kl": predicted, "measured_kl": measured, "profile": profile},
             )
     return None
 
@@ -68,7 +65,7 @@ def _fitting_profile(evidence: Evidence, strictest: str) -> str | None:
     return None
 
 
-def _top_logits(side: Side) -> Tensor:
+def _top_logits(side: Tops) -> Tensor:
     return (side.top_logprobs.double() + side.logsumexp[:, None]).nan_to_num(neginf=0)
 
 
@@ -76,14 +73,14 @@ def _spacing(logits: Tensor, dtype: torch.dtype) -> Tensor:
     return logits.abs().clamp(min=1e-30).log2().floor().exp2() * torch.finfo(dtype).eps
 
 
-def _rounding_kl(side: Side, dtype: torch.dtype) -> float:
+def _rounding_kl(side: Tops, dtype: torch.dtype) -> float:
     """Independent errors of variance s^2 / 12 give KL = sum p (1 - p) s^2 / 24."""
     p, spacing = side.top_logprobs.double().exp(), _spacing(_top_logits(side), dtype)
     tail = (1 - p.sum(-1)).clamp(min=0) * spacing[:, -1].square()
     return float(((p * (1 - p) * spacing.square()).sum(-1) + tail).mean()) / 24
 
 
-def _holds_only(side: Side, dtype: torch.dtype) -> bool:
+def _holds_only(side: Tops, dtype: torch.dtype) -> bool:
     logits = _top_logits(side)
     # The logits are rebuilt from two float32 numbers, so they are only near the values that were read.
     slack = 4 * torch.finfo(torch.float32).eps * (side.top_logprobs.abs() + side.logsumexp[:, None].abs() + 1)

@@ -4,13 +4,14 @@ The function is fitted to the top tokens of many rows, unweighted, and then test
 tokens very differently. A chance fit seldom survives both.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from logitcheck import ops
 from logitcheck.checks.diagnosis.evidence import Evidence, Finding
+from logitcheck.report.text import number
 
 _MASKED = -5000.0  # a logprob below this comes from a mask, which is not scaled
 _LEAST_SHARE = 0.02  # of the KL that must lie among the known tokens; the rest is mass leaving them
@@ -49,15 +50,17 @@ def scale(evidence: Evidence) -> Finding | None:
     if not 1e-6 < factor < 1e6:
         return None
     claim = f"actual is expected at temperature {1 / factor:.4g} (its logits times {factor:.4g})"
-    return _tested(evidence, top, "scale", claim, {}, {"temperature": factor})
+    return _tested(
+        evidence, top, "scale", claim, {}, {"temperature": factor}, temperature=1 / factor, scale=factor
+    )
 
 
 def softcap(evidence: Evidence) -> Finding | None:
     top = _top_logits(evidence)
     if top is None:
         return None
-    is_actual_capped = top.actual.abs().sum() < top.expected.abs().sum()
-    plain, capped = (top.expected, top.actual) if is_actual_capped else (top.actual, top.expected)
+    is_capped = top.actual.abs().sum() < top.expected.abs().sum()
+    plain, capped = (top.expected, top.actual) if is_capped else (top.actual, top.expected)
     low, high = _CAP_RANGE
     for _ in range(4):
         powers = torch.linspace(low, high, _CAP_STEPS, dtype=torch.float64)
@@ -66,11 +69,11 @@ def softcap(evidence: Evidence) -> Finding | None:
         step = (high - low) / (_CAP_STEPS - 1)
         low, high = best - step, best + step
     cap = {"softcap": 10**best}
-    if is_actual_capped:
-        return _tested(
-            evidence, top, "softcap", f"actual has a softcap of {10**best:.3g} that expected lacks", cap, {}
-        )
-    return _tested(evidence, top, "softcap", f"actual lacks expected's softcap of {10**best:.3g}", {}, cap)
+    claim = "has a softcap of {} that expected lacks" if is_capped else "lacks expected's softcap of {}"
+    options = (cap, {}) if is_capped else ({}, cap)
+    return _tested(
+        evidence, top, "softcap", f"actual {claim.format(number(10**best))}", *options, softcap=10**best
+    )
 
 
 def _top_logits(evidence: Evidence) -> _TopLogits | None:
@@ -97,6 +100,7 @@ def _tested(
     claim: str,
     expected_options: dict[str, float],
     actual_options: dict[str, float],
+    **facts: Any,
 ) -> Finding | None:
     """Test the claim that the sides agree once each is read with these `Logits` options."""
     undone = _transformed(top.expected, **expected_options), _transformed(top.actual, **actual_options)
@@ -106,7 +110,7 @@ def _tested(
         before = top.kl(top.expected, top.actual)
         if before < _LEAST_SHARE * top.mean_kl:  # the error is elsewhere
             return None
-        return evidence.finding(kind, claim, before, top.kl(*undone), on_top_tokens=True)
+        return evidence.finding(kind, claim, before, top.kl(*undone), on_top_tokens=True, **facts)
     sample = evidence.sample
     after = evidence.sample_kl(
         ops.Logits(sample.expected, softcap=expected_options.get("softcap")),
@@ -116,7 +120,7 @@ def _tested(
             temperature=actual_options.get("temperature", 1.0),
         ),
     )
-    return evidence.finding(kind, claim, evidence.sample_mean(sample.kl), after)
+    return evidence.finding(kind, claim, evidence.sample_mean(sample.kl), after, **facts)
 
 
 def _transformed(logits: Tensor, softcap: float | None = None, temperature: float = 1.0) -> Tensor:

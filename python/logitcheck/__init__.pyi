@@ -1,0 +1,31 @@
+from logitcheck.checks.comparison import ComparisonStream as ComparisonStream
+from logitcheck.checks.comparison import WeakCheckWarning as WeakCheckWarning
+from logitcheck.checks.comparison import assert_logits_close as assert_logits_close
+from logitcheck.checks.comparison import compare as compare
+from logitcheck.checks.fingerprint import fingerprint as fingerprint
+from logitcheck.checks.monitor import MismatchMonitor as MismatchMonitor
+from logitcheck.checks.result import Comparison as Comparison
+from logitcheck.dumps.dumper import Dumper as Dumper
+from logitcheck.dumps.pipeline import compare_dumps as compare_dumps
+from logitcheck.dumps.result import DumpComparison as DumpComparison
+from logitcheck.errors import InputError as InputError
+from logitcheck.formats.fingerprint import Fingerprint as Fingerprint
+from logitcheck.golden.check import check_golden as check_golden
+from logitcheck.golden.record import record_golden as record_golden
+from logitcheck.golden.result import GoldenResult as GoldenResult
+from logitcheck.ops import Logits as Logits
+from logitcheck.ops import TokenStats as TokenStats
+from logitcheck.ops import VocabShard as VocabShard
+from logitcheck.ops import build_info as build_info
+from logitcheck.ops import entropy as entropy
+from logitcheck.ops import kl_divergence as kl_divergence
+from logitcheck.ops import log_softmax as log_softmax
+from logitcheck.ops import logprobs as logprobs
+from logitcheck.ops import token_stats as token_stats
+from logitcheck.ops import topk_logprobs as topk_logprobs
+from logitcheck.verdict.gate import Cause as Cause
+from logitcheck.verdict.gate import Gate as Gate
+from logitcheck.verdict.limits import Limits as Limits
+from logitcheck.verdict.result import Result as Result
+
+__version__: str

@@ -1,0 +1,1 @@
+"""From the pieces that ranks and steps hold to two tensors whose elements correspond."""

@@ -1,0 +1,39 @@
+"""Checking that the ranks which should hold the same tensor do."""
+
+from torch import Tensor
+
+from logitcheck.dumps.read.dims import PARALLEL_AXES
+from logitcheck.dumps.read.load import Dump
+from logitcheck.dumps.records import ReplicaCheck, diff_record
+from logitcheck.tensors.measure import measure
+from logitcheck.verdict.notes import Notes
+
+_ATOL = 1e-6
+_AXES = (*PARALLEL_AXES, "pp")
+
+
+def check_replicas(
+    side: str, copies: list[Dump], group_index: int, notes: Notes
+) -> tuple[Tensor, list[ReplicaCheck]]:
+    """The copy from the lowest ranks, and how each of the others compares with it."""
+    kept, *others = sorted(copies, key=lambda dump: [dump.place(axis).rank for axis in _AXES])
+    checks = []
+    for other in others:
+        axis = next((axis for axis in _AXES if other.place(axis).rank != kept.place(axis).rank), None)
+        kept_rank, rank = (dump.place(axis).rank if axis else dump.file.rank for dump in (kept, other))
+        found = measure(kept.value, other.value) if other.value.shape == kept.value.shape else None
+        passed = found is not None and found.diff.max_abs_diff <= _ATOL
+        diff = diff_record(found, passed=passed, diff_threshold=_ATOL) if found else None
+        checks.append(ReplicaCheck(side, axis or "world", group_index, rank, kept_rank, passed, _ATOL, diff))
+        if not passed:
+            how = (
+                f"by {diff.max_abs_diff:.3g} at {diff.max_diff_coord}"
+                if diff
+                else f"in shape, {list(other.value.shape)} against {list(kept.value.shape)}"
+            )
+            notes.error(
+                "replica",
+                f"the {side}'s {axis or 'world'} rank {rank} differs from rank {kept_rank} {how}, "
+                "though its dims make them copies",
+            )
+    return kept.value, checks

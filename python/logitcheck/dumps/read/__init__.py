@@ -1,0 +1,1 @@
+"""From a directory to values, and what their names and dims say."""

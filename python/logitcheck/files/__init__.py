@@ -1,0 +1,1 @@
+"""Comparing the logits in two files."""

@@ -1,0 +1,113 @@
+"""Comparing files of any size, a window of rows at a time."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from logitcheck.checks.comparison import ComparisonStream
+from logitcheck.checks.result import Comparison
+from logitcheck.errors import InputError, as_input_error
+from logitcheck.files.sides import FingerprintSide, StoredSide, open_side, without_batch_of_one
+from logitcheck.formats.arrays import dtype_name
+from logitcheck.formats.golden_fingerprints import table_of_contents
+from logitcheck.formats.locations import Location
+from logitcheck.formats.stored_tensor import open_tensor
+from logitcheck.formats.streams import mappable_path
+from logitcheck.memory import release_freed_memory
+from logitcheck.report.blocks import Block, Fields, Text
+
+_WINDOW_BYTES = 2**27
+_WINDOW_ROWS = 2**16
+_USUAL_KEYS = {"mask": ["mask", "attention_mask"], "targets": ["targets"]}
+
+
+def compare_files(
+    files: Mapping[str, Sequence[Location]],
+    reading: Mapping[str, Mapping[str, Any]],
+    *,
+    decode: Callable[[int], str] | None,
+    progress: Callable[[int, int], None],
+    **settings: Any,
+) -> tuple[Comparison, list[Block]]:
+    """`files` has "actual" and "expected", and may have "baseline", "mask" and "targets".
+
+    `reading` has each side's `Logits` options; `settings` go to the comparison. The blocks say what was read.
+    """
+    with as_input_error():
+        stream = ComparisonStream(**settings)
+    with ExitStack() as cleanup:
+        sides = {role: open_side(files[role], reading[role], cleanup) for role in reading if role in files}
+        leading = _common_leading_shape(sides)
+        layout = _sequence_layout(sides, leading)
+        per_row = {key: _per_row(key, files[key], leading, cleanup) for key in _USUAL_KEYS if key in files}
+        total = math.prod(leading)
+        row_bytes = sum(side.row_bytes for side in sides.values())
+        step = max(1, min(_WINDOW_ROWS, _WINDOW_BYTES // max(1, row_bytes)))
+        with as_input_error():
+            for start in range(0, total, step):
+                stop = min(start + step, total)
+                stream.add(
+                    **{role: side.rows(start, stop) for role, side in sides.items()},
+                    **{role: values[start:stop] for role, values in per_row.items()},
+                )
+                release_freed_memory()
+                progress(stop, total)
+            comparison = stream.finish(**layout, decode=decode)
+    inputs = {role: {"name": x.name, "type": x.kind, "shape": x.shape} for role, x in sides.items()}
+    notes = [f"{role} was rounded from float64 to float32" for role, x in sides.items() if x.is_narrowed]
+    if files["actual"] == files["expected"] and reading["actual"] == reading["expected"]:
+        notes.append("both sides are the same file")
+    lines = [Text(f"{x.name} ({x.kind}, {x.shape})", label=f"{role:<10}") for role, x in sides.items()]
+    lines += [Text(note, label="note      ") for note in notes]
+    return comparison, [*lines, Fields({"inputs": inputs, "notes": notes})]
+
+
+def _common_leading_shape(sides: Mapping[str, StoredSide]) -> tuple[int, ...]:
+    expected = sides["expected"]
+    leading = without_batch_of_one(expected.shape[:-1])
+    for side in sides.values():
+        shapes = f"{side.name} has shape {side.shape} but {expected.name} has {expected.shape}"
+        if without_batch_of_one(side.shape[:-1]) != leading:
+            raise InputError(shapes)
+        if side.shape[-1] != expected.shape[-1]:
+            raise InputError(f"{shapes}; if the extra columns are padding, give --vocab-size")
+    if expected.shape[-1] < 2:
+        raise InputError(
+            f"{expected.name}: the last axis of {expected.shape} must be a vocabulary of 2 or more"
+        )
+    return leading
+
+
+def _sequence_layout(sides: Mapping[str, StoredSide], leading: tuple[int, ...]) -> dict[str, Any]:
+    """A recorded fingerprint is flat, but knows where each prompt ends."""
+    for side in sides.values():
+        if isinstance(side, FingerprintSide) and len(leading) == 1:
+            return {"lengths": [length for _, length in table_of_contents(side.fingerprint, side.name)]}
+    return {"shape": leading}
+
+
+def _per_row(
+    role: str, locations: Sequence[Location], leading: tuple[int, ...], cleanup: ExitStack
+) -> torch.Tensor:
+    """The mask or the targets, flat."""
+    if len(locations) > 1:
+        raise InputError(f"--{role} takes one file, not {len(locations)}")
+    name, key = locations[0]
+    stored = open_tensor(mappable_path(name, cleanup), name, key, _USUAL_KEYS[role], cleanup)
+    if without_batch_of_one(stored.shape) != leading:
+        raise InputError(
+            f"{stored.name}: the {role} must have shape {list(leading)}, not {list(stored.shape)}"
+        )
+    values = stored.whole().flatten().clone()
+    if role == "targets":
+        if stored.dtype.is_floating_point or stored.dtype == torch.bool:
+            raise InputError(f"{stored.name}: targets must be integers, not {dtype_name(stored.dtype)}")
+        return values.long()
+    if not ((values == 0) | (values == 1)).all():
+        raise InputError(f"{stored.name}: a mask may hold only 0 and 1, where 1 marks a position that counts")
+    if not values.bool().any():
+        raise InputError(f"{stored.name}: the mask selects no position")
+    return values.bool()

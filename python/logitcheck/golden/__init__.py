@@ -1,0 +1,1 @@
+"""Recording a golden file, and checking an implementation against one."""

@@ -1,1 +1,0 @@
-"""Running models and files through the checks: record, golden, compare and the demo."""

@@ -1,0 +1,1 @@
+"""Loading, calling and hooking a model."""

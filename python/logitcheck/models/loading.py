@@ -1,0 +1,83 @@
+"""Loading Hugging Face models. transformers is optional, so only this module imports it."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from logitcheck.errors import InputError, reason
+from logitcheck.formats.arrays import LOGIT_DTYPES
+
+
+@contextmanager
+def _loading(what: str, name: str) -> Iterator[Any]:
+    try:
+        import transformers
+    except ImportError as error:
+        raise InputError("models and tokenizers need transformers: pip install 'logitcheck[hf]'") from error
+    if name.startswith((".", os.sep)) and not os.path.isdir(name):
+        raise InputError(f"{name}: no such folder")
+    logging = transformers.utils.logging
+    hide_bars = logging.is_progress_bar_enabled() and not sys.stderr.isatty()
+    if hide_bars:
+        logging.disable_progress_bar()
+    try:
+        yield transformers
+    except Exception as error:  # the hub, the loaders and a model's own code share no base class
+        if "trust_remote_code" in str(error):
+            raise InputError(
+                f"{name}: it comes with its own code; to run that, give --trust-remote-code"
+            ) from error
+        raise InputError(f"{name}: cannot load the {what}: {reason(error)}") from error
+    finally:
+        if hide_bars:
+            logging.enable_progress_bar()
+
+
+def checked_device(device: str) -> torch.device:
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise InputError(f"cannot use the device {device!r}: {reason(error)}") from error
+
+
+def load_model(
+    name: str,
+    *,
+    dtype: str = "float32",
+    device: str = "cpu",
+    attention: str | None = None,
+    trust_remote_code: bool = False,
+) -> torch.nn.Module:
+    checked_device(device)
+    with _loading("model", name) as transformers:
+        model, outcome = transformers.AutoModelForCausalLM.from_pretrained(
+            name,
+            dtype=LOGIT_DTYPES[dtype],
+            attn_implementation=attention,
+            trust_remote_code=trust_remote_code,
+            output_loading_info=True,
+        )
+    # transformers fills a missing weight with random numbers, and a golden file of those is worthless.
+    if missing := sorted(outcome["missing_keys"]):
+        raise InputError(
+            f"{name}: the checkpoint lacks {len(missing)} of the model's weights, such as {missing[0]}"
+        )
+    return model.to(device).eval()
+
+
+def load_tokenizer(name: str, *, trust_remote_code: bool = False) -> Any:
+    with _loading("tokenizer", name) as transformers:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+    # Given only a model's config, transformers builds a tokenizer that has no words.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise InputError(f"{name}: there is no tokenizer here; name one with --tokenizer")
+    return tokenizer
+
+
+def token_decoder(tokenizer: Any) -> Callable[[int], str]:
+    size = len(tokenizer)
+    return lambda token: tokenizer.decode([token]) if 0 <= token < size else ""

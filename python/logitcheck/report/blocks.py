@@ -1,0 +1,86 @@
+"""The few kinds of block that a report is made of. Their strings are plain text, and may be users'."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+Role = Literal["", "passed", "failed", "cause", "warning", "aside"]
+Verbosity = Literal["minimal", "normal", "verbose"]
+
+
+class Heading(NamedTuple):
+    """Starts a section, which need not have a title."""
+
+    title: str = ""
+    role: Role = ""
+
+
+class Text(NamedTuple):
+    """A paragraph, which hangs under its label."""
+
+    text: str
+    role: Role = ""
+    label: str = ""
+    depth: int = 0
+
+
+class Column(NamedTuple):
+    title: str = ""
+    is_number: bool = False
+    keep: Literal["all", "start", "end"] = "all"  # of a cell that does not fit
+
+
+class Row(NamedTuple):
+    cells: Sequence[str | float]  # a float is a bar, from 0 to 1
+    role: Role = ""
+    remark: str = ""
+
+
+class Table(NamedTuple):
+    columns: Sequence[Column]
+    rows: Sequence[Row]
+    depth: int = 1
+
+
+class Series(NamedTuple):
+    """A measure of error at each position of some sequences, which lie end to end in NumPy arrays."""
+
+    name: str
+    values: Any
+    counted: Any
+    lengths: list[int]
+    floor: Any | None  # the same measure for the baseline
+    limits: Mapping[str, float]  # on its "max", "p99" or "mean"
+
+
+@dataclass(frozen=True)
+class Token:
+    """Both sides' logprobs for one id. A side that only has a ceiling for it is named in `at_most`."""
+
+    id: int
+    text: str | None
+    expected: float
+    actual: float
+    at_most: str | None
+
+
+class Tokens(NamedTuple):
+    """Both sides' likeliest tokens at one place."""
+
+    place: str
+    tokens: Sequence[Token]
+
+
+class Fields(NamedTuple):
+    """Named values for programs. The JSON is made of these, and people are not shown them."""
+
+    values: Mapping[str, Any]
+
+
+Block = Heading | Text | Table | Series | Tokens | Fields
+
+
+def section(blocks: Iterable[Block], title: str = "", role: Role = "") -> list[Block]:
+    """The blocks under a heading, or nothing if there are none."""
+    blocks = list(blocks)
+    return [Heading(title, role), *blocks] if blocks else []

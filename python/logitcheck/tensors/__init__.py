@@ -1,0 +1,1 @@
+"""Judging two tensors of any kind, with or without a noise floor."""

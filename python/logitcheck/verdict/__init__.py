@@ -1,0 +1,1 @@
+"""What every check answers with, and is given: results, gates, causes, notes and limits. No torch."""

@@ -1,0 +1,77 @@
+"""The base of every verdict."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from logitcheck.report.blocks import Block, Column, Fields, Heading, Table, Text, Verbosity, section
+from logitcheck.report.lines import as_text
+from logitcheck.report.strict_json import as_dict
+from logitcheck.verdict.gate import Cause, Gate
+from logitcheck.verdict.limits import Limits
+
+_GATE_COLUMNS = (Column(), Column(), Column(is_number=True), Column(), Column(), Column(is_number=True))
+
+
+class Result(ABC):
+    """What a check found. It is true if it passed, and `str()` is the report."""
+
+    gates: Sequence[Gate]
+    causes: Sequence[Cause]  # likeliest first
+    warnings: Sequence[str]  # what the check could not see
+    hints: Sequence[str]  # guesses that were not proven
+
+    @property
+    def passed(self) -> bool:
+        """Every gate holds, and there is one."""
+        return bool(self.gates) and all(gate.passed for gate in self.gates)
+
+    @property
+    def limits(self) -> Limits:
+        """The limits that were applied, by gate. Any check takes them back as `limits=`."""
+        return Limits.applied({gate.name: gate.limit for gate in self.gates})
+
+    @property
+    def tightest(self) -> Gate:
+        """The gate that came nearest to its limit, or went furthest past it."""
+        return max(self.gates, key=lambda gate: gate.usage)
+
+    @property
+    def headline(self) -> str:
+        """The verdict on one line."""
+        return f"{'PASSED' if self.passed else 'FAILED'}: {self.tightest.sentence()}"
+
+    @abstractmethod
+    def blocks(self, verbosity: Verbosity = "normal") -> list[Block]:
+        """The report, for any renderer."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """The result as strict JSON: NaN and infinities become strings."""
+        shared = {name: getattr(self, name) for name in ("passed", "gates", "causes", "warnings", "hints")}
+        return as_dict([Fields(shared), *self.blocks("minimal")])
+
+    def __bool__(self) -> bool:
+        """`assert check(...)` means what it says."""
+        return self.passed
+
+    def __str__(self) -> str:
+        return as_text(self.blocks())
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.headline}>"
+
+    def _verdict_blocks(self) -> list[Block]:
+        return [Heading(), Text(self.headline, "passed" if self.passed else "failed")]
+
+    def _cause_blocks(self) -> list[Block]:
+        causes = [
+            Text(f"{'Also' if index else 'Likely cause'} ({cause.kind}): {cause.message}", "cause")
+            for index, cause in enumerate(self.causes)
+        ]
+        return section([*causes, *map(Text, self.hints)])
+
+    def _gate_blocks(self, title: str = "Limits") -> list[Block]:
+        return section([Table(_GATE_COLUMNS, [gate.row() for gate in self.gates])], title)
+
+    def _warning_blocks(self) -> list[Block]:
+        return section(Text(f"Warning: {warning}", "warning") for warning in self.warnings)
