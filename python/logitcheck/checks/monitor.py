@@ -11,6 +11,7 @@ from torch import Tensor
 
 from logitcheck.report.blocks import Block, Fields, Text, Verbosity, section
 from logitcheck.report.text import counted, number
+from logitcheck.verdict.coverage import Coverage
 from logitcheck.verdict.gate import Cause, Gate
 from logitcheck.verdict.limits import MONITOR_DEFAULTS, MONITOR_LIMITS, PROFILES, Limits
 from logitcheck.verdict.result import Result
@@ -34,6 +35,10 @@ class MonitorResult(Result):
     warnings: list[str]
     hints: list[str]
     metrics: dict[str, float]
+
+    @property
+    def coverage(self) -> Coverage:
+        return Coverage(int(self.metrics["token_count"]), sum(gate.limit < math.inf for gate in self.gates))
 
     def blocks(self, verbosity: Verbosity = "normal") -> list[Block]:
         tokens = counted(int(self.metrics["token_count"] + self.metrics["non_finite_count"]), "token")

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from logitcheck.report.blocks import Block, Fields, Series, Text, Token, Tokens, Verbosity, section
 from logitcheck.report.text import counted, number
+from logitcheck.verdict.coverage import Coverage
 from logitcheck.verdict.gate import Cause, Gate
 from logitcheck.verdict.limits import Limits
 from logitcheck.verdict.result import Result
@@ -74,6 +75,11 @@ class Comparison(Result):
     given: Limits = field(default_factory=Limits)  # by the caller
 
     @property
+    def coverage(self) -> Coverage:
+        measured = [gate for gate in self.gates if gate.name != "baseline_mean_kl" and gate.limit < math.inf]
+        return Coverage(rows=self.tokens, limits=len(measured))
+
+    @property
     def limits(self) -> Limits:
         factors = {name: self.given[name] for name in ("logprob_rtol", "noise_factor") if name in self.given}
         return Limits.applied(super().limits | factors)
@@ -82,7 +88,7 @@ class Comparison(Result):
     def tightest(self) -> Gate:
         # The baseline's own gate is not about the logits under test, unless it is the one that failed.
         gates = [gate for gate in self.gates if gate.name != "baseline_mean_kl" or not gate.passed]
-        return max(gates, key=lambda gate: (gate.name == "non_finite_rows", gate.usage))
+        return max(self.failures or gates, key=lambda gate: (gate.name == "non_finite_rows", gate.usage))
 
     @property
     def summary(self) -> str:

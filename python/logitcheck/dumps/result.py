@@ -13,6 +13,7 @@ from logitcheck.dumps.wording import Wording
 from logitcheck.report.blocks import Block, Fields, Text, Verbosity
 from logitcheck.report.strict_json import jsonable
 from logitcheck.report.text import counted
+from logitcheck.verdict.coverage import Coverage
 from logitcheck.verdict.gate import Gate
 from logitcheck.verdict.limits import Limits
 from logitcheck.verdict.notes import Notes
@@ -43,6 +44,11 @@ class DumpComparison(Result):
         self.causes, self.hints = ([], []) if logits is None else (logits.causes, logits.hints)
         self.warnings = [note.message for note in self.notes.warnings]
         self.warnings += [f"{b.label}: {note.message}" for b in self.bundles for note in b.notes.warnings]
+
+    @property
+    def coverage(self) -> Coverage:
+        compared = [b for b in self.bundles if b.verdict in ("passed", "failed") and not b.is_empty]
+        return Coverage(rows=len(compared), limits=len(self.options.rules))
 
     @property
     def limits(self) -> Limits:

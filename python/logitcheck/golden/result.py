@@ -7,6 +7,7 @@ from logitcheck.golden import wording
 from logitcheck.golden.records import RecordResult
 from logitcheck.report.blocks import Block, Fields, Text, Verbosity, section
 from logitcheck.report.text import counted
+from logitcheck.verdict.coverage import Coverage
 from logitcheck.verdict.gate import Gate
 from logitcheck.verdict.limits import RAW_LOGIT_LIMITS, Limits
 from logitcheck.verdict.result import Result
@@ -28,6 +29,14 @@ class GoldenResult(Result):
         if (found := self.comparison) is not None:
             self.gates = [*found.gates, *self.gates]
             self.causes, self.warnings, self.hints = found.causes, found.warnings, found.hints
+
+    @property
+    def coverage(self) -> Coverage:
+        return Coverage(0, 0) if self.comparison is None else self.comparison.coverage
+
+    @property
+    def parts(self) -> list[Result]:
+        return [] if self.comparison is None else [self.comparison]
 
     @property
     def limits(self) -> Limits:

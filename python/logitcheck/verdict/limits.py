@@ -14,6 +14,7 @@ PROFILES: Mapping[str, Mapping[str, float]] = {
 }
 DEFAULT_REL_DIFF = 1e-3
 MONITOR_DEFAULTS = {"k3_kl": 5e-3, "rollout_probs_diff_mean": 0.01, "token_mult_prob_error": 1.05}
+COVERAGE_DEFAULTS = {"compared_values": 0.5, "cut_mass": 1e-3}
 
 # The names that each kind of check measures.
 STATISTICS = ("mean_kl", "median_kl", "p99_kl", "max_kl", "logprob_gap")
@@ -25,9 +26,15 @@ MONITOR_LIMITS = (
     *("logprob_abs_diff_mean", "logprob_abs_diff_max", "train_rollout_logprob_abs_diff"),
     *("sequence_kl", "sequence_k3_kl"),
 )
-_NAMES = (*LOGIT_LIMITS, *RAW_LOGIT_LIMITS, "rel_diff", *MONITOR_LIMITS)
-# Gates that no limit can switch off. A failed result lists them with a limit of 0.
-_STANDING = ("non_finite_rows", "infinite_kl_rows", "non_finite_count")
+_NAMES = (*LOGIT_LIMITS, *RAW_LOGIT_LIMITS, "rel_diff", *MONITOR_LIMITS, *COVERAGE_DEFAULTS)
+# Gates that no limit can switch off. A failed result lists them with these limits, which may be passed back.
+_STANDING = {
+    "non_finite_rows": 0,
+    "infinite_kl_rows": 0,
+    "non_finite_count": 0,
+    "compared_rows": 1,
+    "applied_limits": 1,
+}
 
 
 class Limits(dict[str, Any]):
@@ -38,7 +45,7 @@ class Limits(dict[str, Any]):
     """
 
     def __init__(self, **given: Any) -> None:
-        given = {name: value for name, value in given.items() if not (name in _STANDING and value == 0)}
+        given = {name: value for name, value in given.items() if (name, value) not in _STANDING.items()}
         _refuse_unknown(given, _NAMES)
         self.update({_key(name): _checked(name, x) for name, x in given.items() if x is not None})
 

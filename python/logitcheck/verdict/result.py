@@ -7,6 +7,7 @@ from typing import Any
 from logitcheck.report.blocks import Block, Column, Fields, Heading, Table, Text, Verbosity, section
 from logitcheck.report.lines import as_text
 from logitcheck.report.strict_json import as_dict
+from logitcheck.verdict.coverage import Coverage
 from logitcheck.verdict.gate import Cause, Gate
 from logitcheck.verdict.limits import Limits
 
@@ -20,11 +21,28 @@ class Result(ABC):
     causes: Sequence[Cause]  # likeliest first
     warnings: Sequence[str]  # what the check could not see
     hints: Sequence[str]  # guesses that were not proven
+    given: Limits = Limits()  # by the caller
+
+    @property
+    @abstractmethod
+    def coverage(self) -> Coverage:
+        """How much was compared."""
+
+    @property
+    def parts(self) -> Sequence["Result"]:
+        """The results that this one is made of, and that bind it."""
+        return ()
+
+    @property
+    def failures(self) -> list[Gate]:
+        """The one rule: a result fails on its own gates, on its parts', and on too little compared."""
+        of_parts = [gate for part in self.parts for gate in part.failures]
+        gates = [*self.gates, *of_parts, *self.coverage.shortfalls(self.given)]
+        return list({(gate.name, gate.where): gate for gate in gates if not gate.passed}.values())
 
     @property
     def passed(self) -> bool:
-        """Every gate holds, and there is one."""
-        return bool(self.gates) and all(gate.passed for gate in self.gates)
+        return not self.failures
 
     @property
     def limits(self) -> Limits:
@@ -34,7 +52,7 @@ class Result(ABC):
     @property
     def tightest(self) -> Gate:
         """The gate that came nearest to its limit, or went furthest past it."""
-        return max(self.gates, key=lambda gate: gate.usage)
+        return max(self.failures or self.gates, key=lambda gate: gate.usage)
 
     @property
     def headline(self) -> str:
@@ -47,7 +65,10 @@ class Result(ABC):
 
     def to_dict(self) -> dict[str, Any]:
         """The result as strict JSON: NaN and infinities become strings."""
-        shared = {name: getattr(self, name) for name in ("passed", "gates", "causes", "warnings", "hints")}
+        shared = {
+            name: getattr(self, name)
+            for name in ("passed", "gates", "coverage", "causes", "warnings", "hints")
+        }
         return as_dict([Fields(shared), *self.blocks("minimal")])
 
     def __bool__(self) -> bool:
@@ -71,7 +92,8 @@ class Result(ABC):
         return section([*causes, *map(Text, self.hints)])
 
     def _gate_blocks(self, title: str = "Limits") -> list[Block]:
-        return section([Table(_GATE_COLUMNS, [gate.row() for gate in self.gates])], title)
+        gates = {(gate.name, gate.where): gate for gate in (*self.gates, *self.failures)}
+        return section([Table(_GATE_COLUMNS, [gate.row() for gate in gates.values()])], title)
 
     def _warning_blocks(self) -> list[Block]:
         return section(Text(f"Warning: {warning}", "warning") for warning in self.warnings)

@@ -1,12 +1,15 @@
 """What all the checks share: one kind of result, and one value for limits."""
 
 import json
+import math
 import pickle
+from dataclasses import dataclass
 from itertools import count
 
 import pytest
 
 import logitcheck as lc
+from logitcheck.verdict.coverage import Coverage
 from support.commands import write_json_lines
 from support.dump_runs import Runs
 from support.model_like import model_like, noisy
@@ -102,3 +105,30 @@ def test_a_cause_carries_its_numbers():
     assert scale.evidence["temperature"] == pytest.approx(0.7, rel=1e-4)
     assert scale.evidence["kl_after"] < 1e-6 < scale.evidence["kl_before"]
     assert lc.compare(EXPECTED.roll(2, 0), EXPECTED).to_dict()["causes"][0]["evidence"]["shift"] == 2
+
+
+@dataclass
+class Made(lc.Result):
+    coverage: Coverage = None
+    parts: tuple = ()
+    gates: tuple = (lc.Gate("error", 0, 1),)
+
+    def blocks(self, verbosity="normal"):
+        return []
+
+
+@pytest.mark.parametrize(
+    ("coverage", "gate"),
+    [
+        (Coverage(0, 1), "compared_rows"),
+        (Coverage(1, 0), "applied_limits"),
+        (Coverage(1, 1, values=0.4), "compared_values"),
+        (Coverage(1, 1, cut_mass=0.01), "cut_mass"),
+        (Coverage(1, 1, cut_mass=math.nan), "cut_mass"),
+    ],
+)
+def test_no_result_passes_on_too_little_nor_does_one_that_it_is_part_of(coverage, gate):
+    assert Made(Coverage(1, 1))
+    for result in (Made(coverage), Made(Coverage(1, 1), parts=(Made(coverage),))):
+        assert not result
+        assert result.tightest.name == gate
