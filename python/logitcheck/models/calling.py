@@ -3,15 +3,14 @@
 import math
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
-import numpy as np
 import torch
 
 from logitcheck.errors import InputError, reason
-from logitcheck.formats.arrays import from_numpy
+from logitcheck.formats.arrays import as_tensor, logits_in
 
 Implementation = Callable[..., Any]
 
@@ -47,12 +46,10 @@ def call_for_logits(implementation: Implementation, tokens: list[int]) -> torch.
     else:
         with torch.no_grad():
             output = implementation(list(tokens))
-    output = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", output)
-    if isinstance(output, torch.Tensor):
-        return output.detach()
-    if not hasattr(output, "__array__"):
+    output = as_tensor(logits_in(output))
+    if not isinstance(output, torch.Tensor):
         raise InputError(f"it returned a {type(output).__name__}, not a torch, NumPy or JAX array of logits")
-    return from_numpy(np.asarray(output))
+    return output.detach()
 
 
 def context_length(model: object) -> int | None:
