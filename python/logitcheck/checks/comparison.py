@@ -1,11 +1,11 @@
 """Comparing two implementations' logits: all at once, or a chunk of rows at a time."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from logitcheck.checks.inputs import checked_top_k
+from logitcheck.checks.inputs import checked_top_k, on_cpu_by_default
 from logitcheck.checks.judge import Decode, judge
 from logitcheck.checks.layout import Layout
 from logitcheck.checks.measure import Setting, measure
@@ -23,6 +23,7 @@ class WeakCheckWarning(UserWarning):
     """A check passed, but could not have seen much."""
 
 
+@on_cpu_by_default
 def compare(
     actual: Any,
     expected: Any,
@@ -33,28 +34,32 @@ def compare(
     top_k: int = 20,
     decode: Decode | None = None,
     sequence_names: Sequence[str] | None = None,
+    dtypes: Mapping[str, Any] | None = None,
     limits: Limits | None = None,
     **named_limits: Any,
 ) -> Comparison:
     """Judge whether `actual` gives the same distribution as `expected`, and if not, say where and why.
 
     Args:
-        actual, expected: logits `[..., V]` as a tensor, a list of shards, a DTensor or a `Logits`, or a
-            `Fingerprint` of them. The last leading axis is the position in a sequence.
+        actual, expected: logits `[..., V]` as a tensor or a NumPy or JAX array, a list of shards, a DTensor,
+            a `Logits`, a model's or `generate()`'s output, or a `Fingerprint`. The last
+            leading axis is the position in a sequence.
         mask: True (or 1) for the rows that count.
         targets: the id that each row should predict, never shifted; negative for none. Adds perplexities.
         baseline: a trusted run at `actual`'s precision. Its distance from `expected` sets the limits.
         top_k: how many of each side's likeliest tokens are compared by id.
         decode: turns an id into text for the report, as `tokenizer.decode` does.
         sequence_names: what the report calls each sequence.
+        dtypes: by side, the precision that it was computed in, such as `{"actual": torch.bfloat16}` for
+            results that came back as float32.
         limits: a `Limits`, whose names are also taken as keywords, such as `profile=` or `mean_kl=`. With
             neither limits nor a baseline, the less precise dtype picks the profile.
 
     Under a process group every rank must call this, and all reach the same verdict.
     """
     parsed = Limits.given(LOGIT_LIMITS, limits, **named_limits)
-    top_k, rtol = checked_top_k(top_k), parsed.logprob_rtol or 0.0
-    setting, shape, rows, read_rows = measure(actual, expected, baseline, mask, targets, top_k, rtol)
+    sides = {"actual": actual, "expected": expected, "baseline": baseline}
+    setting, shape, rows, read_rows = measure(sides, dtypes, mask, targets, checked_top_k(top_k), parsed)
     if not shape.numel():
         raise ValueError(_NO_ROWS)
     layout = Layout(shape.numel(), shape, names=sequence_names)
@@ -94,12 +99,20 @@ class ComparisonStream:
         self._row_count = 0
         self._sample: Sample | None = None
 
+    @on_cpu_by_default
     def add(
-        self, actual: Any, expected: Any, *, mask: Any = None, targets: Any = None, baseline: Any = None
+        self,
+        actual: Any,
+        expected: Any,
+        *,
+        mask: Any = None,
+        targets: Any = None,
+        baseline: Any = None,
+        dtypes: Mapping[str, Any] | None = None,
     ) -> None:
         """Measure the next rows, in row-major order. The arguments are those of `compare`."""
-        top_k, rtol = self._top_k, self._limits.logprob_rtol or 0.0
-        setting, shape, rows, read_rows = measure(actual, expected, baseline, mask, targets, top_k, rtol)
+        sides = {"actual": actual, "expected": expected, "baseline": baseline}
+        setting, shape, rows, read_rows = measure(sides, dtypes, mask, targets, self._top_k, self._limits)
         if self._setting is not None:
             setting = _merged(self._setting, setting)
             if _top_ks(rows) != _top_ks(self._chunks[0]):
@@ -109,6 +122,7 @@ class ComparisonStream:
         self._chunks.append(rows)
         self._row_count += shape.numel()
 
+    @on_cpu_by_default
     def finish(
         self,
         shape: Sequence[int] | None = None,
@@ -141,4 +155,4 @@ def _merged(earlier: Setting, later: Setting) -> Setting:
     if earlier.is_lower_bound != later.is_lower_bound:
         raise ValueError("give fingerprints for every chunk or for none")
     dtypes = {side: least_precise([dtype, later.dtypes[side]]) for side, dtype in earlier.dtypes.items()}
-    return replace(earlier, dtypes=dtypes)
+    return replace(earlier, dtypes=dtypes, notes=tuple(dict.fromkeys(earlier.notes + later.notes)))

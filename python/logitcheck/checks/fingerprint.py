@@ -1,5 +1,6 @@
 """Logits as a side of a check, and taking their fingerprint."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -7,22 +8,34 @@ import torch
 from torch import Tensor
 
 from logitcheck import ops
-from logitcheck.checks.inputs import checked_targets, checked_top_k
-from logitcheck.formats.fingerprint import Fingerprint, range_edges
+from logitcheck.checks.inputs import (
+    checked_dtype,
+    checked_targets,
+    checked_top_k,
+    on_cpu_by_default,
+    read_logits,
+)
+from logitcheck.formats.arrays import LOGIT_DTYPES
+from logitcheck.formats.fingerprint import NOTES_KEY, Fingerprint, range_edges
 from logitcheck.formats.side import Side, Sketch
 
 _MAX_RANGES = 128  # 512 of a token's 760 bytes
 _MIN_RANGE_WIDTH = 8
 
 
-def fingerprint(logits: Any, *, top_k: int = 20, targets: Any = None) -> Fingerprint:
+@on_cpu_by_default
+def fingerprint(logits: Any, *, top_k: int = 20, targets: Any = None, dtype: Any = None) -> Fingerprint:
     """Reduce logits to a `Fingerprint`, which stands in for them in `compare`.
 
     It is on the CPU, holds no gradient, and takes 760 bytes a token at `top_k=20`. Under a process group
-    every rank must call this, and all get the same fingerprint.
+    every rank must call this, and all get the same fingerprint. `dtype` is the precision that the logits
+    were computed in, where they came back in another.
     """
-    logits = ops.as_logits(logits)
-    return _take(logits, checked_top_k(top_k), checked_targets(targets, logits.shape))[0]
+    logits, notes = read_logits(logits)
+    taken = _take(logits, checked_top_k(top_k), checked_targets(targets, logits.shape))[0]
+    if notes:
+        taken = replace(taken, metadata={NOTES_KEY: "; ".join(notes)})
+    return taken if dtype is None else replace(taken, dtype=LOGIT_DTYPES[checked_dtype(dtype)])
 
 
 @dataclass
@@ -31,6 +44,7 @@ class LogitsSide:
     leading: torch.Size
     vocab_size: int | None
     dtype: torch.dtype
+    notes: Sequence[str]
     tokens: Tensor | None = None
     targets: Tensor | None = None
 
@@ -45,8 +59,8 @@ class LogitsSide:
 def as_side(given: Any) -> Side:
     if hasattr(given, "sketch"):
         return given
-    logits = ops.as_logits(given)
-    return LogitsSide(logits, logits.shape[:-1], logits.shape[-1], logits.dtype)
+    logits, notes = read_logits(given)
+    return LogitsSide(logits, logits.shape[:-1], logits.shape[-1], logits.dtype, notes)
 
 
 @torch.no_grad()

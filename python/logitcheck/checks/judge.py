@@ -67,6 +67,7 @@ def judge(
         causes=causes,
         warnings=gating.blind_spots(setting, usable) + limits.unmeasured(LOGIT_LIMITS),
         hints=hints,
+        notes=list(setting.notes),
         tokens=tokens,
         vocab_size=setting.vocab_size,
         dtypes=setting.dtypes,

@@ -1,7 +1,7 @@
 """Reading the logits: everything that a verdict needs, as a few numbers per row."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -11,12 +11,13 @@ from torch import Tensor
 from logitcheck import ops
 from logitcheck.checks.bound import kl_from_entropy, kl_lower_bound
 from logitcheck.checks.fingerprint import as_side, fingerprint
-from logitcheck.checks.inputs import checked_mask, checked_targets
+from logitcheck.checks.inputs import checked_dtype, checked_mask, checked_targets
 from logitcheck.checks.rows import Errors, Rows, Tops
 from logitcheck.formats.arrays import dtype_name
 from logitcheck.formats.fingerprint import range_edges
 from logitcheck.formats.side import Side, Sketch
 from logitcheck.formats.table import RowTable, concat
+from logitcheck.verdict.limits import Limits
 
 RowReader = Callable[[Tensor], tuple[Tensor, Tensor]]
 
@@ -35,6 +36,7 @@ class Setting:
     vocab_size: int | None  # None if no side knows it
     dtypes: dict[str, str]  # by side: "actual", "expected" and perhaps "baseline"
     is_lower_bound: bool
+    notes: tuple[str, ...]
 
 
 class Measurement(NamedTuple):
@@ -57,10 +59,17 @@ _Measured = tuple[_Pair, RowReader]
 
 @torch.no_grad()
 def measure(
-    actual: Any, expected: Any, baseline: Any, mask: Any, targets: Any, top_k: int, logprob_rtol: float
+    given: Mapping[str, Any],
+    stated_dtypes: Mapping[str, Any] | None,
+    mask: Any,
+    targets: Any,
+    top_k: int,
+    limits: Limits,
 ) -> Measurement:
-    given = {"actual": actual, "expected": expected} | ({} if baseline is None else {"baseline": baseline})
-    sides = {name: as_side(side) for name, side in given.items()}
+    """`given` has "actual", "expected" and "baseline", which may be None."""
+    sides = {name: as_side(side) for name, side in given.items() if side is not None or name != "baseline"}
+    if unknown := set(stated_dtypes or ()) - set(sides):
+        raise ValueError(f"dtypes names {unknown.pop()!r}, but the sides are {', '.join(sides)}")
     leading, vocab_size = _common_shape(sides)
     shape = (*leading, vocab_size or _ANY_VOCABULARY)
     counted = checked_mask(mask, shape)
@@ -70,11 +79,12 @@ def measure(
     top_k = min(top_k, shape[-1])
 
     reference = sides["expected"]
-    if stored and baseline is not None and reference.whole is not None:
+    if stored and "baseline" in sides and reference.whole is not None:
         # An error and its floor are only comparable when both are bounds or both are exact.
         reference = as_side(fingerprint(reference.whole, top_k=top_k, targets=targets))
     pair, read_rows = _measure_pair(reference, sides["actual"], targets, top_k)
-    floor = None if baseline is None else _measure_pair(reference, sides["baseline"], None, top_k)[0]
+    floor = _measure_pair(reference, sides["baseline"], None, top_k)[0] if "baseline" in sides else None
+    logprob_rtol = limits.get("logprob_rtol", 0.0)
     kept = _KEPT_BOUND_TOKENS if stored else _KEPT_TOKENS
     rows = Rows(
         counted=counted.reshape(-1),
@@ -86,7 +96,18 @@ def measure(
         covered_mass=pair.covered_mass,
     )
     dtypes = {name: dtype_name(side.dtype) for name, side in sides.items()}
-    return Measurement(Setting(vocab_size, dtypes, bool(stored)), leading, rows.map(Tensor.cpu), read_rows)
+    dtypes |= {name: checked_dtype(dtype) for name, dtype in (stated_dtypes or {}).items()}
+    notes = [f"{name} {note}" for name, side in sides.items() for note in side.notes]
+    setting = Setting(vocab_size, dtypes, bool(stored), (*notes, *_other_texts(given)))
+    return Measurement(setting, leading, rows.map(Tensor.cpu), read_rows)
+
+
+def _other_texts(given: Mapping[str, Any]) -> list[str]:
+    """A note, if both sides come from `generate()` and chose different tokens."""
+    ours, theirs = (getattr(given[name], "sequences", None) for name in ("actual", "expected"))
+    if ours is None or theirs is None or ours.shape != theirs.shape or torch.equal(ours.cpu(), theirs.cpu()):
+        return []
+    return ["the sides generated different tokens, and the rows after those saw different text"]
 
 
 def _common_shape(sides: dict[str, Side]) -> tuple[torch.Size, int | None]:
@@ -95,7 +116,8 @@ def _common_shape(sides: dict[str, Side]) -> tuple[torch.Size, int | None]:
     for name, side in sides.items():
         if side.leading != expected.leading:
             ours, theirs = ([*each.leading, each.vocab_size or vocab_size] for each in (side, expected))
-            raise ValueError(f"{name} has shape {ours}, but expected has {theirs}")
+            swapped = ": are two axes swapped?" if sorted(side.leading) == sorted(expected.leading) else ""
+            raise ValueError(f"{name} has shape {ours}, but expected has {theirs}{swapped}")
         if side.vocab_size not in (None, vocab_size):
             raise ValueError(
                 f"{name} has {side.vocab_size} columns and expected has {vocab_size}; if the extra ones "

@@ -72,6 +72,7 @@ class Comparison(Result):
     baseline_kl: Tensor | None
     mask: Tensor
     lengths: list[int]
+    notes: list[str] = field(default_factory=list)  # what reading the sides changed
     given: Limits = field(default_factory=Limits)  # by the caller
 
     @property
@@ -116,6 +117,7 @@ class Comparison(Result):
         scope = counted(self.tokens, "token") + (f" ({masked} more masked)" if masked else "")
         yield "Compared", scope + (f", vocabulary {self.vocab_size}" if self.vocab_size else "")
         yield "Dtypes", ", ".join(f"{side} {dtype}" for side, dtype in self.dtypes.items())
+        yield from (("Note", note) for note in self.notes)
         quantiles = {"mean": self.mean_kl, "median": self.median_kl, "p99": self.p99_kl, "max": self.max_kl}
         yield "KL", ", ".join(f"{name} {number(value)}" for name, value in quantiles.items())
         if self.covered_mass is not None:

@@ -5,6 +5,7 @@ import argparse
 
 from logitcheck.cli import options
 from logitcheck.errors import InputError
+from logitcheck.report.blocks import Fields
 
 SUMMARY = "compare the logits in two files"
 
@@ -96,6 +97,8 @@ def run(args: argparse.Namespace) -> bool:
             top_k=args.top_k,
             **{name: getattr(args, name) for name in ("profile", *_LIMITS)},
         )
-    options.show_result(args, result, [*preface, *result.blocks()])
+    options.show_result(
+        args, result, [*preface, *(block for block in result.blocks() if not isinstance(block, Fields))]
+    )
     options.draw(args, result)
     return result.passed

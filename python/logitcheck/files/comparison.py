@@ -49,10 +49,9 @@ def compare_files(
         with as_input_error():
             for start in range(0, total, step):
                 stop = min(start + step, total)
-                stream.add(
-                    **{role: side.rows(start, stop) for role, side in sides.items()},
-                    **{role: values[start:stop] for role, values in per_row.items()},
-                )
+                window: dict[str, Any] = {role: side.rows(start, stop) for role, side in sides.items()}
+                stream.add(**window, **{role: values[start:stop] for role, values in per_row.items()})
+                del window  # its pages leave memory before the next are read
                 release_freed_memory()
                 progress(stop, total)
             comparison = stream.finish(**layout, decode=decode)
@@ -62,7 +61,7 @@ def compare_files(
         notes.append("both sides are the same file")
     lines = [Text(f"{x.name} ({x.kind}, {x.shape})", label=f"{role:<10}") for role, x in sides.items()]
     lines += [Text(note, label="note      ") for note in notes]
-    return comparison, [*lines, Fields({"inputs": inputs, "notes": notes})]
+    return comparison, [*lines, Fields({"inputs": inputs, "notes": notes + comparison.notes})]
 
 
 def _common_leading_shape(sides: Mapping[str, StoredSide]) -> tuple[int, ...]:

@@ -19,6 +19,7 @@ from logitcheck.formats.side import Sketch
 
 FORMAT_VERSION = 1
 _FORMAT_NAME = "logitcheck.fingerprint"
+NOTES_KEY = "logitcheck.notes"  # in the metadata
 
 # Each tensor's dtype, and whether it has one more axis than the rows do.
 _TENSORS = {
@@ -91,6 +92,11 @@ class Fingerprint:
     def leading(self) -> torch.Size:
         return self.logsumexp.shape
 
+    @property
+    def notes(self) -> list[str]:
+        """What reading the logits changed."""
+        return [self.metadata[NOTES_KEY]] if NOTES_KEY in self.metadata else []
+
     def sketch(self, top_k: int, targets: Tensor | None, like: Sketch | None = None) -> Sketch:
         flat = self.flatten()
         listed = flat.top_ids, flat.top_logprobs, flat.top_logprobs[:, -1]
@@ -114,7 +120,7 @@ class Fingerprint:
 
     def __getitem__(self, index: Any) -> "Fingerprint":
         """Some of the rows: any index that a tensor of the leading shape takes."""
-        rows = torch.arange(self.logsumexp.numel()).reshape(self.logsumexp.shape)[index]
+        rows = torch.arange(self.logsumexp.numel(), device="cpu").reshape(self.logsumexp.shape)[index]
         return self.flatten()._map(lambda tensor: tensor[rows])
 
     def flatten(self) -> "Fingerprint":

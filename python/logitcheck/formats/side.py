@@ -1,6 +1,7 @@
 """What the checks ask of a side: logits, a fingerprint, or anything else that knows some logprobs."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -33,6 +34,7 @@ class Side(Protocol):
     whole: Any  # every logit, as the operators take them; None if it holds only some
     tokens: Tensor | None  # the input id at each row, if it knows what the model saw
     targets: Tensor | None  # the only targets that it has logprobs for; None if it has all or none
+    notes: Sequence[str]  # what reading it changed or left out, each to follow the side's name
 
     def sketch(self, top_k: int, targets: Tensor | None, like: Sketch | None = None) -> Sketch:
         """A whole side answers as asked, at the ranges and ids of `like`. Others give what they hold."""

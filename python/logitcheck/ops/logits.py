@@ -8,6 +8,7 @@ from torch import Tensor
 
 from logitcheck.ops.arguments import FLOAT_DTYPES, integer, require_float_tensor
 from logitcheck.ops.dtensors import is_dtensor, local_head, vocab_shard
+from logitcheck.ops.generated import is_generated, steps_as_positions
 from logitcheck.ops.operand import Operand
 from logitcheck.ops.shards import VocabShard
 from logitcheck.ops.tiling import source_of
@@ -18,7 +19,7 @@ class Logits:
     """Logits `[..., V]`, read in float32 as `softcap * tanh(scale * x / softcap) / temperature`.
 
     Args:
-        data: A tensor, a list of vocabulary shards in column order, or a DTensor.
+        data: A tensor, a list of vocabulary shards in column order, a DTensor, or the output of `generate()`.
         vocab_size: Columns from here on are padding and do not exist. Global under sharding.
         scale: Multiplies the raw logits.
         softcap: Bounds the scaled logits. -inf stays -inf.
@@ -36,6 +37,8 @@ class Logits:
         temperature: float | Tensor = 1.0,
         shard: VocabShard | None = None,
     ) -> None:
+        if type(data) is not Tensor and is_generated(data):
+            data = steps_as_positions(data)
         self.data: Any = data
         if is_dtensor(data):
             dtensor: Any = data

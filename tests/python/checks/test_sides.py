@@ -16,6 +16,7 @@ class ServedList:
     """As a server reports logits: a few logprobs for each row, fewer for some, and nothing else."""
 
     vocab_size = whole = tokens = targets = None
+    notes = ()
     dtype = torch.bfloat16
 
     def __init__(self, logits, k=5):
