@@ -1,6 +1,7 @@
 """The `logit_golden` fixture. pytest loads this in every run, so torch is imported only on first use."""
 
 import hashlib
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -27,11 +28,15 @@ class LogitGolden:
     def __init__(self, request: pytest.FixtureRequest) -> None:
         self._test = request.node
         self._update: bool = request.config.getoption("logitcheck_update")
-        folder = request.config.getini("logitcheck_golden_dir")
-        self._folder = request.path.parent / folder / request.path.stem
+        beside, setting = request.path.parent, request.config.getini("logitcheck_golden_dir")
+        root = Path(os.path.abspath(beside / setting))
+        self._folder = self._unqualified_folder = root / request.path.stem
+        if not root.is_relative_to(beside):  # other folders' tests may share it, under the same file name
+            parts = Path(os.path.relpath(beside, request.config.rootpath)).parts
+            self._folder = root.joinpath(*(part.replace("..", "_up") for part in parts), request.path.stem)
         self._used: set[str | None] = set()
 
-    def __call__(self, logits: Any, name: str | None = None, **options: Any) -> None:
+    def __call__(self, logits: Any, name: str | int | None = None, **options: Any) -> None:
         """Check `logits`, or a fingerprint of them. `options` are those of `logitcheck.compare`.
 
         A test that checks more than once gives each check a `name`.
@@ -41,10 +46,13 @@ class LogitGolden:
         from logitcheck.checks.fingerprint import fingerprint
         from logitcheck.formats.fingerprint import Fingerprint
 
+        name = None if name is None else str(name)
         if name in self._used:
             pytest.fail("logit_golden was called twice in one test: give each call its own name=")
         self._used.add(name)
         path = self._path(name)
+        if not (self._update or path.exists()) and (self._unqualified_folder / path.name).exists():
+            path = self._unqualified_folder / path.name  # recorded before shared folders had subfolders
         if not self._update and not path.exists():
             self._note(name, "FAILED: no golden", float("inf"))
             pytest.fail(f"there is no golden at {path}\nRecord it with: pytest --logitcheck-update")
@@ -54,9 +62,8 @@ class LogitGolden:
         elif isinstance(logits, Fingerprint):
             golden = logits
         else:
-            golden = fingerprint(
-                logits, **{key: options[key] for key in ("top_k", "targets") if key in options}
-            )
+            shared = {key: options[key] for key in ("top_k", "targets") if key in options}
+            golden = fingerprint(logits, dtype=(options.get("dtypes") or {}).get("actual"), **shared)
         # Recording compares too, so that NaN, an empty mask or a misspelt limit never replaces a good golden.
         comparison = compare(logits, golden, **options)
         if self._update and comparison.passed:

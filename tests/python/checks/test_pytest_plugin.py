@@ -96,3 +96,25 @@ def test_the_entry_point_loads_without_torch(pytester):
         "    assert 'torch' not in sys.modules\n"
     )
     pytester.runpytest_subprocess().assert_outcomes(passed=1)
+
+
+SHARED = """
+import torch
+
+def test_model(logit_golden):
+    logit_golden(4 * torch.randn(32, 200, generator=torch.Generator().manual_seed({seed})), 3)
+"""
+
+
+def test_tests_of_one_name_in_two_folders_get_a_golden_each(run, pytester):
+    pytester.makeini("[pytest]\nlogitcheck_golden_dir = ../goldens\naddopts = --import-mode=importlib")
+    pytester.makepyfile(**{f"{name}/test_model": SHARED.format(seed=seed) for seed, name in enumerate("ab")})
+    run("a", "b", "--logitcheck-update").assert_outcomes(passed=2)
+    run("a", "b").assert_outcomes(passed=2)
+    assert {str(path.parent) for path in goldens(pytester)} == {
+        "goldens/a/test_model",
+        "goldens/b/test_model",
+    }
+
+    (pytester.path / "goldens/a/test_model").rename(pytester.path / "goldens/test_model")  # as first released
+    run("a", "b").assert_outcomes(passed=2)
