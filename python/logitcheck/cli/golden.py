@@ -8,11 +8,18 @@ from contextlib import redirect_stdout, suppress
 from typing import Any
 
 from logitcheck.cli import options
-from logitcheck.errors import InputError
+from logitcheck.errors import InputError, as_input_error
+from logitcheck.verdict.limits import Limits
 
 SUMMARY = "check an implementation against a golden file"
 
 _LIMITS = ("atol", "rtol", "max_kl_div", "profile")
+_SHARED_LIMITS = {
+    "noise_factor": "how many times the baseline's error is allowed",
+    "baseline_mean_kl": "how far the baseline itself may be from the golden (default: 0.05)",
+    "cut_mass": "the most probability in columns that only one side has (default: 1e-3)",
+    "compared_values": "the least share of the vocabulary that both sides hold (default: 0.5)",
+}
 _RULES = (*_LIMITS, "token_size", "skip_first_token", "skip_token_ids", "clip_logits_epsilon")
 
 
@@ -31,13 +38,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--callable", metavar="MODULE:FUNCTION", help="takes a list of token ids, returns their logits"
     )
 
-    limits = parser.add_argument_group("limits", "With none given, the less precise side's profile applies.")
+    limits = parser.add_argument_group(
+        "limits", "With none given, the baseline decides, or else the less precise side's profile."
+    )
+    limits.add_argument(
+        "--baseline", metavar="FILE", help="a trusted run at the candidate's precision, as a golden file"
+    )
     number: dict[str, Any] = {"type": options.non_negative, "metavar": "X"}
     limits.add_argument("--max-kl-div", **number, help="KL(golden || actual) is below X at every position")
     limits.add_argument("--atol", **number, help="every logit is within atol + rtol * |golden|")
     limits.add_argument("--rtol", **number, help="goes with --atol (default: 1e-5)")
     limits.add_argument("--clip-logits-epsilon", **number, help="floor the probabilities at X before the KL")
     options.add_profile(limits)
+    for name, text in _SHARED_LIMITS.items():
+        limits.add_argument("--" + name.replace("_", "-"), **number, help=text)
 
     positions = parser.add_argument_group("positions")
     positions.add_argument("--token-size", type=int, metavar="N", help="only the first N; 0 means all")
@@ -76,18 +90,27 @@ def run(args: argparse.Namespace) -> bool:
     from logitcheck.golden.check import check_golden
     from logitcheck.report.terminal import progress_bar
 
-    options.check_plot(args, [args.golden_logits_path, args.actual])
+    options.check_plot(args, [args.golden_logits_path, args.actual, args.baseline])
     # A mistyped name should not wait for a model to load.
     if not os.path.exists(args.golden_logits_path):
         raise InputError(
             f"{args.golden_logits_path or '--golden_logits_path is empty'}: No such file or directory"
         )
+    with as_input_error():
+        limits = Limits(**{name: getattr(args, name) for name in _SHARED_LIMITS})
     # Whatever the candidate prints must stay out of the report, and above all out of the JSON.
     with redirect_stdout(sys.stderr):
         candidate, decode = _candidate(args), _decoder(args)
         with progress_bar("Checking"):
             rules = {name: getattr(args, name) for name in _RULES}
-            result = check_golden(args.golden_logits_path, candidate, decode=decode, **rules)
+            result = check_golden(
+                args.golden_logits_path,
+                candidate,
+                decode=decode,
+                baseline=args.baseline,
+                limits=limits,
+                **rules,
+            )
     options.show_result(args, result, result.blocks("verbose" if args.verbose else "normal"))
     if result.comparison is not None:
         options.draw(args, result.comparison, result.headline)

@@ -2,6 +2,8 @@
 another implementation against."""
 
 import argparse
+import sys
+import warnings
 from pathlib import Path
 
 from logitcheck.cli import options
@@ -24,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> bool:
     from rich.filesize import decimal
 
+    from logitcheck.checks.comparison import WeakCheckWarning
     from logitcheck.formats.atomic import refuse_overwrite
     from logitcheck.formats.prompts import read_prompts
     from logitcheck.golden.record import record_golden, writes_fingerprints
@@ -42,10 +45,13 @@ def run(args: argparse.Namespace) -> bool:
     prompts = [*(args.prompt or []), *(read_prompts(args.prompts) if args.prompts is not None else [])]
     tokenizer = load_tokenizer(args.tokenizer or args.model, trust_remote_code=args.trust_remote_code)
     model = load_model(args.model, trust_remote_code=args.trust_remote_code, **options.model_options(args))
-    with progress_bar("Recording") as progress:
+    with progress_bar("Recording") as progress, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", WeakCheckWarning)
         lengths = record_golden(
             args.output, model, tokenizer, prompts or None, top_k=args.top_k, progress=progress
         )
+    for warning in caught:
+        print(f"Warning: {printable(warning.message)}", file=sys.stderr)
     print(
         f"Wrote {printable(args.output)}: {kind} of {counted(len(lengths), 'prompt')}, "
         f"{counted(sum(lengths), 'token')}, {decimal(Path(args.output).stat().st_size)}"

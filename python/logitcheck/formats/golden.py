@@ -73,6 +73,7 @@ def _make_record(fields: dict[str, Any], live_key: str) -> GoldenRecord:
         tokens,
         restore_dtype(logits, fields.get("dtype")),
         narrowed,
+        is_one_of_two="logits" not in fields,
     )
 
 

@@ -23,7 +23,7 @@ def write_fingerprint_records(
     contents = [{"prompt": prompt, "length": len(ids)} for prompt, ids in zip(prompts, tokens, strict=True)]
     replace(
         Fingerprint.concat(list(fingerprints)),
-        tokens=torch.tensor([token for ids in tokens for token in ids]),
+        tokens=torch.tensor([token for ids in tokens for token in ids], device="cpu"),
         metadata={_CONTENTS_KEY: json.dumps(contents)},
     ).save(path)
 

@@ -20,6 +20,7 @@ class GoldenRecord:
     tokens: list[int] | None  # MaxText's live mode stores none
     logits: torch.Tensor | Fingerprint  # [positions, vocabulary]
     narrowed: bool = False  # it came as float64
+    is_one_of_two: bool = False  # MaxText's live mode stores both sides in one record
 
 
 def require_within_limit(positions: int, width: int) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 from logitcheck.formats.fingerprint import Fingerprint
-from logitcheck.golden.records import LogitGap, LogitGaps, TopToken, TopTokens
+from logitcheck.golden.records import LogitGap, LogitGaps, TopToken, TopTokens, nan_first
 from logitcheck.ops import log_softmax, range_logprobs, topk_logprobs
 
 _CHUNK_LOGITS = 2**22
@@ -53,7 +53,7 @@ def logit_gaps(
 
 
 def _largest(gaps: list[LogitGap]) -> LogitGap:
-    return max(gaps, key=lambda gap: (math.isnan(gap.size), gap.size))
+    return max(gaps, key=lambda gap: nan_first(gap.size))
 
 
 def top_tokens(

@@ -1,19 +1,25 @@
 """Recording a model's logits as a golden file."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
+from logitcheck.checks.comparison import WeakCheckWarning
 from logitcheck.checks.fingerprint import fingerprint
 from logitcheck.errors import InputError, prefixed
 from logitcheck.formats.golden_fingerprints import write_fingerprint_records
 from logitcheck.formats.golden_jsonl import write_jsonl_records
 from logitcheck.formats.golden_record import one_sequence
 from logitcheck.formats.prompts import JSON_SUFFIXES, is_unicode
-from logitcheck.models.calling import Implementation, call_for_logits, context_length
-from logitcheck.models.prompts import LONG_PROMPT, SHORT_PROMPTS
+from logitcheck.models.calling import Implementation, call_for_logits, context_length, text_config
+from logitcheck.models.prompts import LONG_PROMPT, SHORT_PROMPTS, attention_window, unreached_window
+
+_PAST_THE_WINDOW = 64
+# Of a default prompt: 4 GB in memory as float32, or a file of 3 GB.
+_MOST_LOGITS_TO_REDUCE, _MOST_LOGITS_AS_TEXT = 2**30, 2**28
 
 
 def writes_fingerprints(path: str | os.PathLike[str]) -> bool:
@@ -37,10 +43,14 @@ def record_golden(
 
     A name ending in .safetensors gets fingerprints; .jsonl or .jsonl.gz gets all logits in MaxText's
     layout. `model` is a module or a function, as in `check_golden`. `tokenizer` needs only `encode`
-    and `decode`. `progress` is called with the tokens done and their total.
+    and `decode`. `progress` is called with the tokens done and their total. If no prompt crosses
+    the attention window in the model's config, a `WeakCheckWarning` says so.
     """
     as_fingerprints = writes_fingerprints(path)
-    encoded = _default_prompts(model, tokenizer) if prompts is None else _encode(prompts, tokenizer)
+    most_logits = _MOST_LOGITS_TO_REDUCE if as_fingerprints else _MOST_LOGITS_AS_TEXT
+    encoded = (
+        _default_prompts(model, tokenizer, most_logits) if prompts is None else _encode(prompts, tokenizer)
+    )
     lengths = [len(tokens) for _, tokens in encoded]
 
     def records() -> Iterator[tuple[str, list[int], torch.Tensor]]:
@@ -60,6 +70,8 @@ def record_golden(
         write_fingerprint_records(path, fingerprints)
     else:
         write_jsonl_records(path, records())
+    for message in unreached_window(model, max(lengths)):
+        warnings.warn(message, WeakCheckWarning, stacklevel=2)
     return lengths
 
 
@@ -76,11 +88,15 @@ def _encode(prompts: Sequence[str], tokenizer: Any) -> list[tuple[str, list[int]
     return encoded
 
 
-def _default_prompts(model: Implementation, tokenizer: Any) -> list[tuple[str, list[int]]]:
-    limit = context_length(model)
+def _default_prompts(model: Implementation, tokenizer: Any, most_logits: int) -> list[tuple[str, list[int]]]:
+    """The long one is repeated until it crosses the model's attention window, if its logits would fit."""
+    limit, window = context_length(model), attention_window(model)
+    *encoded, (prompt, tokens) = _encode([*SHORT_PROMPTS, LONG_PROMPT], tokenizer)
+    wanted = (window or 0) + _PAST_THE_WINDOW
+    if window and len(tokens) < wanted <= most_logits // getattr(text_config(model), "vocab_size", 1):
+        ((prompt, tokens),) = _encode(["\n\n".join([LONG_PROMPT] * (wanted // len(tokens) + 2))], tokenizer)
+        limit = min(limit or wanted, wanted)
     return [
-        (prompt, tokens)
-        if limit is None or len(tokens) <= limit
-        else (tokenizer.decode(tokens[:limit]), tokens[:limit])
-        for prompt, tokens in _encode([*SHORT_PROMPTS, LONG_PROMPT], tokenizer)
+        (text, ids) if limit is None or len(ids) <= limit else (tokenizer.decode(ids[:limit]), ids[:limit])
+        for text, ids in [*encoded, (prompt, tokens)]
     ]

@@ -1,6 +1,16 @@
 """What a golden check finds in one record."""
 
+import math
 from dataclasses import dataclass
+
+from logitcheck.verdict.coverage import Coverage
+
+_NOTHING = Coverage(rows=0, limits=0)
+
+
+def nan_first(value: float) -> tuple[bool, float]:
+    """A key by which NaN is the largest."""
+    return math.isnan(value), value
 
 
 @dataclass(frozen=True)
@@ -64,3 +74,4 @@ class RecordResult:
     top_tokens: TopTokens | None = None
     gaps: LogitGaps | None = None
     cut: VocabularyCut | None = None
+    coverage: Coverage = _NOTHING

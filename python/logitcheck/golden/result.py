@@ -1,15 +1,15 @@
 """What a golden check found."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from logitcheck.checks.result import Comparison
 from logitcheck.golden import wording
-from logitcheck.golden.records import RecordResult
+from logitcheck.golden.records import RecordResult, nan_first
 from logitcheck.report.blocks import Block, Fields, Text, Verbosity, section
 from logitcheck.report.text import counted
 from logitcheck.verdict.coverage import Coverage
 from logitcheck.verdict.gate import Gate
-from logitcheck.verdict.limits import RAW_LOGIT_LIMITS, Limits
+from logitcheck.verdict.limits import COVERAGE_DEFAULTS, RAW_LOGIT_LIMITS, Limits
 from logitcheck.verdict.result import Result
 
 
@@ -21,18 +21,24 @@ class GoldenResult(Result):
     comparison: Comparison | None
     notes: list[str] = field(default_factory=list)
     given: Limits = field(default_factory=Limits)  # by the caller
+    warnings: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         unmatched = sum(record.problem is not None for record in self.records)
         self.gates = [Gate("records_not_comparable", unmatched, 0)] if unmatched else []
-        self.causes, self.warnings, self.hints = [], [], []
+        self.causes, self.hints = [], []
         if (found := self.comparison) is not None:
-            self.gates = [*found.gates, *self.gates]
-            self.causes, self.warnings, self.hints = found.causes, found.warnings, found.hints
+            self.gates = [*found.gates, *self.coverage.shortfalls(self.given), *self.gates]
+            self.causes, self.hints = found.causes, found.hints
+            self.warnings = [*self.warnings, *found.warnings]
 
     @property
     def coverage(self) -> Coverage:
-        return Coverage(0, 0) if self.comparison is None else self.comparison.coverage
+        if self.comparison is None:
+            return Coverage(0, 0)
+        own = [record.coverage for record in self.records]
+        values, cut_mass = min(c.values for c in own), max((c.cut_mass for c in own), key=nan_first)
+        return replace(self.comparison.coverage, values=values, cut_mass=cut_mass)
 
     @property
     def parts(self) -> list[Result]:
@@ -40,7 +46,9 @@ class GoldenResult(Result):
 
     @property
     def limits(self) -> Limits:
-        raw = {name: self.given[name] for name in RAW_LOGIT_LIMITS if name in self.given}
+        raw = {
+            name: self.given[name] for name in (*RAW_LOGIT_LIMITS, *COVERAGE_DEFAULTS) if name in self.given
+        }
         return Limits.applied(({} if self.comparison is None else self.comparison.limits) | raw)
 
     @property
@@ -55,12 +63,19 @@ class GoldenResult(Result):
     def blocks(self, verbosity: Verbosity = "normal") -> list[Block]:
         found, verbose = self.comparison, verbosity == "verbose"
         # A pass of the remaining records must not read as a pass of the file.
-        overall = [] if found is None or found.passed != self.passed else found.blocks()
+        overall = [] if found is None or found.passed != self.passed else replace(found, warnings=[]).blocks()
+        shortfalls = self.coverage.shortfalls(self.given) if found is not None else []
         return [
             *wording.record_table(self.records, verbose),
             *section(Text(note, label="Note: ") for note in [*wording.cuts(self.records), *self.notes]),
             *wording.details(self.records, verbose),
             *(block for block in overall if not isinstance(block, Fields)),
+            *section(
+                Text(wording.SHORTFALLS[gate.name].format(gate), "failed")
+                for gate in shortfalls
+                if gate.name in wording.SHORTFALLS
+            ),
+            *self._warning_blocks(),
             *self._verdict_blocks(),
             Fields({"records": self.records, "comparison": found, "notes": self.notes}),
         ]

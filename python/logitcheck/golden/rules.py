@@ -7,7 +7,9 @@ from dataclasses import dataclass
 import torch
 
 from logitcheck.errors import InputError
-from logitcheck.verdict.limits import LOGIT_LIMITS, RAW_LOGIT_LIMITS, Limits
+from logitcheck.verdict.limits import COVERAGE_DEFAULTS, LOGIT_LIMITS, RAW_LOGIT_LIMITS, Limits
+
+LIMITS = (*LOGIT_LIMITS, *RAW_LOGIT_LIMITS, *COVERAGE_DEFAULTS)
 
 
 def golden_limits(limits: Limits | None, profile: str | None, **maxtext: float | None) -> Limits:
@@ -18,7 +20,8 @@ def golden_limits(limits: Limits | None, profile: str | None, **maxtext: float |
     # Our gates pass at the limit itself, and MaxText's does not.
     max_kl = below and math.nextafter(below, 0)
     named = {"logit_atol": maxtext["atol"], "logit_rtol": maxtext["rtol"], "max_kl": max_kl}
-    found = Limits.given((*LOGIT_LIMITS, *RAW_LOGIT_LIMITS), limits, profile=profile, **named)
+    found = Limits.given(LIMITS, limits, profile=profile, **named)
+    _require_finite(atol=found.logit_atol, rtol=found.logit_rtol)
     if list(found) == ["logit_rtol"]:
         raise InputError("rtol applies only together with atol; for a purely relative limit give atol 0")
     return found
@@ -45,12 +48,14 @@ class GoldenRules:
 
     def selected_positions(self, tokens: list[int] | None, length: int) -> torch.Tensor:
         """A mask over the first `token_size` positions."""
-        mask = torch.ones(min(length, self.token_size or length), dtype=torch.bool)
+        mask = torch.ones(min(length, self.token_size or length), dtype=torch.bool, device="cpu")
         mask[0] = not self.skip_first_token
         if self.skip_token_ids:
             if tokens is None:
                 raise InputError("skip_token_ids needs token ids, and the record has none")
-            mask &= torch.tensor([token not in self.skip_token_ids for token in tokens[: len(mask)]])
+            mask &= torch.tensor(
+                [token not in self.skip_token_ids for token in tokens[: len(mask)]], device="cpu"
+            )
         if not mask.any():
             raise InputError(
                 f"token_size, skip_first_token and skip_token_ids leave none of its {length} positions"

@@ -3,11 +3,17 @@
 import math
 from collections.abc import Iterator
 
-from logitcheck.golden.records import LogitGaps, RecordResult, TopToken, TopTokens
+from logitcheck.golden.records import LogitGaps, RecordResult, TopToken, TopTokens, nan_first
 from logitcheck.report.blocks import Block, Column, Heading, Row, Table, Text
 from logitcheck.report.text import counted, printable
 
 _RECORDS_LISTED = 20
+SHORTFALLS = {
+    "compared_values": "Only {0.value:.1%} of the vocabulary was compared: a side holds one shard, or a few "
+    "values. If that is meant, lower --compared-values ({0.limit:g}).",
+    "cut_mass": "The columns that were cut hold up to {0.value:.2g} of a position's probability, so they are "
+    "not mere padding. If that is meant, raise --cut-mass ({0.limit:g}).",
+}
 _FIGURES = ("tokens", "mean KL", "max KL", "at", "top-k")
 
 
@@ -27,7 +33,7 @@ def cuts(records: list[RecordResult]) -> list[str]:
         masses.setdefault((cut.side, cut.width, cut.kept), []).append(cut.largest_mass)
     return [
         f"{side} was cut from {width:,} columns to {kept:,}; the rest held up to "
-        f"{max(values, key=lambda mass: (math.isnan(mass), mass)):.2g} of a position's probability"
+        f"{max(values, key=nan_first):.2g} of a position's probability"
         for (side, width, kept), values in masses.items()
     ]
 

@@ -52,10 +52,14 @@ def call_for_logits(implementation: Implementation, tokens: list[int]) -> torch.
     return output.detach()
 
 
-def context_length(model: object) -> int | None:
+def text_config(model: object) -> Any:
+    """The language model's part of a transformers config; None for a model without one."""
     config: Any = getattr(model, "config", None)
-    config = config.get_text_config() if hasattr(config, "get_text_config") else config
-    length = getattr(config, "max_position_embeddings", None)
+    return config.get_text_config() if hasattr(config, "get_text_config") else config
+
+
+def context_length(model: object) -> int | None:
+    length = getattr(text_config(model), "max_position_embeddings", None)
     return length if isinstance(length, int) and length > 0 else None
 
 

@@ -127,8 +127,8 @@ def test_unequal_vocabularies_are_cut_and_the_mass_is_reported(check, actual):
     wider = [{**record, "logits": torch.nn.functional.pad(record["logits"], (0, 8))} for record in actual]
     mass = wider[1]["logits"].double().softmax(-1)[:, 40:].sum(-1).max().item()
     for side, outcome in (
-        ("actual", check(wider, "--json")),
-        ("golden", check(actual, "--json", golden=wider)),
+        ("actual", check(wider, "--json", "--cut-mass", 0.5)),
+        ("golden", check(actual, "--json", "--cut-mass", 0.5, golden=wider)),
     ):
         assert outcome.status == 0
         cut = {"side": side, "width": 48, "kept": 40, "largest_mass": pytest.approx(mass, rel=1e-4)}

@@ -1,6 +1,7 @@
 import weakref
 from types import SimpleNamespace
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
@@ -12,16 +13,6 @@ from support.model_like import peaked_logits
 
 TABLE = peaked_logits(128, 64)
 ASCII = SimpleNamespace(encode=lambda text: list(text.encode()))
-
-
-class LikeJax:
-    """A bfloat16 array that offers only NumPy's protocol."""
-
-    def __init__(self, tensor):
-        self.tensor = tensor
-
-    def __array__(self, dtype=None, copy=None):
-        return self.tensor.bfloat16().view(torch.int16).numpy().view("V2")
 
 
 @pytest.fixture(params=["golden.jsonl", "golden.safetensors"])
@@ -38,8 +29,8 @@ def golden(request, tmp_path):
         lambda logits: np.asfortranarray(logits.numpy()),
         lambda logits: {"logits": logits},
         lambda logits: SimpleNamespace(logits=logits),
-        lambda logits: torch.cat([logits, logits], dim=-1),
-        LikeJax,
+        lambda logits: torch.cat([logits, logits - 30], dim=-1),
+        lambda logits: jnp.asarray(logits.numpy(), jnp.bfloat16),
     ],
 )
 def test_a_function_may_return_any_kind_of_array(golden, wrap):

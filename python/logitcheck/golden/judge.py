@@ -1,0 +1,196 @@
+"""Judging the records of a golden check, one at a time and then as a whole."""
+
+import math
+from collections.abc import Callable, Mapping
+
+import torch
+
+from logitcheck.checks.comparison import ComparisonStream
+from logitcheck.errors import InputError
+from logitcheck.formats.fingerprint import Fingerprint
+from logitcheck.formats.golden_record import GoldenRecord
+from logitcheck.golden import maxtext
+from logitcheck.golden.records import RecordResult, VocabularyCut, nan_first
+from logitcheck.golden.result import GoldenResult
+from logitcheck.golden.rules import GoldenRules
+from logitcheck.verdict.coverage import Coverage
+from logitcheck.verdict.gate import Gate
+from logitcheck.verdict.limits import LOGIT_LIMITS, Limits
+
+_ALLCLOSE_GATE = "logits_outside_atol"
+# The share of probability beyond which a floor changes the KL more than a little.
+_HEAVY_FLOOR = 0.1
+_DEFAULT_RTOL = 1e-5
+_LIST_WIDTHS = range(5, 4097)  # fewer values fall in order by chance, and nobody keeps more
+
+_Logits = torch.Tensor | Fingerprint
+
+
+class RecordJudge:
+    def __init__(self, rules: GoldenRules, decode: Callable[[int], str] | None) -> None:
+        self._rules, self._decode = rules, decode
+        on_kl = Limits(**{name: limit for name, limit in rules.limits.items() if name in LOGIT_LIMITS})
+        self._stream = ComparisonStream(limits=on_kl)
+        self._records: list[RecordResult] = []
+        self._compared: dict[int, tuple[torch.Tensor, list[int] | None]] = {}  # mask and tokens, by record
+        self._notes: list[str] = []
+        if "logit_rtol" in rules.limits and "logit_atol" not in rules.limits:
+            self._notes.append("rtol has no effect without atol")
+
+    def add(
+        self, reference: GoldenRecord | None, candidate: GoldenRecord | None, baseline: GoldenRecord | None
+    ) -> None:
+        prompt = next((record.prompt for record in (reference, candidate) if record and record.prompt), "")
+        result = RecordResult(len(self._records), prompt)
+        self._records.append(result)
+        if reference is None:
+            result.problem = "only the actual file has this record"
+        elif candidate is None:
+            result.problem = "the actual file lacks this record"
+        else:
+            result.problem = _mismatch(reference, candidate)
+            if result.problem is None:
+                sides = {"golden": reference, "actual": candidate}
+                if baseline is not None:
+                    if problem := _mismatch(reference, baseline, "the baseline"):
+                        raise InputError(problem)
+                    sides["baseline"] = baseline
+                self._measure(result, sides)
+
+    def _measure(self, result: RecordResult, records: Mapping[str, GoldenRecord]) -> None:
+        rules, reference = self._rules, records["golden"]
+        for name, record in records.items():
+            if record.narrowed:
+                self._notes.append(f"{name} was rounded from float64 to float32")
+            if record.tokens is None:
+                self._notes.append(f"{name} has no token ids, so the inputs could not be checked")
+        mask = rules.selected_positions(reference.tokens, reference.logits.shape[0])
+        sides = _in_common_columns(
+            result, {name: record.logits[: len(mask)] for name, record in records.items()}, mask
+        )
+        golden, actual = sides["golden"], sides["actual"]
+        # A side that is one shard of the vocabulary shows it by its width, or by the ids that it was fed.
+        ids = [token for token, counts in zip(reference.tokens or (), mask.tolist(), strict=False) if counts]
+        columns = max(max(ids, default=0) + 1, *(record.logits.shape[-1] for record in records.values()))
+        result.coverage = Coverage(
+            int(mask.sum()), 1, golden.shape[-1] / columns, result.cut.largest_mass if result.cut else 0.0
+        )
+        result.top_tokens = maxtext.top_tokens(actual, golden, int(mask.nonzero()[-1]), self._decode)
+        self._compared[result.index] = mask, reference.tokens
+
+        atol, epsilon = rules.limits.logit_atol, rules.clip_logits_epsilon
+        whole = {name: side for name, side in sides.items() if isinstance(side, torch.Tensor)}
+        if "golden" in whole and "actual" in whole:
+            rtol = rules.limits.get("logit_rtol", _DEFAULT_RTOL)
+            result.gaps = maxtext.logit_gaps(whole["actual"], whole["golden"], mask, atol, rtol)
+        if (atol is not None and result.gaps is None) or (epsilon and len(whole) < len(sides)):
+            raise InputError(
+                "atol and clip_logits_epsilon need all logits, and a fingerprint keeps only a few"
+            )
+        if epsilon:
+            self._add_floored(whole, mask, epsilon)
+        else:
+            self._stream.add(actual, golden, mask=mask, baseline=sides.get("baseline"))
+
+    def _add_floored(self, sides: Mapping[str, torch.Tensor], mask: torch.Tensor, epsilon: float) -> None:
+        if epsilon * (width := sides["golden"].shape[-1]) > _HEAVY_FLOOR:
+            self._notes.append(
+                f"a floor of {epsilon:g} under {width:,} probabilities hides much of any difference"
+            )
+        # Flooring yields float32, which would pick that profile whatever the logits were.
+        dtypes = {name.replace("golden", "expected"): side.dtype for name, side in sides.items()}
+        for rows in maxtext.row_chunks(len(mask), width):
+            floored = {name: maxtext.floor_probabilities(side[rows], epsilon) for name, side in sides.items()}
+            actual, golden, baseline = map(floored.get, ("actual", "golden", "baseline"))
+            self._stream.add(actual, golden, mask=mask[rows], baseline=baseline, dtypes=dtypes)
+
+    def finish(self, warnings: list[str]) -> GoldenResult:
+        notes = list(dict.fromkeys(self._notes))
+        if not self._compared:
+            return GoldenResult(self._records, None, notes, self._rules.limits, warnings)
+        records = self._records
+        # A record that could not be compared stays as an empty sequence, so that the numbers agree.
+        lengths = [len(self._compared[r.index][0]) if r.index in self._compared else 0 for r in records]
+        outside = sum(record.gaps.outside_tolerance or 0 for record in records if record.gaps)
+        comparison = self._stream.finish(
+            lengths=lengths,
+            decode=self._decode,
+            sequence_names=[record.prompt for record in records]
+            if all(record.prompt for record in records)
+            else None,
+            extra_gates=[] if self._rules.limits.logit_atol is None else [Gate(_ALLCLOSE_GATE, outside, 0)],
+        )
+        kls, gaps = comparison.kl.split(lengths), comparison.logprob_gap.split(lengths)
+        for index, (mask, tokens) in self._compared.items():
+            record = records[index]
+            kl = kls[index][mask].double()
+            record.positions, record.mean_kl, record.max_kl = len(kl), kl.mean().item(), kl.max().item()
+            record.worst_position = int(mask.nonzero()[kl.argmax()])
+            record.worst_input_token = None if tokens is None else tokens[record.worst_position]
+            is_blameless = _is_blameless(record, gaps[index][mask].max().item(), comparison.gates)
+            record.passed = is_blameless and not record.coverage.shortfalls(self._rules.limits)
+        return GoldenResult(records, comparison, notes, self._rules.limits, warnings)
+
+
+def _in_common_columns(
+    result: RecordResult, sides: dict[str, _Logits], mask: torch.Tensor
+) -> dict[str, _Logits]:
+    """The sides on one device and at the narrowest's width. The cut that lost most goes into `result`."""
+    width = min(side.shape[-1] for side in sides.values())
+    if width < 2:
+        raise InputError("the logits have one column, so any two would agree")
+    device = getattr(sides["golden"], "device", None)
+    cuts = []
+    for name, side in sides.items():
+        if isinstance(side, torch.Tensor):
+            if _is_sorted_list(side):
+                raise InputError(
+                    f"every row of {name} is in falling order: these are top-k values, not logits by id"
+                )
+            sides[name] = side = side.to(device or side.device)
+        if side.shape[-1] > width:
+            sides[name], cut = _cut(side, name, width, mask)
+            cuts.append(cut)
+    result.cut = max(cuts, key=lambda cut: nan_first(cut.largest_mass), default=None)
+    return sides
+
+
+def _is_sorted_list(logits: torch.Tensor) -> bool:
+    if logits.shape[-1] not in _LIST_WIDTHS or not (logits[:, 1:] <= logits[:, :-1]).all():
+        return False
+    return len(logits[logits[:, 0] > logits[:, -1]].unique(dim=0)) > 2
+
+
+def _cut(side: _Logits, name: str, width: int, mask: torch.Tensor) -> tuple[torch.Tensor, VocabularyCut]:
+    if isinstance(side, Fingerprint):
+        raise InputError(
+            f"{name} is a fingerprint of {side.vocab_size} columns, which cannot be cut to the other side's "
+            f"{width}; record it as .jsonl, or from a function that drops the padding"
+        )
+    return side[:, :width], VocabularyCut(name, side.shape[-1], width, maxtext.mass_beyond(side, width, mask))
+
+
+def _is_blameless(record: RecordResult, logprob_gap: float, gates: list[Gate]) -> bool:
+    """The verdict is the whole file's. A record shares a failure unless its own figure clears that gate."""
+    is_broken = record.max_kl is None or not math.isfinite(record.max_kl)
+    own = {
+        "mean_kl": record.mean_kl,
+        "max_kl": record.max_kl,
+        "logprob_gap": logprob_gap,
+        "non_finite_rows": is_broken,
+        "infinite_kl_rows": is_broken,
+        _ALLCLOSE_GATE: record.gaps.outside_tolerance if record.gaps else None,
+    }
+    return all(
+        gate.passed or ((value := own.get(gate.name)) is not None and value <= gate.limit) for gate in gates
+    )
+
+
+def _mismatch(reference: GoldenRecord, candidate: GoldenRecord, name: str = "actual") -> str | None:
+    for position, (theirs, ours) in enumerate(
+        zip(reference.tokens or (), candidate.tokens or (), strict=False)
+    ):
+        if theirs != ours:
+            return f"the token ids differ from position {position}: golden has {theirs}, {name} has {ours}"
+    lengths = reference.logits.shape[0], candidate.logits.shape[0]
+    return None if lengths[0] == lengths[1] else f"golden has {lengths[0]} tokens, {name} has {lengths[1]}"
