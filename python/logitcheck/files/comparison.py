@@ -42,7 +42,9 @@ def compare_files(
         sides = {role: open_side(files[role], reading[role], cleanup) for role in reading if role in files}
         leading = _common_leading_shape(sides)
         layout = _sequence_layout(sides, leading)
-        per_row = {key: _per_row(key, files[key], leading, cleanup) for key in _USUAL_KEYS if key in files}
+        per_row: dict[str, Any] = {
+            key: _per_row(key, files[key], leading, cleanup) for key in _USUAL_KEYS if key in files
+        }
         total = math.prod(leading)
         row_bytes = sum(side.row_bytes for side in sides.values())
         step = max(1, min(_WINDOW_ROWS, _WINDOW_BYTES // max(1, row_bytes)))
