@@ -10,6 +10,11 @@ from logitcheck.dumps.pipeline import compare_dumps as compare_dumps
 from logitcheck.dumps.result import DumpComparison as DumpComparison
 from logitcheck.errors import InputError as InputError
 from logitcheck.formats.fingerprint import Fingerprint as Fingerprint
+from logitcheck.formats.top_logprobs import TopLogprobs as TopLogprobs
+from logitcheck.generation.check import check_generation as check_generation
+from logitcheck.generation.noise import NoiseFloor as NoiseFloor
+from logitcheck.generation.noise import measure_noise as measure_noise
+from logitcheck.generation.result import GenerationResult as GenerationResult
 from logitcheck.golden.check import check_golden as check_golden
 from logitcheck.golden.record import record_golden as record_golden
 from logitcheck.golden.result import GoldenResult as GoldenResult
@@ -23,6 +28,9 @@ from logitcheck.ops import log_softmax as log_softmax
 from logitcheck.ops import logprobs as logprobs
 from logitcheck.ops import token_stats as token_stats
 from logitcheck.ops import topk_logprobs as topk_logprobs
+from logitcheck.ranking.check import rank as rank
+from logitcheck.ranking.result import Ranking as Ranking
+from logitcheck.servers.server import Server as Server
 from logitcheck.verdict.gate import Cause as Cause
 from logitcheck.verdict.gate import Gate as Gate
 from logitcheck.verdict.limits import Limits as Limits

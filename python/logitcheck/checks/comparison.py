@@ -42,7 +42,7 @@ def compare(
 
     Args:
         actual, expected: logits `[..., V]` as a tensor or a NumPy or JAX array, a list of shards, a DTensor,
-            a `Logits`, a model's or `generate()`'s output, or a `Fingerprint`. The last
+            a `Logits`, a model's or `generate()`'s output, a `Fingerprint` or a `TopLogprobs`. The last
             leading axis is the position in a sequence.
         mask: True (or 1) for the rows that count.
         targets: the id that each row should predict, never shifted; negative for none. Adds perplexities.
@@ -131,14 +131,17 @@ class ComparisonStream:
         decode: Decode | None = None,
         sequence_names: Sequence[str] | None = None,
         extra_gates: Sequence[Gate] = (),
+        first_positions: Sequence[int] | None = None,
     ) -> Comparison:
         """Judge all the rows, as logits of the leading `shape` or as sequences of these `lengths`.
 
         `extra_gates` are the caller's own rules, and count as limits: with them no profile applies unasked.
+        `first_positions` are where each sequence's rows begin, if not at 0.
         """
         if self._setting is None or not self._row_count:
             raise ValueError(_NO_ROWS)
-        rows, layout = concat(self._chunks), Layout(self._row_count, shape, lengths, sequence_names)
+        rows = concat(self._chunks)
+        layout = Layout(self._row_count, shape, lengths, sequence_names, first_positions)
         self._chunks = [rows]
         return judge(self._setting, rows, layout, self._limits, lambda: self._sample, decode, extra_gates)
 
@@ -152,7 +155,7 @@ def _merged(earlier: Setting, later: Setting) -> Setting:
         raise ValueError(f"the vocabulary changes from {earlier.vocab_size} to {later.vocab_size} columns")
     if earlier.dtypes.keys() != later.dtypes.keys():
         raise ValueError("give a baseline for every chunk or for none")
-    if earlier.is_lower_bound != later.is_lower_bound:
+    if (earlier.is_lower_bound, earlier.lists) != (later.is_lower_bound, later.lists):
         raise ValueError("give fingerprints for every chunk or for none")
     dtypes = {side: least_precise([dtype, later.dtypes[side]]) for side, dtype in earlier.dtypes.items()}
     return replace(earlier, dtypes=dtypes, notes=tuple(dict.fromkeys(earlier.notes + later.notes)))

@@ -45,6 +45,7 @@ class LogitsSide:
     vocab_size: int | None
     dtype: torch.dtype
     notes: Sequence[str]
+    top_k: int | None = None
     tokens: Tensor | None = None
     targets: Tensor | None = None
 

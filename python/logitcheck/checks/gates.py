@@ -113,7 +113,7 @@ def blind_spots(setting: Setting, usable: Rows) -> list[str]:
     if usable.covered_mass is not None and (covered := float(usable.covered_mass.mean())) < _LOW_COVERAGE:
         found.append(
             f"The tokens that both sides know hold only {covered:.1%} of the mass, so the true KL may be "
-            "far above this bound. A larger top_k in the fingerprints sees more."
+            "far above this bound. A larger top_k sees more."
         )
     if usable.baseline is not None:
         floor = float(usable.baseline.kl.double().mean())

@@ -11,6 +11,7 @@ from logitcheck.checks import gates as gating
 from logitcheck.checks.diagnosis import diagnose
 from logitcheck.checks.diagnosis.evidence import Evidence
 from logitcheck.checks.layout import Layout
+from logitcheck.checks.list_gates import blank_rows, omissions, target_gates
 from logitcheck.checks.measure import Setting
 from logitcheck.checks.result import Comparison, Position, TargetStats
 from logitcheck.checks.rows import Rows, Sample
@@ -36,12 +37,15 @@ def judge(
 ) -> Comparison:
     """`get_sample` is called only on a failure."""
     tokens = int(rows.counted.sum())
+    if not tokens and blank_rows(rows):
+        raise ValueError("a side has no logprob for any row, so there is nothing to compare")
     if not tokens:
         raise ValueError("the mask selects no rows, so there is nothing to compare")
     usable_rows = rows.usable.nonzero()[:, 0]
     usable = rows if len(usable_rows) == len(rows.counted) else rows[usable_rows]
     rule = gating.choose_rule(limits, setting, usable, has_other_gates=bool(extra_gates))
     measured = gating.error_gates(usable.errors, rule.limits) if len(usable_rows) else []
+    measured += target_gates(usable, rule, limits)
     gates = [
         *(_located(gate, usable, usable_rows, layout) for gate in measured),
         *gating.standing_gates(rows, usable, limits),
@@ -58,14 +62,15 @@ def judge(
     statistics: dict[str, Any] = gating.statistics(rows.errors[rows.counted & ~kl.isnan()])
     if kl.isnan().any():
         statistics = dict.fromkeys(statistics, math.nan)
-    agrees = (rows.expected.top_ids[:, 0] == rows.actual.top_ids[:, 0]) & rows.counted & ~kl.isnan()
+    tops = rows.expected.top_ids[:, 0], rows.actual.top_ids[:, 0]
+    agrees = ((tops[0] == tops[1]) & ~kl.isnan())[rows.counted & (torch.minimum(*tops) >= 0)]
     ranked = kl.double().nan_to_num(nan=math.inf, posinf=1e300).where(rows.counted, -1)
     worst = worst_rows(ranked, min(_WORST_POSITIONS, tokens))
     floor = rows.baseline
     return Comparison(
         gates=gates,
         causes=causes,
-        warnings=gating.blind_spots(setting, usable) + limits.unmeasured(LOGIT_LIMITS),
+        warnings=gating.blind_spots(setting, usable) + omissions(rows) + limits.unmeasured(LOGIT_LIMITS),
         hints=hints,
         notes=list(setting.notes),
         tokens=tokens,
@@ -74,7 +79,7 @@ def judge(
         profile=rule.profile,
         noise_factor=rule.noise_factor,
         **{name: value for name, value in statistics.items() if name.endswith("_kl")},
-        top1_agreement=int(agrees.sum()) / tokens,
+        top1_agreement=float(agrees.double().mean()),
         is_lower_bound=setting.is_lower_bound,
         covered_mass=None if usable.covered_mass is None else float(usable.covered_mass.mean()),
         targets=_target_stats(rows),
@@ -85,6 +90,7 @@ def judge(
         mask=rows.counted.reshape(layout.shape),
         lengths=layout.lengths,
         given=limits,
+        blank_rows=blank_rows(rows),
     )
 
 

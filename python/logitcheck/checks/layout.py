@@ -19,6 +19,7 @@ class Layout:
         shape: Sequence[int] | None = None,
         lengths: Sequence[int] | None = None,
         names: Sequence[str] | None = None,
+        first_positions: Sequence[int] | None = None,
     ) -> None:
         if shape is not None and lengths is not None:
             raise ValueError("give shape or lengths, not both")
@@ -31,6 +32,7 @@ class Layout:
         if names is not None and len(names) != len(self.lengths):
             raise ValueError(f"there are {len(names)} sequence names for {len(self.lengths)} sequences")
         self.names = names
+        self._first_positions = first_positions or [0] * len(self.lengths)
 
     @cached_property
     def sequence(self) -> Tensor:
@@ -38,7 +40,7 @@ class Layout:
 
     @cached_property
     def position(self) -> Tensor:
-        starts = torch.tensor([0, *self.lengths]).cumsum(0)
+        starts = torch.tensor([0, *self.lengths[:-1]]).cumsum(0) - torch.tensor(self._first_positions)
         return torch.arange(len(self.sequence)) - starts[self.sequence]
 
     def sequence_label(self, sequence: int) -> str:

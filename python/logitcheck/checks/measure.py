@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from logitcheck import ops
 from logitcheck.checks.bound import kl_from_entropy, kl_lower_bound
 from logitcheck.checks.fingerprint import as_side, fingerprint
 from logitcheck.checks.inputs import checked_dtype, checked_mask, checked_targets
+from logitcheck.checks.lists import equally_short
 from logitcheck.checks.rows import Errors, Rows, Tops
 from logitcheck.formats.arrays import dtype_name
 from logitcheck.formats.fingerprint import range_edges
@@ -37,6 +39,7 @@ class Setting:
     dtypes: dict[str, str]  # by side: "actual", "expected" and perhaps "baseline"
     is_lower_bound: bool
     notes: tuple[str, ...]
+    lists: frozenset[str] = frozenset()  # the sides that are bare lists
 
 
 class Measurement(NamedTuple):
@@ -52,6 +55,8 @@ class _Pair(RowTable):
     expected: Tops
     actual: Tops
     covered_mass: Tensor | None = None
+    is_blank: Tensor | None = None
+    left_out: Tensor | None = None
 
 
 _Measured = tuple[_Pair, RowReader]
@@ -74,31 +79,38 @@ def measure(
     shape = (*leading, vocab_size or _ANY_VOCABULARY)
     counted = checked_mask(mask, shape)
     stored = {name: side for name, side in sides.items() if side.whole is None}
+    lists = frozenset(name for name, side in stored.items() if side.vocab_size is None)
     _refuse_different_ids("input tokens", {name: side.tokens for name, side in stored.items()}, counted)
     targets = _common_targets(checked_targets(targets, shape, counted), stored, counted)
     top_k = min(top_k, shape[-1])
 
     reference = sides["expected"]
-    if stored and "baseline" in sides and reference.whole is not None:
-        # An error and its floor are only comparable when both are bounds or both are exact.
+    # An error and its floor are only comparable when both are exact, or bounds that know as much.
+    if "baseline" in sides and lists - {"expected"}:
+        sides["actual"], sides["baseline"] = equally_short([sides["actual"], sides["baseline"]], targets)
+    elif stored and "baseline" in sides and reference.whole is not None:
         reference = as_side(fingerprint(reference.whole, top_k=top_k, targets=targets))
     pair, read_rows = _measure_pair(reference, sides["actual"], targets, top_k)
-    floor = _measure_pair(reference, sides["baseline"], None, top_k)[0] if "baseline" in sides else None
+    # Of a list, the targets may be all that there is to compare.
+    compared = (torch.full(leading, -1) if targets is None else targets) if lists else None
+    floor = _measure_pair(reference, sides["baseline"], compared, top_k)[0] if "baseline" in sides else None
     logprob_rtol = limits.get("logprob_rtol", 0.0)
     kept = _KEPT_BOUND_TOKENS if stored else _KEPT_TOKENS
     rows = Rows(
         counted=counted.reshape(-1),
         has_target=(torch.zeros_like(counted) if targets is None else targets >= 0).reshape(-1),
-        expected=_trimmed(pair.expected, kept),
-        actual=_trimmed(pair.actual, kept),
-        errors=_errors(pair, top_k, logprob_rtol),
-        baseline=None if floor is None else _errors(floor, top_k, logprob_rtol),
+        expected=_trimmed(pair.expected, kept, bool(lists)),
+        actual=_trimmed(pair.actual, kept, bool(lists)),
+        errors=_errors(pair, top_k, logprob_rtol, compared),
+        baseline=None if floor is None else _errors(floor, top_k, logprob_rtol, compared),
         covered_mass=pair.covered_mass,
     )
+    if lists:
+        rows = _without_blanks(rows, [pair] if floor is None else [pair, floor])
     dtypes = {name: dtype_name(side.dtype) for name, side in sides.items()}
     dtypes |= {name: checked_dtype(dtype) for name, dtype in (stated_dtypes or {}).items()}
     notes = [f"{name} {note}" for name, side in sides.items() for note in side.notes]
-    setting = Setting(vocab_size, dtypes, bool(stored), (*notes, *_other_texts(given)))
+    setting = Setting(vocab_size, dtypes, bool(stored), (*notes, *_other_texts(given)), lists)
     return Measurement(setting, leading, rows.map(Tensor.cpu), read_rows)
 
 
@@ -129,13 +141,19 @@ def _common_shape(sides: dict[str, Side]) -> tuple[torch.Size, int | None]:
 def _common_targets(given: Tensor | None, stored: dict[str, Side], counted: Tensor) -> Tensor | None:
     """The targets whose logprob every side can give: the caller's, or else the fingerprints' own."""
     held = {name: side.targets for name, side in stored.items()}
-    _refuse_different_ids("targets", {"the targets argument": given, **held}, counted)
-    needed = [ids for name, ids in held.items() if name != "baseline"]
+    # A list has no target where the token's id could not be told.
+    told = [
+        side.targets >= 0 for side in stored.values() if side.vocab_size is None and side.targets is not None
+    ]
+    is_told = torch.stack([torch.ones_like(counted), *told]).all(0)
+    _refuse_different_ids("targets", {"the targets argument": given, **held}, counted & is_told)
+    needed = [ids for name, ids in held.items() if name != "baseline" or stored[name].top_k == 0]
     if any(ids is None for ids in needed):
         if given is not None:
-            raise ValueError("targets were given, but a fingerprint was taken without targets=")
+            raise ValueError("targets were given, but a fingerprint or a list was made without targets=")
         return None
-    return needed[0] if needed else given
+    found = needed[0] if needed else given
+    return None if found is None else found.where(is_told, -1)
 
 
 def _refuse_different_ids(what: str, ids: dict[str, Tensor | None], counted: Tensor) -> None:
@@ -172,13 +190,23 @@ def _measure_pair(expected: Side, actual: Side, targets: Tensor | None, top_k: i
 
 def _measure_bound(expected: Side, actual: Side, targets: Tensor | None, top_k: int) -> _Measured:
     # A side that holds only some ids goes first, so that a whole one can be asked for just those.
+    vocab_size = expected.vocab_size or actual.vocab_size or _ANY_VOCABULARY
+
+    def sketch(side: Side, like: Sketch | None = None) -> Sketch:
+        found = side.sketch(top_k, targets, like)
+        if (strays := found.top_ids[found.top_ids >= vocab_size]).numel():
+            raise ValueError(
+                f"a list has the id {int(strays[0])}, outside the other side's vocabulary of {vocab_size}: "
+                "the tokenizers differ, or padding was not masked"
+            )
+        return found
+
     if expected.whole is None:
-        q = actual.sketch(top_k, targets, like=(p := expected.sketch(top_k, targets)))
+        q = sketch(actual, like=(p := sketch(expected)))
     else:
-        p = expected.sketch(top_k, targets, like=(q := actual.sketch(top_k, targets)))
+        p = sketch(expected, like=(q := sketch(actual)))
     if p.range_logprobs.shape != q.range_logprobs.shape:
         p, q = (replace(x, range_logprobs=x.range_logprobs.logsumexp(-1, keepdim=True)) for x in (p, q))
-    vocab_size = expected.vocab_size or actual.vocab_size or _ANY_VOCABULARY
     edges = torch.tensor(range_edges(vocab_size, p.range_logprobs.shape[-1]))
 
     def tops(own: Sketch, other: Tensor, known: Tensor) -> Tops:
@@ -190,19 +218,31 @@ def _measure_bound(expected: Side, actual: Side, targets: Tensor | None, top_k: 
         kl, covered_mass, q_at_p_top, p_at_q_top, known = kl_lower_bound(p, q, edges)
         if p.entropy is not None and q.entropy is not None:
             kl = torch.maximum(kl, kl_from_entropy(p.entropy, q.entropy, vocab_size))
-        return _Pair(kl, tops(p, q_at_p_top, known[0]), tops(q, p_at_q_top, known[1]), covered_mass)
+        both = tops(p, q_at_p_top, known[0]), tops(q, p_at_q_top, known[1])
+        is_blank = (p.top_ids < 0).all(-1) | (q.top_ids < 0).all(-1)
+        lost = [side.left_out for side in (p, q) if side.left_out is not None]
+        return _Pair(kl, *both, covered_mass, is_blank, torch.stack(lost).sum(0) if lost else None)
 
     chunks = [slice(start, start + _BOUND_ROWS) for start in range(0, max(len(p.ceiling), 1), _BOUND_ROWS)]
     pair = concat([bounded(p[rows], q[rows]) for rows in chunks])
     return pair, lambda rows: (p.range_logprobs[rows], q.range_logprobs[rows])
 
 
-def _errors(pair: _Pair, top_k: int, logprob_rtol: float) -> Errors:
+def _errors(pair: _Pair, top_k: int, logprob_rtol: float, targets: Tensor | None) -> Errors:
     """Tokens are matched by id, so near ties may swap places, or drop out of one side's list, freely."""
     e, a = pair.expected, pair.actual
-    expected = torch.cat([e.top_logprobs[:, :top_k], a.other_logprobs[:, :top_k]], -1).clamp_(min=_NO_MASS)
-    actual = torch.cat([e.other_logprobs[:, :top_k], a.top_logprobs[:, :top_k]], -1).clamp_(min=_NO_MASS)
-    ids = torch.cat([e.top_ids[:, :top_k], a.top_ids[:, :top_k]], -1)
+    columns = [
+        (e.top_ids[:, :top_k], e.top_logprobs[:, :top_k], e.other_logprobs[:, :top_k]),
+        (a.top_ids[:, :top_k], a.other_logprobs[:, :top_k], a.top_logprobs[:, :top_k]),
+    ]
+    if targets is not None:
+        ids = targets.reshape(-1).masked_fill(e.target_logprob.isnan() | a.target_logprob.isnan(), -1)
+        columns.append((ids[:, None], e.target_logprob[:, None], a.target_logprob[:, None]))
+    ids, expected, actual = (torch.cat(parts, -1) for parts in zip(*columns, strict=True))
+    expected, actual = expected.clamp_(min=_NO_MASS), actual.clamp_(min=_NO_MASS)
+    target_gap = (
+        None if targets is None else (actual[:, -1] - expected[:, -1]).abs().where(ids[:, -1] >= 0, math.nan)
+    )
     gaps = actual.sub_(expected).abs_().add_(expected, alpha=logprob_rtol).masked_fill_(ids < 0, 0)
     gap, column = gaps.max(-1, keepdim=True)
     return Errors(
@@ -210,9 +250,36 @@ def _errors(pair: _Pair, top_k: int, logprob_rtol: float) -> Errors:
         logprob_gap=gap[:, 0].clamp(min=0),
         gap_token=ids.gather(-1, column)[:, 0],
         logsumexp=a.logsumexp,
+        target_gap=target_gap,
     )
 
 
-def _trimmed(side: Tops, top_k: int) -> Tops:
+def _without_blanks(rows: Rows, pairs: list[_Pair]) -> Rows:
+    """What a list does not know is not counted as agreeing. A broken row stays, to fail."""
+    is_sound = ~rows.errors.kl.isnan()
+    is_blank = torch.stack([pair.is_blank for pair in pairs if pair.is_blank is not None]).any(0) & is_sound
+    lacks_target = (rows.expected.target_logprob.isnan() | rows.actual.target_logprob.isnan()) & is_sound
+    lost = [pair.left_out for pair in pairs if pair.left_out is not None]
+    return replace(
+        rows,
+        counted=rows.counted & ~is_blank,
+        has_target=rows.has_target & ~lacks_target,
+        is_blank=rows.counted & is_blank,
+        left_out=lost[0].where(rows.counted, 0) if lost else None,
+    )
+
+
+def _trimmed(side: Tops, top_k: int, may_be_short: bool) -> Tops:
     trimmed = side.map(lambda tensor: (tensor[:, :top_k] if tensor.ndim == 2 else tensor).clone())
+    if may_be_short:  # the lists of one stream need not be equally long
+        fillers = {
+            "top_ids": -1,
+            "top_logprobs": -math.inf,
+            "other_logprobs": -math.inf,
+            "other_known": False,
+        }
+        room = 0, top_k - trimmed.top_ids.shape[-1]
+        trimmed = replace(
+            trimmed, **{name: pad(getattr(trimmed, name), room, value=v) for name, v in fillers.items()}
+        )
     return replace(trimmed, top_ids=trimmed.top_ids.int())

@@ -14,7 +14,7 @@ from logitcheck.verdict.limits import Limits
 from logitcheck.verdict.result import Result
 
 _SHOWN_IN_FULL = 2
-_NOT_IN_JSON = ("kl", "logprob_gap", "baseline_kl", "mask", "lengths", "given")
+_NOT_IN_JSON = ("kl", "logprob_gap", "baseline_kl", "mask", "lengths", "given", "blank_rows")
 
 
 @dataclass(frozen=True)
@@ -74,11 +74,14 @@ class Comparison(Result):
     lengths: list[int]
     notes: list[str] = field(default_factory=list)  # what reading the sides changed
     given: Limits = field(default_factory=Limits)  # by the caller
+    blank_rows: int = 0  # that would count, had a list any logprob for them
 
     @property
     def coverage(self) -> Coverage:
         measured = [gate for gate in self.gates if gate.name != "baseline_mean_kl" and gate.limit < math.inf]
-        return Coverage(rows=self.tokens, limits=len(measured))
+        return Coverage(
+            rows=self.tokens, limits=len(measured), values=self.tokens / (self.tokens + self.blank_rows)
+        )
 
     @property
     def limits(self) -> Limits:
@@ -96,20 +99,31 @@ class Comparison(Result):
         """The verdict and the tightest gate, on one line."""
         return self.headline
 
-    def blocks(self, verbosity: Verbosity = "normal") -> list[Block]:
+    @property
+    def limits_title(self) -> str:
+        """Says where the limits came from."""
         sources = [] if self.profile is None else [f"profile {self.profile}"]
         if self.noise_factor is not None:
             sources.append(f"baseline, noise factor {self.noise_factor:g}")
-        worst = self._worst() if verbosity == "verbose" or not self.passed else ()
+        return f"Limits ({'; '.join(sources) or 'as given'})"
+
+    def blocks(self, verbosity: Verbosity = "normal") -> list[Block]:
         return [
             *self._verdict_blocks(),
             *self._cause_blocks(),
-            *self._gate_blocks(f"Limits ({'; '.join(sources) or 'as given'})"),
+            *self._gate_blocks(self.limits_title),
+            *self.detail_blocks(verbosity),
+            *self._warning_blocks(),
+            Fields({f.name: getattr(self, f.name) for f in fields(self) if f.name not in _NOT_IN_JSON}),
+        ]
+
+    def detail_blocks(self, verbosity: Verbosity = "normal") -> list[Block]:
+        """The figures and the worst places, for a result that has this one as a part."""
+        worst = self._worst() if verbosity == "verbose" or not self.passed else ()
+        return [
             *section(Text(fact, label=f"{name:<10}") for name, fact in self._facts()),
             self._series(),
             *section(worst, "Worst positions, with the logprobs of both sides' top tokens"),
-            *self._warning_blocks(),
-            Fields({f.name: getattr(self, f.name) for f in fields(self) if f.name not in _NOT_IN_JSON}),
         ]
 
     def _facts(self) -> Iterator[tuple[str, str]]:
@@ -122,7 +136,8 @@ class Comparison(Result):
         yield "KL", ", ".join(f"{name} {number(value)}" for name, value in quantiles.items())
         if self.covered_mass is not None:
             yield "", f"a lower bound; the ids both sides know hold {self.covered_mass:.1%} of the mass"
-        yield "Top-1", f"agrees on {math.floor(round(self.top1_agreement * 1000, 6)) / 10:g}% of tokens"
+        if not math.isnan(self.top1_agreement):  # a list may have only the chosen tokens
+            yield "Top-1", f"agrees on {math.floor(round(self.top1_agreement * 1000, 6)) / 10:g}% of tokens"
         if (found := self.targets) is not None:
             perplexity = f"perplexity {found.actual_perplexity:.5g} against {found.expected_perplexity:.5g}"
             gap = f"logprob gap mean {number(found.mean_logprob_gap)}, max {number(found.max_logprob_gap)}"

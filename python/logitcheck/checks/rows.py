@@ -30,6 +30,7 @@ class Errors(RowTable):
     logprob_gap: Tensor  # the largest over both sides' top tokens, less the relative tolerance
     gap_token: Tensor
     logsumexp: Tensor  # of the side that is measured against expected
+    target_gap: Tensor | None = None  # only with lists; NaN where a side lacks the target
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,8 @@ class Rows(RowTable):
     errors: Errors
     baseline: Errors | None
     covered_mass: Tensor | None  # only for a bound: expected's mass on ids that both sides know
+    is_blank: Tensor | None = None  # only with lists: the row would count, but a side has no logprob for it
+    left_out: Tensor | None = None  # and how many entries the lists lost
 
     @property
     def usable(self) -> Tensor:

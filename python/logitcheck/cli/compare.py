@@ -1,5 +1,6 @@
-"""Compare the logits in two files: .safetensors, .pt, .npy, .npz or fingerprints. A side is FILE,
-FILE:KEY, or its vocabulary shards in column order, as A,B,C or a quoted pattern like 'rank*.pt'."""
+"""Compare the logits in two files: .safetensors, .pt, .npy, .npz, fingerprints, a server's saved responses
+or llama.cpp's files. A side is FILE, FILE:KEY, or its vocabulary shards in column order, as A,B,C or a
+quoted pattern like 'rank*.pt'."""
 
 import argparse
 
@@ -58,7 +59,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_top_k(limits, "compared")
 
     output = options.add_output_options(parser)
-    output.add_argument("--tokenizer", metavar="NAME_OR_DIR", help="show tokens as text")
+    output.add_argument(
+        "--tokenizer", metavar="NAME_OR_DIR", help="show tokens as text, and read responses that name them so"
+    )
     options.add_trust_remote_code(output)
 
 
@@ -85,14 +88,15 @@ def run(args: argparse.Namespace) -> bool:
     given = {name: spec for name, spec in specs.items() if spec is not None}
     files = {name: locate(spec, args.key if name in _SIDES else None) for name, spec in given.items()}
     options.check_plot(args, [location.path for locations in files.values() for location in locations])
-    decode = None
+    tokenizer = None
     if args.tokenizer is not None:
-        decode = token_decoder(load_tokenizer(args.tokenizer, trust_remote_code=args.trust_remote_code))
+        tokenizer = load_tokenizer(args.tokenizer, trust_remote_code=args.trust_remote_code)
     with progress_bar("Comparing") as progress:
         result, preface = compare_files(
             files,
             {side: _reading(args, side) for side in _SIDES},
-            decode=decode,
+            decode=None if tokenizer is None else token_decoder(tokenizer),
+            tokenizer=tokenizer,
             progress=progress,
             top_k=args.top_k,
             **{name: getattr(args, name) for name in ("profile", *_LIMITS)},

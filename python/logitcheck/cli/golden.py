@@ -1,5 +1,5 @@
-"""Check an implementation against a golden file from `logitcheck record` or from MaxText. Flags may
-be spelled with _ or -."""
+"""Check an implementation against a golden file from `logitcheck record`, MaxText, llama.cpp or a server.
+Flags may be spelled with _ or -."""
 
 import argparse
 import os
@@ -8,6 +8,7 @@ from contextlib import redirect_stdout, suppress
 from typing import Any
 
 from logitcheck.cli import options
+from logitcheck.cli.server_options import add_server_flag, flagged_server
 from logitcheck.errors import InputError, as_input_error
 from logitcheck.verdict.limits import Limits
 
@@ -20,18 +21,26 @@ _SHARED_LIMITS = {
     "cut_mass": "the most probability in columns that only one side has (default: 1e-3)",
     "compared_values": "the least share of the vocabulary that both sides hold (default: 0.5)",
 }
-_RULES = (*_LIMITS, "token_size", "skip_first_token", "skip_token_ids", "clip_logits_epsilon")
+_RULES = (
+    *_LIMITS,
+    "token_size",
+    "skip_first_token",
+    "skip_token_ids",
+    "clip_logits_epsilon",
+    "top_k",
+    "bos_token_id",
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = (
         "logitcheck golden --golden_logits_path FILE [options]\n"
-        "       (--actual FILE | --model NAME_OR_DIR | --callable MODULE:FUNCTION)"
+        "       (--actual FILE | --model NAME_OR_DIR | --callable MODULE:FUNCTION | --server URL)"
     )
     parser.add_argument(
-        "--golden-logits-path", required=True, metavar="FILE", help="JSON Lines, a pickle or fingerprints"
+        "--golden-logits-path", required=True, metavar="FILE", help="in any format that has token ids"
     )
-    candidate = parser.add_argument_group("the candidate").add_mutually_exclusive_group(required=True)
+    candidate = parser.add_argument_group("the candidate").add_mutually_exclusive_group()
     candidate.add_argument("--actual", metavar="FILE", help="the same formats, or MaxText's saved output")
     candidate.add_argument("--model", metavar="NAME_OR_DIR", help="a Hugging Face causal language model")
     candidate.add_argument(
@@ -58,27 +67,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     positions.add_argument("--skip-first-token", action="store_true", help="leave out position 0")
     skipped = "leave out where these are input"
     positions.add_argument("--skip-token-ids", type=int, nargs="+", default=[], metavar="ID", help=skipped)
+    bos = "for a base file, if the model adds BOS (default: as --model or --server says)"
+    positions.add_argument("--bos-token-id", type=int, metavar="ID", help=bos)
     options.add_model_options(parser)
+    options.add_top_k(add_server_flag(parser), "asked for")
     output = options.add_output_options(parser)
     output.add_argument("--verbose", action="store_true", help="show every record's top tokens")
 
 
-def _decoder(args: argparse.Namespace) -> Any:
-    from logitcheck.models.loading import load_tokenizer, token_decoder
+def _tokenizer(args: argparse.Namespace) -> Any:
+    from logitcheck.models.loading import load_tokenizer
 
     if args.tokenizer is not None:
-        return token_decoder(load_tokenizer(args.tokenizer, trust_remote_code=args.trust_remote_code))
-    if args.model is not None:
+        return load_tokenizer(args.tokenizer, trust_remote_code=args.trust_remote_code)
+    if args.model is not None and args.server is None:
         # The golden file has the ids, so a model that comes without a tokenizer can still be checked.
         with suppress(InputError):
-            return token_decoder(load_tokenizer(args.model, trust_remote_code=args.trust_remote_code))
+            return load_tokenizer(args.model, trust_remote_code=args.trust_remote_code)
     return None
 
 
-def _candidate(args: argparse.Namespace) -> Any:
+def _candidate(args: argparse.Namespace, tokenizer: Any) -> Any:
     from logitcheck.models.calling import import_callable
     from logitcheck.models.loading import load_model
 
+    if server := flagged_server(args, tokenizer):
+        return server
     if args.model is not None:
         return load_model(args.model, trust_remote_code=args.trust_remote_code, **options.model_options(args))
     if options.model_options(args):
@@ -88,8 +102,12 @@ def _candidate(args: argparse.Namespace) -> Any:
 
 def run(args: argparse.Namespace) -> bool:
     from logitcheck.golden.check import check_golden
+    from logitcheck.models.loading import token_decoder
     from logitcheck.report.terminal import progress_bar
 
+    ways = [args.actual, args.callable, args.model if args.server is None else args.server]
+    if sum(way is not None for way in ways) != 1:
+        raise InputError("exactly one of --actual, --model, --callable and --server is required")
     options.check_plot(args, [args.golden_logits_path, args.actual, args.baseline])
     # A mistyped name should not wait for a model to load.
     if not os.path.exists(args.golden_logits_path):
@@ -100,13 +118,16 @@ def run(args: argparse.Namespace) -> bool:
         limits = Limits(**{name: getattr(args, name) for name in _SHARED_LIMITS})
     # Whatever the candidate prints must stay out of the report, and above all out of the JSON.
     with redirect_stdout(sys.stderr):
-        candidate, decode = _candidate(args), _decoder(args)
-        with progress_bar("Checking"):
+        tokenizer = _tokenizer(args)
+        candidate = _candidate(args, tokenizer)
+        with progress_bar("Checking") as progress:
             rules = {name: getattr(args, name) for name in _RULES}
             result = check_golden(
                 args.golden_logits_path,
                 candidate,
-                decode=decode,
+                decode=None if tokenizer is None else token_decoder(tokenizer),
+                tokenizer=tokenizer,
+                progress=progress,
                 baseline=args.baseline,
                 limits=limits,
                 **rules,

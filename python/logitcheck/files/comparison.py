@@ -8,11 +8,12 @@ from typing import Any
 import torch
 
 from logitcheck.checks.comparison import ComparisonStream
+from logitcheck.checks.floors import comparable
 from logitcheck.checks.result import Comparison
 from logitcheck.errors import InputError, as_input_error
-from logitcheck.files.sides import FingerprintSide, StoredSide, open_side, without_batch_of_one
+from logitcheck.files.rows import line_up
+from logitcheck.files.sides import open_side, without_batch_of_one
 from logitcheck.formats.arrays import dtype_name
-from logitcheck.formats.golden_fingerprints import table_of_contents
 from logitcheck.formats.locations import Location
 from logitcheck.formats.stored_tensor import open_tensor
 from logitcheck.formats.streams import mappable_path
@@ -30,64 +31,44 @@ def compare_files(
     *,
     decode: Callable[[int], str] | None,
     progress: Callable[[int, int], None],
+    tokenizer: Any = None,
     **settings: Any,
 ) -> tuple[Comparison, list[Block]]:
     """`files` has "actual" and "expected", and may have "baseline", "mask" and "targets".
 
-    `reading` has each side's `Logits` options; `settings` go to the comparison. The blocks say what was read.
+    `reading` has each side's `Logits` options; `settings` go to the comparison, and `tokenizer` reads
+    saved responses. The blocks say what was read.
     """
     with as_input_error():
         stream = ComparisonStream(**settings)
     with ExitStack() as cleanup:
-        sides = {role: open_side(files[role], reading[role], cleanup) for role in reading if role in files}
-        leading = _common_leading_shape(sides)
-        layout = _sequence_layout(sides, leading)
-        per_row: dict[str, Any] = {
-            key: _per_row(key, files[key], leading, cleanup) for key in _USUAL_KEYS if key in files
-        }
+        sides = {x: open_side(files[x], reading[x], tokenizer, cleanup) for x in reading if x in files}
+        leading, layout = line_up(sides)
+        per_row = {key: _per_row(key, files[key], leading, cleanup) for key in _USUAL_KEYS if key in files}
+        for side in sides.values():
+            if side.mask is not None:
+                per_row["mask"] = side.mask & per_row.get("mask", True)
         total = math.prod(leading)
         row_bytes = sum(side.row_bytes for side in sides.values())
         step = max(1, min(_WINDOW_ROWS, _WINDOW_BYTES // max(1, row_bytes)))
         with as_input_error():
             for start in range(0, total, step):
                 stop = min(start + step, total)
-                window: dict[str, Any] = {role: side.rows(start, stop) for role, side in sides.items()}
-                stream.add(**window, **{role: values[start:stop] for role, values in per_row.items()})
+                window = comparable({role: side.rows(start, stop) for role, side in sides.items()})
+                window |= {role: values[start:stop] for role, values in per_row.items()}
+                stream.add(**window)
                 del window  # its pages leave memory before the next are read
                 release_freed_memory()
                 progress(stop, total)
             comparison = stream.finish(**layout, decode=decode)
     inputs = {role: {"name": x.name, "type": x.kind, "shape": x.shape} for role, x in sides.items()}
     notes = [f"{role} was rounded from float64 to float32" for role, x in sides.items() if x.is_narrowed]
+    notes += dict.fromkeys(note for side in sides.values() for note in side.notes)
     if files["actual"] == files["expected"] and reading["actual"] == reading["expected"]:
         notes.append("both sides are the same file")
     lines = [Text(f"{x.name} ({x.kind}, {x.shape})", label=f"{role:<10}") for role, x in sides.items()]
     lines += [Text(note, label="note      ") for note in notes]
     return comparison, [*lines, Fields({"inputs": inputs, "notes": notes + comparison.notes})]
-
-
-def _common_leading_shape(sides: Mapping[str, StoredSide]) -> tuple[int, ...]:
-    expected = sides["expected"]
-    leading = without_batch_of_one(expected.shape[:-1])
-    for side in sides.values():
-        shapes = f"{side.name} has shape {side.shape} but {expected.name} has {expected.shape}"
-        if without_batch_of_one(side.shape[:-1]) != leading:
-            raise InputError(shapes)
-        if side.shape[-1] != expected.shape[-1]:
-            raise InputError(f"{shapes}; if the extra columns are padding, give --vocab-size")
-    if expected.shape[-1] < 2:
-        raise InputError(
-            f"{expected.name}: the last axis of {expected.shape} must be a vocabulary of 2 or more"
-        )
-    return leading
-
-
-def _sequence_layout(sides: Mapping[str, StoredSide], leading: tuple[int, ...]) -> dict[str, Any]:
-    """A recorded fingerprint is flat, but knows where each prompt ends."""
-    for side in sides.values():
-        if isinstance(side, FingerprintSide) and len(leading) == 1:
-            return {"lengths": [length for _, length in table_of_contents(side.fingerprint, side.name)]}
-    return {"shape": leading}
 
 
 def _per_row(

@@ -155,7 +155,7 @@ class Fingerprint:
             "metadata": json.dumps(dict(self.metadata), sort_keys=True),
         }
         with atomic_path(path) as temporary:
-            save_file(tensors, temporary, {**header, "crc32": _checksum(header, tensors)})
+            save_file(tensors, temporary, {**header, "crc32": checksum(header, tensors)})
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Fingerprint":
@@ -166,7 +166,7 @@ class Fingerprint:
                 header = file.metadata() or {}
                 _check_format(path, header)
                 tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-            if header.pop("crc32") != _checksum(header, tensors):
+            if header.pop("crc32") != checksum(header, tensors):
                 raise ValueError("its checksum does not match its contents")
             return Fingerprint(
                 vocab_size=int(header["vocab_size"]),
@@ -207,7 +207,7 @@ def _check_format(path: str | os.PathLike[str], header: Mapping[str, str]) -> No
         )
 
 
-def _checksum(header: Mapping[str, str], tensors: Mapping[str, Tensor]) -> str:
+def checksum(header: Mapping[str, str], tensors: Mapping[str, Tensor]) -> str:
     shapes = {name: list(tensor.shape) for name, tensor in tensors.items()}
     crc = zlib.crc32(json.dumps([header, shapes], sort_keys=True).encode())
     for name in sorted(tensors):

@@ -10,17 +10,46 @@ import torch
 from logitcheck.errors import InputError
 from logitcheck.formats.arrays import LOGIT_DTYPES, narrow
 from logitcheck.formats.fingerprint import Fingerprint
+from logitcheck.formats.llama_cpp import BaseRows
+from logitcheck.formats.top_logprobs import TopLogprobs
 
 MAX_RECORD_LOGITS = 2**31
+
+
+StoredRows = torch.Tensor | Fingerprint | TopLogprobs | BaseRows
 
 
 @dataclass(frozen=True)
 class GoldenRecord:
     prompt: str
-    tokens: list[int] | None  # MaxText's live mode stores none
-    logits: torch.Tensor | Fingerprint  # [positions, vocabulary]
+    tokens: list[int] | None  # MaxText's live mode stores none, and not every response has them
+    logits: StoredRows  # one row for each of `positions`
     narrowed: bool = False  # it came as float64
     is_one_of_two: bool = False  # MaxText's live mode stores both sides in one record
+    first: int = 0
+    mask: torch.Tensor | None = None  # the rows that count, where the file says
+    note: str | None = None  # for the report
+
+    @property
+    def positions(self) -> range:
+        return range(self.first, self.first + self.logits.shape[0])
+
+    @property
+    def length(self) -> int:
+        """Of the sequence. A list's last row is that of the token before the last."""
+        return len(self.tokens) if self.tokens else self.positions.stop + isinstance(self.logits, TopLogprobs)
+
+    def at(self, positions: range) -> StoredRows:
+        return self.logits[positions.start - self.first : positions.stop - self.first]
+
+    def mask_at(self, positions: range) -> torch.Tensor:
+        if self.mask is None:
+            return torch.ones(len(positions), dtype=torch.bool)
+        return self.mask[positions.start - self.first : positions.stop - self.first]
+
+
+def shared_positions(*ranges: range) -> range:
+    return range(max(each.start for each in ranges), min(each.stop for each in ranges))
 
 
 def require_within_limit(positions: int, width: int) -> None:
@@ -31,7 +60,7 @@ def require_within_limit(positions: int, width: int) -> None:
         )
 
 
-def _numbers(values: Any, what: str) -> np.ndarray:
+def parse_numbers(values: Any, what: str) -> np.ndarray:
     """A flat list as float64. Strings count if they spell a number, as "NaN" does in strict JSON."""
     if isinstance(values, np.ndarray) and values.ndim == 1:
         return values.astype(np.float64)
@@ -53,7 +82,7 @@ def parse_tokens(values: Any) -> list[int]:
     values = values.tolist() if isinstance(values, np.ndarray) else values
     if isinstance(values, list | tuple) and len(values) == 1 and isinstance(values[0], list | tuple):
         values = values[0]
-    ids = _numbers(values, '"tokens"')
+    ids = parse_numbers(values, '"tokens"')
     bad = ~((ids == np.floor(ids)) & (np.abs(ids) < 2**31))
     if bad.any():
         raise InputError(f'"tokens" holds {ids[bad][0]:g}, which is not a token id')
@@ -72,7 +101,7 @@ def stack_rows(rows: Iterable[tuple[Sequence[int], Any]], positions: int | None)
             raise InputError("the logits must be a list of rows, one for each token")
         if any(index[:-1]):
             raise InputError("the logits have a batch of more than one sequence")
-        row = _numbers(values, f"row {count} of the logits")
+        row = parse_numbers(values, f"row {count} of the logits")
         if count and len(row) != width:
             raise InputError(f"the logits are ragged: row {count} has {len(row)} values, row 0 has {width}")
         if not len(row):

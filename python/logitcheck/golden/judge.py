@@ -1,14 +1,18 @@
 """Judging the records of a golden check, one at a time and then as a whole."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
 from logitcheck.checks.comparison import ComparisonStream
+from logitcheck.checks.floors import in_windows
 from logitcheck.errors import InputError
 from logitcheck.formats.fingerprint import Fingerprint
-from logitcheck.formats.golden_record import GoldenRecord
+from logitcheck.formats.golden_record import GoldenRecord, StoredRows, shared_positions
+from logitcheck.formats.top_logprobs import TopLogprobs
 from logitcheck.golden import maxtext
 from logitcheck.golden.records import RecordResult, VocabularyCut, nan_first
 from logitcheck.golden.result import GoldenResult
@@ -23,7 +27,10 @@ _HEAVY_FLOOR = 0.1
 _DEFAULT_RTOL = 1e-5
 _LIST_WIDTHS = range(5, 4097)  # fewer values fall in order by chance, and nobody keeps more
 
-_Logits = torch.Tensor | Fingerprint
+
+class _Compared(NamedTuple):
+    positions: range
+    tokens: list[int] | None
 
 
 class RecordJudge:
@@ -32,7 +39,7 @@ class RecordJudge:
         on_kl = Limits(**{name: limit for name, limit in rules.limits.items() if name in LOGIT_LIMITS})
         self._stream = ComparisonStream(limits=on_kl)
         self._records: list[RecordResult] = []
-        self._compared: dict[int, tuple[torch.Tensor, list[int] | None]] = {}  # mask and tokens, by record
+        self._compared: dict[int, _Compared] = {}  # by record
         self._notes: list[str] = []
         if "logit_rtol" in rules.limits and "logit_atol" not in rules.limits:
             self._notes.append("rtol has no effect without atol")
@@ -64,19 +71,23 @@ class RecordJudge:
                 self._notes.append(f"{name} was rounded from float64 to float32")
             if record.tokens is None:
                 self._notes.append(f"{name} has no token ids, so the inputs could not be checked")
-        mask = rules.selected_positions(reference.tokens, reference.logits.shape[0])
+            self._notes += [record.note] if record.note else []
+        positions, mask, row_share = _shared_rows(rules, records)
         sides = _in_common_columns(
-            result, {name: record.logits[: len(mask)] for name, record in records.items()}, mask
+            result, {name: record.at(positions) for name, record in records.items()}, mask
         )
         golden, actual = sides["golden"], sides["actual"]
         # A side that is one shard of the vocabulary shows it by its width, or by the ids that it was fed.
-        ids = [token for token, counts in zip(reference.tokens or (), mask.tolist(), strict=False) if counts]
-        columns = max(max(ids, default=0) + 1, *(record.logits.shape[-1] for record in records.values()))
-        result.coverage = Coverage(
-            int(mask.sum()), 1, golden.shape[-1] / columns, result.cut.largest_mass if result.cut else 0.0
-        )
-        result.top_tokens = maxtext.top_tokens(actual, golden, int(mask.nonzero()[-1]), self._decode)
-        self._compared[result.index] = mask, reference.tokens
+        fed = (reference.tokens or [])[positions.start :]
+        ids = [token for token, counts in zip(fed, mask.tolist(), strict=False) if counts]
+        columns = max(max(ids, default=0) + 1, 1, *_widths(record.logits for record in records.values()))
+        share = min(row_share, min(_widths(sides.values()), default=columns) / columns)
+        result.coverage = Coverage(int(mask.sum()), 1, share, result.cut.largest_mass if result.cut else 0.0)
+        if isinstance(actual, torch.Tensor | Fingerprint) and isinstance(golden, torch.Tensor | Fingerprint):
+            last = int(mask.nonzero()[-1])
+            found = maxtext.top_tokens(actual, golden, last, self._decode)
+            result.top_tokens = replace(found, position=positions[last])
+        self._compared[result.index] = _Compared(positions, reference.tokens)
 
         atol, epsilon = rules.limits.logit_atol, rules.clip_logits_epsilon
         whole = {name: side for name, side in sides.items() if isinstance(side, torch.Tensor)}
@@ -85,12 +96,15 @@ class RecordJudge:
             result.gaps = maxtext.logit_gaps(whole["actual"], whole["golden"], mask, atol, rtol)
         if (atol is not None and result.gaps is None) or (epsilon and len(whole) < len(sides)):
             raise InputError(
-                "atol and clip_logits_epsilon need all logits, and a fingerprint keeps only a few"
+                "atol and clip_logits_epsilon need all logits, which a fingerprint, list or base file lacks"
             )
         if epsilon:
             self._add_floored(whole, mask, epsilon)
-        else:
-            self._stream.add(actual, golden, mask=mask, baseline=sides.get("baseline"))
+            return
+        for rows, window in in_windows(
+            {name.replace("golden", "expected"): side for name, side in sides.items()}
+        ):
+            self._stream.add(**window, mask=mask[rows])
 
     def _add_floored(self, sides: Mapping[str, torch.Tensor], mask: torch.Tensor, epsilon: float) -> None:
         if epsilon * (width := sides["golden"].shape[-1]) > _HEAVY_FLOOR:
@@ -110,10 +124,14 @@ class RecordJudge:
             return GoldenResult(self._records, None, notes, self._rules.limits, warnings)
         records = self._records
         # A record that could not be compared stays as an empty sequence, so that the numbers agree.
-        lengths = [len(self._compared[r.index][0]) if r.index in self._compared else 0 for r in records]
+        spans = [
+            self._compared[r.index].positions if r.index in self._compared else range(0) for r in records
+        ]
+        lengths = [len(span) for span in spans]
         outside = sum(record.gaps.outside_tolerance or 0 for record in records if record.gaps)
         comparison = self._stream.finish(
             lengths=lengths,
+            first_positions=[span.start for span in spans],
             decode=self._decode,
             sequence_names=[record.prompt for record in records]
             if all(record.prompt for record in records)
@@ -121,22 +139,51 @@ class RecordJudge:
             extra_gates=[] if self._rules.limits.logit_atol is None else [Gate(_ALLCLOSE_GATE, outside, 0)],
         )
         kls, gaps = comparison.kl.split(lengths), comparison.logprob_gap.split(lengths)
-        for index, (mask, tokens) in self._compared.items():
-            record = records[index]
+        masks = comparison.mask.split(lengths)
+        for index, (positions, tokens) in self._compared.items():
+            record, mask = records[index], masks[index]
+            if not mask.any():
+                record.problem = "a side has no logprob for any of its positions"
+                continue
             kl = kls[index][mask].double()
             record.positions, record.mean_kl, record.max_kl = len(kl), kl.mean().item(), kl.max().item()
-            record.worst_position = int(mask.nonzero()[kl.argmax()])
+            record.worst_position = positions[int(mask.nonzero()[kl.argmax()])]
             record.worst_input_token = None if tokens is None else tokens[record.worst_position]
             is_blameless = _is_blameless(record, gaps[index][mask].max().item(), comparison.gates)
             record.passed = is_blameless and not record.coverage.shortfalls(self._rules.limits)
         return GoldenResult(records, comparison, notes, self._rules.limits, warnings)
 
 
+def _shared_rows(
+    rules: GoldenRules, records: Mapping[str, GoldenRecord]
+) -> tuple[range, torch.Tensor, float]:
+    """The positions that every side has, which of them count, and their share of the golden's that would."""
+    reference = records["golden"]
+    selected = rules.selected_positions(reference.tokens, reference.length)
+
+    def counting(*sides: GoldenRecord) -> tuple[range, torch.Tensor]:
+        positions = shared_positions(range(len(selected)), *(side.positions for side in sides))
+        masks = [selected[positions.start : positions.stop], *(side.mask_at(positions) for side in sides)]
+        if not positions or not (mask := torch.stack(masks).all(0)).any():
+            raise InputError("none of the positions that count has logprobs on every side")
+        return positions, mask
+
+    positions, mask = counting(*records.values())
+    return positions, mask, int(mask.sum()) / int(counting(reference)[1].sum())
+
+
+def _widths(sides: Iterable[StoredRows]) -> list[int]:
+    """Of the vocabularies. A list does not know its own."""
+    return [side.shape[-1] for side in sides if not isinstance(side, TopLogprobs)]
+
+
 def _in_common_columns(
-    result: RecordResult, sides: dict[str, _Logits], mask: torch.Tensor
-) -> dict[str, _Logits]:
+    result: RecordResult, sides: dict[str, StoredRows], mask: torch.Tensor
+) -> dict[str, StoredRows]:
     """The sides on one device and at the narrowest's width. The cut that lost most goes into `result`."""
-    width = min(side.shape[-1] for side in sides.values())
+    if not (widths := _widths(sides.values())):
+        return sides
+    width = min(widths)
     if width < 2:
         raise InputError("the logits have one column, so any two would agree")
     device = getattr(sides["golden"], "device", None)
@@ -148,7 +195,7 @@ def _in_common_columns(
                     f"every row of {name} is in falling order: these are top-k values, not logits by id"
                 )
             sides[name] = side = side.to(device or side.device)
-        if side.shape[-1] > width:
+        if not isinstance(side, TopLogprobs) and side.shape[-1] > width:
             sides[name], cut = _cut(side, name, width, mask)
             cuts.append(cut)
     result.cut = max(cuts, key=lambda cut: nan_first(cut.largest_mass), default=None)
@@ -161,10 +208,11 @@ def _is_sorted_list(logits: torch.Tensor) -> bool:
     return len(logits[logits[:, 0] > logits[:, -1]].unique(dim=0)) > 2
 
 
-def _cut(side: _Logits, name: str, width: int, mask: torch.Tensor) -> tuple[torch.Tensor, VocabularyCut]:
-    if isinstance(side, Fingerprint):
+def _cut(side: StoredRows, name: str, width: int, mask: torch.Tensor) -> tuple[torch.Tensor, VocabularyCut]:
+    if not isinstance(side, torch.Tensor):
+        kind = "a fingerprint" if isinstance(side, Fingerprint) else "a base file"
         raise InputError(
-            f"{name} is a fingerprint of {side.vocab_size} columns, which cannot be cut to the other side's "
+            f"{name} is {kind} of {side.shape[-1]} columns, which cannot be cut to the other side's "
             f"{width}; record it as .jsonl, or from a function that drops the padding"
         )
     return side[:, :width], VocabularyCut(name, side.shape[-1], width, maxtext.mass_beyond(side, width, mask))
@@ -192,5 +240,5 @@ def _mismatch(reference: GoldenRecord, candidate: GoldenRecord, name: str = "act
     ):
         if theirs != ours:
             return f"the token ids differ from position {position}: golden has {theirs}, {name} has {ours}"
-    lengths = reference.logits.shape[0], candidate.logits.shape[0]
+    lengths = reference.length, candidate.length
     return None if lengths[0] == lengths[1] else f"golden has {lengths[0]} tokens, {name} has {lengths[1]}"

@@ -5,17 +5,18 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import torch
-
 from logitcheck.checks.comparison import WeakCheckWarning
 from logitcheck.checks.fingerprint import fingerprint
 from logitcheck.errors import InputError, prefixed
 from logitcheck.formats.golden_fingerprints import write_fingerprint_records
 from logitcheck.formats.golden_jsonl import write_jsonl_records
+from logitcheck.formats.golden_lists import write_list_records
 from logitcheck.formats.golden_record import one_sequence
 from logitcheck.formats.prompts import JSON_SUFFIXES, is_unicode
-from logitcheck.models.calling import Implementation, call_for_logits, context_length, text_config
+from logitcheck.models.calling import call_for_logits, context_length, text_config
 from logitcheck.models.prompts import LONG_PROMPT, SHORT_PROMPTS, attention_window, unreached_window
+from logitcheck.models.scoring import Scorer
+from logitcheck.servers.server import Server
 
 _PAST_THE_WINDOW = 64
 # Of a default prompt: 4 GB in memory as float32, or a file of 3 GB.
@@ -32,7 +33,7 @@ def writes_fingerprints(path: str | os.PathLike[str]) -> bool:
 
 def record_golden(
     path: str | os.PathLike[str],
-    model: Implementation,
+    model: Scorer,
     tokenizer: Any,
     prompts: Sequence[str] | None = None,
     *,
@@ -45,25 +46,37 @@ def record_golden(
     layout. `model` is a module or a function, as in `check_golden`. `tokenizer` needs only `encode`
     and `decode`. `progress` is called with the tokens done and their total. If no prompt crosses
     the attention window in the model's config, a `WeakCheckWarning` says so.
+
+    Of a `Server`, either format holds the `top_k` logprobs. With None for a tokenizer, it uses its own.
     """
     as_fingerprints = writes_fingerprints(path)
+    tokenizer = model if tokenizer is None and isinstance(model, Server) else tokenizer
     most_logits = _MOST_LOGITS_TO_REDUCE if as_fingerprints else _MOST_LOGITS_AS_TEXT
     encoded = (
         _default_prompts(model, tokenizer, most_logits) if prompts is None else _encode(prompts, tokenizer)
     )
     lengths = [len(tokens) for _, tokens in encoded]
 
-    def records() -> Iterator[tuple[str, list[int], torch.Tensor]]:
+    def records() -> Iterator[tuple[str, list[int], Any]]:
         done = 0
+
+        def report(rows: int, _: int = 0) -> None:
+            if progress is not None:
+                progress(done + rows, sum(lengths))
+
         for index, (prompt, tokens) in enumerate(encoded):
             with prefixed(f"prompt {index}"):
-                logits = one_sequence(call_for_logits(model, tokens), len(tokens))
-            yield prompt, tokens, logits
+                if isinstance(model, Server):
+                    rows: Any = model.score(tokens, top_k, progress=report)
+                else:
+                    rows = one_sequence(call_for_logits(model, tokens), len(tokens))
+            yield prompt, tokens, rows
+            report(len(tokens))
             done += len(tokens)
-            if progress is not None:
-                progress(done, sum(lengths))
 
-    if as_fingerprints:
+    if as_fingerprints and isinstance(model, Server):
+        write_list_records(path, records())
+    elif as_fingerprints:
         fingerprints = (
             (prompt, tokens, fingerprint(logits, top_k=top_k)) for prompt, tokens, logits in records()
         )
@@ -88,7 +101,7 @@ def _encode(prompts: Sequence[str], tokenizer: Any) -> list[tuple[str, list[int]
     return encoded
 
 
-def _default_prompts(model: Implementation, tokenizer: Any, most_logits: int) -> list[tuple[str, list[int]]]:
+def _default_prompts(model: Scorer, tokenizer: Any, most_logits: int) -> list[tuple[str, list[int]]]:
     """The long one is repeated until it crosses the model's attention window, if its logits would fit."""
     limit, window = context_length(model), attention_window(model)
     *encoded, (prompt, tokens) = _encode([*SHORT_PROMPTS, LONG_PROMPT], tokenizer)

@@ -53,9 +53,10 @@ def _badness(record: RecordResult) -> tuple[bool, float]:
 
 def _record_row(record: RecordResult) -> Row:
     figures = [""] * len(_FIGURES)
-    if top := record.top_tokens:
+    if record.positions:
+        top = record.top_tokens
         kl = f"{record.mean_kl:.2e}", f"{record.max_kl:.2e}"
-        overlap = f"{top.overlap_count}/{len(top.golden)}"
+        overlap = f"{top.overlap_count}/{len(top.golden)}" if top else ""
         figures = [str(record.positions), *kl, str(record.worst_position), overlap]
     cells = [str(record.index), printable(record.prompt, 24), *figures, "PASS" if record.passed else "FAIL"]
     return Row(cells, "" if record.passed else "failed", record.problem or "")

@@ -71,13 +71,30 @@ class Tokens(NamedTuple):
     tokens: Sequence[Token]
 
 
+class Interval(NamedTuple):
+    name: str
+    mean: float
+    low: float
+    high: float
+    p99: float
+    ties_next: bool
+    remark: str
+
+
+class Intervals(NamedTuple):
+    """A measure of error for several candidates, for a picture. A table has the same for text."""
+
+    name: str
+    rows: Sequence[Interval]
+
+
 class Fields(NamedTuple):
     """Named values for programs. The JSON is made of these, and people are not shown them."""
 
     values: Mapping[str, Any]
 
 
-Block = Heading | Text | Table | Series | Tokens | Fields
+Block = Heading | Text | Table | Series | Tokens | Intervals | Fields
 
 
 def section(blocks: Iterable[Block], title: str = "", role: Role = "") -> list[Block]:

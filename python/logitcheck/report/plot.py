@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from logitcheck.report.blocks import Block, Series, Text, Tokens
+from logitcheck.report.blocks import Block, Intervals, Series, Text, Tokens
 from logitcheck.report.figures import figure_text, saved_figure
+from logitcheck.report.interval_plot import plot_intervals
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -24,8 +25,11 @@ _DECADES = 14
 def plot_blocks(blocks: Sequence[Block], path: str | os.PathLike[str], title: str | None = None) -> None:
     """Draw a report's first series, its distribution and the first tokens, under `title` or the verdict."""
     texts = {block.role: block.text for block in reversed(blocks) if isinstance(block, Text)}
-    series = next(block for block in blocks if isinstance(block, Series))
     title = title or texts.get("failed") or texts["passed"]
+    series = next(block for block in blocks if isinstance(block, Series | Intervals))
+    if isinstance(series, Intervals):
+        plot_intervals(series, path, title)
+        return
     kl, label = series.values.astype(float), f"{series.name} (nats)"
     span = _span(kl[series.counted], list(series.limits.values()))
     with saved_figure(path, (11, 7.5)) as figure:

@@ -18,7 +18,10 @@ COVERAGE_DEFAULTS = {"compared_values": 0.5, "cut_mass": 1e-3}
 
 # The names that each kind of check measures.
 STATISTICS = ("mean_kl", "median_kl", "p99_kl", "max_kl", "logprob_gap")
-LOGIT_LIMITS = ("profile", *STATISTICS, "logprob_atol", "logprob_rtol", "noise_factor", "baseline_mean_kl")
+LOGIT_LIMITS = (
+    *("profile", *STATISTICS, "logprob_atol", "logprob_rtol", "noise_factor", "baseline_mean_kl"),
+    *("mean_target_gap", "compared_values"),
+)
 RAW_LOGIT_LIMITS = ("logit_atol", "logit_rtol")
 MONITOR_LIMITS = (
     *("kl", "k3_kl", "chi2_token", "rollout_probs_diff_mean", "rollout_probs_diff_max"),

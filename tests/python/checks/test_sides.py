@@ -20,7 +20,7 @@ class ServedList:
     dtype = torch.bfloat16
 
     def __init__(self, logits, k=5):
-        self.leading = logits.shape[:-1]
+        self.leading, self.top_k = logits.shape[:-1], k
         self.logprobs, self.ids = logits.float().log_softmax(-1).flatten(0, -2).topk(k)
         self.ceiling = self.logprobs[:, -2].clone()
         self.logprobs[::3, -1], self.ids[::3, -1] = -math.inf, -1

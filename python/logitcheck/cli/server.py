@@ -1,0 +1,94 @@
+"""Let a running server generate. With --reference, score its text with that model and say whether each
+divergence is a near tie or an error. Without, measure the server's own noise: prefill against decoding,
+alone and under load."""
+
+import argparse
+import sys
+from contextlib import redirect_stdout
+from typing import Any
+
+from logitcheck.cli import options
+from logitcheck.cli.server_options import add_server_options, connect
+from logitcheck.errors import InputError
+
+SUMMARY = "check what a server generates against a model, or against itself"
+
+_DTYPES = ("float32", "bfloat16", "float16")
+_LIMITS = ("mean_kl", "p99_kl", "max_kl", "logprob_atol")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "logitcheck server URL [--reference NAME_OR_DIR] [options]"
+    parser.add_argument("url", metavar="URL", help="such as http://localhost:8000")
+    parser.add_argument("--reference", metavar="NAME_OR_DIR", help="a Hugging Face causal language model")
+    prompts = parser.add_argument_group("prompts", "The default is three short ones.")
+    prompts.add_argument("--prompt", action="extend", nargs="+", metavar="TEXT", help="may be repeated")
+    prompts.add_argument("--prompts", metavar="FILE", help="one prompt a line, or JSON if so named")
+    prompts.add_argument(
+        "--max-tokens", type=options.positive_int, metavar="N", help="to generate (64; for the noise 32)"
+    )
+    server = add_server_options(parser)
+    server.add_argument("--model", metavar="NAME", help="as the server knows it, if it has several")
+    options.add_top_k(server, "asked for")
+    options.add_model_options(parser)
+    limits = parser.add_argument_group("limits", "With none given, the baseline decides, or else bfloat16's.")
+    options.add_profile(limits)
+    limits.add_argument(
+        "--baseline-dtype", choices=_DTYPES, help="the reference in this dtype sets the limits"
+    )
+    for name in _LIMITS:
+        limits.add_argument(f"--{name.replace('_', '-')}", type=options.non_negative, metavar="X")
+    limits.add_argument(
+        "--tie-margin", type=options.non_negative, metavar="X", help="the widest near tie, in nats"
+    )
+    output = options.add_output_options(parser)
+    output.add_argument("--verbose", action="store_true", help="list every divergence")
+
+
+def _models(args: argparse.Namespace) -> dict[str, Any]:
+    from logitcheck.models.loading import load_model
+
+    loading = {"trust_remote_code": args.trust_remote_code, **options.model_options(args)}
+    models = {"reference": load_model(args.reference, **loading)}
+    if args.baseline_dtype is not None:
+        models["baseline"] = load_model(args.reference, **loading | {"dtype": args.baseline_dtype})
+    return models
+
+
+def run(args: argparse.Namespace) -> bool:
+    from logitcheck.formats.prompts import read_prompts
+    from logitcheck.generation.check import check_generation
+    from logitcheck.generation.noise import measure_noise
+    from logitcheck.models.loading import load_tokenizer, token_decoder
+    from logitcheck.report.terminal import progress_bar
+    from logitcheck.verdict.limits import Limits
+    from logitcheck.verdict.result import Result
+
+    extras = (args.baseline_dtype, args.tie_margin, args.plot, *options.model_options(args))
+    if args.reference is None and any(extra is not None for extra in extras):
+        raise InputError("--baseline-dtype, --tie-margin, --plot and the options of a model need --reference")
+    options.check_plot(args, [args.prompts])
+    prompts = [
+        *(args.prompt or []),
+        *(read_prompts(args.prompts) if args.prompts is not None else []),
+    ] or None
+    shared = {
+        "top_k": args.top_k,
+        "limits": Limits(**{name: getattr(args, name) for name in ("profile", *_LIMITS)}),
+    }
+    shared |= {"max_tokens": args.max_tokens} if args.max_tokens else {}
+    result: Result
+    with redirect_stdout(sys.stderr):  # whatever a model prints must stay out of the report
+        name = args.tokenizer or args.reference
+        tokenizer = None if name is None else load_tokenizer(name, trust_remote_code=args.trust_remote_code)
+        server = connect(args, args.url, args.model, tokenizer, None)
+        models = None if args.reference is None else _models(args)
+        with progress_bar("Generating") as progress:
+            if models is None:
+                result = measure_noise(server, prompts, progress=progress, **shared)
+            else:
+                shared |= {"tie_margin": args.tie_margin, "decode": token_decoder(tokenizer), **models}
+                result = check_generation(server, prompts=prompts, progress=progress, **shared)
+    options.show_result(args, result, result.blocks("verbose" if args.verbose else "normal"))
+    options.draw(args, result)
+    return result.passed

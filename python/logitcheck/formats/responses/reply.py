@@ -1,0 +1,64 @@
+"""What a response says about one sequence, in no engine's own terms."""
+
+import operator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from logitcheck.errors import InputError
+
+PARTS = ("prompt", "generated")
+
+
+class Entry(NamedTuple):
+    """A token, by id or by spelling or both, and its logprob. Whatever the server left out is None."""
+
+    token: int | None = None
+    spelling: bytes | None = None
+    logprob: float | None = None
+    is_doubtful: bool = False  # the server may have reported another token under this id
+
+
+class Step(NamedTuple):
+    """One token of the sequence, and the likeliest tokens in its place."""
+
+    chosen: Entry
+    top: list[Entry]
+
+
+@dataclass(frozen=True)
+class Reply:
+    prompt: list[Step] = field(default_factory=list)  # the first token is here too, though it has no values
+    generated: list[Step] = field(default_factory=list)
+    prompt_length: int | None = None  # as the server counted; more than `prompt` holds if that starts late
+
+    @property
+    def default_part(self) -> str:
+        is_scored = any(step.top or step.chosen.logprob is not None for step in self.prompt[1:])
+        return "prompt" if is_scored else "generated"
+
+    def steps(self, part: str | None) -> list[Step]:
+        """One step for each row of logits."""
+        if part not in (None, *PARTS):
+            raise InputError(f'part must be "prompt" or "generated", not {part!r}')
+        if (part or self.default_part) == "generated":
+            if not self.generated:
+                raise InputError(f"the response has no logprobs{' of generated tokens' if part else ''}")
+            return self.generated
+        if self.default_part != "prompt":
+            raise InputError("the response has no logprobs of the prompt")
+        return self.prompt[1:]
+
+
+def token_id(value: Any) -> int:
+    """JSON keys are strings, so digits count too."""
+    token = int(value) if isinstance(value, str) else operator.index(value)
+    if isinstance(value, bool) or not 0 <= token < 2**31:
+        raise ValueError(f"{value!r} is not a token id")
+    return token
+
+
+def logprob(value: Any) -> float | None:
+    """Strict JSON spells NaN and the infinities as strings."""
+    if isinstance(value, bool):
+        raise ValueError(f"{value!r} is not a logprob")
+    return None if value is None else float(value)

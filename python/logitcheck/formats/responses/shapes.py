@@ -1,0 +1,240 @@
+"""Finding the logprobs in each engine's response. The keys that are present decide, not a name."""
+
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from logitcheck.errors import InputError, reason
+from logitcheck.formats.responses.reply import Entry, Reply, Step, logprob, token_id
+
+_ID_AS_TEXT = re.compile(r"token_id:(\d+)")
+_BYTES_AS_TEXT = re.compile(r"bytes: ?(.*\\x[0-9a-f]{2}.*)", re.DOTALL)
+_KEYS = (
+    *("choices", "outputs", "meta_info", "completion_probabilities", "tokens_predicted"),
+    *("details", "logprobs", "done", "response", "error"),
+)
+
+
+def looks_like_response(fields: Mapping[str, Any]) -> bool:
+    return any(fields.get(key) is not None for key in _KEYS)
+
+
+def read_replies(response: Any) -> list[Reply]:
+    """Every sequence in a response, or in a list of them. A response is parsed JSON or an engine's object."""
+    if isinstance(response, str | bytes):
+        raise InputError("the response is text; parse it with json.loads first")
+    try:
+        responses = response if isinstance(response, list | tuple) else [response]
+        replies = [reply for one in responses for reply in _replies(one)]
+    except InputError:
+        raise
+    except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
+        raise InputError(f"the logprobs in the response are malformed ({reason(error)})") from error
+    if not replies:
+        raise InputError("the response holds no sequence")
+    return replies
+
+
+def error_message(response: Any) -> str | None:
+    """What a server says went wrong."""
+    error = _get(response, "error") or _get(response, "detail") or _get(response, "message")
+    message = _get(error, "message") or error
+    return None if message is None else str(message)
+
+
+def _replies(response: Any) -> list[Reply]:
+    response = (
+        _get(_get(response, "response"), "body") or response
+    )  # a line of OpenAI's or vLLM's batch output
+    if _get(response, "error") or _get(response, "object") == "error":
+        raise InputError(f"the response is an error: {error_message(response)}")
+    if (choices := _get(response, "choices")) is not None:
+        return [_openai(response, choice, is_only=len(choices) == 1) for choice in choices]
+    if (outputs := _get(response, "outputs")) is not None:
+        return [_vllm_offline(response, output) for output in outputs or [None]]
+    if (meta_info := _get(response, "meta_info")) is not None:
+        return [_sglang(meta_info)]
+    if (details := _get(response, "details")) is not None:
+        return [_tgi(details)]
+    if _get(response, "completion_probabilities") is not None or _get(response, "tokens_predicted"):
+        return [_llama_cpp(response)]
+    if (content := _get(response, "logprobs")) is not None or _get(response, "done"):  # Ollama
+        return [Reply([], _content(content or ()), _get(response, "prompt_eval_count"))]
+    raise InputError("the response has no logprobs in a known shape; ask the server for them")
+
+
+def _get(value: Any, name: str) -> Any:
+    return value.get(name) if isinstance(value, Mapping) else getattr(value, name, None)
+
+
+def _from_text(text: str | None, value: Any) -> Entry:
+    if text is None:
+        return Entry(logprob=logprob(value))
+    if match := _ID_AS_TEXT.fullmatch(text):
+        return Entry(token_id(match[1]), None, logprob(value))
+    if match := _BYTES_AS_TEXT.fullmatch(text):
+        return Entry(None, match[1].encode().decode("unicode_escape").encode("latin-1"), logprob(value))
+    # A piece of a character decodes to the replacement character, or to nothing.
+    return Entry(None, None if "\ufffd" in text else text.encode(errors="replace") or None, logprob(value))
+
+
+def _entry(item: Any) -> Entry:
+    """An object with some of `id`, `token` or `text`, `bytes`, and `logprob` or `prob`."""
+    value = _get(item, "logprob")
+    if value is None and (probability := _get(item, "prob")):
+        value = math.log(probability)
+    entry = _from_text(_get(item, "token") or _get(item, "text"), value)
+    data = bytes(list(_get(item, "bytes") or ()))
+    # Ollama's bytes for a piece of a character are those of the replacement character.
+    if data and "\ufffd".encode() not in data and entry.token is None:
+        entry = entry._replace(spelling=data)
+    return entry if _get(item, "id") is None else entry._replace(token=token_id(_get(item, "id")))
+
+
+def _content(items: Iterable[Any]) -> list[Step]:
+    """OpenAI's chat shape, which llama.cpp and Ollama share."""
+    return [
+        Step(
+            _entry(item), [_entry(top) for top in _get(item, "top_logprobs") or _get(item, "top_probs") or ()]
+        )
+        for item in items
+    ]
+
+
+def _with_tokens(steps: list[Step], tokens: Sequence[Any] | None) -> list[Step]:
+    """The steps with the ids that the response lists apart from them."""
+    if not tokens:
+        return steps
+    if steps and len(steps) != len(tokens):
+        raise InputError(f"the response has {len(tokens)} tokens but logprobs for {len(steps)}")
+    return [
+        Step(step.chosen._replace(token=token_id(token)), step.top)
+        for step, token in zip(steps or [Step(Entry(), [])] * len(tokens), tokens, strict=True)
+    ]
+
+
+def _openai(response: Any, choice: Any, is_only: bool) -> Reply:
+    """Chat and legacy completions, with the fields that vLLM adds."""
+    logprobs, usage = _get(choice, "logprobs"), _get(response, "usage")
+    prompt_ids = _get(choice, "prompt_token_ids") or _get(response, "prompt_token_ids")
+    length = len(prompt_ids) if prompt_ids else _get(usage, "prompt_tokens") if is_only else None
+    generated_count = _get(usage, "completion_tokens")
+    prompt: list[Step] = []
+    if (content := _get(logprobs, "content")) is not None:
+        steps = _content(content)
+        is_llama_cpp = any(_get(item, "id") is not None for item in content)
+        if is_llama_cpp and is_only and (generated_count or 0) > len(steps):
+            raise _unplaced(generated_count, len(steps))
+    else:
+        steps = _legacy(logprobs) if _get(logprobs, "tokens") else []
+        if steps and (steps[0].chosen.logprob is None or length == len(steps) - (generated_count or 0)):
+            if length is None and generated_count:
+                raise InputError("the choices echo their prompts without saying where those end")
+            prompt, steps = steps[:length], steps[length or len(steps) :]
+    if ranked := _get(choice, "prompt_logprobs") or _get(response, "prompt_logprobs"):
+        prompt = _ranked(ranked, prompt_ids)
+    generated = _with_tokens(steps, _get(choice, "token_ids")) if steps else []
+    return Reply(_with_tokens(prompt, prompt_ids), generated, length)
+
+
+def _legacy(logprobs: Any) -> list[Step]:
+    texts, values = _get(logprobs, "tokens"), _get(logprobs, "token_logprobs")
+    lists = _get(logprobs, "top_logprobs") or [None] * len(texts)
+    top_k = min((len(top) for top in lists if top), default=0)
+    steps = []
+    for text, value, listed in zip(texts, values, lists, strict=True):
+        top = dict(listed or {})
+        if len(top) > top_k and top.get(text) == min(top.values()):  # the chosen token, added to the top k
+            del top[text]
+        steps.append(Step(_from_text(text, value), [_from_text(*item) for item in top.items()]))
+    return steps
+
+
+def _vllm_offline(response: Any, output: Any) -> Reply:
+    prompt_ids = _get(response, "prompt_token_ids")
+    prompt = _ranked(_get(response, "prompt_logprobs") or [], prompt_ids)
+    generated = _ranked(_get(output, "logprobs") or [], _get(output, "token_ids"))
+    return Reply(_with_tokens(prompt, prompt_ids), generated, len(prompt_ids) if prompt_ids else None)
+
+
+def _ranked(positions: Iterable[Any], tokens: Sequence[Any] | None) -> list[Step]:
+    """vLLM's `{id: Logprob}`: the chosen token, and then the top k, among which it may be."""
+    rows = [{token_id(key): item for key, item in (row or {}).items()} for row in positions]
+    if rows and tokens and len(rows) != len(tokens):
+        raise InputError(f"the response has {len(tokens)} tokens but logprobs for {len(rows)}")
+    top_k = min((len(row) for row in rows if row), default=0)
+    steps = []
+    for index, row in enumerate(rows):
+        entries = {
+            token: _from_text(_get(item, "decoded_token"), _get(item, "logprob"))._replace(token=token)
+            for token, item in row.items()
+        }
+        top = [token for token, item in row.items() if (_get(item, "rank") or 0) <= top_k]
+        chosen = token_id(tokens[index]) if tokens else next(iter(row.keys() - top or row), None)
+        known = Entry() if chosen is None else entries.get(chosen, Entry(chosen))
+        steps.append(Step(known, [entries[token] for token in top]))
+    return steps
+
+
+def _sglang(meta_info: Any) -> Reply:
+    def entry(triple: Sequence[Any]) -> Entry:
+        text = triple[2] if len(triple) > 2 else None
+        return _from_text(text, triple[0])._replace(token=token_id(triple[1]))
+
+    def steps(prefix: str) -> list[Step]:
+        chosen = _get(meta_info, f"{prefix}_token_logprobs") or []
+        lists = _get(meta_info, f"{prefix}_top_logprobs") or [None] * len(chosen)
+        return [
+            Step(entry(triple), [entry(item) for item in top or ()])
+            for triple, top in zip(chosen, lists, strict=True)
+        ]
+
+    def unmasked(step: Step) -> Step:
+        """SGLang echoes the vocabulary's last id as 0, so only the top list can confirm a 0."""
+        if step.chosen.token != 0:
+            return step
+        twins = [top for top in step.top if top.logprob == step.chosen.logprob]
+        return Step(twins[0] if len(twins) == 1 else step.chosen._replace(is_doubtful=True), step.top)
+
+    return Reply([*map(unmasked, steps("input"))], steps("output"), _get(meta_info, "prompt_tokens"))
+
+
+def _tgi(details: Any) -> Reply:
+    tokens = _get(details, "tokens") or []
+    lists = _get(details, "top_tokens") or [()] * len(tokens)
+    prompt = [Step(_entry(item), []) for item in _get(details, "prefill") or ()]
+    generated = [Step(_entry(item), [*map(_entry, top)]) for item, top in zip(tokens, lists, strict=True)]
+    return Reply(prompt, generated, len(prompt) or None)
+
+
+def _llama_cpp(response: Any) -> Reply:
+    steps = _content(_get(response, "completion_probabilities") or [])
+    tokens = [token_id(token) for token in _get(response, "tokens") or ()]
+    if tokens and len(tokens) != len(steps):
+        steps = _placed(steps, tokens)
+    elif (_get(response, "tokens_predicted") or 0) > len(steps) > 0:
+        raise _unplaced(_get(response, "tokens_predicted"), len(steps))
+    return Reply([], steps, _get(response, "tokens_evaluated"))
+
+
+def _placed(steps: list[Step], tokens: list[int]) -> list[Step]:
+    """llama.cpp skips a token that ends inside a character. A step that fits two places is left out."""
+
+    def first_fits(ordered: Iterable[Step], places: Iterable[int]) -> list[int | None]:
+        remaining = iter(places)
+        return [next((at for at in remaining if tokens[at] == step.chosen.token), None) for step in ordered]
+
+    earliest = first_fits(steps, range(len(tokens)))
+    latest = first_fits(reversed(steps), reversed(range(len(tokens))))[::-1]
+    if None in earliest:
+        raise InputError("the response's logprobs are not those of its tokens")
+    found = {first: step for step, first, last in zip(steps, earliest, latest, strict=True) if first == last}
+    return [found.get(at, Step(Entry(token), [])) for at, token in enumerate(tokens)]
+
+
+def _unplaced(generated: int, listed: int) -> InputError:
+    return InputError(
+        f"the response has logprobs for {listed} of its {generated} tokens and does not say for which; "
+        "ask llama.cpp's /completion with return_tokens"
+    )

@@ -1,0 +1,1 @@
+"""A server's generating path: against a reference, and against itself."""

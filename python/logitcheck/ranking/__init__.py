@@ -1,0 +1,1 @@
+"""Several candidates against one reference on a text: which is nearest, and how sure that is."""

@@ -1,0 +1,116 @@
+"""The outcome of a ranking."""
+
+import math
+from dataclasses import dataclass
+from itertools import pairwise
+
+from logitcheck.report.blocks import (
+    Block,
+    Column,
+    Fields,
+    Heading,
+    Interval,
+    Intervals,
+    Row,
+    Table,
+    Text,
+    Verbosity,
+    section,
+)
+from logitcheck.report.text import counted, number, printable
+from logitcheck.verdict.coverage import Coverage
+from logitcheck.verdict.gate import Gate
+from logitcheck.verdict.result import Result
+
+_FIGURES = ("mean KL", "95% interval", "p99 KL", "top-1", "perplexity")
+
+
+@dataclass(frozen=True)
+class Standing:
+    """One candidate against the reference. A figure is None where its logprobs do not give it."""
+
+    name: str
+    mean_kl: float
+    interval: tuple[float, float]
+    p99_kl: float
+    max_kl: float
+    top1_agreement: float | None
+    perplexity: float | None
+    covered_mass: float | None  # only for a lower bound from lists
+    ties_next: bool = False  # the text cannot tell it from the next candidate
+
+
+@dataclass(eq=False, repr=False)
+class Ranking(Result):
+    """`candidates` are in order, nearest first. It passes if all rows are finite and any limits hold."""
+
+    reference: str
+    reference_perplexity: float | None
+    candidates: list[Standing]
+    tokens: int
+    sequences: int
+    blank_rows: int  # left out, since some side has no logprob for them
+    is_lower_bound: bool
+    gates: list[Gate]
+    warnings: list[str]
+
+    def __post_init__(self) -> None:
+        self.causes, self.hints = [], []
+
+    @property
+    def coverage(self) -> Coverage:
+        return Coverage(self.tokens, len(self.gates), self.tokens / (self.tokens + self.blank_rows))
+
+    @property
+    def ties(self) -> list[tuple[str, str]]:
+        """The neighbours that cannot be told apart."""
+        return [(first.name, second.name) for first, second in pairwise(self.candidates) if first.ties_next]
+
+    @property
+    def headline(self) -> str:
+        if not self.passed:
+            return super().headline + (f", for {printable(name)}" if (name := self.tightest.where) else "")
+        nearest = next(index for index, standing in enumerate(self.candidates) if not standing.ties_next)
+        names = " or ".join(printable(standing.name) for standing in self.candidates[: nearest + 1])
+        return f"Nearest to {printable(self.reference)}: {names}"
+
+    def blocks(self, verbosity: Verbosity = "normal") -> list[Block]:
+        measure = "KL, lower bound" if self.is_lower_bound else "KL"
+        scope = f"{measure} from the reference, on {counted(self.tokens, 'token')}"
+        columns = [Column("candidate", keep="end"), *(Column(title, is_number=True) for title in _FIGURES)]
+        reference = Row(["(reference)", *[""] * 4, _perplexity(self.reference_perplexity)], "aside")
+        has_limits = len(self.gates) > 1 or not self.passed
+        facts = ("reference", "reference_perplexity", "candidates", "ties", "tokens", "sequences")
+        return [
+            *self._verdict_blocks(),
+            Heading(f"{scope} in {counted(self.sequences, 'sequence')}"),
+            Table(columns, [*map(_row, self.candidates), reference]),
+            Intervals(f"mean {measure}", [*map(_interval, self.candidates)]),
+            *section(Text(f"This text cannot tell {first} from {second}.") for first, second in self.ties),
+            *(self._gate_blocks() if has_limits else ()),
+            *self._warning_blocks(),
+            Fields({name: getattr(self, name) for name in (*facts, "is_lower_bound")}),
+        ]
+
+
+def _perplexity(value: float | None) -> str:
+    return "-" if value is None else f"{value:.5g}"
+
+
+def _agreement(value: float | None) -> str:
+    return "-" if value is None else f"{math.floor(round(value * 1000, 6)) / 10:g}%"
+
+
+def _row(standing: Standing) -> Row:
+    low, high = map(number, standing.interval)
+    figures = number(standing.mean_kl), f"{low} to {high}", number(standing.p99_kl)
+    return Row(
+        [standing.name, *figures, _agreement(standing.top1_agreement), _perplexity(standing.perplexity)]
+    )
+
+
+def _interval(standing: Standing) -> Interval:
+    remark = f"top-1 {_agreement(standing.top1_agreement)}, perplexity {_perplexity(standing.perplexity)}"
+    return Interval(
+        standing.name, standing.mean_kl, *standing.interval, standing.p99_kl, standing.ties_next, remark
+    )

@@ -1,0 +1,1 @@
+"""Asking a running inference server for logprobs."""

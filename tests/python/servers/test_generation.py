@@ -1,0 +1,90 @@
+"""The generating path, against a reference and against the server itself."""
+
+import itertools
+import json
+
+import pytest
+import torch
+
+import logitcheck as lc
+from support.commands import run
+from support.model_like import failed_gates, kinds, noisy
+from support.replies import TOKENIZER, TOKENS, model
+from support.stand_ins import serving
+
+pytest.importorskip("urllib3")
+
+PROMPTS = [TOKENS[:3], TOKENS[5:15], TOKENS[20:22]]
+
+
+def with_noise(size, seed=1):
+    """The same for a row however long the sequence is."""
+    noise = noisy(torch.zeros(128, 300), size, seed)
+    return lambda tokens: model(tokens) + noise[: len(tokens)]
+
+
+def generated(forward, choose=torch.argmax, **options):
+    with serving("sglang", forward, choose=choose) as stand_in:
+        return lc.check_generation(lc.Server(stand_in.url), model, PROMPTS, max_tokens=50, **options)
+
+
+def test_divergences_from_rounding_are_near_ties_and_the_check_goes_on_past_them():
+    result = generated(with_noise(0.06), decode=lambda token: f"w{token}")
+    assert (result.passed, result.errors, result.comparison.tokens) == (True, [], 150)
+    found = []
+    for index, (prompt, new) in enumerate(zip(PROMPTS, result.generated, strict=True)):
+        for position, token in enumerate(new, len(prompt) - 1):
+            row = model(prompt + new)[position]
+            if row.argmax() != token:
+                found.append((index, position, token, pytest.approx(float(row.max() - row[token]), abs=1e-5)))
+    assert [(tie.prompt, tie.position, tie.token, tie.gap) for tie in result.near_ties] == found != []
+    assert f'"w{found[0][2]}"' in str(result)
+    assert json.loads(json.dumps(result.to_dict()))["divergences"][0]["is_near_tie"]
+    assert failed_gates(generated(with_noise(0.06), tie_margin=1e-4)) == {"wrong_tokens"}
+
+
+def test_a_fault_in_decoding_gives_errors_at_its_true_positions():
+    def forgetful(tokens):
+        return torch.cat([model(tokens)[:30], with_noise(2)(tokens)[30:]])
+
+    result = generated(forgetful)
+    assert "wrong_tokens" in failed_gates(result)
+    assert min(error.position for error in result.errors) >= 30
+    assert "position 30" in result.causes[0].message
+
+
+def test_right_logprobs_do_not_excuse_a_sampler_that_is_not_greedy():
+    result = generated(model, choose=lambda row: row.topk(2).indices[1])
+    assert (failed_gates(result), kinds(result)) == ({"wrong_tokens"}, ["sampler"])
+
+
+def test_a_baseline_sets_the_margin_of_a_tie():
+    result = generated(with_noise(0.01), baseline=with_noise(0.01, seed=2))
+    assert (result.passed, result.tie_margin < 0.1) == (True, True)
+    assert not generated(with_noise(0.06), baseline=with_noise(0.01, seed=2))
+
+
+@pytest.mark.parametrize("size", [0.01, 1])
+def test_the_noise_floor_shows_what_load_does(size):
+    def shaken_by_load(handler, body):
+        stand_in = handler.server.stand_in
+        if body and body.get("top_logprobs_num") == 1:
+            stand_in.forward = with_noise(size, next(seeds))
+
+    seeds = itertools.count()
+    with serving("sglang", interfere=shaken_by_load) as stand_in:
+        noise = lc.measure_noise(lc.Server(stand_in.url, concurrency=2), PROMPTS[:1], max_tokens=20)
+    assert noise.runs["prefill"].max_kl == noise.runs["decode"].max_kl == 0
+    assert noise.floor["mean_kl"] == max(run.mean_kl for run in noise.runs.values()) > 0
+    assert noise.passed == (size < 1)
+    assert noise.suggested_limits.mean_kl == 3 * noise.floor["mean_kl"]
+    assert "under load" in noise.tightest.where
+
+
+def test_the_command_measures_the_noise_without_a_reference():
+    with serving("vllm") as stand_in:
+        outcome = run(
+            "server", stand_in.url, "--prompt", TOKENIZER.decode(TOKENS), "--max-tokens", 16, "--json"
+        )
+        assert "need --reference" in run("server", stand_in.url, "--tie-margin", 1).refusal
+    assert (outcome.status, len(outcome.json["runs"]), outcome.json["floor"]["max_kl"]) == (0, 4, 0)
