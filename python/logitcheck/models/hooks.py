@@ -12,16 +12,24 @@ Hook = Callable[..., Any]
 
 @contextmanager
 def hooked(
-    modules: Mapping[str, nn.Module], before: Hook | None = None, after: Hook | None = None
+    modules: Mapping[str, nn.Module],
+    before: Hook | None = None,
+    after: Hook | None = None,
+    *,
+    outermost: bool = False,
 ) -> Iterator[None]:
     """Call `before(name, module, args, kwargs)` and `after(name, module, args, output)` around each module.
 
-    As with torch's own hooks, one that returns something replaces the arguments or the output.
+    As with torch's own hooks, one that returns something replaces the arguments or the output. With
+    `outermost`, the hooks that a module already has count as part of it.
     """
     with ExitStack() as hooks:
         for name, module in modules.items():
             if before:
-                hooks.enter_context(module.register_forward_pre_hook(partial(before, name), with_kwargs=True))
+                hook = partial(before, name)
+                hooks.enter_context(
+                    module.register_forward_pre_hook(hook, prepend=outermost, with_kwargs=True)
+                )
             if after:
                 hooks.enter_context(module.register_forward_hook(partial(after, name)))
         yield
