@@ -1,10 +1,6 @@
-"""A convergence test: train a mini Llama with stock and with patched layers, and compare fingerprints.
+"""Testing a fused kernel in a mini Llama: module by module, and by training with and without it.
 
-Three runs make one check, all at the dtype under test. The stock run is expected, the patched run is
-actual, and a second stock run with another attention implementation is the baseline: it shows how far two
-correct runs drift apart, so no tolerance is tuned by hand.
-
-    pytest examples/test_convergence.py
+pytest examples/test_convergence.py
 """
 
 import copy
@@ -19,7 +15,6 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 import logitcheck as lc
 
-VOCABULARY = 512
 DTYPES = [torch.float32, torch.bfloat16]
 
 
@@ -41,7 +36,7 @@ class FusedRMSNorm(torch.autograd.Function):
 
 
 class CarelessRMSNorm(FusedRMSNorm):
-    """Its backward treats the norm as a constant. The forward is right, so only training can show that."""
+    """Its backward treats the norm as a constant. The forward is right, so logits cannot show that."""
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
@@ -49,68 +44,35 @@ class CarelessRMSNorm(FusedRMSNorm):
         return inverse_size * grad * weight, (grad * normed).sum((0, 1)), None
 
 
-def make_batches(count: int) -> Tensor:
-    """Text that a model can learn in a few steps."""
-    frequency = torch.arange(1, VOCABULARY + 1) ** -1.5
-    tokens = torch.multinomial(frequency, count * 6 * 24, replacement=True).view(count, 6, 24)
-    tokens[..., 1::2] = tokens[..., ::2] // 2
-    return tokens
-
-
-def train(model: Any, steps: int, rate: float) -> None:
-    optimizer = torch.optim.AdamW(model.parameters(), lr=rate)
-    for batch in make_batches(steps):
-        model(batch, labels=batch).loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-
-
 @cache
-def warmed_up_model() -> Any:
-    """Where all runs start. A new model is flat, which hides bugs, and its first steps are chaotic."""
+def stock_model(dtype: torch.dtype) -> Any:
     torch.manual_seed(42)
     config = LlamaConfig(
-        vocab_size=VOCABULARY,
-        hidden_size=64,
-        intermediate_size=128,
-        num_hidden_layers=2,
-        num_attention_heads=4,
+        vocab_size=512, hidden_size=64, intermediate_size=128, num_hidden_layers=2, num_attention_heads=4
     )
-    model = AutoModelForCausalLM.from_config(config)
-    train(model, steps=64, rate=3e-3)
+    return AutoModelForCausalLM.from_config(config, dtype=dtype)
+
+
+def patched_model(dtype: torch.dtype, norm: type[FusedRMSNorm]) -> Any:
+    model = copy.deepcopy(stock_model(dtype))
+    norms: list[Any] = [module for module in model.modules() if isinstance(module, LlamaRMSNorm)]
+    for module in norms:
+        module.forward = lambda x, m=module: norm.apply(x, m.weight, m.variance_epsilon)
     return model
-
-
-@cache
-def run_mini_model(
-    dtype: torch.dtype, norm: type[FusedRMSNorm] | None = None, attention: str = "eager"
-) -> lc.Fingerprint:
-    model = copy.deepcopy(warmed_up_model()).to(dtype)
-    model.set_attn_implementation(attention)
-    if norm is not None:
-        norms: list[Any] = [module for module in model.modules() if isinstance(module, LlamaRMSNorm)]
-        for module in norms:
-            module.forward = lambda x, m=module: norm.apply(x, m.weight, m.variance_epsilon)
-
-    torch.manual_seed(0)
-    train(model, steps=32, rate=3e-4)
-    batch = make_batches(1)[0]
-    with torch.no_grad():
-        return lc.fingerprint(model.eval()(batch).logits[:, :-1], targets=batch[:, 1:])
-
-
-def assert_converges_alike(norm: type[FusedRMSNorm], dtype: torch.dtype) -> None:
-    lc.assert_logits_close(
-        run_mini_model(dtype, norm), run_mini_model(dtype), baseline=run_mini_model(dtype, attention="sdpa")
-    )
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_the_fused_norm_converges_like_the_stock_one(dtype: torch.dtype) -> None:
-    assert_converges_alike(FusedRMSNorm, dtype)
+    lc.assert_converges_alike(patched_model(dtype, FusedRMSNorm), stock_model(dtype))
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_a_wrong_gradient_is_caught(dtype: torch.dtype) -> None:
     with pytest.raises(AssertionError, match="FAILED"):
-        assert_converges_alike(CarelessRMSNorm, dtype)
+        lc.assert_converges_alike(patched_model(dtype, CarelessRMSNorm), stock_model(dtype))
+
+
+def test_the_module_with_the_wrong_gradient_is_named() -> None:
+    actual, expected = patched_model(torch.bfloat16, CarelessRMSNorm), stock_model(torch.bfloat16)
+    result = lc.check_model(actual, expected, probes=["short", "backward"])
+    assert (result.module, result.probe) == ("model.norm", "backward")

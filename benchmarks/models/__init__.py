@@ -1,0 +1,1 @@
+"""How well `check_model` finds bugs, on which models it runs, and what it costs."""

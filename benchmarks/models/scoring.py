@@ -1,0 +1,73 @@
+"""Running one change in one architecture, and counting the mistakes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import product
+
+import torch
+
+import logitcheck as lc
+
+from . import bugs, harmless  # noqa: F401  (they fill the list)
+from .changes import CHANGES, Change
+from .families import Family, NotApplicableError
+
+__all__ = ["CHANGES", "DTYPES", "Case", "run_case", "score_table"]
+
+DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+
+
+@dataclass(frozen=True)
+class Case:
+    family: Family
+    change: Change
+    dtype: str
+    passed: bool
+    is_located: bool
+    ratio: float
+    mistake: str | None
+
+
+def run_case(family: Family, change: Change, dtype: str) -> Case | None:
+    parts, expected = family.pair(DTYPES[dtype])
+    torch.manual_seed(0)
+    try:
+        faulty = change.make(parts)
+    except NotApplicableError:
+        return None
+    names = [
+        parts.name_of(one) for one in (faulty if isinstance(faulty, tuple) else [faulty]) if change.is_bug
+    ]
+    result = lc.check_model(parts.model, expected)
+    is_located = result.module in names
+    is_right = is_located if change.is_bug else result.passed
+    mistake = (
+        None if is_right else f"{result.headline}; it should name {names[0]!r}" if names else result.headline
+    )
+    ratio = max((module.ratio for module in result.modules), default=0)
+    return Case(family, change, dtype, result.passed, is_located, ratio, mistake)
+
+
+def score_table(cases: Sequence[Case]) -> str:
+    lines = [
+        "| Set | dtype | Bugs | Found | Right module | Harmless | False alarms | Largest harmless ratio |",
+        "|---|---|---|---|---|---|---|---|",
+    ]
+    for held_out, dtype in product((False, True), DTYPES):
+        chosen = [case for case in cases if (case.family.held_out, case.dtype) == (held_out, dtype)]
+        planted, clean = (
+            [case for case in chosen if case.change.is_bug == is_bug] for is_bug in (True, False)
+        )
+        cells = [
+            "Held out" if held_out else "Tuning",
+            dtype,
+            len(planted),
+            sum(not case.passed for case in planted),
+            sum(case.is_located for case in planted),
+            len(clean),
+            sum(not case.passed for case in clean),
+            f"{max((case.ratio for case in clean), default=0):.2f}",
+        ]
+        if chosen:
+            lines.append(f"| {' | '.join(map(str, cells))} |")
+    return "\n".join(lines)

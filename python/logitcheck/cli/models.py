@@ -1,0 +1,94 @@
+"""Run two models on probes made from their configs, and name the first module in which they differ.
+With one model, check it against itself: cached against whole, padded against unpadded, batched against alone.
+
+A model is a Hugging Face name or folder, or module:function (also file.py:function) for a function that
+returns a torch.nn.Module. An --expected-... flag without EXPECTED loads ACTUAL a second time."""
+
+import argparse
+
+from logitcheck.cli import options
+
+SUMMARY = "run two models, and name the first module in which they differ"
+
+_SIDES = ("actual", "expected")
+_SETTINGS = ("dtype", "device", "attention")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "logitcheck models ACTUAL [EXPECTED] [options]"
+    parser.add_argument("actual", metavar="ACTUAL", help="the model under test")
+    parser.add_argument("expected", metavar="EXPECTED", nargs="?", help="the reference")
+    for side in _SIDES:
+        _add_side(parser.add_argument_group(f"running {side}"), side)
+    probes = parser.add_argument_group("probes")
+    names = "short, batched, padded, decode, chunked, long, backward; causal for one model (default: all)"
+    probes.add_argument("--probes", action="extend", nargs="+", metavar="NAME", help=names)
+    probes.add_argument("--prompt", action="extend", nargs="+", metavar="TEXT", help="also run on this text")
+    probes.add_argument(
+        "--max-tokens", type=options.positive_int, metavar="N", help="of the longest probe (8300)"
+    )
+    probes.add_argument(
+        "--tokenizer", metavar="NAME_OR_DIR", help="default: a model's own, or else seeded ids"
+    )
+    options.add_trust_remote_code(probes)
+    limits = parser.add_argument_group("limits")
+    limits.add_argument(
+        "--noise-factor",
+        type=options.non_negative,
+        metavar="X",
+        help="times its floor that an error may be (3)",
+    )
+    limits.add_argument(
+        "--least-floor",
+        type=options.non_negative,
+        metavar="X",
+        help="the relative error that is always noise",
+    )
+    output = options.add_output_options(parser)
+    output.add_argument("--verbose", action="store_true", help="list every module")
+
+
+def run(args: argparse.Namespace) -> bool:
+    from logitcheck.live.check import check_model
+    from logitcheck.live.probes.catalogue import chosen_probes
+    from logitcheck.models.building import build_model, find_tokenizer
+    from logitcheck.models.loading import load_tokenizer
+    from logitcheck.report.terminal import progress_bar
+
+    settings = {side: {name: getattr(args, f"{side}_{name}") for name in _SETTINGS} for side in _SIDES}
+    sources = {"actual": args.actual}
+    if args.expected is not None or any(settings["expected"].values()):
+        sources["expected"] = args.expected or args.actual
+    probes = None if args.probes is None else [name for given in args.probes for name in given.split(",")]
+    chosen_probes(probes, is_alone=len(sources) == 1, has_inputs=bool(args.prompt))  # before the long wait
+    options.check_plot(args, [])
+    trust = {"trust_remote_code": args.trust_remote_code}
+    if args.tokenizer is not None:
+        tokenizer = load_tokenizer(args.tokenizer, **trust)
+    else:
+        tokenizer = find_tokenizer(reversed(sources.values()), **trust)
+    models = [build_model(source, **settings[side], **trust) for side, source in sources.items()]
+    given = {name: getattr(args, name) for name in ("max_tokens", "noise_factor", "least_floor")}
+    with progress_bar("Probing") as progress:
+        result = check_model(
+            *models,
+            inputs=args.prompt,
+            tokenizer=tokenizer,
+            probes=probes,
+            progress=progress,
+            **{name: value for name, value in given.items() if value is not None},
+        )
+    options.show_result(args, result, result.blocks("verbose" if args.verbose else "normal"))
+    if result.logits is not None:
+        options.draw(args, result.logits)
+    return result.passed
+
+
+def _add_side(group: argparse._ArgumentGroup, side: str) -> None:
+    def add(flag: str, setting: str, **details: object) -> None:
+        flags = [f"--{flag}", f"--actual-{flag}"] if side == "actual" else [f"--expected-{flag}"]
+        group.add_argument(*flags, dest=f"{side}_{setting}", **details)  # type: ignore[arg-type]
+
+    add("dtype", "dtype", choices=["float32", "bfloat16", "float16"], help="default: float32, or as returned")
+    add("device", "device", metavar="DEVICE", help="such as cuda or cuda:1")
+    add("attn-implementation", "attention", metavar="NAME", help="such as eager or sdpa")

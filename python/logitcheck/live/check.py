@@ -1,0 +1,124 @@
+"""`check_model`: two live models in, the first faulty module out."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from logitcheck.checks.comparison import WeakCheckWarning
+from logitcheck.errors import InputError
+from logitcheck.live.examination import Examiner
+from logitcheck.live.precision import parsed_dtype
+from logitcheck.live.probes.catalogue import Catalogue, chosen_probes
+from logitcheck.live.probes.landmarks import has_rotary_positions, landmarks_of
+from logitcheck.live.probes.tokens import Tokens, special_tokens
+from logitcheck.live.result import ModelResult
+from logitcheck.live.subjects import Subjects
+from logitcheck.live.tally import Tally
+from logitcheck.live.weights.differences import suspect_tokens
+from logitcheck.verdict.limits import LOGIT_LIMITS, Limits
+
+_NOISE_FACTOR = 3.0
+_FEWEST_TOKENS = 16
+_LARGEST_FLOOR = 0.25
+
+
+@torch.inference_mode(False)
+def check_model(
+    actual: nn.Module,
+    expected: nn.Module | None = None,
+    *,
+    inputs: Any = None,
+    tokenizer: Any = None,
+    probes: Sequence[str] | str | None = None,
+    call: Callable[..., Any] | None = None,
+    call_expected: Callable[..., Any] | None = None,
+    precision: torch.dtype | str | None = None,
+    least_floor: float | None = None,
+    max_tokens: int = 8300,
+    activation_memory: int = 256 << 20,
+    seed: int = 0,
+    progress: Callable[[int, int], None] | None = None,
+    limits: Limits | None = None,
+    **named_limits: Any,
+) -> ModelResult:
+    """Judge whether `actual` computes what `expected` does, and if not, name the first faulty module.
+
+        result = check_model(port, reference)
+        print(result.module, result.probe)
+
+    With no `expected`, the model is checked against itself. Both models are left as they were.
+
+    Args:
+        actual, expected: causal language models that are called as transformers' are. They need share
+            no names, and may differ in dtype and device.
+        inputs: text or token ids, for one sequence or several, to run as a further probe.
+        tokenizer: makes the probes real text. Without one they are seeded ids.
+        probes: the names of the probes to run; docs/models.md lists them.
+        call, call_expected: `function(model, input_ids, ...)` for a model with another signature.
+        precision: the dtype in which actual computes, if neither its weights nor its logits show it.
+        least_floor: the relative error that counts as noise in any module, or in any quantised one.
+        max_tokens: the length of the longest probe.
+        activation_memory: how many bytes of activations stay in memory. The rest go to a temporary file.
+        progress: called with the number of probes done, and of all.
+        limits: a `Limits`, whose names are also taken as keywords. `noise_factor` is how many times its
+            floor a module's error may be; the others are `compare`'s, and apply to each probe's logits.
+    """
+    logit_limits = Limits.given(LOGIT_LIMITS, limits, **named_limits)
+    noise_factor = logit_limits.pop("noise_factor", _NOISE_FACTOR)
+    if not max_tokens >= _FEWEST_TOKENS:
+        raise InputError(f"max_tokens must be at least {_FEWEST_TOKENS}, not {max_tokens}")
+    if least_floor is not None and not 0 < least_floor <= _LARGEST_FLOOR:
+        raise InputError(f"least_floor must be above 0 and at most {_LARGEST_FLOOR}, not {least_floor}")
+    names = chosen_probes(probes, is_alone=expected is None, has_inputs=inputs is not None)
+    dtype = None if precision is None else parsed_dtype(precision)
+    subjects = Subjects(actual, expected, (call, call_expected), dtype, least_floor)
+    sides = list(dict.fromkeys([subjects.actual, subjects.expected]))
+    landmarks = [mark for side in sides for mark in landmarks_of(side.model, side.name)]
+    tokens = Tokens(subjects.vocabulary, tokenizer, seed, special_tokens(subjects.expected.model))
+    catalogue = Catalogue(
+        tokens,
+        landmarks,
+        inputs=None if inputs is None else tokens.given(inputs),
+        suspects=suspect_tokens(subjects.pairing, subjects.vocabulary),
+        max_tokens=max_tokens,
+        is_alone=subjects.is_alone,
+        # On a GPU, an index past the end of a table ends the process.
+        may_overrun=has_rotary_positions(subjects.expected.model)
+        and all(s.device.type == "cpu" for s in sides),
+    )
+    decode = (lambda token: tokenizer.decode([token])) if hasattr(tokenizer, "decode") else None
+    examiner = Examiner(subjects, logit_limits, noise_factor, activation_memory, decode)
+    tally = Tally(subjects, landmarks, noise_factor)
+    planned = catalogue.probes(names)
+    for done, probe in enumerate(planned, 1):
+        if tally.has_failed:
+            tally.skip(probe)
+        else:
+            tally.add(examiner.examine(probe))
+        if progress:
+            progress(done, len(planned))
+    unseen = [
+        f"No probe reaches {mark.setting}={mark.position}, which is past max_tokens={max_tokens}."
+        for mark in catalogue.out_of_reach
+    ]
+    if actual is expected:
+        unseen.append(
+            "Actual and expected are one object. To check a model against itself, give only actual."
+        )
+    return tally.result(list(dict.fromkeys(unseen)))
+
+
+def assert_models_close(actual: nn.Module, expected: nn.Module | None = None, **options: Any) -> None:
+    """Raise an AssertionError with the report unless `check_model`, given the same arguments, passes.
+
+    What a pass could not see, such as a probe that did not run, gives a `WeakCheckWarning`.
+    """
+    __tracebackhide__ = True
+    result = check_model(actual, expected, **options)
+    if not result.passed:
+        raise AssertionError(str(result))
+    for message in result.warnings:
+        warnings.warn(message, WeakCheckWarning, stacklevel=2)

@@ -1,0 +1,1 @@
+"""Pairing the two models' weights, and saying how they differ."""

@@ -1,0 +1,166 @@
+"""A failure in words."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from logitcheck.live.examination import Outcome
+from logitcheck.live.probes.landmarks import Landmark, settings_of
+from logitcheck.live.result import WeightDifference
+from logitcheck.live.subjects import Subjects
+from logitcheck.live.trace.places import LOGITS
+from logitcheck.models.insides import is_within, owner_of
+from logitcheck.report.text import counted, number, printable, some_of
+from logitcheck.verdict.gate import Cause
+
+_ENOUGH_RIGHT_TOKENS = 4
+_FEW_TOKENS = 3
+_EVENTS = {
+    "nan_in_padding": "makes NaN in the rows of padding, from where it spreads to real tokens",
+    "overwrites": "overwrites its argument, which its caller goes on to use",
+    "detaches": "returns a tensor that is cut off from the gradient",
+}
+# Settings that name the model or say how to run it, rather than what it computes.
+_INCIDENTAL_SETTINGS = (
+    "_",
+    "dtype",
+    "torch_dtype",
+    "transformers_version",
+    "use_cache",
+    "name",
+    "model_type",
+)
+
+
+class Account(NamedTuple):
+    finding: str
+    module: str | None = None
+    position: int | None = None
+    details: Sequence[str] = ()
+    causes: Sequence[Cause] = ()
+    hints: Sequence[str] = ()
+
+
+def account_of(
+    outcome: Outcome, subjects: Subjects, landmarks: Sequence[Landmark], weights: Sequence[WeightDifference]
+) -> Account:
+    probe = f"(probe: {outcome.probe.title})"
+    hints = _config_differences(subjects)
+    if outcome.crash:
+        module, other = outcome.crash.module, "the plain run does" if subjects.is_alone else "expected does"
+        cause = Cause("crash", f"{outcome.crash.message}, where {other} not.", {"module": module})
+        return Account(f"{_title(module)} crashes {probe}", module, causes=[cause], hints=hints)
+    if outcome.fault is None:
+        assert outcome.whole_run is not None
+        gate = next(gate for gate in outcome.whole_run.gates if not gate.passed)
+        detail = "Each module agrees when it is given the reference's input, so no module is named."
+        finding = f"the logits differ: {gate.sentence()} {probe}"
+        return Account(finding, details=[detail], causes=outcome.whole_run.comparison.causes, hints=hints)
+
+    fault, trail = outcome.fault, outcome.faulty_trail
+    assert trail is not None
+    site, score = fault.point.site, fault.score
+    positions = outcome.probe.positions[outcome.probe.steps[fault.point.step].tokens]
+    place, position = (
+        ("", None) if site.is_gradient else _place(positions, score.is_wrong, fault.point.step > 0)
+    )
+    size = (
+        f"error {number(score.ratio)}x its rounding noise"
+        if math.isfinite(score.ratio)
+        else "NaN or infinity"
+    )
+    verb = "has a wrong gradient" if site.is_gradient else "is wrong"
+    is_upcast = trail.noise.precision != subjects.precision
+    details = (
+        [f"The {counted(fault.agreeing, 'module')} before it {'agrees' if fault.agreeing == 1 else 'agree'}."]
+        if fault.agreeing
+        else []
+    )
+    details += [
+        f"{mark.side}'s config has {mark.setting}={mark.position}."
+        for mark in landmarks
+        if position is not None and abs(mark.position - position) <= 1
+    ][-1:]
+    if math.isfinite(score.ratio):
+        details.append(
+            f"{_tensor(outcome)} is off by {number(score.error)} of its size, where rounding in "
+            f"{trail.noise.precision.name}{' (actual was upcast)' * is_upcast} gives {number(score.floor)}."
+        )
+    causes = _causes(outcome, weights)
+    finding = f"{_title(fault.module)} {verb}{place}: {size} {probe}"
+    return Account(finding, fault.module, position, [" ".join(details)], causes, hints)
+
+
+def _title(module: str) -> str:
+    return printable(module) or "the model's own forward"
+
+
+def _tensor(outcome: Outcome) -> str:
+    assert outcome.fault is not None
+    site = outcome.fault.point.site
+    if site.edge == "weight":
+        return f"The gradient of its {site.slot}"
+    if site.is_gradient:
+        return "The gradient of its input" if site.is_result else f"The gradient that it gives {site.module}"
+    if site.is_result:
+        return "The row of logits" if site == LOGITS else "Its output"
+    return f"What it passes to {site.module}{'' if site.slot.isdigit() else f' as {site.slot}'}"
+
+
+def _place(positions: np.ndarray, is_wrong: np.ndarray, follows_others: bool) -> tuple[str, int | None]:
+    """Where the wrong tokens lie, if that is a clue."""
+    if not is_wrong.any() or len(is_wrong) != len(positions):
+        return "", None
+    first = int(positions[is_wrong].min())
+    if not follows_others and first < _ENOUGH_RIGHT_TOKENS and is_wrong.sum() > _FEW_TOKENS:
+        return "", None
+    if is_wrong[positions >= first].mean() >= 0.5:
+        return f" from position {first} on", first
+    if is_wrong.sum() <= _FEW_TOKENS:
+        wrong = [str(position) for position in np.unique(positions[is_wrong])]
+        return f" at position{'s' * (len(wrong) > 1)} {', '.join(wrong)}", first
+    return f" at {is_wrong.sum()} tokens, first at position {first}", first
+
+
+def _causes(outcome: Outcome, weights: Sequence[WeightDifference]) -> list[Cause]:
+    fault = outcome.fault
+    assert fault is not None
+    causes = []
+    if fault.event:
+        causes.append(
+            Cause(fault.event, f"{_title(fault.module)} {_EVENTS[fault.event]}.", {"module": fault.module})
+        )
+    if not fault.point.site.is_gradient:
+        own = [one for one in weights if owner_of(one.name) == fault.module]
+        if own and not (own[0].kind == "transposed" and _is_convention(weights, fault.module)):
+            message = f"{'; '.join(one.message for one in own[:3])}."
+            causes.append(Cause("weights", message, {one.name: one.kind for one in own}))
+    if outcome.whole_run:
+        # The logits' causes, such as a temperature, speak of the last step alone.
+        is_at_logits = (
+            fault.point.width == outcome.whole_run.comparison.vocab_size or fault.point.site == LOGITS
+        )
+        found = outcome.whole_run.comparison.causes
+        causes += [cause for cause in found if cause.kind == "non_finite" or (is_at_logits and not causes)]
+    return causes
+
+
+def _is_convention(weights: Sequence[WeightDifference], module: str) -> bool:
+    """A port that stores all its matrices transposed has others that agreed."""
+    earlier = weights[: next(index for index, one in enumerate(weights) if is_within(one.name, module))]
+    return any(one.kind == "transposed" for one in earlier)
+
+
+def _config_differences(subjects: Subjects) -> list[str]:
+    ours, theirs = settings_of(subjects.actual.model), settings_of(subjects.expected.model)
+    differences = [
+        f"{name} is {printable(ours[name], 40)} in actual and {printable(value, 40)} in expected"
+        for name, value in theirs.items()
+        if name in ours and not name.startswith(_INCIDENTAL_SETTINGS)
+        if isinstance(value, int | float | str | list | None)
+        and isinstance(ours[name], int | float | str | list | None)
+        if ours[name] != value
+    ]
+    return [f"The configs differ: {some_of(differences, 3)}."] if differences else []
