@@ -11,7 +11,7 @@ SUMMARY = "see a bfloat16 copy pass and planted bugs get caught"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", metavar="NAME_OR_DIR", help="a Hugging Face causal language model")
     options.add_trust_remote_code(parser)
-    parser.add_argument("--plot", metavar="FILE.png", help="draw the last bug (also .svg, .pdf)")
+    parser.add_argument("--plot", metavar="FILE.png", help="draw the lost cache (also .svg, .pdf)")
 
 
 def run(args: argparse.Namespace) -> bool:

@@ -4,6 +4,7 @@ import math
 import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import torch
 from torch import nn
@@ -53,40 +54,58 @@ def stories(count: int, length: int, rng: random.Random) -> torch.Tensor:
     return torch.tensor(batch)
 
 
+class _Attention(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.scaling, self.is_fused = (_WIDTH // _HEADS) ** -0.5, True
+        self.project = nn.Sequential(nn.LayerNorm(_WIDTH), nn.Linear(_WIDTH, 3 * _WIDTH))
+        self.mix = nn.Linear(_WIDTH, _WIDTH)
+
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        query, key, value = self.project(hidden).unflatten(-1, (3, _HEADS, -1)).permute(2, 0, 3, 1, 4)
+        if self.is_fused:
+            attended = functional.scaled_dot_product_attention(
+                query, key, value, is_causal=True, scale=self.scaling
+            )
+        else:
+            scores = query @ key.mT * self.scaling
+            future = torch.ones(scores.shape[-2:], dtype=torch.bool).triu(1)
+            attended = scores.masked_fill(future, -math.inf).softmax(-1) @ value
+        return self.mix(attended.transpose(1, 2).flatten(2))
+
+
 class _Block(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.project = nn.Sequential(nn.LayerNorm(_WIDTH), nn.Linear(_WIDTH, 3 * _WIDTH))
-        self.mix = nn.Linear(_WIDTH, _WIDTH)
+        self.attention = _Attention()
         self.mlp = nn.Sequential(
             nn.LayerNorm(_WIDTH), nn.Linear(_WIDTH, 2 * _WIDTH), nn.GELU(), nn.Linear(2 * _WIDTH, _WIDTH)
         )
 
-    def forward(self, hidden: torch.Tensor, fused: bool) -> torch.Tensor:
-        query, key, value = self.project(hidden).unflatten(-1, (3, _HEADS, -1)).permute(2, 0, 3, 1, 4)
-        if fused:
-            attended = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
-        else:
-            scores = query @ key.mT / math.sqrt(query.shape[-1])
-            future = torch.ones(scores.shape[-2:], dtype=torch.bool).triu(1)
-            attended = scores.masked_fill(future, -math.inf).softmax(-1) @ value
-        hidden = hidden + self.mix(attended.transpose(1, 2).flatten(2))
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        hidden = hidden + self.attention(hidden)
         return hidden + self.mlp(hidden)
 
 
 class TinyTransformer(nn.Module):
     def __init__(self) -> None:
         super().__init__()
+        self.config = SimpleNamespace(max_position_embeddings=LENGTH)
         self.words = nn.Embedding(len(WORDS), _WIDTH)
         self.positions = nn.Parameter(0.1 * torch.randn(LENGTH, _WIDTH))
         self.blocks = nn.ModuleList(_Block() for _ in range(_LAYERS))
         self.head = nn.Sequential(nn.LayerNorm(_WIDTH), nn.Linear(_WIDTH, len(WORDS)))
 
-    def forward(self, tokens: torch.Tensor, fused: bool = True) -> torch.Tensor:
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
         hidden = self.words(tokens) + self.positions[: tokens.shape[-1]]
         for block in self.blocks:
-            hidden = block(hidden, fused)
+            hidden = block(hidden)
         return self.head(hidden)
+
+    def set_attn_implementation(self, name: str) -> None:
+        for module in self.modules():
+            if isinstance(module, _Attention):
+                module.is_fused = name == "sdpa"
 
 
 @contextmanager

@@ -1,3 +1,4 @@
+import copy
 import math
 import re
 from dataclasses import replace
@@ -17,7 +18,7 @@ def tiny():
     return demo.tiny_subject()
 
 
-def test_the_demo_passes_the_port_and_names_both_bugs(tiny, monkeypatch):
+def test_the_demo_passes_the_port_and_names_the_bugs(tiny, monkeypatch):
     monkeypatch.setattr(demo, "tiny_subject", lambda: tiny)
     outcome = run("demo")
     assert outcome.status == 0
@@ -25,7 +26,9 @@ def test_the_demo_passes_the_port_and_names_both_bugs(tiny, monkeypatch):
         "PASSED",
         "FAILED",
         "FAILED",
+        "FAILED",
     ]
+    assert "FAILED: blocks.1.attention is wrong" in outcome.words
     temperature = re.search(r"expected at temperature ([\d.]+)", outcome.words)[1]
     assert float(temperature) == pytest.approx(0.7, abs=0.01)
     assert "Likely cause (localized)" in outcome.words
@@ -33,7 +36,7 @@ def test_the_demo_passes_the_port_and_names_both_bugs(tiny, monkeypatch):
 
 
 def test_the_tiny_model_is_far_from_flat(tiny):
-    assert lc.entropy(tiny.expected).mean() < 0.3 * math.log(len(tiny_model.WORDS))
+    assert lc.entropy(tiny.baseline).mean() < 0.3 * math.log(len(tiny_model.WORDS))
 
 
 def test_training_is_repeatable_and_leaves_the_global_seed_alone(monkeypatch):
@@ -46,17 +49,19 @@ def test_training_is_repeatable_and_leaves_the_global_seed_alone(monkeypatch):
     assert losses[0] == losses[1]
 
 
-@pytest.mark.parametrize("fault", ["the port is wrong", "the bugs are missed"])
+@pytest.mark.parametrize("fault", ["the port is wrong", "the bugs are missed", "no module is named"])
 def test_the_demo_fails_when_a_verdict_is_wrong(tiny, monkeypatch, fault):
     if fault == "the port is wrong":
+        port = copy.deepcopy(tiny.port)
+        port.head.register_forward_hook(lambda _, __, logits: -logits)
+        tiny = replace(tiny, port=port)
+    elif fault == "the bugs are missed":
         monkeypatch.setattr(
-            demo, "tiny_subject", lambda: replace(tiny, port=lambda tokens: -tiny.port(tokens))
+            demo, "compare", lambda logits, expected, **_: lc.compare(logits, expected, max_kl=1e3)
         )
     else:
-        monkeypatch.setattr(demo, "tiny_subject", lambda: tiny)
-        monkeypatch.setattr(
-            demo.Subject, "judge", lambda _, logits: lc.compare(logits, tiny.expected, max_kl=1e3)
-        )
+        monkeypatch.setattr(demo, "_SCALE_ERROR", 1.0)
+    monkeypatch.setattr(demo, "tiny_subject", lambda: tiny)
     assert run("demo").status == 1
 
 
