@@ -35,6 +35,7 @@ class Rerun(Protocol):
 def find_fault(trail: Trail, rerun: Rerun) -> Fault:
     point = trail.failures[0]
     score = trail.scores[point.key]
+    event: Event | None
     if found := _nan_maker(trail, point) or _overwriter(trail, point, rerun):
         event, culprit = found
     else:
