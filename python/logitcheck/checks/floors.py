@@ -15,13 +15,14 @@ from logitcheck import ops
 from logitcheck.checks.fingerprint import LogitsSide, as_side
 from logitcheck.formats.llama_cpp import BaseRows, Floored
 from logitcheck.formats.top_logprobs import TopLogprobs
+from logitcheck.memory import release_freed_memory
 
 BYTES_A_LOGIT = 32  # that a base file's rows need at the most, while they are compared
 
 # The file does not say what wrote it. llama.cpp keeps its attention cache in float16 whatever the weights.
 _DTYPE = torch.float16
 _LISTED = 256
-_WINDOW_BYTES = 2**27
+_WINDOW_BYTES = 2**26
 
 
 def in_windows(sides: Mapping[str, Any]) -> Iterator[tuple[slice, dict[str, Any]]]:
@@ -32,6 +33,7 @@ def in_windows(sides: Mapping[str, Any]) -> Iterator[tuple[slice, dict[str, Any]
     for start in range(0, rows, step):
         window = slice(start, start + step)
         yield window, comparable({role: side[window] for role, side in sides.items()})
+        release_freed_memory()
 
 
 def comparable(sides: Mapping[str, Any]) -> dict[str, Any]:

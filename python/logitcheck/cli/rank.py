@@ -40,9 +40,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _kind(spec: str) -> str:
     if "://" in spec:
         return "server"
+    if spec.lower().endswith(".gguf"):
+        raise InputError(f"{spec}: serve it with llama-server, or write its base file with llama-perplexity")
     if os.path.exists(spec) and not os.path.isdir(spec):
         return "file"
-    if spec.lower().endswith((".kld", ".bin", ".json", ".jsonl", ".gz", ".safetensors", ".gguf")):
+    if spec.lower().endswith((".kld", ".bin", ".json", ".jsonl", ".gz", ".safetensors")):
         raise InputError(f"{spec}: No such file or directory")
     return "model"
 
@@ -79,6 +81,7 @@ def run(args: argparse.Namespace) -> bool:
     from logitcheck.ranking.check import rank
     from logitcheck.ranking.text import TextChunks
     from logitcheck.report.terminal import progress_bar
+    from logitcheck.servers.server import Server
     from logitcheck.verdict.limits import Limits
 
     specs, names = [args.reference, *args.candidates], args.names or args.candidates
@@ -100,6 +103,9 @@ def run(args: argparse.Namespace) -> bool:
         if args.text is not None:
             encode = (reference if tokenizer is None else tokenizer).encode
             sequences = TextChunks(args.text, encode, args.context or _DEFAULT_CONTEXT, args.chunks)
+            for side in (reference, *candidates):
+                if isinstance(side, Server):
+                    side.check_tokenizer(*sequences.opening)
         with progress_bar("Ranking") as progress:
             result = rank(
                 dict(zip(names, candidates, strict=True)),

@@ -11,8 +11,9 @@ from logitcheck.checks.comparison import ComparisonStream
 from logitcheck.checks.floors import comparable
 from logitcheck.checks.result import Comparison
 from logitcheck.errors import InputError, as_input_error
+from logitcheck.files.opening import open_side
 from logitcheck.files.rows import line_up
-from logitcheck.files.sides import open_side, without_batch_of_one
+from logitcheck.files.sides import without_batch_of_one
 from logitcheck.formats.arrays import dtype_name
 from logitcheck.formats.locations import Location
 from logitcheck.formats.stored_tensor import open_tensor

@@ -40,8 +40,9 @@ def token_logprob_record(fields: Mapping[str, Any]) -> GoldenRecord:
     # MaxText multiplies by its mask, which leaves -0.0, or 0 once another program has saved it.
     mask = attended[1:] & attended[:-1] & ((values != 0) | (key != _GRPO_KEY))
     try:
-        lists = [fields.get("top_ids"), fields.get("top_logprobs")]
-        if lists[1] is not None:
+        lists: list[Any] = [fields.get("top_ids"), fields.get("top_logprobs")]
+        if None not in lists:
+            lists[0] = [parse_tokens(row) for row in lists[0]]
             lists[1] = [parse_numbers(row, '"top_logprobs"').tolist() for row in lists[1]]
         dtype = LOGIT_DTYPES.get(str(fields.get("dtype")), torch.float32)
         side = TopLogprobs(*lists, targets=tokens[1:], target_logprobs=values, dtype=dtype)

@@ -24,6 +24,7 @@ class TextChunks:
         for index, block in enumerate(_blocks(path)):
             tokens = encode(block)
             if not index:
+                self.opening = tokens, block  # for checking a server's tokenizer
                 self._bos = added[:1] if added[:1] == tokens[:1] else []
                 self._width = context - len(self._bos)
             self._tokens.extend(tokens[len(self._bos) : len(tokens) - len(added) + len(self._bos)])

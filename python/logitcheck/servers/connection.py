@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 from logitcheck.errors import InputError, reason
 from logitcheck.formats.responses.shapes import error_message
 
-_BUSY = (408, 409, 429, 500, 502, 503, 504)
+_BUSY = (408, 409, 429, 502, 503, 504)
 _LONGEST_WAIT = 120  # seconds, whatever Retry-After says
 _BLOCK_BYTES = 2**20
 _MESSAGE_CHARS = 300
@@ -39,21 +39,24 @@ class Connection:
             block=True,
             timeout=timeout,
             headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
-            retries=urllib3.Retry(
-                total=retries,
-                read=min(retries, 1),  # for a kept connection that the server has closed meanwhile
-                allowed_methods=None,  # scoring changes nothing, so a POST may be repeated
-                status_forcelist=_BUSY,
-                backoff_factor=0.25,
-                backoff_jitter=0.1,
-                retry_after_max=_LONGEST_WAIT,
-                raise_on_status=False,
-            ),
+        )
+        self._retry = urllib3.Retry(
+            total=retries,
+            read=min(retries, 1),  # for a kept connection that the server has closed meanwhile
+            allowed_methods=None,  # scoring changes nothing, so a POST may be repeated
+            backoff_factor=0.25,
+            backoff_jitter=0.1,
+            retry_after_max=_LONGEST_WAIT,
+            raise_on_status=False,
         )
 
-    def ask(self, path: str, body: dict[str, Any] | None = None) -> Any:
-        """The parsed reply to a POST of `body`, or to a GET without one."""
-        status, data = self._exchange(path, body)
+    def ask(self, path: str, body: dict[str, Any] | None = None, *, may_fail: bool = False) -> Any:
+        """The parsed reply to a POST of `body`, or to a GET without one.
+
+        An internal error counts as busy, unless the request `may_fail` so by its nature.
+        """
+        busy = _BUSY if may_fail else (*_BUSY, HTTPStatus.INTERNAL_SERVER_ERROR)
+        status, data = self._exchange(path, body, self._retry.new(status_forcelist=busy))
         try:
             reply = json.loads(data)
         except (ValueError, RecursionError) as error:
@@ -68,18 +71,18 @@ class Connection:
         if HTTPStatus.MULTIPLE_CHOICES <= status < HTTPStatus.BAD_REQUEST:
             raise InputError(f"the server redirects {path} (status {status}); give the final URL")
         message = " ".join(self.without_key(error_message(reply) or "").split())[:_MESSAGE_CHARS]
-        kind = InputError if status in _BUSY else Refusal
+        kind = InputError if status in busy else Refusal
         raise kind(f"{path} gave status {status}{': ' if message else ''}{message}")
 
     def without_key(self, text: str) -> str:
         """Servers quote the key in their messages."""
         return text.replace(self._api_key, "***") if self._api_key else text
 
-    def _exchange(self, path: str, body: dict[str, Any] | None) -> tuple[int, bytearray]:
+    def _exchange(self, path: str, body: dict[str, Any] | None, retry: Any) -> tuple[int, bytearray]:
         method = "GET" if body is None else "POST"
         try:
             response = self._pool.request(
-                method, self.url + path, json=body, redirect=False, preload_content=False
+                method, self.url + path, json=body, retries=retry, redirect=False, preload_content=False
             )
             try:
                 return response.status, self._read(response)

@@ -50,11 +50,11 @@ class Engine(ABC):
         """None if this kind of server does not."""
         return None
 
-    def _reply(self, path: str, body: dict[str, Any], prompt_length: int | None) -> Reply:
-        replies = read_replies(self.connection.ask(path, body))
+    def _reply(self, path: str, body: dict[str, Any], prompt_length: int, may_fail: bool = False) -> Reply:
+        replies = read_replies(self.connection.ask(path, body, may_fail=may_fail))
         if len(replies) > 1:
             raise InputError(f"the reply has {len(replies)} sequences where one was sent")
-        if prompt_length is not None and replies[0].prompt_length not in (None, prompt_length):
+        if replies[0].prompt_length not in (None, prompt_length):
             raise InputError(
                 f"the server read {replies[0].prompt_length} tokens where {prompt_length} were sent: "
                 "it cuts the prompt, or has another tokenizer"

@@ -1,10 +1,12 @@
 """The engines that take token ids."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, ClassVar
 
 from logitcheck.errors import InputError
 from logitcheck.formats.responses.reply import Entry, Reply, Step
+from logitcheck.servers.connection import Refusal
 from logitcheck.servers.engine import Engine, Scoring, listed_only
 
 _FORCING_BIAS = 1000
@@ -95,7 +97,7 @@ class LlamaCpp(Engine):
 
     def generate(self, prompt: list[int], max_tokens: int, top_k: int) -> Reply:
         penalties = {"repeat_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0, "dry_multiplier": 0}
-        return self._complete(prompt, n_predict=max_tokens, n_probs=max(top_k, 1), **penalties)
+        return self._complete(prompt, False, n_predict=max_tokens, n_probs=max(top_k, 1), **penalties)
 
     def tokenize(self, text: str) -> list[int]:
         body = {"model": self.model, "content": text, "add_special": True}
@@ -110,12 +112,15 @@ class LlamaCpp(Engine):
 
         def forcing(token: int | str, count: int) -> Step | None:
             options = {"logit_bias": [[token, _FORCING_BIAS]], "cache_prompt": job.reuse_cache}
-            steps = self._complete(job.tokens[:length], n_predict=1, n_probs=count, **options).generated
+            steps = self._complete(
+                job.tokens[:length], token == target, n_predict=1, n_probs=count, **options
+            ).generated
             return steps[0] if steps and steps[0].top else None
 
-        if (step := forcing(target, top_k)) and step.chosen.token == target:
-            return step
-        # A token that ends inside a character gets no entry. Force a letter, and look for it further down.
+        with suppress(Refusal):
+            if (step := forcing(target, top_k)) and step.chosen.token == target:
+                return step
+        # The start of a character gets no entry, and its end an error. Force a letter, and read further down.
         count = top_k
         while step := forcing("a", count):
             found = next((entry for entry in step.top if entry.token == target), None)
@@ -124,6 +129,6 @@ class LlamaCpp(Engine):
             count *= _WIDENING
         raise InputError(f"the reply for position {length - 1} has no logprobs")
 
-    def _complete(self, prompt: list[int], **options: Any) -> Reply:
+    def _complete(self, prompt: list[int], may_fail: bool, **options: Any) -> Reply:
         body = {"model": self.model, "prompt": prompt, "temperature": 0, "return_tokens": True, **options}
-        return self._reply("/completion", body, len(prompt))
+        return self._reply("/completion", body, len(prompt), may_fail)

@@ -1,5 +1,7 @@
 """A running inference server as a source of logprobs."""
 
+import heapq
+import math
 import operator
 import os
 from collections.abc import Callable, Iterator
@@ -10,7 +12,7 @@ from typing import Any
 import torch
 
 from logitcheck.errors import InputError, reason
-from logitcheck.formats.responses.reply import Step
+from logitcheck.formats.responses.reply import Entry, Step
 from logitcheck.formats.responses.table import tabulate
 from logitcheck.formats.top_logprobs import SERVED_DTYPE, TopLogprobs
 from logitcheck.servers.connection import Connection, Refusal
@@ -156,7 +158,8 @@ class Server:
         return ENGINES[self.api](self._connection, self.model, self.tokenizer, self.concurrency)
 
     def _side(self, steps: list[Step], top_k: int, targets: list[int] | None) -> TopLogprobs:
-        cut = [step._replace(top=step.top[: top_k + 1] if top_k else []) for step in steps]
+        # Ties and the chosen token lengthen some engines' lists.
+        cut = [step._replace(top=heapq.nlargest(top_k, step.top, key=_likelihood)) for step in steps]
         side = TopLogprobs.from_table(tabulate(cut, self.tokenizer, targets), self.dtype)
         if not side.known.any():
             raise InputError("the replies have no logprobs")
@@ -185,6 +188,10 @@ def _sequence(token_ids: Any) -> list[int]:
     if ids.ndim != 1 or not len(ids) or ids.is_floating_point() or ids.dtype == torch.bool or ids.min() < 0:
         raise InputError("token_ids must be one sequence of whole numbers, none of them negative")
     return ids.tolist()
+
+
+def _likelihood(entry: Entry) -> float:
+    return -math.inf if entry.logprob is None else entry.logprob
 
 
 def _count(name: str, value: int, least: int) -> int:

@@ -143,6 +143,18 @@ def test_sorted_keys_do_not_change_which_tokens_vllm_listed():
     assert_holds(read(response), RUN.logits_of("prompt"), RUN.prompt[1:])
 
 
+def test_numbers_may_be_saved_with_a_point_or_as_text():
+    for change in (float, str):
+        response = json.loads(json.dumps(as_json(replies.vllm_completion(RUN))), parse_int=change)
+        assert_holds(read(response), RUN.logits_of("prompt"), RUN.prompt[1:])
+
+
+def test_a_null_for_the_first_generated_token_is_no_echoed_prompt():
+    response = as_json(replies.openai_legacy(RUN, echo=False))
+    response["choices"][0]["logprobs"]["token_logprobs"][0] = None
+    assert_holds(read(response), RUN.logits_of("generated"), RUN.new)
+
+
 def test_probabilities_after_the_samplers_are_read_as_such():
     step = {"id": 4, "prob": 0.75, "top_probs": [{"id": 4, "prob": 0.75}, {"id": 9, "prob": 0.25}]}
     top = lc.TopLogprobs.from_response({"completion_probabilities": [step]})
@@ -194,11 +206,16 @@ class Pieces:
 
 
 def test_spellings_undo_both_kinds_of_vocabulary():
-    byte_level = Spellings(Pieces("Ġ", "Ċ", "Ġthe", "the", "æĿ", "Ã©"))
+    def ids(tokenizer, *spelled):
+        found = Spellings(tokenizer).identify(set(spelled))
+        return [found.get(spelling, "unknown") for spelling in spelled]
+
+    byte_level = Pieces("Ġ", "Ċ", "Ġthe", "the", "æĿ", "Ã©")
     spelled = [b" ", b"\n", b" the", b"the", b"\xe6\x9d", "é".encode(), b"other"]
-    assert [*map(byte_level.token, spelled)] == [0, 1, 2, 3, 4, 5, None]
-    sentence_piece = Spellings(Pieces("<0x0A>", "<0x61>", "a", "▁a", "<0xE6>"))
-    assert [*map(sentence_piece.token, [b"\n", b"a", b" a", b"\xe6"])] == [0, 2, 3, 4]
+    assert ids(byte_level, *spelled) == [0, 1, 2, 3, 4, 5, "unknown"]
+    sentence_piece = Pieces("<0x0A>", "<0x61>", "a", "▁a", "<0xE6>", "▁of", "Ġ")
+    assert ids(sentence_piece, b"\n", b"a", b" a", b"\xe6") == [0, 2, 3, 4]
+    assert ids(sentence_piece, b"a", b"of") == [None, 5]  # from a server that shows no word's space
 
 
 def test_pieces_of_characters_are_matched_by_bytes_and_never_by_the_replacement_character():

@@ -2,6 +2,7 @@
 
 import json
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -87,6 +88,8 @@ def test_a_server_is_not_favoured_for_showing_less(tmp_path):
             "no model 'other'"
             in run("rank", f"{served.url}#other", "--reference", exact.url, *options).refusal
         )
+        served.tokenizer = SimpleNamespace(decode=lambda tokens: "quite another text")
+        assert "another tokenizer" in run("rank", served.url, "--reference", exact.url, *options).refusal
     assert result.is_lower_bound
     assert result.candidates[0].mean_kl == pytest.approx(result.candidates[1].mean_kl, rel=0.05)
     assert [found["name"] for found in outcome.json["candidates"]] == [f"{exact.url}#tiny", served.url]

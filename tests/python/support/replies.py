@@ -180,7 +180,7 @@ def ollama(run):
 
 def llama_cpp(run):
     return {
-        "tokens": run.new,
+        "tokens": list(run.new),
         "tokens_evaluated": len(run.prompt),
         "tokens_predicted": len(run.new),
         "completion_probabilities": _content(run.generated, lambda *item: _spelled(*item) | {"id": item[0]}),

@@ -1,6 +1,5 @@
 """What a response says about one sequence, in no engine's own terms."""
 
-import operator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -49,12 +48,12 @@ class Reply:
         return self.prompt[1:]
 
 
-def token_id(value: Any) -> int:
-    """JSON keys are strings, so digits count too."""
-    token = int(value) if isinstance(value, str) else operator.index(value)
-    if isinstance(value, bool) or not 0 <= token < 2**31:
-        raise ValueError(f"{value!r} is not a token id")
-    return token
+def whole_number(value: Any) -> int:
+    """An id, a count or a byte. JSON keys are strings, and tables save 7 as 7.0."""
+    number = float(value)
+    if isinstance(value, bool) or not (0 <= number < 2**31 and number.is_integer()):
+        raise ValueError(f"{value!r} is not an id or a count")
+    return int(number)
 
 
 def logprob(value: Any) -> float | None:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from logitcheck.errors import InputError, reason
-from logitcheck.formats.responses.reply import Entry, Reply, Step, logprob, token_id
+from logitcheck.formats.responses.reply import Entry, Reply, Step, logprob, whole_number
 
 _ID_AS_TEXT = re.compile(r"token_id:(\d+)")
 _BYTES_AS_TEXT = re.compile(r"bytes: ?(.*\\x[0-9a-f]{2}.*)", re.DOTALL)
@@ -57,10 +57,10 @@ def _replies(response: Any) -> list[Reply]:
         return [_sglang(meta_info)]
     if (details := _get(response, "details")) is not None:
         return [_tgi(details)]
-    if _get(response, "completion_probabilities") is not None or _get(response, "tokens_predicted"):
+    if _get(response, "completion_probabilities") is not None or _count(response, "tokens_predicted"):
         return [_llama_cpp(response)]
     if (content := _get(response, "logprobs")) is not None or _get(response, "done"):  # Ollama
-        return [Reply([], _content(content or ()), _get(response, "prompt_eval_count"))]
+        return [Reply([], _content(content or ()), _count(response, "prompt_eval_count"))]
     raise InputError("the response has no logprobs in a known shape; ask the server for them")
 
 
@@ -68,11 +68,15 @@ def _get(value: Any, name: str) -> Any:
     return value.get(name) if isinstance(value, Mapping) else getattr(value, name, None)
 
 
+def _count(value: Any, name: str) -> int | None:
+    return None if (found := _get(value, name)) is None else whole_number(found)
+
+
 def _from_text(text: str | None, value: Any) -> Entry:
     if text is None:
         return Entry(logprob=logprob(value))
     if match := _ID_AS_TEXT.fullmatch(text):
-        return Entry(token_id(match[1]), None, logprob(value))
+        return Entry(whole_number(match[1]), None, logprob(value))
     if match := _BYTES_AS_TEXT.fullmatch(text):
         return Entry(None, match[1].encode().decode("unicode_escape").encode("latin-1"), logprob(value))
     # A piece of a character decodes to the replacement character, or to nothing.
@@ -83,13 +87,13 @@ def _entry(item: Any) -> Entry:
     """An object with some of `id`, `token` or `text`, `bytes`, and `logprob` or `prob`."""
     value = _get(item, "logprob")
     if value is None and (probability := _get(item, "prob")):
-        value = math.log(probability)
+        value = math.log(float(probability))
     entry = _from_text(_get(item, "token") or _get(item, "text"), value)
-    data = bytes(list(_get(item, "bytes") or ()))
+    data = bytes(map(whole_number, _get(item, "bytes") or ()))
     # Ollama's bytes for a piece of a character are those of the replacement character.
     if data and "\ufffd".encode() not in data and entry.token is None:
         entry = entry._replace(spelling=data)
-    return entry if _get(item, "id") is None else entry._replace(token=token_id(_get(item, "id")))
+    return entry if _get(item, "id") is None else entry._replace(token=whole_number(_get(item, "id")))
 
 
 def _content(items: Iterable[Any]) -> list[Step]:
@@ -109,7 +113,7 @@ def _with_tokens(steps: list[Step], tokens: Sequence[Any] | None) -> list[Step]:
     if steps and len(steps) != len(tokens):
         raise InputError(f"the response has {len(tokens)} tokens but logprobs for {len(steps)}")
     return [
-        Step(step.chosen._replace(token=token_id(token)), step.top)
+        Step(step.chosen._replace(token=whole_number(token)), step.top)
         for step, token in zip(steps or [Step(Entry(), [])] * len(tokens), tokens, strict=True)
     ]
 
@@ -118,17 +122,18 @@ def _openai(response: Any, choice: Any, is_only: bool) -> Reply:
     """Chat and legacy completions, with the fields that vLLM adds."""
     logprobs, usage = _get(choice, "logprobs"), _get(response, "usage")
     prompt_ids = _get(choice, "prompt_token_ids") or _get(response, "prompt_token_ids")
-    length = len(prompt_ids) if prompt_ids else _get(usage, "prompt_tokens") if is_only else None
-    generated_count = _get(usage, "completion_tokens")
+    length = len(prompt_ids) if prompt_ids else _count(usage, "prompt_tokens") if is_only else None
+    generated_count = _count(usage, "completion_tokens") or 0
     prompt: list[Step] = []
     if (content := _get(logprobs, "content")) is not None:
         steps = _content(content)
         is_llama_cpp = any(_get(item, "id") is not None for item in content)
-        if is_llama_cpp and is_only and (generated_count or 0) > len(steps):
+        if is_llama_cpp and is_only and generated_count > len(steps):
             raise _unplaced(generated_count, len(steps))
     else:
         steps = _legacy(logprobs) if _get(logprobs, "tokens") else []
-        if steps and (steps[0].chosen.logprob is None or length == len(steps) - (generated_count or 0)):
+        starts_unscored = bool(steps) and steps[0].chosen.logprob is None and not steps[0].top
+        if len(steps) != generated_count and (starts_unscored or length == len(steps) - generated_count):
             if length is None and generated_count:
                 raise InputError("the choices echo their prompts without saying where those end")
             prompt, steps = steps[:length], steps[length or len(steps) :]
@@ -160,7 +165,7 @@ def _vllm_offline(response: Any, output: Any) -> Reply:
 
 def _ranked(positions: Iterable[Any], tokens: Sequence[Any] | None) -> list[Step]:
     """vLLM's `{id: Logprob}`: the chosen token, and then the top k, among which it may be."""
-    rows = [{token_id(key): item for key, item in (row or {}).items()} for row in positions]
+    rows = [{whole_number(key): item for key, item in (row or {}).items()} for row in positions]
     if rows and tokens and len(rows) != len(tokens):
         raise InputError(f"the response has {len(tokens)} tokens but logprobs for {len(rows)}")
     top_k = min((len(row) for row in rows if row), default=0)
@@ -170,8 +175,8 @@ def _ranked(positions: Iterable[Any], tokens: Sequence[Any] | None) -> list[Step
             token: _from_text(_get(item, "decoded_token"), _get(item, "logprob"))._replace(token=token)
             for token, item in row.items()
         }
-        top = [token for token, item in row.items() if (_get(item, "rank") or 0) <= top_k]
-        chosen = token_id(tokens[index]) if tokens else next(iter(row.keys() - top or row), None)
+        top = [token for token, item in row.items() if (_count(item, "rank") or 0) <= top_k]
+        chosen = whole_number(tokens[index]) if tokens else next(iter(row.keys() - top or row), None)
         known = Entry() if chosen is None else entries.get(chosen, Entry(chosen))
         steps.append(Step(known, [entries[token] for token in top]))
     return steps
@@ -180,7 +185,7 @@ def _ranked(positions: Iterable[Any], tokens: Sequence[Any] | None) -> list[Step
 def _sglang(meta_info: Any) -> Reply:
     def entry(triple: Sequence[Any]) -> Entry:
         text = triple[2] if len(triple) > 2 else None
-        return _from_text(text, triple[0])._replace(token=token_id(triple[1]))
+        return _from_text(text, triple[0])._replace(token=whole_number(triple[1]))
 
     def steps(prefix: str) -> list[Step]:
         chosen = _get(meta_info, f"{prefix}_token_logprobs") or []
@@ -197,7 +202,7 @@ def _sglang(meta_info: Any) -> Reply:
         twins = [top for top in step.top if top.logprob == step.chosen.logprob]
         return Step(twins[0] if len(twins) == 1 else step.chosen._replace(is_doubtful=True), step.top)
 
-    return Reply([*map(unmasked, steps("input"))], steps("output"), _get(meta_info, "prompt_tokens"))
+    return Reply([*map(unmasked, steps("input"))], steps("output"), _count(meta_info, "prompt_tokens"))
 
 
 def _tgi(details: Any) -> Reply:
@@ -210,12 +215,12 @@ def _tgi(details: Any) -> Reply:
 
 def _llama_cpp(response: Any) -> Reply:
     steps = _content(_get(response, "completion_probabilities") or [])
-    tokens = [token_id(token) for token in _get(response, "tokens") or ()]
+    tokens = [whole_number(token) for token in _get(response, "tokens") or ()]
     if tokens and len(tokens) != len(steps):
         steps = _placed(steps, tokens)
-    elif (_get(response, "tokens_predicted") or 0) > len(steps) > 0:
-        raise _unplaced(_get(response, "tokens_predicted"), len(steps))
-    return Reply([], steps, _get(response, "tokens_evaluated"))
+    elif (generated := _count(response, "tokens_predicted") or 0) > len(steps) > 0:
+        raise _unplaced(generated, len(steps))
+    return Reply([], steps, _count(response, "tokens_evaluated"))
 
 
 def _placed(steps: list[Step], tokens: list[int]) -> list[Step]:

@@ -2,15 +2,17 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from logitcheck.errors import InputError
 from logitcheck.formats.responses.reply import Entry, Step
-from logitcheck.formats.responses.spellings import Spellings, spellings_of
+from logitcheck.formats.responses.spellings import spellings_of
 
 NO_ENTRY = -1
 NO_VALUE = -9999.0  # OpenAI's and vLLM's sentinel; llama.cpp's is lower still
+
+_Ids = Mapping[bytes, int | None]  # by spelling
 
 
 class Table(NamedTuple):
@@ -25,13 +27,12 @@ class Table(NamedTuple):
 
 def tabulate(steps: Sequence[Step], tokenizer: Any = None, targets: Sequence[int] | None = None) -> Table:
     """`targets` are the tokens that were sent, where the caller knows them better than the reply does."""
-    spellings = None if tokenizer is None else spellings_of(tokenizer)
-    _check_tokenizer([entry for step in steps for entry in step.top or [step.chosen]], spellings)
+    spelled = _spelled_ids(steps, tokenizer)
     width = max(len(step.top) for step in steps)
     table = Table([], [], [], [], [])
     for index, step in enumerate(steps):
-        ids, logprobs = _top(step.top, spellings)
-        target, value = _target(step.chosen, spellings, None if targets is None else targets[index])
+        ids, logprobs = _top(step.top, spelled)
+        target, value = _target(step.chosen, spelled, None if targets is None else targets[index])
         table.left_out.append(ids.count(NO_ENTRY) + (value is None and step.chosen.logprob is not None))
         if value is None:
             value = logprobs[ids.index(target)] if target != NO_ENTRY and target in ids else NO_VALUE
@@ -44,29 +45,29 @@ def tabulate(steps: Sequence[Step], tokenizer: Any = None, targets: Sequence[int
 
 def chosen_tokens(steps: Sequence[Step], tokenizer: Any = None) -> list[int] | None:
     """The ids of the sequence, if all can be told."""
-    spellings = None if tokenizer is None else spellings_of(tokenizer)
-    tokens = [_identify(step.chosen, spellings) for step in steps]
+    spelled = _spelled_ids(steps, tokenizer)
+    tokens = [_identify(step.chosen, spelled) for step in steps]
     return None if NO_ENTRY in tokens else tokens
 
 
-def _identify(entry: Entry, spellings: Spellings | None) -> int:
-    token = spellings.token(entry.spelling) if entry.token is None and spellings else entry.token
+def _identify(entry: Entry, spelled: _Ids) -> int:
+    token = spelled.get(entry.spelling) if entry.token is None and entry.spelling else entry.token
     return NO_ENTRY if token is None else token
 
 
-def _top(entries: list[Entry], spellings: Spellings | None) -> tuple[list[int], list[float]]:
+def _top(entries: list[Entry], spelled: _Ids) -> tuple[list[int], list[float]]:
     """Likeliest first. An entry that is left out keeps its place."""
     # JSON has no NaN and no -inf, and writes null for both. Only NaN can fill a whole list.
     null = NO_VALUE if any(entry.logprob is not None for entry in entries) else math.nan
     values = [null if entry.logprob is None else max(entry.logprob, NO_VALUE) for entry in entries]
-    ids = [_identify(entry, spellings) for entry in entries]
+    ids = [_identify(entry, spelled) for entry in entries]
     counts = Counter(ids)
     order = sorted(range(len(ids)), key=lambda at: -values[at])
     return [ids[at] if counts[ids[at]] == 1 else NO_ENTRY for at in order], [values[at] for at in order]
 
 
-def _target(chosen: Entry, spellings: Spellings | None, sent: int | None) -> tuple[int, float | None]:
-    token = _identify(chosen, spellings)
+def _target(chosen: Entry, spelled: _Ids, sent: int | None) -> tuple[int, float | None]:
+    token = _identify(chosen, spelled)
     if sent is not None and not (token in (sent, NO_ENTRY) or chosen.is_doubtful):
         raise InputError(f"the reply has token {token} where {sent} was sent: the tokenizers differ")
     is_sure = sent is not None or (token != NO_ENTRY and not chosen.is_doubtful)
@@ -74,18 +75,23 @@ def _target(chosen: Entry, spellings: Spellings | None, sent: int | None) -> tup
     return token if sent is None else sent, value
 
 
-def _check_tokenizer(entries: list[Entry], spellings: Spellings | None) -> None:
-    spelled = {(entry.token, entry.spelling) for entry in entries if entry.spelling}
-    if spellings is None:
-        if any(token is None for token, _ in spelled):
+def _spelled_ids(steps: Sequence[Step], tokenizer: Any) -> _Ids:
+    """Refuses a tokenizer that is missing where it is needed, or is not the one that the server has."""
+    entries = {entry[:2] for step in steps for entry in (step.chosen, *step.top)}
+    named = {spelling for token, spelling in entries if spelling and token is None}
+    if tokenizer is None:
+        if named:
             raise InputError("the response names tokens by their text, not by id; give the model's tokenizer")
-        return
-    strangers = sum(
-        not (spellings.knows(spelling) if token is None else spellings.agrees(token, spelling))
-        for token, spelling in spelled
-    )
-    if strangers > max(len(spelled) / 2, 2):
+        return {}
+    spellings = spellings_of(tokenizer)
+    found = spellings.identify(named)
+    fits = [
+        spellings.agrees(token, spelling) for token, spelling in entries if spelling and token is not None
+    ]
+    strangers, total = len(named) - len(found) + fits.count(False), len(named) + len(fits)
+    if strangers > max(total / 2, 2):
         raise InputError(
-            f"the tokenizer is not the server's: {strangers} of {len(spelled)} tokens in the response "
+            f"the tokenizer is not the server's: {strangers} of {total} tokens in the response "
             "are not in its vocabulary as they are spelled there"
         )
+    return found
