@@ -8,7 +8,7 @@ BIN := $(CURDIR)/.venv/bin
 IN_VENV := PATH="$(BIN):$$PATH"
 CMAKE := $(IN_VENV) cmake
 CTEST := $(IN_VENV) ctest --test-dir $(BUILD) --output-on-failure --no-tests=error --parallel $(JOBS)
-PYTEST := $(IN_VENV) pytest -q --numprocesses $(JOBS) --maxprocesses 4 --dist loadfile
+PYTEST := $(IN_VENV) pytest -q -rfEs --numprocesses $(JOBS) --maxprocesses 4 --dist loadfile
 HAS_CUDA = $(BIN)/python -c 'import sys, logitcheck; sys.exit(not logitcheck.build_info()["cuda_archs"])'
 CXX_SOURCES = $(shell find kernels csrc tests examples -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 

@@ -1,0 +1,197 @@
+"""Against llama.cpp's and Ollama's own programs. transformers in float32 is the truth."""
+
+import re
+
+import numpy as np
+import pytest
+import torch
+
+import logitcheck as lc
+from logitcheck.formats.llama_cpp import BaseFile
+from logitcheck.models.loading import load_model, load_tokenizer
+from logitcheck.models.prompts import LONG_PROMPT
+from support.commands import run
+from support.real_servers import MODEL, call, llama_server, ollama, program
+
+pytestmark = pytest.mark.pretrained
+
+# It has tokens that end inside a character, and the one that ends a text.
+TEXT = (
+    "The lighthouse on Skerry Point was built in 1874, and the keeper wrote 東京 in her logbook.<|im_end|>\n"
+)
+KEY = "sk-for-this-test"
+
+
+@pytest.fixture(scope="module")
+def gguf(tmp_path_factory):
+    """`gguf(name)` is the model's file with those weights, or with that mistake."""
+    program("llama-server")
+    from huggingface_hub import snapshot_download
+
+    from support.gguf_model import convert
+
+    source = snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors"])
+    folder = tmp_path_factory.mktemp("gguf")
+    mistakes = {"F16": {}, "rotary base": {"rope_base": 1e4}, "unpermuted": {"permute": False}}
+
+    def make(name):
+        if (path := folder / f"{name}.gguf").exists():
+            return path
+        if name in mistakes:
+            return convert(source, path, **mistakes[name])
+        call("llama-quantize", make("F16"), path, name, 1)
+        return path
+
+    yield make
+    for path in folder.iterdir():
+        path.unlink()
+
+
+@pytest.fixture(scope="module")
+def reference(gguf):
+    return load_model(MODEL)
+
+
+@pytest.fixture(scope="module")
+def tokenizer(gguf):
+    return load_tokenizer(MODEL)
+
+
+@pytest.fixture(scope="module")
+def truth(reference, tokenizer):
+    tokens = tokenizer.encode(TEXT)
+    with torch.no_grad():
+        return tokens, reference(torch.tensor([tokens])).logits[0, :-1]
+
+
+@pytest.fixture(scope="module")
+def f16(gguf):
+    with llama_server(gguf("F16"), "--api-key", KEY) as url:
+        yield url
+
+
+def test_the_f16_model_passes_against_transformers(f16, truth, tokenizer):
+    tokens, logits = truth
+    server = lc.Server(f16, api_key=KEY, tokenizer=tokenizer)
+    top = server.score(tokens)
+    assert (server.api, server.model, top.shape) == ("llama.cpp", "F16.gguf", (len(tokens) - 1, 20))
+    assert top.target_known.all()
+    lc.assert_logits_close(top, logits, profile="float16")
+
+
+@pytest.mark.parametrize("mistake", ["rotary base", "unpermuted"])
+def test_a_wrong_conversion_fails(gguf, truth, mistake):
+    tokens, logits = truth
+    with llama_server(gguf(mistake)) as url:
+        result = lc.compare(lc.Server(url).score(tokens[:21]), logits[:20])
+    assert not result
+    assert result.kl[0] < 1e-4  # neither mistake touches a token that attends only to itself
+
+
+def test_the_server_refuses_in_one_sentence(f16):
+    for options, tokens, message in [
+        ({"api_key": "wrong"}, [1, 2], "refused the API key"),
+        ({"model": "other"}, [1, 2], "no model 'other', only F16.gguf"),
+        ({}, [60000, 2], "Prompt contains invalid tokens"),
+        ({}, [5] * 600, "exceeds the available context size"),
+    ]:
+        with pytest.raises(lc.InputError, match=message):
+            lc.Server(f16, **{"api_key": KEY} | options).score(tokens, start=len(tokens) - 2)
+    with pytest.raises(lc.InputError, match="another tokenizer"):
+        lc.Server(f16, api_key=KEY).check_tokenizer([464, 3139, 286, 4881, 318], "The capital of France is")
+
+
+def test_what_it_generates_passes_although_it_skips_pieces_of_characters(f16, reference):
+    prompts = ["The capital of France is", "東京は日本の首都です。東京は日本の首"]
+    server = lc.Server(f16, api_key=KEY, dtype=torch.float16)
+    result = lc.check_generation(server, reference, prompts, max_tokens=10)
+    assert result, str(result)
+    assert (result.comparison.blank_rows > 0, result.comparison.tokens + result.comparison.blank_rows) == (
+        True,
+        20,
+    )
+
+
+def test_it_is_within_its_own_noise(gguf):
+    with llama_server(gguf("Q8_0")) as url:
+        noise = lc.measure_noise(lc.Server(url, concurrency=2), ["Once upon"], max_tokens=6)
+    assert (noise.passed, noise.runs["prefill"].max_kl) == (True, 0)
+
+
+@pytest.fixture(scope="module")
+def perplexity(gguf, tmp_path_factory):
+    """`perplexity(name, ...)` runs llama-perplexity on four chunks, and `.base(name)` is its base file."""
+    folder = tmp_path_factory.mktemp("base")
+    (folder / "text.txt").write_text(LONG_PROMPT)
+
+    def perplexity(name, *arguments):
+        options = ["--file", folder / "text.txt", "--ctx-size", 64, "--chunks", 4, "--threads", 1]
+        return call("llama-perplexity", "--model", gguf(name), *options, *arguments)
+
+    def base(name):
+        if not (path := folder / f"{name}.kld").exists():
+            perplexity(name, "--kl-divergence-base", path)
+        return path
+
+    perplexity.base = base
+    return perplexity
+
+
+def test_rank_agrees_with_llama_perplexity(perplexity):
+    names, base = ["Q4_0", "Q8_0"], perplexity.base("F16")
+    outcome = run("rank", *map(perplexity.base, names), "--names", *names, "--reference", base, "--json")
+    assert [found["name"] for found in outcome.json["candidates"]] == ["Q8_0", "Q4_0"]
+    assert (outcome.status, outcome.json["tokens"], outcome.json["ties"]) == (0, 124, [])
+    for ours in outcome.json["candidates"]:
+        printed = perplexity(ours["name"], "--kl-divergence-base", base, "--kl-divergence")
+        theirs = {
+            name: float(re.search(rf"{re.escape(name)} *: *([\d.]+)", printed)[1])
+            for name in ("Mean    KLD", "Mean PPL(Q)", "Same top p")
+        }
+        # Its sum takes half a code's step at first order, and leaves out the ids below the floor.
+        is_below = BaseFile.open(base).rows(0, 124).decode().logprobs <= -16
+        masses = [
+            BaseFile.open(path).rows(0, 124).decode().logprobs.double().exp().masked_fill(is_below, 0).sum()
+            / 124
+            for path in (base, perplexity.base(ours["name"]))
+        ]
+        rounding = 8 / 65535 + abs(float(masses[0] - masses[1]))
+        assert ours["mean_kl"] == pytest.approx(theirs["Mean    KLD"], abs=rounding)
+        assert ours["perplexity"] == pytest.approx(theirs["Mean PPL(Q)"], rel=1e-3)
+        assert 100 * ours["top1_agreement"] == pytest.approx(theirs["Same top p"], abs=0.01)
+
+
+def test_rank_orders_running_servers_and_a_model(gguf, perplexity):
+    with llama_server(gguf("Q4_0")) as q4, llama_server(gguf("Q8_0")) as q8:
+        outcome = run("rank", q4, q8, MODEL, "--reference", perplexity.base("F16"), "--chunks", 1, "--json")
+    assert [found["name"] for found in outcome.json["candidates"]] == [MODEL, q8, q4]
+
+
+def test_the_floor_of_a_real_base_file_is_not_blamed(perplexity, reference, tokenizer, tmp_path):
+    tokens = torch.tensor(tokenizer.encode(LONG_PROMPT)[:256]).reshape(4, 64)
+    with torch.no_grad():
+        np.save(tmp_path / "logits.npy", reference(tokens).logits[:, 32:-1])
+    outcome = run("compare", tmp_path / "logits.npy", perplexity.base("F16"), "--json")
+    assert (outcome.status, outcome.json["mean_kl"] < 1e-5) == (0, True)
+
+
+def test_its_raw_logits_are_those_of_the_last_position(gguf, truth, tokenizer, tmp_path):
+    tokens, logits = truth
+    options = ["--save-logits", "--logits-output-dir", tmp_path, "--threads", 1]
+    call("llama-debug", "--model", gguf("F16"), "--prompt", tokenizer.decode(tokens[:5]), *options)
+    for row, status in ((4, 0), (3, 1)):
+        logits[row].numpy().tofile(tmp_path / "pytorch.bin")
+        files = tmp_path / "llamacpp-F16.bin", tmp_path / "pytorch.bin"
+        assert run("compare", *files, "--profile", "float16").status == status
+
+
+def test_ollama_agrees_through_text_alone(gguf, truth, reference, tokenizer, tmp_path):
+    tokens, logits = truth
+    with ollama(gguf("F16"), tmp_path) as url:
+        server = lc.Server(url, tokenizer=tokenizer, dtype=torch.float16)
+        result = lc.compare(server.score(tokens), logits)
+        assert lc.check_generation(server, reference, ["The capital of France is"], max_tokens=16)
+        with pytest.raises(lc.InputError, match="top_logprobs must be between 0 and 20"):
+            server.score(tokens, 21)
+    assert (server.api, result.passed) == ("ollama", True), str(result)
+    assert 0 < result.blank_rows < 8  # no text ends inside a character
