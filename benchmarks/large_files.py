@@ -1,13 +1,15 @@
 """Peak resident memory and time of the command line on large files.
 
-It compares two safetensors files, then checks JSON Lines goldens with few and with many records. Each
-command runs in a process of its own. This one never imports torch: a child's peak starts from its parent's.
+It compares two safetensors files, then checks JSON Lines goldens with few and with many records, and
+then compares and ranks llama.cpp's base files. Each command runs in a process of its own.
+This one never imports torch: a child's peak starts from its parent's.
 The files go in a temporary folder and are deleted. Exits with 1 if a memory target is missed.
 """
 
 import argparse
 import json
 import os
+import struct
 import subprocess
 import sys
 import tempfile
@@ -24,6 +26,8 @@ RECORD_SHAPE = (8, 50257)
 FEW_RECORDS, MANY_RECORDS = 6, 60
 # Ten times the records may cost this much more memory.
 GROWTH_TARGET = 1.1
+BASE_CONTEXT = 512
+BASE_TARGET = 4e8  # beyond importing torch
 
 # What any comparison must at least do.
 READ_ONLY = """
@@ -119,6 +123,42 @@ def check_json_lines(folder: Path) -> bool:
     return report_target(f"memory grows at most {GROWTH_TARGET}x", peaks[1] <= GROWTH_TARGET * peaks[0])
 
 
+def write_base_file(path: Path, logits: np.ndarray, chunks: int) -> None:
+    """As llama-perplexity does, with the rows of `logits` over and over."""
+    top = logits.max(-1, keepdims=True)
+    lowest = -16 - np.log(np.exp(logits - top).sum(-1, keepdims=True))
+    heads = np.hstack([np.full_like(top, 16 / 65535), lowest])
+    codes = np.rint(np.maximum(logits - top + 16, 0) * (65535 / 16)).astype(np.uint16)
+    rows = np.hstack([heads.view(np.uint16), codes])
+    with path.open("wb") as file:
+        file.write(struct.pack("=8s3i", b"_logits_", BASE_CONTEXT, VOCABULARY, chunks))
+        file.write(np.arange(chunks * BASE_CONTEXT, dtype=np.int32).tobytes())
+        for row in range(chunks * (BASE_CONTEXT // 2 - 1)):
+            file.write(rows[row % len(rows)].tobytes())
+
+
+def stream_base_files(folder: Path, gigabytes: float) -> bool:
+    rng = np.random.default_rng(0)
+    block = 4 * rng.standard_normal((16, VOCABULARY), dtype=np.float32)
+    chunks = int(np.ceil(gigabytes * 1e9 / (BASE_CONTEXT * VOCABULARY)))
+    actual, expected = folder / "actual.kld", folder / "expected.kld"
+    write_base_file(expected, block, chunks)
+    write_base_file(actual, block + 0.002 * rng.standard_normal(block.shape, dtype=np.float32), chunks)
+    print(f"Two base files of {actual.stat().st_size / 1e9:.2f} GB, {chunks} chunks of {BASE_CONTEXT} tokens")
+    show("import torch", bare := measure("-c", "import torch"))
+    commands: dict[str, tuple[object, ...]] = {
+        "compare": (actual, expected),
+        "golden": ("--golden-logits-path", expected, "--actual", actual),
+        "rank": (actual, "--reference", expected),
+    }
+    extras = []
+    for name, arguments in commands.items():
+        run = measure("-m", "logitcheck", name, *arguments)
+        extras.append(run.peak_bytes - bare.peak_bytes)
+        show(name, run, f"{extras[-1] / 1e6:.0f} MB more")
+    return report_target(f"within {BASE_TARGET / 1e6:.0f} MB more", max(extras) <= BASE_TARGET)
+
+
 def report_target(target: str, is_met: bool) -> bool:
     print(f"  target, {target}: {'met' if is_met else 'MISSED'}")
     return is_met
@@ -127,10 +167,12 @@ def report_target(target: str, is_met: bool) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gigabytes", type=float, default=4.0, help="size of each safetensors file")
+    parser.add_argument("--base-gigabytes", type=float, default=1.0, help="size of each base file")
     parser.add_argument("--folder", help="where to make the temporary folder; it must be on a disk")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=args.folder) as folder:
         met = [compare_tensor_files(Path(folder), args.gigabytes), check_json_lines(Path(folder))]
+        met.append(stream_base_files(Path(folder), args.base_gigabytes))
     return 0 if all(met) else 1
 
 
