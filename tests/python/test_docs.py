@@ -14,7 +14,9 @@ import torch.distributed as dist
 
 import logitcheck as lc
 from logitcheck.cli import _build_parser, _with_dashes
+from support import replies
 from support.model_like import model_like, noisy
+from support.stand_ins import serving
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -97,11 +99,30 @@ def one_rank(tmp_path):
     dist.destroy_process_group()
 
 
+@pytest.fixture
+def served():
+    model, tokens = TinyModel(), replies.TOKENS
+
+    def forward(ids):
+        return model(torch.tensor(ids)).logits
+
+    with serving("sglang", forward) as stand_in:
+        response = replies.sglang(replies.Run(tokens, 0, 20, forward))
+        yield {
+            "url": stand_in.url,
+            "server": lc.Server(stand_in.url),
+            "token_ids": tokens,
+            "response": response,
+        }
+
+
 @pages_with("python")
 @pytest.mark.usefixtures("one_rank")
 def test_the_code_runs(page, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
     given = names_that_the_pages_take_as_given()
+    if page.name == "servers.md":
+        given |= request.getfixturevalue("served")
     for code in blocks(page, "python"):
         names = dict(given)
         exec(compile(code, page.name, "exec"), names)
