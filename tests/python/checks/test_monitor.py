@@ -1,10 +1,14 @@
 import math
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
+import jax.numpy as jnp
 import pytest
 import torch
 
 import logitcheck as lc
-from support.model_like import model_like, noisy
+from support.model_like import kinds, model_like, noise, noisy, top_k, top_p
 
 LOGITS = model_like(6, 40, 64)
 SAMPLED = torch.multinomial(LOGITS.softmax(-1).flatten(0, 1), 1, generator=torch.Generator().manual_seed(0))
@@ -33,6 +37,9 @@ def test_the_metrics_follow_their_formulas(device):
         "token_count": 100,
         "sequence_count": 5,
         "non_finite_count": 0,
+        **dict.fromkeys(
+            ("outside_support_count", "outside_support_share", "sentinel_count", "sentinel_share"), 0
+        ),
         "kl": -d.mean(),
         "k3_kl": k3(d).mean(),
         "chi2_token": (2 * d).exp().mean() - 1,
@@ -88,7 +95,7 @@ def test_a_live_non_finite_logprob_is_counted_and_fails(value, broken):
 
 def test_an_overflowing_ratio_fails():
     with pytest.raises(AssertionError, match="rollout_is_eff_sample_size is nan"):
-        watched(torch.zeros(2), torch.tensor([0, -1e9])).check(rollout_is_eff_sample_size=0.3)
+        watched(torch.zeros(2), torch.tensor([0, -800.0])).check(rollout_is_eff_sample_size=0.3)
 
 
 def test_no_tokens_cannot_be_checked():
@@ -146,3 +153,109 @@ def test_bad_arguments_are_refused():
         watched(ROLLOUT, ROLLOUT).check(k3kl=1)
     with pytest.raises(ValueError, match="0 or more"):
         watched(ROLLOUT, ROLLOUT).check(k3_kl=math.nan)
+
+
+def sampled(rollout_logits, trainer_logits, greedy=False):
+    """A monitor that has seen the trainer's and the rollout's logprobs of tokens that the rollout drew."""
+    probs = rollout_logits.softmax(-1).flatten(0, 1)
+    tokens = (
+        probs.argmax(-1)
+        if greedy
+        else torch.multinomial(probs, 1, generator=torch.Generator().manual_seed(0))
+    )
+    return watched(*(lc.logprobs(x, tokens.view(x.shape[:2])) for x in (trainer_logits, rollout_logits)))
+
+
+BATCH = model_like(48, 256, 200)
+GROWING = BATCH + torch.linspace(0, 1.5, 256)[:, None] * noise(*BATCH.shape, seed=3)
+NOISY = noisy(BATCH, 0.02)
+CAUSES = {
+    "rollout at 0.7": (NOISY / 0.7, BATCH, "scale"),
+    "trainer at 0.7": (NOISY, BATCH / 0.7, "scale"),
+    "rollout top-p": (top_p(NOISY, 0.9), BATCH, "filter"),
+    "rollout top-k": (top_k(NOISY, 10), BATCH, "filter"),
+    "trainer top-p": (NOISY, top_p(BATCH, 0.9), "filter"),
+    "a rotary bug": (GROWING, BATCH, "position"),
+    "plain noise": (noisy(BATCH, 0.5), BATCH, None),
+}
+
+
+@pytest.mark.parametrize("case", CAUSES)
+def test_the_cause_of_a_mismatch(case):
+    rollout, trainer, kind = CAUSES[case]
+    result = sampled(rollout, trainer).result()
+    assert not result.passed
+    assert kinds(result)[:1] == ([kind] if kind else [])
+    assert ("top-p" in str(result)) == (kind == "filter")
+
+
+@pytest.mark.parametrize("greedy", [False, True])
+@pytest.mark.parametrize("size", [1, 2, 4, 20])
+def test_a_gross_bug_is_not_blamed_on_top_p_or_the_temperature(size, greedy):
+    other = (BATCH + size * noise(*BATCH.shape, seed=3)) / math.hypot(1, size / 2.5)
+    assert not {"filter", "scale"} & set(kinds(sampled(other, BATCH, greedy).result()))
+
+
+def test_rounding_at_the_edge_of_a_shared_nucleus_passes():
+    monitor = sampled(top_p(NOISY, 0.9), top_p(BATCH, 0.9))
+    metrics = monitor.check()
+    assert metrics["outside_support_count"] > 0 == metrics["non_finite_count"]
+    with pytest.raises(AssertionError, match="outside the trainer's support"):
+        monitor.check(outside_support_share=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_sentinels_are_counted_and_never_averaged(dtype):
+    trainer, rollout = noisy(ROLLOUT, 0.01), ROLLOUT.to(dtype, copy=True)
+    rollout[:, 7] = -9999
+    monitor = watched(trainer, rollout)
+    assert monitor.compute()["k3_kl"] == watched(trainer, rollout, rollout > -9000).compute()["k3_kl"]
+    with pytest.raises(AssertionError, match="6 tokens with a sentinel"):
+        monitor.check()
+    assert monitor.check(sentinel_share=0.1)["sentinel_count"] == 6
+    rollout[:, 7:] = -9999
+    assert watched(trainer, rollout).result(sentinel_share=1).tightest.name == "compared_values"
+
+
+@pytest.mark.parametrize(
+    ("trainer", "rollout", "kind"),
+    [
+        (ROLLOUT.exp(), ROLLOUT.exp(), "probabilities"),
+        (ROLLOUT, ROLLOUT.exp(), "probabilities"),
+        (-ROLLOUT, -ROLLOUT, "positive"),
+        (ROLLOUT + 5, ROLLOUT + 5, "positive"),
+        (ROLLOUT, ROLLOUT.index_fill(0, torch.tensor([1]), 0), "fill"),
+    ],
+)
+def test_values_that_are_no_logprobs_are_named_whatever_the_limits(trainer, rollout, kind):
+    result = watched(trainer, rollout).result(k3_kl=1e9)
+    assert not result.passed
+    assert set(kinds(result)) == {kind}
+
+
+@pytest.mark.parametrize(
+    "limit", [{"k3_kl": math.inf}, {"rollout_is_eff_sample_size": 0}, {"rollout_probs_diff_max": 1}]
+)
+def test_a_limit_that_cannot_be_broken_is_refused(limit):
+    with pytest.raises(ValueError, match="nothing would be checked"):
+        watched(ROLLOUT, ROLLOUT * 2).check(**limit)
+
+
+def test_arrays_and_outputs_are_taken():
+    trainer = noisy(ROLLOUT, 0.1).to(torch.float8_e4m3fn)
+    truth = watched(trainer.float(), ROLLOUT, MASK).compute()
+    assert watched(trainer, ROLLOUT.double().numpy(), jnp.asarray(MASK.numpy())).compute() == truth
+    monitor = lc.MismatchMonitor()
+    monitor.update(trainer, {"logits": LOGITS}, MASK, targets=SAMPLED.view(6, 40))
+    generated = SimpleNamespace(sequences=torch.cat([SAMPLED.view(6, 40)] * 2, 1), scores=LOGITS.unbind(1))
+    for found in (monitor, watched(trainer, generated, MASK)):
+        assert found.compute() == pytest.approx(truth, rel=1e-3)
+    with pytest.raises(TypeError, match="targets="):
+        watched(ROLLOUT, {"logits": LOGITS})
+
+
+def test_threads_lose_nothing_and_a_monitor_can_be_pickled():
+    monitor = lc.MismatchMonitor()
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda _: monitor.update(ROLLOUT, ROLLOUT), range(200)))
+    assert pickle.loads(pickle.dumps(monitor)).compute()["token_count"] == 200 * ROLLOUT.numel()

@@ -1,0 +1,129 @@
+"""The sums that a monitor keeps, and the metrics that follow from them. Nothing here waits for a device."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+Totals = Mapping[str, float]
+
+SIDES = ("trainer", "rollout")
+SHIFTS = (-2, -1, 1, 2)
+POSITION_STEPS = (4, 16, 64, 256, 1024, 4096)  # the gap is also summed before each of these
+
+_SENTINEL = -9000.0  # servers write -9999 for "unknown", which is -9984 in bfloat16
+_MASKED = -1e30  # finfo.min and -inf
+_NO_LOGPROB = 2.0  # rounding may lift a logprob above 0, but never this far
+_WHOLE_SEQUENCE = 4  # the fewest tokens from which a sequence's values say what they are
+_CERTAIN = -0.05  # a mean logprob that a greedy sampler might round to 0
+
+
+def batch_totals(
+    trainer: Tensor, rollout: Tensor, mask: Tensor
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """One batch's sums and maxima. Dead tokens get a log-ratio of 0, which adds nothing to any of them."""
+    trainer, rollout, mask = (torch.atleast_2d(tensor).flatten(0, -2) for tensor in (trainer, rollout, mask))
+    trainer, rollout, chosen = trainer.double(), rollout.double(), mask != 0
+    # The rollout drew the token, so only the trainer's filter can have left it out.
+    outside = chosen & (trainer <= _MASKED) & rollout.isfinite() & (rollout > _SENTINEL)
+    finite = chosen & trainer.isfinite() & rollout.isfinite() & ~outside
+    live = finite & (torch.minimum(trainer, rollout) > _SENTINEL)
+    trainer, rollout = trainer.where(live, 0), rollout.where(live, 0)
+    log_ratio = trainer - rollout
+    gap, k3, prob_gap = log_ratio.abs(), _k3(log_ratio), (trainer.exp() - rollout.exp()).abs()
+    lengths = live.sum(-1, keepdim=True)
+    share = lengths.clamp(min=1).double().reciprocal()
+    terms = {
+        "chosen": chosen,
+        "tokens": live,
+        "sequences": lengths > 0,
+        "outside_support": outside,
+        "sentinels": finite & ~live,
+        "non_finite": chosen & ~finite & ~outside,
+        "stray_mask": chosen & (mask != 1),
+        "log_ratio": log_ratio,
+        "gap": gap,
+        "prob_gap": prob_gap,
+        "k3": k3,
+        "reverse_k3": _k3(-log_ratio),
+        "excess_error": gap.expm1(),
+        "excess_square": (2 * log_ratio).expm1(),
+        "weight": log_ratio.exp() * live,
+        "square_weight": (2 * log_ratio).exp() * live,
+        "sequence_log_ratio": log_ratio * share,
+        "sequence_gap": gap * share,
+        "sequence_k3": k3 * share,
+        "above": log_ratio > 0,
+        "below": log_ratio < 0,
+        "rollout": rollout,
+        "rollout^2": rollout.square(),
+        "log_ratio^2": log_ratio.square(),
+        "rollout*log_ratio": rollout * log_ratio,
+    }
+    terms |= _kinds_of_value("trainer", trainer, rollout, lengths) | _kinds_of_value(
+        "rollout", rollout, trainer, lengths
+    )
+    for by in SHIFTS:
+        mine, theirs = slice(abs(by), None), slice(None, -abs(by))
+        if by < 0:
+            mine, theirs = theirs, mine
+        both = live[:, mine] & live[:, theirs]
+        terms[f"pairs {by}"] = both
+        terms[f"gap {by}"] = (trainer[:, mine] - rollout[:, theirs]).abs() * both
+    for step in POSITION_STEPS:
+        terms[f"tokens before {step}"], terms[f"gap before {step}"] = live[:, :step], gap[:, :step]
+    sums = {name: term.sum(dtype=torch.float64) for name, term in terms.items()}
+    return sums, {"max_gap": gap.amax(), "max_prob_gap": prob_gap.amax()}
+
+
+def no_totals() -> dict[str, float]:
+    """The totals of no tokens, in the order in which they are kept."""
+    nothing = torch.zeros(1, device="cpu")
+    sums, maxima = batch_totals(nothing, nothing, nothing)
+    return dict.fromkeys([*sums, *maxima], 0.0)
+
+
+def metrics_of(totals: Totals) -> dict[str, float]:
+    def mean(name: str, over: str = "tokens") -> float:
+        return totals[name] / totals[over] if totals[over] else math.nan
+
+    return {
+        "token_count": totals["tokens"],
+        "sequence_count": totals["sequences"],
+        "non_finite_count": totals["non_finite"],
+        "outside_support_count": totals["outside_support"],
+        "outside_support_share": mean("outside_support", "chosen"),
+        "sentinel_count": totals["sentinels"],
+        "sentinel_share": mean("sentinels", "chosen"),
+        "kl": -mean("log_ratio"),
+        "k3_kl": mean("k3"),
+        "chi2_token": mean("excess_square"),
+        "rollout_probs_diff_mean": mean("prob_gap"),
+        "rollout_probs_diff_max": totals["max_prob_gap"] if totals["tokens"] else math.nan,
+        "rollout_is_eff_sample_size": mean("weight") * mean("weight", "square_weight"),
+        "token_mult_prob_error": 1 + mean("excess_error"),
+        "gen_kl_error": mean("k3"),
+        "policy_kl_error": mean("reverse_k3"),
+        "logprob_abs_diff_mean": mean("gap"),
+        "logprob_abs_diff_max": totals["max_gap"] if totals["tokens"] else math.nan,
+        "train_rollout_logprob_abs_diff": mean("sequence_gap", "sequences"),
+        "sequence_kl": -mean("sequence_log_ratio", "sequences"),
+        "sequence_k3_kl": mean("sequence_k3", "sequences"),
+    }
+
+
+def _kinds_of_value(side: str, own: Tensor, other: Tensor, lengths: Tensor) -> dict[str, Tensor]:
+    """Counts of what cannot be logprobs: positive values, and sequences that hold only zeros."""
+    lowest, highest = own.aminmax(dim=-1, keepdim=True)
+    is_unsigned = (lengths >= _WHOLE_SEQUENCE) & (lowest >= 0)
+    is_filled = is_unsigned & (highest == 0) & (other.sum(-1, keepdim=True) < _CERTAIN * lengths)
+    return {
+        f"{side} probabilities": (is_unsigned & (highest > 0) & (highest <= 1)) * lengths,
+        f"{side} positive": torch.where(is_unsigned & (highest > 1), own > 0, own > _NO_LOGPROB),
+        f"{side} filled": is_filled,
+    }
+
+
+def _k3(log_ratio: Tensor) -> Tensor:
+    return (log_ratio.expm1() - log_ratio).clamp(min=0)
