@@ -118,7 +118,7 @@ def kl_from_entropy(p_entropy: Tensor, q_entropy: Tensor, vocab_size: int) -> Te
 
 def top_token_kl(p_ids: Tensor, p_logprobs: Tensor, q_ids: Tensor, q_logprobs: Tensor) -> Tensor:
     """The bound from top tokens alone, for trying out other pairings of rows or ids."""
-    whole = torch.zeros(len(p_ids), 1)
+    whole = p_logprobs.new_zeros(len(p_ids), 1)
     p, q = (
         Sketch(ids.long(), logprobs, logprobs[:, -1].where((ids >= 0).all(-1), 0), whole, whole[:, 0])
         for ids, logprobs in ((p_ids, p_logprobs), (q_ids, q_logprobs))

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from logitcheck.checks import gates as gating
+from logitcheck.checks.blind_spots import blind_spots
 from logitcheck.checks.diagnosis import diagnose
 from logitcheck.checks.diagnosis.evidence import Evidence
 from logitcheck.checks.layout import Layout
@@ -59,7 +60,8 @@ def judge(
         causes, hints = diagnose(evidence, finite_rows_fail)
 
     kl = rows.errors.kl.where(rows.counted, 0)
-    statistics: dict[str, Any] = gating.statistics(rows.errors[rows.counted & ~kl.isnan()])
+    finite = usable.errors if len(usable_rows) == tokens else rows.errors[rows.counted & ~kl.isnan()]
+    statistics: dict[str, Any] = finite.statistics
     if kl.isnan().any():
         statistics = dict.fromkeys(statistics, math.nan)
     tops = rows.expected.top_ids[:, 0], rows.actual.top_ids[:, 0]
@@ -70,7 +72,12 @@ def judge(
     return Comparison(
         gates=gates,
         causes=causes,
-        warnings=gating.blind_spots(setting, usable) + omissions(rows) + limits.unmeasured(LOGIT_LIMITS),
+        warnings=[
+            *rule.warnings,
+            *blind_spots(setting, usable, limits),
+            *omissions(rows),
+            *limits.unmeasured(LOGIT_LIMITS),
+        ],
         hints=hints,
         notes=list(setting.notes),
         tokens=tokens,
@@ -89,6 +96,7 @@ def judge(
         baseline_kl=None if floor is None else floor.kl.where(rows.counted, 0).reshape(layout.shape),
         mask=rows.counted.reshape(layout.shape),
         lengths=layout.lengths,
+        layout=layout,
         given=limits,
         blank_rows=blank_rows(rows),
     )

@@ -36,12 +36,15 @@ class Layout:
 
     @cached_property
     def sequence(self) -> Tensor:
-        return torch.repeat_interleave(torch.tensor(self.lengths))
+        return torch.repeat_interleave(torch.tensor(self.lengths, device="cpu"))
 
     @cached_property
     def position(self) -> Tensor:
-        starts = torch.tensor([0, *self.lengths[:-1]]).cumsum(0) - torch.tensor(self._first_positions)
-        return torch.arange(len(self.sequence)) - starts[self.sequence]
+        lengths, firsts = torch.tensor([self.lengths, self._first_positions], device="cpu")
+        return (
+            torch.arange(len(self.sequence), device="cpu")
+            - (lengths.cumsum(0) - lengths - firsts)[self.sequence]
+        )
 
     def sequence_label(self, sequence: int) -> str:
         index = str(sequence)

@@ -6,7 +6,20 @@ from dataclasses import dataclass, field, fields
 
 from torch import Tensor
 
-from logitcheck.report.blocks import Block, Fields, Series, Text, Token, Tokens, Verbosity, section
+from logitcheck.checks.layout import Layout
+from logitcheck.report.blocks import (
+    Block,
+    Column,
+    Fields,
+    Row,
+    Series,
+    Table,
+    Text,
+    Token,
+    Tokens,
+    Verbosity,
+    section,
+)
 from logitcheck.report.text import counted, number
 from logitcheck.verdict.coverage import Coverage
 from logitcheck.verdict.gate import Cause, Gate
@@ -14,7 +27,10 @@ from logitcheck.verdict.limits import Limits
 from logitcheck.verdict.result import Result
 
 _SHOWN_IN_FULL = 2
-_NOT_IN_JSON = ("kl", "logprob_gap", "baseline_kl", "mask", "lengths", "given", "blank_rows")
+_POSITION_BINS = 8
+_BAR_DECADES = 4
+_NOT_GATES = ("logprob_rtol", "noise_factor", "outlier_rows")
+_NOT_IN_JSON = ("kl", "logprob_gap", "baseline_kl", "mask", "lengths", "layout", "given", "blank_rows")
 
 
 @dataclass(frozen=True)
@@ -72,6 +88,7 @@ class Comparison(Result):
     baseline_kl: Tensor | None
     mask: Tensor
     lengths: list[int]
+    layout: Layout | None = None
     notes: list[str] = field(default_factory=list)  # what reading the sides changed
     given: Limits = field(default_factory=Limits)  # by the caller
     blank_rows: int = 0  # that would count, had a list any logprob for them
@@ -85,7 +102,7 @@ class Comparison(Result):
 
     @property
     def limits(self) -> Limits:
-        factors = {name: self.given[name] for name in ("logprob_rtol", "noise_factor") if name in self.given}
+        factors = {name: self.given[name] for name in _NOT_GATES if name in self.given}
         return Limits.applied(super().limits | factors)
 
     @property
@@ -119,11 +136,15 @@ class Comparison(Result):
 
     def detail_blocks(self, verbosity: Verbosity = "normal") -> list[Block]:
         """The figures and the worst places, for a result that has this one as a part."""
-        worst = self._worst() if verbosity == "verbose" or not self.passed else ()
+        in_full = verbosity == "verbose" or not self.passed
         return [
             *section(Text(fact, label=f"{name:<10}") for name, fact in self._facts()),
             self._series(),
-            *section(worst, "Worst positions, with the logprobs of both sides' top tokens"),
+            *section(self._by_position() if in_full else (), "Mean KL by position (log scale)"),
+            *section(
+                self._worst() if in_full else (),
+                "Worst positions, with the logprobs of both sides' top tokens",
+            ),
         ]
 
     def _facts(self) -> Iterator[tuple[str, str]]:
@@ -153,6 +174,36 @@ class Comparison(Result):
             None if self.baseline_kl is None else self.baseline_kl.flatten().numpy(),
             {name: limit for name, limit in limits.items() if limit > 0},
         )
+
+    def _by_position(self) -> Iterator[Block]:
+        layout = self.layout or Layout(self.kl.numel(), lengths=self.lengths)
+        is_known = (self.mask & ~self.kl.isnan()).flatten()
+        positions, kl = layout.position[is_known], self.kl.flatten()[is_known].double()
+        if len(positions.unique()) < 2:
+            return
+        first, last = int(positions.min()), int(positions.max())
+        width = (last - first) // _POSITION_BINS + 1
+        bins = (positions - first) // width
+        means = {
+            index: mean
+            for index, mean in enumerate((bins.bincount(kl) / bins.bincount()).tolist())
+            if mean >= 0
+        }
+        top = max(filter(math.isfinite, means.values()), default=0) or 1
+        rows = []
+        for index, mean in means.items():
+            start, end = first + index * width, min(first + (index + 1) * width - 1, last)
+            share = min(1 + math.log10(mean / top) / _BAR_DECADES, 1.0) if mean else -1
+            rows.append(
+                Row(
+                    [
+                        f"{start}" if start == end else f"{start} to {end}",
+                        number(mean),
+                        share if share >= 0 else "",
+                    ]
+                )
+            )
+        yield Table([Column(is_number=True), Column(is_number=True), Column()], rows)
 
     def _worst(self) -> Iterator[Block]:
         first, *rest = self.worst

@@ -1,10 +1,14 @@
 """Tables with one entry per row of logits: all that a comparison keeps once the logits are gone."""
 
+import math
 from dataclasses import dataclass
+from functools import cached_property
 
+import numpy as np
 from torch import Tensor
 
 from logitcheck.formats.table import RowTable
+from logitcheck.verdict.limits import STATISTICS
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,16 @@ class Errors(RowTable):
     gap_token: Tensor
     logsumexp: Tensor  # of the side that is measured against expected
     target_gap: Tensor | None = None  # only with lists; NaN where a side lacks the target
+
+    @cached_property
+    def statistics(self) -> dict[str, float]:
+        """Quantiles are by nearest rank, which takes infinities."""
+        if not len(self.kl):
+            return dict.fromkeys(STATISTICS, math.nan)
+        kl = self.kl.numpy()
+        quantiles = np.quantile(kl, (0.5, 0.99, 1), method="inverted_cdf")
+        values = kl.mean(dtype=np.float64), *quantiles, self.logprob_gap.max()
+        return dict(zip(STATISTICS, map(float, values), strict=True))
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,8 @@ _LIMITS = {
     "logprob_atol": "absolute limit on the top tokens' logprob gaps",
     "logprob_rtol": "relative limit on the same",
     "noise_factor": "how many times the baseline's error is allowed",
+    "baseline_mean_kl": "how far the baseline itself may be from EXPECTED (default: 0.05)",
+    "outlier_rows": "how many rows may lie far above its noise, as in a mixture of experts",
 }
 
 

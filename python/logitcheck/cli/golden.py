@@ -18,6 +18,7 @@ _LIMITS = ("atol", "rtol", "max_kl_div", "profile")
 _SHARED_LIMITS = {
     "noise_factor": "how many times the baseline's error is allowed",
     "baseline_mean_kl": "how far the baseline itself may be from the golden (default: 0.05)",
+    "outlier_rows": "how many rows may lie far above its noise, as in a mixture of experts",
     "cut_mass": "the most probability in columns that only one side has (default: 1e-3)",
     "compared_values": "the least share of the vocabulary that both sides hold (default: 0.5)",
 }

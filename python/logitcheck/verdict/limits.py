@@ -14,13 +14,14 @@ PROFILES: Mapping[str, Mapping[str, float]] = {
 }
 DEFAULT_REL_DIFF = 1e-3
 MONITOR_DEFAULTS = {"k3_kl": 5e-3, "rollout_probs_diff_mean": 0.01, "token_mult_prob_error": 1.05}
+MONITOR_SHARES = {"outside_support_share": 0.01, "sentinel_share": 0.0}  # these apply beside any others
 COVERAGE_DEFAULTS = {"compared_values": 0.5, "cut_mass": 1e-3}
 
 # The names that each kind of check measures.
 STATISTICS = ("mean_kl", "median_kl", "p99_kl", "max_kl", "logprob_gap")
 LOGIT_LIMITS = (
     *("profile", *STATISTICS, "logprob_atol", "logprob_rtol", "noise_factor", "baseline_mean_kl"),
-    *("mean_target_gap", "compared_values"),
+    *("outlier_rows", "mean_target_gap", "compared_values"),
 )
 RAW_LOGIT_LIMITS = ("logit_atol", "logit_rtol")
 MONITOR_LIMITS = (
@@ -29,15 +30,11 @@ MONITOR_LIMITS = (
     *("logprob_abs_diff_mean", "logprob_abs_diff_max", "train_rollout_logprob_abs_diff"),
     *("sequence_kl", "sequence_k3_kl"),
 )
-_NAMES = (*LOGIT_LIMITS, *RAW_LOGIT_LIMITS, "rel_diff", *MONITOR_LIMITS, *COVERAGE_DEFAULTS)
+_NAMES = (*LOGIT_LIMITS, *RAW_LOGIT_LIMITS, "rel_diff", *MONITOR_LIMITS, *MONITOR_SHARES, *COVERAGE_DEFAULTS)
 # Gates that no limit can switch off. A failed result lists them with these limits, which may be passed back.
-_STANDING = {
-    "non_finite_rows": 0,
-    "infinite_kl_rows": 0,
-    "non_finite_count": 0,
-    "compared_rows": 1,
-    "applied_limits": 1,
-}
+_STANDING = {"compared_rows": 1, "applied_limits": 1} | dict.fromkeys(
+    ("non_finite_rows", "infinite_kl_rows", "non_finite_count", "kinds_of_wrong_value"), 0
+)
 
 
 class Limits(dict[str, Any]):

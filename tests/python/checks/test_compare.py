@@ -139,10 +139,10 @@ class TestNoFalsePass:
         baseline[7] = baseline[8]
         everywhere, one_row = (expected / 1.03).bfloat16(), expected.bfloat16()
         one_row[100] = one_row[101]
-        assert failed_gates(lc.compare(form(everywhere), form(expected), baseline=form(baseline))) == {
-            "median_kl"
-        }
-        assert failed_gates(lc.compare(form(one_row), form(expected), baseline=form(baseline))) == {"max_kl"}
+        for actual, gate in ((everywhere, "median_kl"), (one_row, "max_kl")):
+            assert {gate, "mean_kl"} <= failed_gates(
+                lc.compare(form(actual), form(expected), baseline=form(baseline))
+            )
 
     def test_nothing_to_compare(self, expected, form):
         with pytest.raises(ValueError, match="mask selects no rows"):

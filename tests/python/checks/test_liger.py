@@ -1,8 +1,11 @@
 import math
+from functools import partial
 
 import pytest
 import torch
+import transformers
 
+import logitcheck as lc
 from logitcheck.compat import liger
 from support.model_like import model_like
 
@@ -75,3 +78,46 @@ def test_shapes_must_be_equal_but_may_be_empty():
 def test_a_nan_tolerance_is_not_a_pass():
     with pytest.raises(ValueError, match="0 or more"):
         liger.assert_verbose_allclose(torch.zeros(1), torch.ones(1), atol=math.nan)
+
+
+@pytest.fixture(scope="module")
+def run_mini_model():
+    """As Liger's convergence tests do it: a new bfloat16 model, 32 small steps, and then one batch."""
+
+    def run(activation="silu", attention="sdpa", norm=None):
+        torch.manual_seed(42)
+        sizes = {
+            "hidden_size": 128,
+            "intermediate_size": 256,
+            "num_attention_heads": 4,
+            "num_key_value_heads": 2,
+        }
+        config = transformers.Qwen2Config(
+            vocab_size=2000, num_hidden_layers=2, hidden_act=activation, **sizes
+        )
+        model = transformers.AutoModelForCausalLM.from_config(
+            config, attn_implementation=attention
+        ).bfloat16()
+        for module in model.modules() if norm else ():
+            if type(module).__name__.endswith("RMSNorm"):
+                module.forward = partial(norm, module)
+        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+        batches = torch.multinomial(torch.arange(1, 2001.0) ** -1.2, 33 * 128, replacement=True).view(
+            33, 4, 32
+        )
+        for batch in batches[:-1]:
+            model(batch, labels=batch).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return lc.fingerprint(model.eval()(batches[-1]).logits)
+
+    return run
+
+
+def test_the_guides_change_fails_gelu_for_silu_and_passes_a_fused_norm(run_mini_model):
+    def fused(norm, x):
+        return torch.nn.functional.rms_norm(x.float(), x.shape[-1:], norm.weight.float(), 1e-6).to(x.dtype)
+
+    expected, baseline = run_mini_model(), run_mini_model(attention="eager")
+    assert not lc.compare(run_mini_model("gelu"), expected, baseline=baseline)
+    assert lc.compare(run_mini_model(norm=fused), expected, baseline=baseline)

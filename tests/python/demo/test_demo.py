@@ -31,7 +31,7 @@ def test_the_demo_passes_the_port_and_names_the_bugs(tiny, monkeypatch):
     assert "FAILED: blocks.1.attention is wrong" in outcome.words
     temperature = re.search(r"expected at temperature ([\d.]+)", outcome.words)[1]
     assert float(temperature) == pytest.approx(0.7, abs=0.01)
-    assert "Likely cause (localized)" in outcome.words
+    assert "Likely cause (position)" in outcome.words
     assert max(map(len, outcome.out.splitlines())) <= 80
 
 

@@ -32,3 +32,12 @@ def failed_gates(comparison):
 
 def kinds(comparison):
     return [cause.kind for cause in comparison.causes]
+
+
+def top_k(logits, k):
+    return logits.where(logits >= logits.topk(k).values[..., -1:], -torch.inf)
+
+
+def top_p(logits, p):
+    probs, order = logits.float().softmax(-1).sort(descending=True)
+    return logits.where((probs.cumsum(-1) - probs < p).gather(-1, order.argsort(-1)), -torch.inf)

@@ -1,28 +1,64 @@
-"""Why a comparison failed. Each hypothesis is undone on the data, and named only if the error goes away."""
+"""Why a comparison failed. What the data proves is a cause, and what only fits them is a hint."""
 
-from logitcheck.checks.diagnosis import columns, non_finite, places, precision, values
+from logitcheck.checks.diagnosis import columns, non_finite, order, patterns, places, precision, values
 from logitcheck.checks.diagnosis.evidence import Evidence
+from logitcheck.checks.diagnosis.filters import sampling_filter
+from logitcheck.checks.diagnosis.penalty import penalty
+from logitcheck.checks.diagnosis.position import position
 from logitcheck.verdict.gate import Cause
 
 _UNEXPLAINED = (
-    "No known cause explains this: it is not a shift, a scale, a softcap, padding, the order of shards, "
-    "a few places or the rounding of the logits. Compare the layers' outputs next (logitcheck dumps)."
+    "No known cause explains this: it is not the order of rows or columns, a scale, a softcap, a sampler, "
+    "padding, a few places or the rounding of the logits. Compare the layers' outputs next."
 )
 
 
 def diagnose(evidence: Evidence, finite_rows_fail: bool) -> tuple[list[Cause], list[str]]:
     """The causes, likeliest first, and hints that are not proven."""
-    causes = non_finite.broken_rows(evidence)
+    broken = non_finite.broken_rows(evidence)
+    if not len(evidence.usable_rows):
+        return broken, []
     has_infinite_kl = bool(evidence.usable.errors.kl.isinf().any())
-    if not (finite_rows_fail or has_infinite_kl) or not len(evidence.usable_rows):
-        return causes, []
+    if not (finite_rows_fail or has_infinite_kl):
+        return [*broken, *_found(patterns.input_padding(evidence) if broken else None)], []
+    if causes := _in_the_values(evidence, has_infinite_kl) or _in_the_places(evidence):
+        return [*broken, *causes], []
+    # A looser profile would let a temperature through.
+    if hint := values.scale_hint(evidence):
+        return broken, [_UNEXPLAINED, hint]
+    if cause := precision.rounding(evidence):
+        return [*broken, cause], []
+    return broken, [_UNEXPLAINED, *precision.hints(evidence)]
 
-    hypotheses = (places.shift, columns.shard_order, columns.padding, values.scale, values.softcap)
+
+def _in_the_values(evidence: Evidence, has_infinite_kl: bool) -> list[Cause]:
+    """Each hypothesis is undone on the data, and named only if the error goes away."""
+    hypotheses = (
+        order.misplaced_rows,
+        columns.shard_order,
+        columns.padding,
+        values.scale,
+        values.softcap,
+        penalty,
+    )
     if findings := [found for test in hypotheses if (found := test(evidence))]:
         # Each explains nearly all of the error, so only one is true: a softcap can pass for a temperature.
-        return [*causes, min(findings, key=lambda found: found.left).cause], []
-    if has_infinite_kl:
-        return [*causes, non_finite.missing_mass(evidence)], []
-    if cause := places.localized(evidence) or precision.rounding(evidence):
-        return [*causes, cause], []
-    return causes, [_UNEXPLAINED, *precision.hints(evidence)]
+        return [min(findings, key=lambda found: found.left).cause]
+    missing = [non_finite.missing_mass(evidence)] if has_infinite_kl else []
+    if cause := sampling_filter(evidence):
+        scale = values.scale(evidence, is_filtered=True)
+        return [cause, *([scale.cause] if scale else []), *missing]
+    return missing
+
+
+def _in_the_places(evidence: Evidence) -> list[Cause]:
+    """What the pattern of the wrong rows means, and then where they are."""
+    meanings = _found(patterns.input_padding(evidence), patterns.fill(evidence))
+    return [
+        *(meanings or _found(position(evidence) or patterns.routing(evidence))),
+        *_found(places.localized(evidence)),
+    ]
+
+
+def _found(*causes: Cause | None) -> list[Cause]:
+    return [cause for cause in causes if cause]

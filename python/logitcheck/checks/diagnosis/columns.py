@@ -136,11 +136,15 @@ def _block_orders(evidence: Evidence) -> _Orders:
     for shards in _shard_counts(vocab_size):
         width = -(-vocab_size // shards)
         blocks = vocab_size // width  # a narrower last shard stays where it is
-        probes = torch.arange(blocks)[:, None] * width + torch.linspace(0, width - 1, _PROBES_A_SHARD).long()
+        probes = torch.arange(blocks)[:, None] * width + torch.arange(_PROBES_A_SHARD) * (width - 1) // (
+            _PROBES_A_SHARD - 1
+        )
         columns = torch.bucketize(probes, edges, right=True) - 1
         wanted, found = (rows[:, columns].transpose(0, 1).flatten(1) for rows in (expected, actual))
         cost = torch.cdist(wanted, found, p=1)
-        cost += 1e-6 * (1 - torch.eye(blocks))  # equal blocks, such as masked ones, stay in place
+        cost += 1e-6 * (
+            1 - torch.eye(blocks, dtype=cost.dtype)
+        )  # equal blocks, such as masked ones, stay in place
         best, holder = cost.min(-1)
         if len(holder.unique()) == blocks and best.sum() < cost.trace() / 2:
             source = torch.arange(vocab_size)

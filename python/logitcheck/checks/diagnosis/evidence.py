@@ -21,6 +21,7 @@ MOST_LEFT = 0.25  # of the error, after undoing a cause
 _FEW_ROWS, _MOST_LEFT_ON_FEW_ROWS = 16, 0.05  # so few can be fitted by chance
 _MOST_LEFT_WITHIN_LIMIT = 0.5  # enough when what is left is the noise that the limits allow
 NEGLIGIBLE_KL = 1e-11
+_NEGLIGIBLE_GAP = 2e-5
 _TOP_TOKEN_ROWS = 2048
 
 
@@ -60,6 +61,28 @@ class Evidence:
     def some_rows(self) -> Tensor:
         """A bounded choice of the usable rows, for the hypotheses that need top tokens only."""
         return spread(self.usable_rows, _TOP_TOKEN_ROWS)
+
+    @cached_property
+    def gap(self) -> Tensor:
+        """A steadier measure of a usable row's error than KL, which is tiny where one token is sure."""
+        return self.usable.errors.logprob_gap.double() + _NEGLIGIBLE_GAP
+
+    @cached_property
+    def position(self) -> Tensor:
+        return self.layout.position[self.usable_rows]
+
+    @cached_property
+    def sequence(self) -> Tensor:
+        return self.layout.sequence[self.usable_rows]
+
+    def holds_the_error(self, chosen: Tensor) -> bool:
+        """Whether the usable rows that are not chosen pass, or have little of the error."""
+        kl = self.usable.errors.kl.double()
+        return (
+            bool(chosen.all())
+            or self.would_pass(~chosen)
+            or bool(kl[~chosen].sum() < kl.sum() * MOST_LEFT / 5)
+        )
 
     def sample_mean(self, values: Tensor) -> float:
         return float((values.double() * sample_weights(self.sample, len(self.usable_rows))).sum())

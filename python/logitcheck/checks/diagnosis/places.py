@@ -1,4 +1,4 @@
-"""The rows are out of step, or only some of them are wrong."""
+"""Only some of the rows are wrong."""
 
 import math
 from collections.abc import Iterator
@@ -6,13 +6,11 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from logitcheck.checks.bound import top_token_kl
-from logitcheck.checks.diagnosis.evidence import MOST_LEFT, NEGLIGIBLE_KL, Evidence, Finding
+from logitcheck.checks.diagnosis.evidence import MOST_LEFT, NEGLIGIBLE_KL, Evidence
 from logitcheck.report.text import counted, number
 from logitcheck.verdict.gate import Cause
 
-_LARGEST_SHIFT = 64
-_CONTRAST = 10.0  # how much worse than the other rows a faulty region must be
+CONTRAST = 10.0  # how much worse than the other rows a faulty region must be
 _MEDIAN_CONTRAST = 4.0
 _STARK_CONTRAST = 50.0  # where the other rows fail too
 _FEW_ROWS = 0.05
@@ -20,36 +18,6 @@ _STEP_WINDOW = 4  # positions on each side of a step
 _DENSE = 0.8  # the share of a stretch's rows that must be faulty
 _LISTED = 3
 _ROWS_IN_EVIDENCE = 32
-
-
-def shift(evidence: Evidence) -> Finding | None:
-    """Actual at position t is expected at position t - n."""
-    rows, layout, usable = evidence.rows, evidence.layout, evidence.rows.usable
-    expected, actual, here = rows.expected, rows.actual, evidence.some_rows
-
-    def pairs(by: int) -> tuple[Tensor, Tensor]:
-        there = (here - by).clamp(0, len(usable) - 1)
-        valid = (there == here - by) & (layout.sequence[there] == layout.sequence[here]) & usable[there]
-        return here[valid], there[valid]
-
-    def matches(by: int) -> int:
-        mine, theirs = pairs(by)
-        return int((actual.top_ids[mine, :2] == expected.top_ids[theirs, :2]).sum())
-
-    def kl(mine: Tensor, theirs: Tensor) -> float:
-        p, q = expected[theirs], actual[mine]
-        return float(top_token_kl(p.top_ids, p.top_logprobs, q.top_ids, q.top_logprobs).mean())
-
-    reach = min(_LARGEST_SHIFT, max(layout.lengths) // 2)
-    by = max(sorted(range(-reach, reach + 1), key=abs), key=matches)
-    if by == 0:
-        return None
-    mine, theirs = pairs(by)
-    claim = (
-        f"actual is {counted(abs(by), 'position')} {'late' if by > 0 else 'early'}: its position t is "
-        f"expected's t {'-' if by > 0 else '+'} {abs(by)}"
-    )
-    return evidence.finding("shift", claim, kl(mine, mine), kl(mine, theirs), on_top_tokens=True, shift=by)
 
 
 def localized(evidence: Evidence) -> Cause | None:
@@ -60,7 +28,7 @@ def localized(evidence: Evidence) -> Cause | None:
         for description, inside in regions(evidence, kl):
             bad, good = kl[inside], kl[~inside]
             # The median keeps one bad row from being blamed on its whole sequence.
-            if bad.mean() < _CONTRAST * good.mean() or bad.median() < _MEDIAN_CONTRAST * good.median():
+            if bad.mean() < CONTRAST * good.mean() or bad.median() < _MEDIAN_CONTRAST * good.median():
                 continue
             if evidence.would_pass(~inside):
                 verb, rest = "is confined to", "which pass"
@@ -80,17 +48,24 @@ def localized(evidence: Evidence) -> Cause | None:
 
 
 def _sequences(evidence: Evidence, kl: Tensor) -> Iterator[tuple[str, Tensor]]:
-    ids, group = evidence.layout.sequence[evidence.usable_rows].unique(return_inverse=True)
+    ids, group = evidence.sequence.unique(return_inverse=True)
     means = group.bincount(kl) / group.bincount()
-    if (faulty := _above_widest_gap(means, len(ids) // 2)) is not None:
+    if (faulty := _above_widest_gap(means, len(ids) - 1)) is not None:
         labels = [evidence.layout.sequence_label(int(i)) for i in ids[faulty[:_LISTED]]]
         yield _listed(labels, len(faulty), f"of {len(ids)} sequences"), torch.isin(group, faulty)
 
 
 def _positions(evidence: Evidence, kl: Tensor) -> Iterator[tuple[str, Tensor]]:
-    """The error steps up, or down, at one position."""
-    position = evidence.layout.position[evidence.usable_rows]
-    ids, group = position.unique(return_inverse=True)
+    for start, is_rise in steps(evidence, kl):
+        if is_rise:
+            yield f"position {start} and all after it", evidence.position >= start
+        else:
+            yield "position 0" if start == 1 else f"the positions before {start}", evidence.position < start
+
+
+def steps(evidence: Evidence, kl: Tensor) -> Iterator[tuple[int, bool]]:
+    """The position at which the error steps up or down, if it does, and whether up."""
+    ids, group = evidence.position.unique(return_inverse=True)
     if len(ids) < 2 * _STEP_WINDOW:
         return
     level = (group.bincount(kl) / group.bincount()).log()
@@ -99,9 +74,8 @@ def _positions(evidence: Evidence, kl: Tensor) -> Iterator[tuple[str, Tensor]]:
     score = (level - level.mean()).cumsum(0)[:-1].square() / (count * (len(ids) - count))
     split = int(score.argmax()) + 1
     step = level[split : split + _STEP_WINDOW].mean() - level[max(split - _STEP_WINDOW, 0) : split].mean()
-    if step < -math.log(_CONTRAST):
-        end = int(ids[split])
-        yield "position 0" if end == 1 else f"the positions before {end}", position < end
+    if step < -math.log(CONTRAST):
+        yield int(ids[split]), False
     # Most bugs in attention spare the first few positions, which says nothing about where they are.
     if step <= 0 or split < _STEP_WINDOW:
         return
@@ -109,8 +83,8 @@ def _positions(evidence: Evidence, kl: Tensor) -> Iterator[tuple[str, Tensor]]:
     early = level[: max(split // 2, _STEP_WINDOW)]
     while split > len(early) and level[split - 1] > early.max() + math.log(1.5):
         split -= 1
-    if step > math.log(_CONTRAST) or split >= max(len(early) + _STEP_WINDOW, len(ids) // 4):
-        yield f"position {int(ids[split])} and all after it", position >= ids[split]
+    if step > math.log(CONTRAST) or split >= max(len(early) + _STEP_WINDOW, len(ids) // 4):
+        yield int(ids[split]), True
 
 
 def _few_rows(evidence: Evidence, kl: Tensor) -> Iterator[tuple[str, Tensor]]:
@@ -152,7 +126,7 @@ def _above_widest_gap(values: Tensor, most: int) -> Tensor | None:
     largest, order = values.topk(most + 1)
     ratios = largest[:-1] / largest[1:]
     count = int(ratios.argmax()) + 1
-    return order[:count].sort().values if ratios[count - 1] > _CONTRAST / 2 else None
+    return order[:count].sort().values if ratios[count - 1] > CONTRAST / 2 else None
 
 
 def _listed(labels: list[str], count: int, noun: str) -> str:

@@ -30,7 +30,7 @@ def rounding(evidence: Evidence) -> Cause | None:
             continue  # the floor holds this rounding already, and the error is well above it
         for name, side in (("actual", rows.actual), ("expected", rows.expected)):
             stored = evidence.setting.dtypes[name]
-            if stored != format_name and not _holds_only(side, dtype):
+            if stored != format_name and not holds_only(side, dtype):
                 continue
             what = f"is {stored}" + ("" if stored == format_name else f" but holds only {format_name} values")
             size = float(_top_logits(rows.expected)[:, 0].abs().median())
@@ -58,7 +58,8 @@ def hints(evidence: Evidence) -> list[str]:
 
 
 def _fitting_profile(evidence: Evidence, strictest: str) -> str | None:
-    usable, profiles = evidence.usable, list(PROFILES)
+    """Never "relaxed", which no rounding calls for."""
+    usable, profiles = evidence.usable, [name for name in PROFILES if name != "relaxed"]
     for profile in profiles[profiles.index(strictest) :]:
         if all(gate.passed for gate in error_gates(usable.errors, profile_limits(profile, usable))):
             return profile
@@ -80,7 +81,7 @@ def _rounding_kl(side: Tops, dtype: torch.dtype) -> float:
     return float(((p * (1 - p) * spacing.square()).sum(-1) + tail).mean()) / 24
 
 
-def _holds_only(side: Tops, dtype: torch.dtype) -> bool:
+def holds_only(side: Tops, dtype: torch.dtype) -> bool:
     logits = _top_logits(side)
     # The logits are rebuilt from two float32 numbers, so they are only near the values that were read.
     slack = 4 * torch.finfo(torch.float32).eps * (side.top_logprobs.abs() + side.logsumexp[:, None].abs() + 1)

@@ -17,6 +17,9 @@ _MASKED = -5000.0  # a logprob below this comes from a mask, which is not scaled
 _LEAST_SHARE = 0.02  # of the KL that must lie among the known tokens; the rest is mass leaving them
 _CAP_RANGE = (0.0, 3.5)  # as powers of ten
 _CAP_STEPS = 33
+_LEAST_SCALE = 0.01  # rounded weights can give less
+_CLOSE_FIT = 1e-3
+_ROWS_FOR_AN_ERROR, _STANDARD_ERRORS = 16, 4.0
 
 
 class _TopLogits(NamedTuple):
@@ -25,7 +28,7 @@ class _TopLogits(NamedTuple):
     expected: Tensor
     actual: Tensor
     known: Tensor
-    mean_kl: float  # of these rows, over the whole vocabulary
+    mean_kl: float  # of these rows, over the whole vocabulary; 0 where the rest of it is known to differ
     mass: Tensor
 
     def centred(self, logits: Tensor) -> Tensor:
@@ -41,18 +44,47 @@ class _TopLogits(NamedTuple):
         return float((ops.kl_divergence(p, q) * self.mass).mean())
 
 
-def scale(evidence: Evidence) -> Finding | None:
+def scale(evidence: Evidence, *, is_filtered: bool = False) -> Finding | None:
+    """Beside a filter, only the tokens that both sides keep can show a scale."""
     top = _top_logits(evidence)
-    if top is None:
-        return None
-    expected, actual = top.centred(top.expected), top.centred(top.actual)
-    factor = float((expected * actual).sum() / expected.square().sum())
-    if not 1e-6 < factor < 1e6:
+    if top is None or (factor := _slope(top)) is None:
         return None
     claim = f"actual is expected at temperature {1 / factor:.4g} (its logits times {factor:.4g})"
-    return _tested(
-        evidence, top, "scale", claim, {}, {"temperature": factor}, temperature=1 / factor, scale=factor
+    facts = {"temperature": 1 / factor, "scale": factor}
+    if is_filtered:
+        top = top._replace(mean_kl=0.0) if abs(factor - 1) > _LEAST_SCALE else None
+    return top and _tested(evidence, top, "scale", claim, {}, {"temperature": factor}, facts)
+
+
+def scale_hint(evidence: Evidence) -> str | None:
+    """A slope that noise or too few values keep from being proven, but that chance does not give."""
+    top = _top_logits(evidence, fewest_free_values=1)
+    if top is None or (factor := _slope(top)) is None or abs(factor - 1) < _LEAST_SCALE:
+        return None
+    expected, actual = top.centred(top.expected), top.centred(top.actual)
+    if top.misfit(top.expected, top.actual / factor) > _CLOSE_FIT * top.misfit(top.expected, top.actual):
+        # A row's errors are not independent, so the standard error goes by rows.
+        error = (expected * (actual - factor * expected)).sum(
+            -1
+        ).square().sum().sqrt() / expected.square().sum()
+        # Noise in one side flattens the line that is fitted to it, so the line through the other must agree.
+        reverse = float(actual.square().sum() / (expected * actual).sum())
+        if (
+            len(expected) < _ROWS_FOR_AN_ERROR
+            or abs(factor - 1) < _STANDARD_ERRORS * error
+            or (factor - 1) * (reverse - 1) <= 0
+        ):
+            return None
+    return (
+        f"Actual's top logits are about {factor:.3g} times expected's, as at a temperature of "
+        f"{1 / factor:.3g}. That fits the error, but these data cannot prove the scale."
     )
+
+
+def _slope(top: _TopLogits) -> float | None:
+    expected, actual = top.centred(top.expected), top.centred(top.actual)
+    factor = float((expected * actual).sum() / expected.square().sum())
+    return factor if 1e-6 < factor < 1e6 else None
 
 
 def softcap(evidence: Evidence) -> Finding | None:
@@ -71,18 +103,16 @@ def softcap(evidence: Evidence) -> Finding | None:
     cap = {"softcap": 10**best}
     claim = "has a softcap of {} that expected lacks" if is_capped else "lacks expected's softcap of {}"
     options = (cap, {}) if is_capped else ({}, cap)
-    return _tested(
-        evidence, top, "softcap", f"actual {claim.format(number(10**best))}", *options, softcap=10**best
-    )
+    return _tested(evidence, top, "softcap", f"actual {claim.format(number(10**best))}", *options, cap)
 
 
-def _top_logits(evidence: Evidence) -> _TopLogits | None:
+def _top_logits(evidence: Evidence, fewest_free_values: int = 2) -> _TopLogits | None:
     rows = evidence.rows[evidence.some_rows]
     side = rows.expected
     known = side.other_known & (side.top_logprobs > _MASKED) & (side.other_logprobs > _MASKED)
     keep = known.sum(-1) >= 2
     rows, side, known = rows[keep], side[keep], known[keep]
-    if int(known.sum()) - len(known) < 2:  # one free value fits any one-parameter function
+    if int(known.sum()) - len(known) < fewest_free_values:  # one free value fits any one-parameter function
         return None
     return _TopLogits(
         expected=(side.top_logprobs.double() + side.logsumexp[:, None]).where(known, 0),
@@ -100,13 +130,13 @@ def _tested(
     claim: str,
     expected_options: dict[str, float],
     actual_options: dict[str, float],
-    **facts: Any,
+    facts: dict[str, Any],
 ) -> Finding | None:
     """Test the claim that the sides agree once each is read with these `Logits` options."""
     undone = _transformed(top.expected, **expected_options), _transformed(top.actual, **actual_options)
     if not top.misfit(*undone) <= top.misfit(top.expected, top.actual) / 2:
         return None
-    if evidence.setting.is_lower_bound:
+    if evidence.setting.is_lower_bound or not top.mean_kl:
         before = top.kl(top.expected, top.actual)
         if before < _LEAST_SHARE * top.mean_kl:  # the error is elsewhere
             return None

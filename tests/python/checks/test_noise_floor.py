@@ -1,0 +1,88 @@
+"""What a baseline may excuse, and what it may not."""
+
+import pytest
+import torch
+
+import logitcheck as lc
+from support.model_like import failed_gates, kinds, model_like, noisy
+
+EXPECTED = model_like(8, 128, 128)
+
+both_forms = pytest.mark.parametrize("form", [lambda x: x, lc.fingerprint], ids=["logits", "fingerprints"])
+
+
+def run(seed, flips=0, size=0.3):
+    """A bfloat16 run in which some scattered rows are further off."""
+    logits = noisy(EXPECTED, 0.005, seed).flatten(0, 1)
+    rows = torch.randperm(len(logits), generator=torch.Generator().manual_seed(seed))[:flips]
+    logits[rows] = noisy(logits[rows], size, seed + 100)
+    return logits.view_as(EXPECTED).bfloat16()
+
+
+@both_forms
+@pytest.mark.parametrize(("rows", "size"), [(1, 0.5), (1, 1), (1, 4), (5, 3)])
+def test_wild_rows_in_the_baseline_do_not_hide_a_bug_in_a_quarter_of_the_positions(form, rows, size):
+    actual, baseline = run(1), form(run(2, rows, size))
+    assert lc.compare(form(actual), form(EXPECTED), baseline=baseline)
+    actual[:, 96:] = noisy(EXPECTED[:, 96:], 0.1)
+    assert "mean_kl" in failed_gates(lc.compare(form(actual), form(EXPECTED), baseline=baseline))
+
+
+def test_a_gross_row_in_the_baseline_is_named_and_excuses_no_row():
+    result = lc.compare(run(1, flips=1), EXPECTED, baseline=run(2, flips=1, size=4))
+    assert not result.passed
+    assert "far from expected in 1 row" in result.warnings[0]
+
+
+@both_forms
+def test_flips_pass_where_the_baseline_flips_as_often(form):
+    result = lc.compare(form(run(1, flips=9)), form(EXPECTED), baseline=form(run(2, flips=4)))
+    assert result.passed
+    assert "routes a token otherwise" in result.warnings[0]
+    assert lc.compare(form(run(1, flips=9)), form(EXPECTED), limits=result.limits)
+
+
+@both_forms
+@pytest.mark.parametrize(("own", "usual"), [(1, 0), (4, 1), (30, 3)])
+def test_more_flips_are_routing(form, own, usual):
+    sides = form(run(1, flips=own)), form(EXPECTED)
+    result = lc.compare(*sides, baseline=form(run(2, flips=usual)))
+    assert not result.passed
+    assert kinds(result)[0] == "routing"
+    assert lc.compare(*sides, baseline=form(run(2, flips=usual)), outlier_rows=own)
+
+
+def test_a_garbled_row_is_neither_routing_nor_an_outlier_to_allow():
+    result = lc.compare(run(1, flips=1, size=3), EXPECTED, baseline=run(2), outlier_rows=5)
+    assert kinds(result) == ["localized"]
+
+
+def test_actual_as_its_own_baseline_warns():
+    actual = noisy(EXPECTED, 0.05)
+    with pytest.warns(lc.WeakCheckWarning, match="baseline equals actual"):
+        lc.assert_logits_close(actual, EXPECTED, baseline=actual)
+
+
+@both_forms
+def test_a_baseline_coarser_than_actual_warns(form):
+    baseline = form(noisy(EXPECTED, 0.03).bfloat16())
+    assert (
+        "baseline is bfloat16" in lc.compare(form(EXPECTED / 0.99), EXPECTED, baseline=baseline).warnings[0]
+    )
+    assert lc.compare(form(run(1).float()), EXPECTED, baseline=baseline).warnings == []
+
+
+def test_a_quantised_baseline_serves_on_request_with_a_warning():
+    baseline = noisy(EXPECTED, 0.75)
+    actual = noisy(baseline, 0.02, seed=2)
+    assert "baseline_mean_kl" in failed_gates(lc.compare(actual, EXPECTED, baseline=baseline))
+    result = lc.compare(actual, EXPECTED, baseline=baseline, baseline_mean_kl=0.5)
+    assert result.passed
+    assert result.mean_kl > 0.2
+    assert "floor is large" in result.warnings[0]
+    assert not lc.compare(actual.roll(1, 1), EXPECTED, baseline=baseline, baseline_mean_kl=0.5)
+
+
+def test_sorted_top_values_in_place_of_logits_warn():
+    values = EXPECTED.topk(20).values
+    assert "top-k values" in lc.compare(values, values).warnings[0]
