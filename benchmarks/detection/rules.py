@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 import logitcheck as lc
+from logitcheck.checks.lists import as_list
 
 
 @dataclass
@@ -15,6 +16,7 @@ class Output:
     """One run's logits, and what the checks derive from them."""
 
     logits: Tensor
+    next_tokens: Tensor
 
     @cached_property
     def fingerprint(self) -> lc.Fingerprint:
@@ -23,6 +25,10 @@ class Output:
     @cached_property
     def top_values(self) -> Tensor:
         return lc.topk_logprobs(self.logits, 20).values
+
+    def as_served(self, top_k: int) -> lc.TopLogprobs:
+        """What a server answers when it scores the text."""
+        return as_list(self.logits, top_k, self.next_tokens)
 
 
 Rule = Callable[[Output, Output, Output], object]  # actual, expected, baseline
@@ -36,6 +42,10 @@ def _top_values(actual: Output, expected: Output, baseline: Output) -> bool:
 
 def _max_kl_below(limit: float) -> Rule:
     return lambda actual, expected, _: bool(lc.kl_divergence(expected.logits, actual.logits).max() < limit)
+
+
+def _lists_of(top_k: int) -> Rule:
+    return lambda a, e, b: lc.compare(a.as_served(top_k), e.logits, baseline=b.as_served(top_k))
 
 
 # The three after the first are MaxText's, at its default tolerances and two of its commonest KL limits.
@@ -53,6 +63,9 @@ EQUAL_WEIGHTS: dict[str, Rule] = {
     "logitcheck, fingerprints, baseline": lambda a, e, b: lc.compare(
         a.fingerprint, e.fingerprint, baseline=b.fingerprint
     ),
+    "logitcheck, top-20 list, baseline": _lists_of(20),
+    "logitcheck, top-5 list, baseline": _lists_of(5),
+    "logitcheck, chosen tokens, baseline": _lists_of(0),
 }
 
 SEPARATE_TRAINING: dict[str, Rule] = {

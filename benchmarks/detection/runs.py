@@ -25,8 +25,10 @@ class Runs:
         return self.subject.load(self.cache_dir)
 
     def applies(self, variant: Variant, dtype: str, trained: bool) -> bool:
-        has = {"rope": "gpt2" not in self.subject.name, "float32": dtype == "float32", "training": trained}
-        return variant.needs is None or has[variant.needs]
+        has_experts = self.subject.has_experts
+        has = {"rope": "gpt2" not in self.subject.name, "experts": has_experts, "dense": not has_experts}
+        has |= {"float32": dtype == "float32", "training": trained, "equal weights": not trained}
+        return all(has[need] for need in variant.needs)
 
     def logits(self, variant: Variant, dtype: str, trained: bool) -> Tensor:
         """On a fixed batch; if `trained`, after training this variant on its own from the stock weights."""
@@ -39,8 +41,6 @@ class Runs:
                 batches = self.subject.batches(TRAINING_STEPS, seed=1)
                 train(model, partial(variant.logits, model), batches, _LEARNING_RATE)
             with torch.no_grad():
-                torch.save(
-                    variant.logits(model, self.subject.batches(1, seed=2)[0]), path.with_suffix(".part")
-                )
+                torch.save(variant.logits(model, self.subject.test_batch()), path.with_suffix(".part"))
             path.with_suffix(".part").replace(path)
         return torch.load(path)

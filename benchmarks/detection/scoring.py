@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -35,14 +36,15 @@ class Case:
 
 
 def run_cases(runs: Runs, dtype: str, trained: bool) -> Iterator[Case]:
+    next_tokens = runs.subject.test_batch().roll(-1, 1)
     # After training, a float32 run has drifted too far from a 16-bit one to be its reference.
-    expected = Output(runs.logits(STOCK, dtype if trained else "float32", trained))
-    baseline = Output(runs.logits(BASELINE, dtype, trained))
+    expected = Output(runs.logits(STOCK, dtype if trained else "float32", trained), next_tokens)
+    baseline = Output(runs.logits(BASELINE, dtype, trained), next_tokens)
     rules = SEPARATE_TRAINING if trained else EQUAL_WEIGHTS
     for variant in (*HARMLESS, *BUGS):
         if not runs.applies(variant, dtype, trained):
             continue
-        actual = Output(runs.logits(variant, dtype, trained))
+        actual = Output(runs.logits(variant, dtype, trained), next_tokens)
         verdicts = {name: rule(actual, expected, baseline) for name, rule in rules.items()}
         kl = _kl(expected.logits, actual.logits)
         yield Case(
@@ -63,6 +65,35 @@ def run_cases(runs: Runs, dtype: str, trained: bool) -> Iterator[Case]:
         )
 
 
+class _Causes(NamedTuple):
+    caught: int
+    named: int  # of those, the bugs that have a kind
+    right: int
+    unnamed: list[Case]
+    wrong: list[Case]
+
+
+def _score(rule: str, bugs: Sequence[Case]) -> _Causes:
+    caught = [case for case in bugs if not case.passed[rule]]
+    named = [case for case in caught if case.kind is not None]
+    return _Causes(
+        caught=len(caught),
+        named=len(named),
+        right=sum(case.first_cause[rule] == case.kind for case in named),
+        unnamed=[case for case in named if case.first_cause[rule] is None],
+        wrong=[case for case in caught if case.first_cause[rule] not in (None, case.kind)],
+    )
+
+
+def meets_the_aims(cases: Sequence[Case], rule: str = "logitcheck, baseline") -> bool:
+    """No miss, no false alarm, no wrong cause, and the right one first in nine of ten."""
+    harmless = [case for case in cases if not case.is_bug]
+    bugs = [case for case in cases if case.is_bug and _stands_out(case, harmless)]
+    found = _score(rule, bugs)
+    is_sound = found.caught == len(bugs) and all(case.passed[rule] for case in harmless)
+    return is_sound and not found.wrong and found.right >= 0.9 * found.named
+
+
 def score_table(cases: Sequence[Case]) -> str:
     """One Markdown row per rule, then the mistakes of logitcheck's rules by name."""
     harmless = [case for case in cases if not case.is_bug]
@@ -78,13 +109,14 @@ def score_table(cases: Sequence[Case]) -> str:
         alarms = [case for case in harmless if not case.passed[rule]]
         causes = " | "
         if rule in cases[0].first_cause:
-            caught = [case for case in bugs if not case.passed[rule]]
-            named = [case for case in caught if case.kind is not None]
-            unnamed = [case for case in named if case.first_cause[rule] is None]
-            wrong = [case for case in caught if case.first_cause[rule] not in (None, case.kind)]
-            right = sum(case.first_cause[rule] == case.kind for case in named)
-            causes = f"{right} of {len(named)} | {len(wrong)} of {len(caught)}"
-            mistakes = {"missed": missed, "false alarms": alarms, "no cause": unnamed, "wrong cause": wrong}
+            found = _score(rule, bugs)
+            causes = f"{found.right} of {found.named} | {len(found.wrong)} of {found.caught}"
+            mistakes = {
+                "missed": missed,
+                "false alarms": alarms,
+                "no cause": found.unnamed,
+                "wrong cause": found.wrong,
+            }
             notes += [_listed(f"{rule}; {title}", found) for title, found in mistakes.items()]
         lines.append(f"| {rule} | {len(missed)} | {len(alarms)} | {causes} |")
     return "\n".join([*lines, "", *filter(None, notes)])

@@ -14,6 +14,7 @@ import transformers
 from torch import Tensor
 
 POSITIONS = 64
+DTYPES = ("float32", "float16", "bfloat16")
 _PRETRAINING_STEPS = 300
 
 # Python's own manual: real English that every installation has.
@@ -28,7 +29,15 @@ class Subject:
     held_out: bool
     hub_name: str | None = None
     config: Any = None
-    dtypes: tuple[str, ...] = ("float32", "float16", "bfloat16")
+    dtypes: tuple[str, ...] = DTYPES
+
+    @property
+    def has_experts(self) -> bool:
+        return hasattr(self.config, "num_experts_per_tok")
+
+    def test_batch(self) -> Tensor:
+        """Rounding reroutes about one token in a thousand, and a baseline must show a few of those."""
+        return self.batches(1, seed=2, sequences=4 if self.hub_name else 64 if self.has_experts else 8)[0]
 
     def load(self, cache_dir: Path) -> Any:
         if self.hub_name is not None:
@@ -44,11 +53,9 @@ class Subject:
         model.load_state_dict(torch.load(weights))
         return model.eval()
 
-    def batches(self, count: int, seed: int) -> Tensor:
+    def batches(self, count: int, seed: int, sequences: int = 8) -> Tensor:
         """Token ids `[count, sequences, POSITIONS]`."""
-        tokens, sequences = (
-            (_subwords(self.hub_name), 4) if self.hub_name else (_words(self.config.vocab_size), 8)
-        )
+        tokens = _subwords(self.hub_name) if self.hub_name else _words(self.config.vocab_size)
         generator = torch.Generator().manual_seed(seed)
         starts = torch.randint(len(tokens) - POSITIONS, (count, sequences, 1), generator=generator)
         return tokens[starts + torch.arange(POSITIONS)]
@@ -104,9 +111,27 @@ SUBJECTS = {
                 attn_logit_softcapping=None,
             ),
         ),
+        Subject(
+            "mini-mixtral", False, config=_mini(transformers.MixtralConfig, vocab=1984, hidden=64, layers=2)
+        ),
         Subject("smollm2", False, hub_name="HuggingFaceTB/SmolLM2-135M-Instruct"),
         Subject("mini-qwen3", True, config=_mini(transformers.Qwen3Config, vocab=3008, hidden=96, layers=2)),
-        # One float16 pass of GPT-2 takes about a minute on a CPU.
+        # One float16 pass of the next two takes about a minute on a CPU.
+        Subject(
+            "mini-qwen3-moe",
+            True,
+            config=_mini(
+                transformers.Qwen3MoeConfig,
+                vocab=3008,
+                hidden=64,
+                layers=3,
+                num_experts=16,
+                num_experts_per_tok=4,
+                moe_intermediate_size=32,
+                norm_topk_prob=True,
+            ),
+            dtypes=("float32", "bfloat16"),
+        ),
         Subject("distilgpt2", True, hub_name="distilbert/distilgpt2", dtypes=("float32", "bfloat16")),
     )
 }

@@ -23,7 +23,7 @@ class Variant:
     patch: Callable[[Any], None] | None = None
     forward: Callable[[Any, Tensor], Tensor] | None = None
     edit: Callable[[Tensor], Tensor] | None = None  # of the finished logits
-    needs: str | None = None  # "rope", "float32" or "training"
+    needs: tuple[str, ...] = ()  # see `Runs.applies`
 
     def build(self, stock: Any, dtype: torch.dtype) -> Any:
         model = copy.deepcopy(stock)
@@ -187,6 +187,42 @@ def _with_row(logits: Tensor, row: Tensor) -> Tensor:
     return logits
 
 
+def _top_k(logits: Tensor) -> Tensor:
+    return logits.masked_fill(logits < logits.topk(50).values[..., -1:], -math.inf)
+
+
+def _top_p(logits: Tensor) -> Tensor:
+    return (
+        transformers.TopPLogitsWarper(0.9)(None, logits.flatten(0, 1).float())
+        .view_as(logits)
+        .to(logits.dtype)
+    )
+
+
+def _with_penalty(model: Any, ids: Tensor) -> Tensor:
+    logits, penalise = model(ids).logits, transformers.RepetitionPenaltyLogitsProcessor(1.2)
+    return torch.stack([penalise(ids[:, : at + 1], logits[:, at]) for at in range(ids.shape[1])], 1)
+
+
+def _with_other_padding(model: Any, ids: Tensor) -> Tensor:
+    """All sequences but the first end in padding, for which this side has another token."""
+    lengths = ids.shape[1] - 5 * (torch.arange(len(ids)) % 8)
+    return model(ids.masked_fill(torch.arange(ids.shape[1]) >= lengths[:, None], 0)).logits
+
+
+def _biased_router(model: Any) -> None:
+    """The last layer chooses its experts by slightly wrong scores, and weighs them by the right ones."""
+
+    def choose(router: Any, _: Any, output: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        scores = output[0].float()
+        chosen = (scores + 0.1 * torch.linspace(-1, 1, scores.shape[-1])).topk(router.top_k).indices
+        return output[0], scores.gather(-1, chosen).softmax(-1), chosen
+
+    _modules(model, "mlp.gate")[-1].register_forward_hook(choose)
+
+
+_EQUAL = ("equal weights",)
+
 STOCK = Variant("stock")
 BASELINE = Variant("sdpa", attention={"method": "sdpa"})
 
@@ -197,9 +233,9 @@ HARMLESS = (
         "row-parallel layers", patch=lambda model: _split_products(model, "o_proj", "down_proj", "c_proj")
     ),
     Variant("split LM head", patch=lambda model: _split_products(model, "lm_head")),
-    Variant("float32 MLPs", patch=_float32_mlps),
+    Variant("float32 MLPs", patch=_float32_mlps, needs=("dense",)),
     Variant("chunked prefill", forward=_in_two_steps),
-    Variant("positions from 1", forward=_from_position_one, needs="rope"),
+    Variant("positions from 1", forward=_from_position_one, needs=("rope",)),
 )
 
 BUGS = (
@@ -211,15 +247,30 @@ BUGS = (
     Variant("live padding", "padding", edit=lambda logits: logits.masked_fill(logits == -math.inf, 0)),
     Variant("one NaN row", "non_finite", edit=lambda logits: _with_row(logits, torch.tensor(math.nan))),
     Variant("one stale row", "localized", edit=lambda logits: _with_row(logits, logits[1, 39])),
-    Variant("window of 32", "localized", attention={"window": 32}),
+    Variant("window of 32", "position", attention={"window": 32}),
     Variant("crossed KV cache", "localized", attention={"crossed": True}),
-    Variant("bfloat16 logits", "precision", edit=lambda logits: logits.bfloat16().float(), needs="float32"),
+    Variant(
+        "bfloat16 logits", "precision", edit=lambda logits: logits.bfloat16().float(), needs=("float32",)
+    ),
+    Variant("window of 56", "position", attention={"window": 56}, needs=_EQUAL),
+    Variant("top-k 50", "filter", edit=_top_k, needs=_EQUAL),
+    Variant("top-p 0.9", "filter", edit=_top_p, needs=_EQUAL),
+    Variant("repetition penalty", "penalty", forward=_with_penalty, needs=_EQUAL),
+    Variant("sequences reordered", "sequence_order", edit=lambda logits: logits.roll(1, 0), needs=_EQUAL),
+    Variant(
+        "axes swapped", "axis", edit=lambda logits: logits.transpose(0, 1).reshape_as(logits), needs=_EQUAL
+    ),
+    Variant("unmasked padding", "input_padding", forward=_with_other_padding, needs=_EQUAL),
+    Variant("a sequence of zeros", "fill", edit=lambda x: x.index_fill(0, torch.tensor(2), 0), needs=_EQUAL),
+    Variant("biased router", "routing", patch=_biased_router, needs=("experts", *_EQUAL)),
     Variant("mask leaks one ahead", attention={"leak": True}),
     Variant("attention scale x1.1", attention={"gain": 1.1}),
-    Variant("RoPE base x2", patch=_doubled_rope_base, needs="rope"),
+    Variant("RoPE base x2", "position", patch=_doubled_rope_base, needs=("rope",)),
     Variant("norm epsilon x10", patch=_tenfold_epsilon),
     Variant("other activation", patch=_other_activation),
     Variant("last MLP skipped", patch=_skipped_mlp),
-    Variant("no gradient for keys", attention={"detach_keys": True}, needs="training"),
-    Variant("wrong norm backward", patch=partial(_rewritten_norms, detach_variance=True), needs="training"),
+    Variant("no gradient for keys", attention={"detach_keys": True}, needs=("training",)),
+    Variant(
+        "wrong norm backward", patch=partial(_rewritten_norms, detach_variance=True), needs=("training",)
+    ),
 )
