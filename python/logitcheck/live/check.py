@@ -18,6 +18,7 @@ from logitcheck.live.result import ModelResult
 from logitcheck.live.subjects import Subjects
 from logitcheck.live.tally import Tally
 from logitcheck.live.weights.differences import suspect_tokens
+from logitcheck.live.whole_run import LogitJudge
 from logitcheck.verdict.limits import LOGIT_LIMITS, Limits
 
 _NOISE_FACTOR = 3.0
@@ -90,7 +91,8 @@ def check_model(
         and all(s.device.type == "cpu" for s in sides),
     )
     decode = (lambda token: tokenizer.decode([token])) if hasattr(tokenizer, "decode") else None
-    examiner = Examiner(subjects, logit_limits, noise_factor, activation_memory, decode)
+    logit_judge = LogitJudge(subjects, logit_limits, noise_factor, decode)
+    examiner = Examiner(subjects, logit_judge, noise_factor, activation_memory)
     tally = Tally(subjects, landmarks, noise_factor)
     planned = catalogue.probes(names)
     for done, probe in enumerate(planned, 1):

@@ -1,6 +1,5 @@
 """Everything that is done with one probe."""
 
-from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, field
 
@@ -12,9 +11,8 @@ from logitcheck.live.subjects import Subjects
 from logitcheck.live.trace.recording import Recorder, regrouped
 from logitcheck.live.trace.store import Store, StoreError
 from logitcheck.live.trail import Trail
-from logitcheck.live.whole_run import WholeRun, judge_logits
+from logitcheck.live.whole_run import LogitJudge, WholeRun
 from logitcheck.models.convention import UnsupportedError, described
-from logitcheck.verdict.limits import Limits
 
 
 @dataclass(frozen=True)
@@ -42,10 +40,9 @@ class Outcome:
 @dataclass
 class Examiner:
     subjects: Subjects
-    limits: Limits  # on the logits
+    logit_judge: LogitJudge
     noise_factor: float
     memory: int
-    decode: Callable[[int], str] | None
     lessons: Lessons = field(default_factory=Lessons)
 
     def examine(self, probe: Probe) -> Outcome:
@@ -67,9 +64,7 @@ class Examiner:
             stages = regrouped(recorder.stages, probe.steps, store) if probe.plain_steps else recorder.stages
             recording, outcome = Recording(probe, recorder.stages, stages), Outcome(probe)
             if logits is not None:
-                outcome.whole_run = judge_logits(
-                    logits, subjects, recording, self.limits, self.noise_factor, self.decode
-                )
+                outcome.whole_run = self.logit_judge.judge(logits, recording)
                 del logits
             try:
                 self._judge_modules(recording, outcome)

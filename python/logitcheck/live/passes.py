@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from logitcheck.live.blame import Fault, find_fault
 from logitcheck.live.precision import Precision
 from logitcheck.live.probes.probe import Probe, Step
-from logitcheck.live.scoring import Noise
+from logitcheck.live.scoring import Noise, rms
 from logitcheck.live.side import Values
 from logitcheck.live.subjects import Subjects
 from logitcheck.live.suspects import Trial
@@ -26,6 +26,7 @@ from logitcheck.tensors.matching import RADIUS
 
 _MOST_RELEASES = 3
 _LARGEST_RADIUS = 0.5
+_CLEARLY_WITHIN = 0.75  # of the limit, on another probe's floors
 
 
 @dataclass
@@ -34,6 +35,7 @@ class Lessons:
 
     released: set[Site] = field(default_factory=set)
     blurred: set[Site] = field(default_factory=set)
+    floors: dict[Site, float] = field(default_factory=dict)  # the twin's, on the last probe that it ran
 
 
 @dataclass(frozen=True)
@@ -101,11 +103,22 @@ class Pass:
         return run
 
     def _scored(self, run: Follower) -> Trail:
-        """The least floors nearly always suffice where the twin is only shaken, so that runs on a failure."""
-        noise = self._noise()
-        if not self._has_twin and not (trail := Trail(run, noise)).failures:
-            return trail
-        return Trail(run, replace(noise, floors=self._floors(run)))
+        """The twin runs only if the floors that are known do not clear actual."""
+        noise, places = self._noise(), self._probe.counted.numel()
+        if not self._has_twin:
+            if not (trail := Trail(run, noise)).failures:
+                return trail
+        elif self._lessons.floors and self._subjects.can_upcast and not self._probe.backward:
+            known = {site: np.broadcast_to(floor, places) for site, floor in self._lessons.floors.items()}
+            trail = Trail(run, replace(noise, floors=known))
+            if all(score.ratio <= _CLEARLY_WITHIN * self._limit for score in trail.scores.values()):
+                return trail
+        floors = self._floors(run)
+        if self._has_twin:
+            self._lessons.floors = {
+                site: rms(floor[floor > 0]) for site, floor in floors.items() if floor.any()
+            }
+        return Trail(run, replace(noise, floors=floors))
 
     def _noise(self) -> Noise:
         stages, positions = self._recording.stages, self._probe.positions

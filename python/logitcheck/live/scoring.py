@@ -57,7 +57,7 @@ class Noise:
         twin = np.maximum.reduce(twins) if twins else np.zeros(len(self.positions))
         is_noise = point.site.edge == "weight" and twin.max() > RADIUS  # as the gradient of a key's bias is
         if (point.site in self.blurred or is_noise) and np.isfinite(errors).all():
-            return Score(0.0, _rms(errors), math.inf, np.zeros(len(errors), bool))
+            return Score(0.0, rms(errors), math.inf, np.zeros(len(errors), bool))
 
         is_tied = self._is_tied(point, since)
         floors = twin[tokens] * (_GRADIENT_HEADROOM if point.site.is_gradient else 1)
@@ -65,16 +65,16 @@ class Noise:
             floors = np.where(is_tied, np.minimum(floors, self.limit * middle(floors)), floors)
         # In units of the least floor, which differs between tokens.
         sizes, floors = errors / least, np.maximum(floors / least, 1)
-        typical = _rms(floors)
+        typical = rms(floors)
         if len(tokens) < _ENOUGH_ROWS and is_tied is None and twin.any():
-            typical = max(typical, _rms(twin[twin > 0]) / least.max())
+            typical = max(typical, rms(twin[twin > 0]) / least.max())
         is_wrong = sizes > self.limit * np.maximum(floors, typical)
         flips = is_wrong & np.isfinite(errors) & (False if is_tied is None else is_tied)
         has_flips = 0 < int(flips.sum()) <= max(len(tokens) // 2, _ENOUGH_ROWS - 1)
         if has_flips:
             sizes, errors, is_wrong = np.where(flips, 0, sizes), np.where(flips, 0, errors), is_wrong & ~flips
-        ratio = max(_rms(sizes) / typical, sizes.max() / max(floors.max(), typical) / _WORST_ROW_HEADROOM)
-        return Score(float(ratio), _rms(errors), typical * _rms(least), is_wrong, has_flips)
+        ratio = max(rms(sizes) / typical, sizes.max() / max(floors.max(), typical) / _WORST_ROW_HEADROOM)
+        return Score(float(ratio), rms(errors), typical * rms(least), is_wrong, has_flips)
 
     def allows(self, point: Point) -> bool:
         return self.score(point).ratio <= self.limit
@@ -102,5 +102,5 @@ def float32_floor(positions: np.ndarray) -> np.ndarray:
     return _FLOAT32_FLOOR * (1 + positions / _POSITIONS_PER_FLOOR)
 
 
-def _rms(values: np.ndarray) -> float:
+def rms(values: np.ndarray) -> float:
     return math.sqrt(values @ values / len(values))

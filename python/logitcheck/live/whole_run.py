@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,8 @@ from torch import Tensor
 from logitcheck.checks.comparison import compare
 from logitcheck.checks.result import Comparison
 from logitcheck.live.passes import Recording
+from logitcheck.live.precision import LEAST_FLOORS
+from logitcheck.live.probes.probe import Probe
 from logitcheck.live.scoring import float32_floor, is_tie
 from logitcheck.live.side import assembled
 from logitcheck.live.subjects import Subjects
@@ -28,58 +31,69 @@ class WholeRun(NamedTuple):
     gates: list[Gate]
 
 
-def judge_logits(
-    logits: Tensor,
-    subjects: Subjects,
-    recording: Recording,
-    limits: Limits,
-    noise_factor: float,
-    decode: Callable[[int], str] | None,
-) -> WholeRun:
+class LogitJudge:
     """By the user's `limits` if there are any, and otherwise by the twin's KL."""
-    probe, precision = recording.probe, subjects.precision
-    pieces = [stage.at[LOGITS].load() for stage in recording.reference]
-    expected = assembled(probe, probe.reference_steps, pieces)
-    width = max(logits.shape[-1], expected.shape[-1])
 
-    def compared(baseline: Tensor | None = None, **options: Any) -> Comparison:
-        sides = [_widened(side, width, logits.device) for side in (logits, expected)]
-        baseline = None if baseline is None else _widened(baseline, width, logits.device)
+    def __init__(
+        self, subjects: Subjects, limits: Limits, noise_factor: float, decode: Callable[[int], str] | None
+    ) -> None:
+        self._subjects, self._limits, self._decode = subjects, limits, decode
+        self._factor = noise_factor**2  # KL is quadratic in the error
+        self._twins_kl: dict[str, float] = {}  # on the last probe that it ran
+
+    def judge(self, logits: Tensor, recording: Recording) -> WholeRun:
+        probe = recording.probe
+        pieces = [stage.at[LOGITS].load() for stage in recording.reference]
+        compared = partial(self._compared, probe, logits, assembled(probe, probe.reference_steps, pieces))
+        if self._limits:
+            comparison = compared(limits=self._limits)
+            gates = list(comparison.gates)
+        else:
+            comparison, gate = self._against_twin(compared, recording)
+            gates = [gate, *(gate for gate in comparison.gates if gate.name in _ALWAYS)]
+        return WholeRun(comparison, [replace(gate, where=probe.title) for gate in gates])
+
+    def _against_twin(
+        self, compared: Callable[..., Comparison], recording: Recording
+    ) -> tuple[Comparison, Gate]:
+        subjects, probe = self._subjects, recording.probe
+        margins = (margins for stage in recording.reference for _, margins in stage.margins)
+        has_ties = any(is_tie(one, subjects.precision.coarsest_floor).any() for one in margins)
+        name, least = "median_kl" if has_ties else "mean_kl", self._least_limit(probe, has_ties)
+        comparison = compared(profile=subjects.precision.name)
+        # The twin need not run again for logits that are well within its last limit.
+        if not getattr(comparison, name) <= max(least, self._factor / 3 * self._twins_kl.get(name, 0)):
+            shaker = None if subjects.has_twin else Shaker()
+            baseline = subjects.expected.logits(probe, probe.reference_steps, subjects.twin(), shaker)
+            comparison = compared(baseline.nan_to_num(0, neginf=-math.inf))
+            assert comparison.baseline_kl is not None
+            noise = comparison.baseline_kl[comparison.mask].nan_to_num(0, 0)
+            self._twins_kl[name] = float(noise.median() if has_ties else noise.mean())
+        limit = max(least, self._factor * self._twins_kl.get(name, 0))
+        return comparison, Gate(name, getattr(comparison, name), limit)
+
+    def _least_limit(self, probe: Probe, has_ties: bool) -> float:
+        precision, relaxed = self._subjects.precision, PROFILES["relaxed"]["mean_kl"]
+        if precision.coarsest_floor > LEAST_FLOORS[precision.dtype]:
+            return max(relaxed, self._factor * _SPREAD * precision.coarsest_floor**2)
+        if has_ties:  # one token that is routed otherwise changes all that follow
+            return relaxed
+        floors = float32_floor(probe.positions)
+        least = PROFILES["float32"]["mean_kl"] * float(floors.max() / floors.min()) ** 2
+        return least if self._subjects.has_twin else max(least, PROFILES[precision.name]["mean_kl"])
+
+    def _compared(
+        self, probe: Probe, actual: Tensor, expected: Tensor, baseline: Tensor | None = None, **options: Any
+    ) -> Comparison:
+        widened = partial(_widened, width=max(actual.shape[-1], expected.shape[-1]), device=actual.device)
         return compare(
-            *sides, baseline=baseline, mask=probe.counted.to(logits.device), decode=decode, **options
+            widened(actual),
+            widened(expected),
+            baseline=None if baseline is None else widened(baseline),
+            mask=probe.counted.to(actual.device),
+            decode=self._decode,
+            **options,
         )
-
-    if limits:
-        comparison = compared(limits=limits)
-        return WholeRun(comparison, [replace(gate, where=probe.title) for gate in comparison.gates])
-
-    # One token that is routed otherwise changes all that follow, so such a model gets a wide limit.
-    is_routed = any(
-        is_tie(margins, precision.coarsest_floor).any()
-        for stage in recording.reference
-        for _, margins in stage.margins
-    )
-    name = "median_kl" if is_routed else "mean_kl"
-    growth = float(float32_floor(probe.positions).max() / float32_floor(probe.positions).min())
-    limit = PROFILES["float32"]["mean_kl"] * growth**2
-    if precision.coarsest_floor > precision.of(precision.dtype).least_floor:
-        limit = max(PROFILES["relaxed"]["mean_kl"], (noise_factor * precision.coarsest_floor) ** 2 * _SPREAD)
-    elif is_routed or not subjects.has_twin:
-        limit = max(limit, PROFILES["relaxed" if is_routed else precision.name]["mean_kl"])
-    comparison = compared(profile=precision.name)
-    if subjects.has_twin or getattr(comparison, name) > limit:
-        shaker = None if subjects.has_twin else Shaker()
-        baseline = subjects.expected.logits(probe, probe.reference_steps, subjects.twin(), shaker)
-        comparison = compared(baseline.nan_to_num(0, neginf=-math.inf))
-        assert comparison.baseline_kl is not None
-        noise = comparison.baseline_kl[comparison.mask].nan_to_num(0, 0)
-        # KL is quadratic in the error.
-        limit = max(limit, noise_factor**2 * float(noise.median() if is_routed else noise.mean()))
-    gates = [
-        Gate(name, getattr(comparison, name), limit),
-        *(g for g in comparison.gates if g.name in _ALWAYS),
-    ]
-    return WholeRun(comparison, [replace(gate, where=probe.title) for gate in gates])
 
 
 def _widened(logits: Tensor, width: int, device: torch.device) -> Tensor:

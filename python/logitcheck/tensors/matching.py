@@ -37,6 +37,8 @@ def row_errors(actual: Tensor, expected: Tensor, *, pooled: bool = False) -> np.
 
     With `pooled`, no row counts as much smaller than the mean row: for gradients, which are summed.
     """
+    if actual.dtype == expected.dtype and torch.equal(actual, expected):
+        return np.zeros(len(actual))
     _, sums = operators.difference(actual.detach().contiguous(), expected.detach().contiguous(), True)
     gaps, squares = sums.numpy(force=True).T
     # A narrow row may lie near 0 by chance, so it is also measured against the typical row.

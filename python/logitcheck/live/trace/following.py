@@ -96,7 +96,7 @@ class Follower(Visitor):
         if point.key not in self._imposed and not rows.is_floating_point():
             return None
         point.is_forced = self._may_force is None or self._may_force(point)
-        return value if point.is_forced else None
+        return value if point.is_forced and point.errors is not None and point.errors.any() else None
 
     def revisit(self, site: Site, call: Call, first: Site) -> bool:
         key, earlier = (self._step, site), self.points[self._step, first]
