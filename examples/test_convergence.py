@@ -72,7 +72,8 @@ def test_a_wrong_gradient_is_caught(dtype: torch.dtype) -> None:
         lc.assert_converges_alike(patched_model(dtype, CarelessRMSNorm), stock_model(dtype))
 
 
-def test_the_module_with_the_wrong_gradient_is_named() -> None:
-    actual, expected = patched_model(torch.bfloat16, CarelessRMSNorm), stock_model(torch.bfloat16)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_the_module_with_the_wrong_gradient_is_named(dtype: torch.dtype) -> None:
+    actual, expected = patched_model(dtype, CarelessRMSNorm), stock_model(dtype)
     result = lc.check_model(actual, expected, probes=["short", "backward"])
     assert (result.module, result.probe) == ("model.norm", "backward")

@@ -10,7 +10,7 @@ def test_the_convergence_example_passes_and_catches_its_bug():
     pytest.importorskip("transformers")
     example = runpy.run_path(str(ROOT / "examples" / "test_convergence.py"))
     tests = [test for name, test in example.items() if name.startswith("test_")]
-    assert len(tests) == 2
+    assert len(tests) == 3
     for test in tests:
         for dtype in example["DTYPES"]:
             test(dtype)
