@@ -1,8 +1,8 @@
 """Running one change in one architecture, and counting the mistakes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import product
+from typing import NamedTuple
 
 import torch
 
@@ -17,10 +17,9 @@ __all__ = ["CHANGES", "DTYPES", "Case", "run_case", "score_table"]
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 
 
-@dataclass(frozen=True)
-class Case:
-    family: Family
-    change: Change
+class Case(NamedTuple):
+    held_out: bool
+    is_bug: bool
     dtype: str
     passed: bool
     is_located: bool
@@ -45,7 +44,7 @@ def run_case(family: Family, change: Change, dtype: str) -> Case | None:
         None if is_right else f"{result.headline}; it should name {names[0]!r}" if names else result.headline
     )
     ratio = max((module.ratio for module in result.modules), default=0)
-    return Case(family, change, dtype, result.passed, is_located, ratio, mistake)
+    return Case(family.held_out, change.is_bug, dtype, result.passed, is_located, ratio, mistake)
 
 
 def score_table(cases: Sequence[Case]) -> str:
@@ -54,10 +53,8 @@ def score_table(cases: Sequence[Case]) -> str:
         "|---|---|---|---|---|---|---|---|",
     ]
     for held_out, dtype in product((False, True), DTYPES):
-        chosen = [case for case in cases if (case.family.held_out, case.dtype) == (held_out, dtype)]
-        planted, clean = (
-            [case for case in chosen if case.change.is_bug == is_bug] for is_bug in (True, False)
-        )
+        chosen = [case for case in cases if (case.held_out, case.dtype) == (held_out, dtype)]
+        planted, clean = ([case for case in chosen if case.is_bug == is_bug] for is_bug in (True, False))
         cells = [
             "Held out" if held_out else "Tuning",
             dtype,

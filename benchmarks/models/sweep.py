@@ -1,13 +1,14 @@
 """Run `check_model` on every causal language model of transformers: python -m benchmarks.models.sweep
 
-Each is shrunk, and checked with SDPA against eager attention, and against itself.
+Each is shrunk, and checked with SDPA against eager attention, and against itself. An alarm counts as real
+only if `witness` shows the same difference by calling the model directly.
 """
 
 import argparse
 import sys
 import warnings
 from collections import Counter
-from typing import Any
+from functools import partial
 
 import torch
 import transformers
@@ -16,38 +17,47 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 import logitcheck as lc
 from logitcheck.errors import reason
 
+from .ledger import Ledger, add_ledger_option
 from .tiny import cast, tiny_model
+from .witness import witness
+
+_MAX_TOKENS = 400
+_UNEXPLAINED = "unexplained alarm"
 
 
-def results_of(expected: Any, dtype: torch.dtype) -> dict[str, lc.ModelResult]:
+def findings(model_type: str, dtype: torch.dtype) -> list[tuple[str, str]]:
+    """For each check, its outcome and the words for it."""
+    try:
+        expected = tiny_model(model_type)
+    except Exception as error:
+        return [("not shrunk", reason(error))]
     actual = cast(expected, dtype, "sdpa" if expected._supports_sdpa else None)
-    return {
-        "paired": lc.check_model(actual, expected, max_tokens=400),
-        "alone": lc.check_model(actual, max_tokens=400),
-    }
+    found = []
+    for check, other in (("paired" if expected._supports_sdpa else "copied", expected), ("alone", None)):
+        result = lc.check_model(actual, other, max_tokens=_MAX_TOKENS)
+        words = [result.headline, *dict.fromkeys(run.remark for run in result.probes if run.remark)]
+        evidence = None if result else witness(actual, other, result, _MAX_TOKENS)
+        outcome = "passed" if result else "real difference" if evidence else _UNEXPLAINED
+        found.append((f"{check}, {outcome}", "; ".join([*words, evidence] if evidence else words)))
+    return found
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.models.sweep", description=__doc__)
     parser.add_argument("models", nargs="*", default=list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
     parser.add_argument("--dtype", default="float32", choices=("float32", "float16", "bfloat16"))
+    add_ledger_option(parser)
     options = parser.parse_args()
     transformers.logging.set_verbosity_error()
     warnings.simplefilter("ignore")
     counts: Counter[str] = Counter()
-    for model_type in options.models:
-        try:
-            model = tiny_model(model_type)
-        except Exception as error:
-            counts["not shrunk"] += 1
-            print(f"{model_type}: not shrunk: {reason(error)}", flush=True)
-            continue
-        for check, result in results_of(model, getattr(torch, options.dtype)).items():
-            counts[f"{check} {'passed' if result else 'failed'}"] += 1
-            refusals = dict.fromkeys(run.remark for run in result.probes if run.remark)
-            print(f"{model_type}, {check}: {result.headline}", *refusals, sep="; ", flush=True)
-    print(dict(counts))
-    sys.exit(counts["paired failed"] > 0)
+    ledger, dtype = Ledger(options.resume), getattr(torch, options.dtype)
+    for name in options.models:
+        for outcome, words in ledger.result(f"{name}, {options.dtype}", partial(findings, name, dtype)):
+            counts[outcome] += 1
+            print(f"{name}, {outcome}: {words}", flush=True)
+    print(dict(sorted(counts.items())))
+    sys.exit(any(outcome.endswith(_UNEXPLAINED) for outcome in counts))
 
 
 if __name__ == "__main__":
