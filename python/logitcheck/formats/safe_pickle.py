@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from logitcheck.errors import InputError, reason
+from logitcheck.formats.repetition import refuse_repetition
 
 
 class _Dtype:
@@ -89,8 +90,10 @@ def load_pickles(stream: io.BufferedReader) -> Iterator[Any]:
     """Each object in the stream: a file written by several `pickle.dump` calls holds several."""
     while stream.peek():
         try:
-            yield _Unpickler(stream).load()
+            loaded = _Unpickler(stream).load()
         except InputError:
             raise
         except Exception as error:  # a damaged pickle can raise nearly anything
             raise InputError(f"the pickle is truncated or damaged ({reason(error)})") from error
+        refuse_repetition(loaded)
+        yield loaded

@@ -33,7 +33,7 @@ class StoredTensor:
             return window.clone() if window.data_ptr() % window.element_size() else window
         # In Fortran order a row is spread over the whole file, so copy a band of columns at a time.
         leading = self.shape[:-1] or (1,)
-        flat = torch.arange(start, stop)
+        flat = torch.arange(start, stop, device="cpu")
         index = tuple(flat // math.prod(leading[axis + 1 :]) % size for axis, size in enumerate(leading))
         window = tensor.new_empty(stop - start, self.shape[-1])
         band = max(1, _BAND_BYTES // max(1, self._column_bytes))

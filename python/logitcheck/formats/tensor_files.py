@@ -6,7 +6,6 @@ import operator
 import os
 import struct
 import zipfile
-import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
@@ -17,7 +16,7 @@ import torch
 from numpy.lib import format as npy
 
 from logitcheck.errors import InputError, reason
-from logitcheck.formats.arrays import from_numpy
+from logitcheck.formats.arrays import as_tensor, from_numpy
 from logitcheck.formats.streams import looks_like_safetensors, spill
 from logitcheck.formats.torch_file import load_torch_file
 
@@ -28,6 +27,7 @@ _Entry = Callable[[], Mapper]
 
 _MAX_HEADER_BYTES = 100_000_000  # the safetensors library's own limit
 _MAX_NESTING = 4
+_MAX_AXES = 32  # NumPy 1's limit
 _ZIP_LOCAL_HEADER = struct.Struct("<26xHH")
 _SAFETENSORS_DTYPES = {
     "BOOL": "?",
@@ -35,6 +35,7 @@ _SAFETENSORS_DTYPES = {
     **{f"F{bits}": f"<f{bits // 8}" for bits in (16, 32, 64)},
     **{f"{kind}{bits}": f"<{kind.lower()}{bits // 8}" for kind in "IU" for bits in (8, 16, 32, 64)},
 }
+_SAFETENSORS_FLOAT8 = {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}
 
 
 def list_tensors(path: str, cleanup: ExitStack) -> dict[str, _Entry]:
@@ -52,7 +53,7 @@ def list_tensors(path: str, cleanup: ExitStack) -> dict[str, _Entry]:
         try:
             with zipfile.ZipFile(path) as archive:
                 members = archive.infolist()
-        except zipfile.BadZipFile as error:
+        except Exception as error:  # a damaged field can name an unknown version or encoding
             raise InputError("the file is truncated or damaged") from error
         if not any(member.filename.endswith("data.pkl") for member in members):
             arrays = [member for member in members if member.filename.endswith(".npy")]
@@ -65,9 +66,15 @@ def _require_size(path: str, needed: int) -> None:
         raise InputError(f"the file is truncated: it has {present:,} bytes of {needed:,}")
 
 
+def _require_few_axes(count: int) -> None:
+    if count > _MAX_AXES:
+        raise InputError(f"the tensor has {count:,} axes, and at most {_MAX_AXES} are read")
+
+
 def _raw(path: str, offset: int, dtype: np.dtype[Any], shape: tuple[int, ...], order: Any = "C") -> Mapper:
     if dtype.hasobject:
         raise InputError("it holds pickled Python objects, and loading those would run code")
+    _require_few_axes(len(shape))
     if any(size <= 0 for size in shape):
         raise InputError(f"the tensor has shape {list(shape)}, so there is nothing to compare")
     _require_size(path, offset + math.prod(shape) * dtype.itemsize)
@@ -86,8 +93,12 @@ def _list_safetensors(path: str, file: IO[bytes]) -> dict[str, _Entry]:
     length = int.from_bytes(file.read(8), "little")
 
     def prepare(name: str, shape: tuple[int, ...], start: int, stop: int) -> Mapper:
+        if name in _SAFETENSORS_FLOAT8:
+            as_bytes = prepare("U8", shape, start, stop)
+            return lambda: as_bytes().view(_SAFETENSORS_FLOAT8[name])
         if name not in _SAFETENSORS_DTYPES:
             raise InputError(f"tensors of type {name} are not supported")
+        _require_few_axes(len(shape))
         dtype = np.dtype(_SAFETENSORS_DTYPES[name])
         if start < 0 or stop - start != math.prod(shape) * dtype.itemsize:
             raise InputError("the safetensors header is damaged")
@@ -129,8 +140,10 @@ def _npz_member(path: str, member: zipfile.ZipInfo, cleanup: ExitStack) -> Mappe
             file.seek(member.header_offset)
             lengths = _ZIP_LOCAL_HEADER.unpack(file.read(_ZIP_LOCAL_HEADER.size))
             return _npy(path, file.tell() + sum(lengths))
-    except (zipfile.BadZipFile, zlib.error, EOFError, struct.error) as error:
-        raise InputError(f"the file is damaged ({reason(error)})") from error
+    except InputError:
+        raise
+    except Exception as error:  # each method of compression has errors of its own
+        raise InputError(f"the file is damaged, or cannot be unpacked ({reason(error)})") from error
 
 
 def _list_torch(path: str) -> dict[str, _Entry]:
@@ -141,11 +154,12 @@ def _list_torch(path: str) -> dict[str, _Entry]:
             raise InputError(str(error).removeprefix(f"{path}: ")) from error
 
     def prepare(key: str, value: Any) -> Mapper:
+        _require_few_axes(value.ndim)
         if isinstance(value, np.ndarray):
             return lambda: from_numpy(value)
         if value.layout != torch.strided or value.is_nested or value.is_meta:
             raise InputError("the tensor is not an ordinary dense one")
-        return lambda: torch.as_tensor(load()[key]).detach()
+        return lambda: as_tensor(load()[key]).detach()
 
     return {key: partial(prepare, key, value) for key, value in load().items()}
 

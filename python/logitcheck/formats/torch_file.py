@@ -3,13 +3,16 @@
 import os
 import pickle
 import re
-import warnings
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 
-from logitcheck.errors import InputError, reason
+from logitcheck.errors import InputError, prefixed, reason
+from logitcheck.formats.repetition import refuse_repetition
 
 _ZIP_MAGIC = b"PK\x03\x04"
 
@@ -30,6 +33,7 @@ def _numpy_globals() -> list[Any]:
 
 
 _NUMPY_GLOBALS = _numpy_globals()
+_SAFE_GLOBALS_LOCK = threading.Lock()  # torch has one list of them for the whole process
 
 
 class UnsafeFileError(InputError):
@@ -52,13 +56,9 @@ def load_torch_file(path: str | os.PathLike[str], *, trust_pickle: bool = False)
         raise UnsafeFileError(
             f"{path}: a plain pickle or torch's pre-1.6 format, and loading those could run code"
         )
-    # Leaving the context forgets what it added, so leave out what the user has already allowed.
-    allowed = torch.serialization.get_safe_globals()
-    extra = [entry for entry in _NUMPY_GLOBALS if entry not in allowed]
     try:
-        with torch.serialization.safe_globals(extra), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            return torch.load(
+        with _numpy_allowed():
+            loaded = torch.load(
                 os.fspath(path), map_location="cpu", weights_only=not trust_pickle, mmap=magic == _ZIP_MAGIC
             )
     except Exception as error:  # a damaged pickle can raise nearly anything
@@ -73,3 +73,15 @@ def load_torch_file(path: str | os.PathLike[str], *, trust_pickle: bool = False)
                 f"{path}: torch cannot map a file that is larger than memory; save it as .safetensors"
             ) from error
         raise InputError(f"{path}: truncated, damaged or not written by torch.save") from error
+    with prefixed(path):
+        refuse_repetition(loaded)
+    return loaded
+
+
+@contextmanager
+def _numpy_allowed() -> Iterator[None]:
+    with _SAFE_GLOBALS_LOCK:
+        # Leaving the context forgets what it added, so leave out what the user has already allowed.
+        allowed = torch.serialization.get_safe_globals()
+        with torch.serialization.safe_globals([entry for entry in _NUMPY_GLOBALS if entry not in allowed]):
+            yield

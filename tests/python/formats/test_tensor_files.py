@@ -1,9 +1,11 @@
 import argparse
 import gzip
+import io
 import json
 import math
 import pickle
 from contextlib import ExitStack
+from itertools import product
 
 import numpy as np
 import pytest
@@ -14,6 +16,7 @@ from logitcheck.errors import InputError
 from logitcheck.formats import stored_tensor
 from logitcheck.formats.arrays import narrow
 from logitcheck.formats.locations import locate
+from logitcheck.formats.safe_pickle import load_pickles
 from logitcheck.formats.stored_tensor import open_tensor
 from logitcheck.formats.streams import mappable_path
 from logitcheck.formats.torch_file import UnsafeFileError, load_torch_file
@@ -144,3 +147,46 @@ def test_locations(tmp_path, monkeypatch):
     assert locate("odd,name:[1].pt:x") == [("odd,name:[1].pt", "x")]
     with pytest.raises(InputError, match=r"^rank3\.pt: No such file"):
         locate("rank2.pt,rank3.pt")
+
+
+@pytest.mark.parametrize("form", ["pt", "npz", "npz compressed"])
+def test_a_zip_with_any_field_of_its_directory_damaged_is_read_or_refused(opened, form):
+    written = io.BytesIO()
+    WRITERS[form](written)
+    data, refusals = written.getvalue(), 0
+    entry = data.rindex(b"PK\x01\x02") if form != "pt" else data.index(b"PK\x01\x02")
+    for place, byte in product([*range(4, 30), *range(entry + 4, entry + 52)], [1, 12, 14, 0xFF]):
+        damaged = data[:place] + bytes([byte]) + data[place + 1 :]
+        try:
+            assert opened(lambda file, damaged=damaged: file.write(damaged)).whole().numel()
+        except InputError:
+            refusals += 1
+    assert refusals > 20
+
+
+def test_too_many_axes_are_refused(opened):
+    header = json.dumps({"x": {"dtype": "F32", "shape": [1] * 72, "data_offsets": [0, 4]}}).encode()
+    with pytest.raises(InputError, match="72 axes"):
+        opened(lambda file: file.write(len(header).to_bytes(8, "little") + header + bytes(4)))
+    with pytest.raises(InputError, match="72 axes"):
+        opened(lambda file: torch.save(torch.zeros([1] * 72), file))
+
+
+def test_float8_in_safetensors(opened):
+    rounded = LOGITS.to(torch.float8_e4m3fn)
+    assert torch.equal(opened(lambda file: file.write(save({"x": rounded}))).whole().float(), rounded.float())
+
+
+@pytest.mark.parametrize("kind", ["lists", "dicts", "tensors", "a circle"])
+def test_containers_that_repeat_one_another_are_refused(opened, kind):
+    value = [LOGITS] if kind == "tensors" else [0]
+    for _ in range(2 if kind == "tensors" else 4):
+        value = dict.fromkeys(range(300), value) if kind == "dicts" else [value] * 300
+    if kind == "a circle":
+        value = []
+        value.append(value)
+    with pytest.raises(InputError, match="its containers"):
+        opened(lambda file: torch.save(value, file))
+    if kind != "tensors":
+        with pytest.raises(InputError, match="its containers"):
+            next(load_pickles(io.BufferedReader(io.BytesIO(pickle.dumps(value)))))
