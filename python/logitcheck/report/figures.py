@@ -1,7 +1,7 @@
 """Making and saving figures. matplotlib is optional, so only these functions import it."""
 
 import os
-import warnings
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _SUFFIXES = (".png", ".svg", ".pdf")
+_DRAWING = threading.RLock()  # matplotlib's settings and fonts are the whole process's
 
 
 def require_matplotlib(path: str | os.PathLike[str] | None = None) -> None:
@@ -37,8 +38,7 @@ def saved_figure(path: str | os.PathLike[str], size: tuple[float, float]) -> Ite
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
-    with rc_context({"text.usetex": False}), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", message="Glyph .* missing from")
+    with _DRAWING, rc_context({"text.usetex": False}):
         figure = Figure(figsize=size, dpi=130, layout="constrained")
         yield figure
         with atomic_path(path) as temporary:
@@ -46,5 +46,9 @@ def saved_figure(path: str | os.PathLike[str], size: tuple[float, float]) -> Ite
 
 
 def figure_text(value: object, limit: int | None = None) -> str:
-    """Users' text for a label: printable, and with dollar signs that do not start a formula."""
-    return printable(value, limit).replace("$", r"\$")
+    """Users' text for a label: dollar signs start no formula, and what the font lacks is spelled out."""
+    from matplotlib.font_manager import FontProperties, findfont, get_font
+
+    has_glyph = get_font(findfont(FontProperties())).get_char_index
+    text = "".join(char if has_glyph(ord(char)) else ascii(char)[1:-1] for char in printable(value, limit))
+    return text.replace("$", r"\$")
