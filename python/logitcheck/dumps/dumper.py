@@ -2,7 +2,9 @@
 
 import hashlib
 import os
+import pickle
 import re
+import warnings
 from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
@@ -12,10 +14,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from logitcheck.checks.comparison import WeakCheckWarning
+from logitcheck.dumps.capture import named_leaves, output_leaves, split_value
 from logitcheck.dumps.read.dims import PARALLEL_AXES, parse_dims
 from logitcheck.dumps.read.index import SEPARATOR, parse_tags
-from logitcheck.dumps.read.names import GRADIENT_PREFIX, HOOK_PREFIX, layer_in_name
-from logitcheck.models.hooks import hooked, tensors_in
+from logitcheck.dumps.read.names import GRADIENT_PREFIX, HOOK_PREFIX, PARAMETER_PREFIX, layer_in_name
+from logitcheck.errors import reason
+from logitcheck.models.hooks import hooked
+from logitcheck.report.text import some_of
 
 _MAX_FILENAME_BYTES = 255
 _MAX_NAME_BYTES = 140
@@ -25,29 +31,40 @@ _RESERVED_TAGS = frozenset({"step", "rank", "dump_index", "name", "duplicate_ind
 class Dumper:
     """Saves the outputs of a model's modules while the `with` block runs, for `logitcheck dumps`.
 
-    Each call of `model` is one step. `directory` must hold no dumps from this rank yet.
+    Each call of `model` is one step. `directory` must hold no dumps from this rank yet. Without a
+    model, only what is given to `dump` is saved, and `step` starts the next step.
 
     modules: a regex, searched in each module's dotted name; the model's own name is empty.
     inputs, gradients: also save each module's inputs, and the gradients of whatever is saved.
+    parameter_gradients: also save the `.grad` of those modules' parameters after each backward pass.
     dims: from a regex to a dims string; the first that is found in a value's name applies.
     parallel: this process's place in the layout, such as `{"tp": (rank, size)}`.
     """
 
     def __init__(
         self,
-        model: nn.Module,
+        model: nn.Module | None,
         directory: str | os.PathLike[str],
         *,
         modules: str = "",
         inputs: bool = False,
         gradients: bool = False,
+        parameter_gradients: bool = False,
         dims: Mapping[str, str] | None = None,
         parallel: Mapping[str, tuple[int, int]] | None = None,
     ) -> None:
         self._model, self._directory = model, Path(directory)
-        self._modules = {name: module for name, module in model.named_modules() if re.search(modules, name)}
-        if not self._modules:
-            raise ValueError(f"modules={modules!r} is found in no module's name")
+        self._modules = _selected_modules(model, modules, inputs or parameter_gradients)
+        self._parameters = {
+            name: parameter
+            for name, parameter in (
+                model.named_parameters() if model is not None and parameter_gradients else ()
+            )
+            if name.rpartition(".")[0] in self._modules
+        }
+        self._awaiting_gradient: dict[str, nn.Parameter] = {}
+        self.unrecorded: dict[str, str] = {}
+        """What could not be saved, with its class or the reason."""
         self._inputs, self._gradients = inputs, gradients
         self._dims = [(re.compile(pattern), parse_dims(text).text) for pattern, text in (dims or {}).items()]
         distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
@@ -71,29 +88,51 @@ class Dumper:
         if not self._count and str(self._rank) in ranks:
             raise FileExistsError(f"{self._directory} already holds dumps, which would mix with this run's")
         self._hooks = ExitStack()
-        self._hooks.enter_context(hooked({"": self._model}, self._start_step))
+        self._hooks.enter_context(hooked({} if self._model is None else {"": self._model}, self._start_step))
         self._hooks.enter_context(hooked(self._modules, self._save_inputs, self._save_output))
+        self._awaiting_gradient = {name: own for name, own in self._parameters.items() if own.requires_grad}
+        for name, parameter in self._awaiting_gradient.items():
+            self._hooks.enter_context(
+                parameter.register_post_accumulate_grad_hook(partial(self._save_gradient, name))
+            )
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, failure: object = None, *_: object) -> None:
         hooks, self._hooks = self._hooks, None
         if hooks:
             hooks.close()
+        if failure is None:
+            self._save_absent_gradients()
+            self._warn_of_unrecorded()
+
+    def step(self) -> None:
+        """Start the next step, where there is no model whose calls would."""
+        self._calls = max(self._calls, 1) + 1
 
     def dump(self, name: str, value: Any, /, *, dims: str | None = None, **tags: str | int) -> None:
-        """Save one more value, in the step of the model's latest call."""
+        """Save one more value, in the step of the model's latest call.
+
+        An array is saved as a tensor, and an output object as each of its tensors, under `name.field`.
+        """
         if not self._hooks:
             raise RuntimeError("dump() belongs inside the Dumper's with block")
+        if not isinstance(name, str):
+            raise TypeError(f"dump() takes a name and then a value, but the name is a {type(name).__name__}")
         for key in tags:
             if key in _RESERVED_TAGS or _file_safe(key) != key or "=" in key:
                 raise ValueError(f"{key!r} cannot be used as a tag")
-        dims = dims or self._given_dims(name)
+        for own, part in split_value(name, value):
+            fitting = dims if own == name or (dims and len(parse_dims(dims).axes) == part.ndim) else None
+            guessed = self._guessed_dims("output.logits", part) if own == f"{name}.logits" else None
+            self._dump(own, part, fitting or self._given_dims(own) or guessed, tags)
+
+    def _dump(self, name: str, value: Any, dims: str | None, tags: Mapping[str, Any]) -> None:
         if dims and isinstance(value, Tensor) and len(parse_dims(dims).axes) != value.ndim:
             raise ValueError(f"{name}: dims {dims!r} do not fit shape {list(value.shape)}")
         step = max(self._calls - 1, 0)
         tags = {key: tag if type(tag) in (int, str) else str(tag) for key, tag in tags.items()}
         self._write(step, name, dims, tags, value)
-        if self._gradients and isinstance(value, Tensor) and value.requires_grad:
+        if self._hooks and self._gradients and isinstance(value, Tensor) and value.requires_grad:
             self._hooks.enter_context(
                 value.register_hook(partial(self._write, step, GRADIENT_PREFIX + name, dims, tags))
             )
@@ -104,22 +143,43 @@ class Dumper:
         self._ids_shape = ids.shape if isinstance(ids, Tensor) and not ids.is_floating_point() else None
 
     def _save_inputs(self, module: str, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        for path, tensor in tensors_in(dict(enumerate(args)) | kwargs, "inputs") if self._inputs else ():
-            self._save(module, path, tensor)
+        for path, leaf in named_leaves(dict(enumerate(args)) | kwargs, "inputs") if self._inputs else ():
+            if isinstance(leaf, Tensor):
+                self._save(module, path, leaf)
 
     def _save_output(self, module: str, _: nn.Module, __: object, output: Any) -> None:
-        found = list(tensors_in(output, "output"))
-        # One library returns a tensor where another returns (tensor, None): give both the same name.
-        if len(found) == 1 and not isinstance(output, Mapping):
-            found = [("output", found[0][1])]
-        for path, tensor in found:
-            self._save(module, path, tensor)
+        for path, leaf in output_leaves(output):
+            if isinstance(leaf, Tensor):
+                self._save(module, path, leaf)
+            else:
+                self.unrecorded[f"{module}.{path}".lstrip(".")] = type(leaf).__name__
 
     def _save(self, module: str, path: str, tensor: Tensor) -> None:
         name = f"{HOOK_PREFIX}{module}.{path}" if module else HOOK_PREFIX + path
-        layer = layer_in_name(module)
-        tags: dict[str, Any] = {} if layer is None else {"layer_id": layer}
-        self.dump(name, tensor, dims=self._given_dims(name) or self._guessed_dims(path, tensor), **tags)
+        self._dump(
+            name, tensor, self._given_dims(name) or self._guessed_dims(path, tensor), _layer_tag(module)
+        )
+
+    def _save_gradient(self, name: str, parameter: Tensor) -> None:
+        self._awaiting_gradient.pop(name, None)
+        gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.detach()
+        full_name = GRADIENT_PREFIX + PARAMETER_PREFIX + name
+        self._dump(full_name, gradient, self._given_dims(full_name), _layer_tag(name))
+
+    def _save_absent_gradients(self) -> None:
+        """Backward never reached these parameters. Zeros fail where a missing file would only warn."""
+        absent, self._awaiting_gradient = self._awaiting_gradient, {}
+        if len(absent) < sum(parameter.requires_grad for parameter in self._parameters.values()):
+            for name, parameter in absent.items():
+                self._save_gradient(name, parameter)
+        elif self._parameters:
+            self.unrecorded["the parameters' gradients"] = "no backward pass reached them"
+
+    def _warn_of_unrecorded(self) -> None:
+        # A cache is state, which the next step's outputs show.
+        lost = [f"{name} ({why})" for name, why in self.unrecorded.items() if not why.endswith("Cache")]
+        if lost:
+            warnings.warn(f"the Dumper could not record {some_of(lost)}", WeakCheckWarning, stacklevel=3)
 
     def _given_dims(self, name: str) -> str | None:
         return next((text for pattern, text in self._dims if pattern.search(name)), None)
@@ -140,8 +200,35 @@ class Dumper:
         if isinstance(value, Tensor):
             value = value.detach().to("cpu", copy=True)  # a view would drag its whole storage along
         meta = tags | self._meta | ({"dims": dims} if dims else {})
-        with open(self._directory / filename, "xb") as file:
-            torch.save({"value": value, "meta": meta}, file)
+        path = self._directory / filename
+        with open(path, "xb") as file:
+            try:
+                torch.save({"value": value, "meta": meta}, file)
+            except (pickle.PicklingError, AttributeError, TypeError) as error:
+                path.unlink()
+                raise TypeError(
+                    f"{name}: a {type(value).__name__} cannot be saved ({reason(error)})"
+                ) from error
+
+
+def _selected_modules(model: nn.Module | None, pattern: str, is_needed: bool) -> dict[str, nn.Module]:
+    if model is None:
+        if pattern or is_needed:
+            raise ValueError("modules, inputs and parameter_gradients need a model")
+        return {}
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"model must be a torch.nn.Module, or None to use dump() alone, not {type(model).__name__}"
+        )
+    modules = {name: module for name, module in model.named_modules() if re.search(pattern, name)}
+    if not modules:
+        raise ValueError(f"modules={pattern!r} is found in no module's name")
+    return modules
+
+
+def _layer_tag(name: str) -> dict[str, int]:
+    layer = layer_in_name(name)
+    return {} if layer is None else {"layer_id": layer}
 
 
 def _file_safe(text: str) -> str:

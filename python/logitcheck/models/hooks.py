@@ -1,8 +1,10 @@
 """Watching what enters and leaves the modules of a model."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import fields, is_dataclass
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor, nn
@@ -37,8 +39,20 @@ def hooked(
 
 def tensors_in(value: Any, path: str) -> Iterator[tuple[str, Tensor]]:
     """The tensors inside a module's arguments or output, each with its dotted path."""
-    if isinstance(value, Tensor):
+    return ((own, leaf) for own, leaf in leaves_in(value, path) if isinstance(leaf, Tensor))
+
+
+def leaves_in(value: Any, path: str, *, in_records: bool = True) -> Iterator[tuple[str, Any]]:
+    """What is inside containers and, with `in_records`, inside dataclasses and namespaces."""
+    items: Iterable[tuple[Any, Any]]
+    if isinstance(value, Mapping | list | tuple):
+        items = value.items() if isinstance(value, Mapping) else enumerate(value)
+    elif in_records and is_dataclass(value) and not isinstance(value, type):
+        items = ((field.name, getattr(value, field.name, None)) for field in fields(value))
+    elif in_records and isinstance(value, SimpleNamespace):
+        items = vars(value).items()
+    else:
         yield path, value
-    elif isinstance(value, Mapping | list | tuple):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from tensors_in(item, f"{path}.{key}")
+        return
+    for key, item in items:
+        yield from leaves_in(item, f"{path}.{key}", in_records=in_records)

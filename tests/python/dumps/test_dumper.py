@@ -2,7 +2,9 @@
 
 import copy
 import runpy
+from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -128,3 +130,108 @@ def test_the_example_names_the_layer_with_the_bug(capsys):
     pytest.importorskip("transformers")
     runpy.run_path(str(Path(__file__).parents[3] / "examples/first_divergence.py"), run_name="__main__")
     assert capsys.readouterr().out.splitlines()[3] == "First divergence: model.layers.2.mlp.act_fn.output"
+
+
+@dataclass
+class Record:
+    logits: object
+    extra: object = None
+
+
+class Plain:
+    def __init__(self, logits):
+        self.logits = logits
+
+
+class Hidden:
+    def __init__(self, logits):
+        self._logits = logits
+
+
+class Returning(nn.Module):
+    def __init__(self, wrap):
+        super().__init__()
+        self.forward = wrap
+
+
+def names_in(directory):
+    return [file["meta"]["name"].removeprefix("non_intrusive__") for file in dumped(directory)]
+
+
+@pytest.mark.parametrize(
+    ("wrap", "names"),
+    [
+        (Record, ["output.logits"]),
+        (Plain, ["output.logits"]),
+        (lambda x: SimpleNamespace(logits=x.numpy(), note="text"), ["output.logits"]),
+        (lambda x: Record(x, [Record(x)]), ["output.logits", "output.extra.0.logits"]),
+        (lambda x: (x, Record(x)), ["output", "output.1.logits"]),
+    ],
+)
+def test_outputs_of_any_class_are_recorded(tmp_path, wrap, names):
+    model = Returning(wrap)
+    with lc.Dumper(model, tmp_path) as dumper:
+        model(noise(4, 8))
+    assert (names_in(tmp_path), dumper.unrecorded) == (names, {})
+    assert all(torch.equal(file["value"], noise(4, 8)) for file in dumped(tmp_path))
+
+
+def test_an_output_that_cannot_be_recorded_is_named(tmp_path):
+    model = Returning(lambda x: {"logits": x, "state": Hidden(x)})
+    with pytest.warns(lc.WeakCheckWarning, match=r"output\.state \(Hidden\)"), lc.Dumper(model, tmp_path):
+        model(noise(4, 8))
+
+
+@pytest.mark.parametrize("bug", ["scaled", "cut off"])
+def test_a_wrong_parameter_gradient_is_found(tmp_path, bug):
+    good, bad = Model(), Model()
+    layer = bad.layers[1][0]
+    if bug == "scaled":
+        layer.weight.register_hook(lambda gradient: 2 * gradient)
+    else:
+        layer.forward = lambda x: nn.functional.linear(x, layer.weight.detach(), layer.bias)
+    for name, model in ("good", good), ("bad", bad):
+        with lc.Dumper(model, tmp_path / name, parameter_gradients=True):
+            model(noise(4, 8))["logits"].square().sum().backward()
+    result = lc.compare_dumps(tmp_path / "good", tmp_path / "bad")
+    assert (result.summary["failed"], result.first_divergence.name) == (1, "grad__param__layers.1.0.weight")
+    assert not any(parameter._post_accumulate_grad_hooks for parameter in good.parameters())
+
+
+def test_parameter_gradients_without_a_backward_pass_warn(tmp_path):
+    model = Model()
+    with (
+        pytest.warns(lc.WeakCheckWarning, match="no backward"),
+        lc.Dumper(model, tmp_path, parameter_gradients=True),
+    ):
+        model(noise(4, 8))
+
+
+@pytest.mark.parametrize(
+    "kind", ["numpy", "float64", "float8_e4m3fn", "object", "jax float32", "jax bfloat16", "jax float8_e5m2"]
+)
+def test_without_a_model_any_array_is_dumped_step_by_step(tmp_path, kind):
+    def convert(x):
+        if kind.startswith("jax"):
+            return pytest.importorskip("jax.numpy").asarray(x.numpy()).astype(kind.split()[1])
+        return x.numpy() if kind == "numpy" else Record(x) if kind == "object" else x.to(getattr(torch, kind))
+
+    x = (3 * noise(8, 32)).to(torch.float8_e5m2).to(torch.float8_e4m3fn).float()
+    with lc.Dumper(None, tmp_path / "whole") as dumper:
+        dumper.dump("out.logits" if kind == "object" else "out", x, dims="t v")
+    with lc.Dumper(None, tmp_path / "steps") as dumper:
+        for half in x.chunk(2):
+            dumper.dump("out", convert(half), dims="t v")
+            dumper.step()
+    [bundle] = lc.compare_dumps(tmp_path / "whole", tmp_path / "steps", strict=True).bundles
+    assert (is_exact(bundle), bundle.steps, bundle.logits.max_kl) == (True, [0, 1], 0)
+
+
+def test_what_cannot_be_dumped_gets_one_sentence_and_leaves_no_file(tmp_path):
+    with pytest.raises(TypeError, match="Module, or None"):
+        lc.Dumper(print, tmp_path)
+    with pytest.raises(ValueError, match="need a model"):
+        lc.Dumper(None, tmp_path, inputs=True)
+    with pytest.raises(TypeError, match="x: a function cannot be saved"), lc.Dumper(None, tmp_path) as dumper:
+        dumper.dump("x", lambda: 1)
+    assert not list(tmp_path.iterdir())
