@@ -36,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--start-step", type=int, metavar="N", help="the first step to compare (default 0)")
     add("--end-step", type=int, metavar="N", help="the last step to compare (default 1000000)")
     add("--filter", metavar="REGEX", help="only target files in whose file name this is found")
+    add("--match-by-value", action="store_true", help="pair tensors whose names differ by what they hold")
     add("--trust-pickle", action="store_true", help="let the files run code while they load")
     add("--device", help="where to compute the differences: cpu (default) or cuda")
 
@@ -58,6 +59,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--logits", metavar="REGEX", help="names that hold logits, besides tensors with the dim v")
     add("--max-kl", type=float, metavar="KL", help="judge logits by their largest KL instead of rel_diff")
+    add(
+        "--noise-path", metavar="DIR", help="a third, trusted run at the target's precision, as a noise floor"
+    )
+    add("--noise-factor", type=float, metavar="X", help="how many times that run's errors pass (default 3)")
+    add("--compared-values", type=float, metavar="SHARE", help="how much must find a partner (default 0.5)")
     add("--strict", action="store_true", help="fail on warnings and skips, such as cut tokens")
     add("--allow-skipped-pattern", "--allow-skip-pattern", metavar="REGEX", help="names that may be skipped")
     add("--allow-failed-pattern", metavar="REGEX", help="whole names that may fail")

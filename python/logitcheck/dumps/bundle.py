@@ -4,19 +4,18 @@ import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from logitcheck.dumps.judge import judge_tensors
-from logitcheck.dumps.layout.align import Aligned, align_steps, align_tokens
+from logitcheck.dumps.layout.align import Aligned, align_rows, align_steps, align_tokens, extra_leading_axes
 from logitcheck.dumps.layout.auxiliary import Auxiliary
 from logitcheck.dumps.layout.sequences import TokenPairs
-from logitcheck.dumps.layout.unshard import Assembled, unshard_side
+from logitcheck.dumps.layout.unshard import Assembled
 from logitcheck.dumps.match import Bundle
 from logitcheck.dumps.options import Options
-from logitcheck.dumps.read.index import DumpFile
-from logitcheck.dumps.read.load import Dump, load_dump
-from logitcheck.dumps.read.overrides import overridden_dims
 from logitcheck.dumps.records import BundleResult
+from logitcheck.dumps.sides import assemble, load_files, unshard
 from logitcheck.dumps.values import compare_values
 from logitcheck.errors import InputError, LayoutError, reason
 from logitcheck.verdict.notes import Notes
@@ -29,14 +28,17 @@ class Context:
     options: Options
     expected: Auxiliary
     actual: Auxiliary
-    token_pairs: Callable[[int], TokenPairs] | None
-    """The smart aligner's plan for a micro-batch, where that aligner runs."""
+    noise: Auxiliary | None
+    token_pairs: dict[str, Callable[[int], TokenPairs]]
+    """The smart aligner's plan for a micro-batch, by the label of the side that it pairs with the target."""
 
 
 def compare_bundle(bundle: Bundle, context: Context) -> tuple[BundleResult, Aligned | None]:
     """The result, and the tensors that were compared, for the caller to draw and let go."""
     first = bundle.actual[0]
     result = BundleResult(bundle.name, bundle.tags, sorted({file.step for file in bundle.actual}), first)
+    result.baseline_name = bundle.expected[0].name if bundle.expected else None
+    result.paired_by = bundle.paired_by
     notes, aligned = result.notes, None
     try:
         aligned = _compare(bundle, context, result)
@@ -65,7 +67,7 @@ def _compare(bundle: Bundle, context: Context, result: BundleResult) -> Aligned 
     if not bundle.expected:
         _skip(result, "not_in_baseline", bundle, "target")
         return None
-    xs, ys = _load(bundle.expected, options, notes), _load(bundle.actual, options, notes)
+    xs, ys = load_files(bundle.expected, options, notes), load_files(bundle.actual, options, notes)
     if not (xs and ys):
         _skip(result, "unreadable", bundle, "baseline" if xs else "target")
         return None
@@ -74,8 +76,8 @@ def _compare(bundle: Bundle, context: Context, result: BundleResult) -> Aligned 
         result.kind, result.fields = "non_tensor", compare_values(xs, ys, notes)
         return None
 
-    expected = _unshard(bundle.name, xs, context.expected, options, notes)
-    actual = _unshard(bundle.name, ys, context.actual, options, notes)
+    expected = unshard(xs, context.expected, options, notes)
+    actual = unshard(ys, context.actual, options, notes)
     for side, other in (expected, "target"), (actual, "baseline"):
         if side.dropped and not side.steps:
             _skip(result, side.dropped, bundle, other)
@@ -84,38 +86,43 @@ def _compare(bundle: Bundle, context: Context, result: BundleResult) -> Aligned 
             notes.warn(
                 "lone_shard", f"the {side.label} is only one rank's piece, out of {side.lone_shard_of}"
             )
-    if context.token_pairs:
-        aligned = align_tokens(expected, actual, context.token_pairs(bundle.actual[0].duplicate_index), notes)
-    else:
-        aligned = align_steps(expected, actual, notes, cut=options.aligner == "concat_steps")
+    aligned = _align(expected, actual, bundle, context, notes)
     expected.steps.clear()
+    noise = _noise(bundle, actual, aligned.actual.shape, context, notes)
     actual.steps.clear()
-    result.tensors = judge_tensors(bundle.name, aligned, options, notes)
+    result.compared = expected.kept * aligned.kept[0], actual.kept * aligned.kept[1]
+    judge_tensors(result, aligned, noise, options)
+    assert result.tensors
     result.tensors.replicated_checks = expected.replica_checks + actual.replica_checks
     return aligned
 
 
-def _load(files: list[DumpFile], options: Options, notes: Notes) -> list[Dump]:
-    dumps = []
-    for file in files:
-        try:
-            dumps.append(load_dump(file, trust_pickle=options.trust_pickle))
-        except InputError as error:
-            notes.error("unreadable", str(error))
-    return dumps
+def _align(side: Assembled, actual: Assembled, bundle: Bundle, context: Context, notes: Notes) -> Aligned:
+    if bundle.paired_by != "name":
+        return align_rows(side, actual)
+    if plan := context.token_pairs.get(side.label):
+        return align_tokens(side, actual, plan(bundle.actual[0].duplicate_index), notes)
+    return align_steps(side, actual, notes, cut=context.options.aligner == "concat_steps")
 
 
-def _unshard(name: str, dumps: list[Dump], auxiliary: Auxiliary, options: Options, notes: Notes) -> Assembled:
-    """Empties `dumps`, so that the shards' pages are unmapped before the other side's are read."""
-    label = auxiliary.label
+def _noise(
+    bundle: Bundle, actual: Assembled, shape: torch.Size, context: Context, notes: Notes
+) -> Tensor | None:
+    """The noise run's tensor, lined up with the target's."""
+    if context.noise is None:
+        return None
     try:
-        return unshard_side(
-            label, dumps, overridden_dims(options.overrides, name, label), auxiliary.lengths_of, notes
-        )
+        if not bundle.noise:
+            raise LayoutError("the noise run lacks this value")
+        own = Notes()
+        aligned = _align(assemble(bundle.noise, context.noise, context.options), actual, bundle, context, own)
+        noise = aligned.expected
+        if own.errors or noise.shape[extra_leading_axes(noise, aligned.actual) :] != shape:
+            raise LayoutError("the noise run has other tokens, or another shape")
     except LayoutError as error:
-        raise LayoutError(f"{label}: {error}") from None
-    finally:
-        dumps.clear()
+        notes.warn("noise", f"no noise floor, so the fixed limits apply: {error}")
+        return None
+    return noise.reshape(shape)
 
 
 def _skip(result: BundleResult, cause: str, bundle: Bundle, available_side: str) -> None:

@@ -1,7 +1,7 @@
 """Grouping the two sides' files into bundles: the files that together hold one value."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from logitcheck.dumps.options import Options
 from logitcheck.dumps.read.index import DumpDirectory, DumpFile, grouped
@@ -16,6 +16,8 @@ class Bundle:
     tags: dict[str, str | int]
     expected: list[DumpFile]
     actual: list[DumpFile]
+    noise: list[DumpFile] = field(default_factory=list)
+    paired_by: str = "name"  # or, under --match-by-value, "value", "role" or "place"
 
     @property
     def name(self) -> str:
@@ -25,7 +27,7 @@ class Bundle:
 @dataclass(frozen=True)
 class Matches:
     bundles: list[Bundle]
-    expected_only: list[DumpFile]
+    expected_only: list[list[DumpFile]]  # the files of each value, whatever the filter
     expected_files: list[DumpFile]
     """Expected's files within the step range, whatever the filter; likewise `actual_files`."""
     actual_files: list[DumpFile]
@@ -67,8 +69,8 @@ def match_files(expected: DumpDirectory, actual: DumpDirectory, options: Options
         for files in _grouped(selected(actual_files), keys).values()
     ]
     wanted = {counterpart(files[0]) for files in _grouped(actual_files, keys).values()}
-    unwanted = [file for key, files in candidates.items() if key not in wanted for file in files]
-    return Matches(bundles, selected(unwanted), expected_files, actual_files)
+    unwanted = [files for key, files in candidates.items() if key not in wanted]
+    return Matches(bundles, unwanted, expected_files, actual_files)
 
 
 def _key(tags: dict[str, str | int], keys: list[str]) -> _Key:

@@ -1,5 +1,6 @@
 """What to compare and how: one field for each flag of `logitcheck dumps` that bears on the result."""
 
+import math
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -11,9 +12,12 @@ from logitcheck.dumps.read.names import compile_pattern
 from logitcheck.dumps.read.overrides import parse_override, read_override_config
 from logitcheck.dumps.thresholds import parse_rules
 from logitcheck.errors import InputError
-from logitcheck.verdict.limits import DEFAULT_REL_DIFF, LOGIT_LIMITS, Limits
+from logitcheck.verdict.limits import DEFAULT_REL_DIFF, LOGIT_LIMITS, STATISTICS, Limits
 
 LIMITS = ("rel_diff", *LOGIT_LIMITS)
+_OF_THE_RUN = ("noise_factor", "compared_values")
+# The least that logits must meet where nothing else sets limits on them.
+_LOOSEST_LOGITS = Limits(profile="bfloat16")
 _NOTHING = re.compile("(?!)")
 
 
@@ -24,6 +28,7 @@ class Options:
     start_step: int = 0
     end_step: int = 1_000_000
     filter: str | None = None
+    match_by_value: bool = False
     preset: str | None = None
     grouping: str | None = None
     grouping_skip_keys: Sequence[str] | None = None
@@ -36,6 +41,9 @@ class Options:
     diff_threshold: float | Mapping[str, str] | Sequence[str] | None = None
     logits: str | None = None
     max_kl: float | None = None
+    noise_path: str | os.PathLike[str] | None = None
+    noise_factor: float | None = None
+    compared_values: float | None = None
     limits: Limits | None = None
     allow_skipped_pattern: str | None = None
     allow_failed_pattern: str | None = None
@@ -52,13 +60,16 @@ class Options:
                 raise InputError(f"{_flag(name)}: {getattr(self, name)!r} is not one of {', '.join(choices)}")
         if self.start_step > self.end_step:
             raise InputError(f"--start-step {self.start_step} is after --end-step {self.end_step}")
-        if self.max_kl is not None and not self.max_kl >= 0:
-            raise InputError(f"--max-kl must be 0 or more, not {self.max_kl}")
-        self.given = Limits.given(LIMITS, self.limits, max_kl=self.max_kl)
-        self.kl_limits = Limits(**{name: limit for name, limit in self.given.items() if name in LOGIT_LIMITS})
+        self.given = self._checked_limits()
+        on_logits = [name for name in self.given if name in LOGIT_LIMITS and name not in _OF_THE_RUN]
+        self.kl_limits = Limits(**{name: self.given[name] for name in on_logits})
         self.aligner, self.skipped_keys = self._resolve_grouping()
         if "name" in self.skipped_keys:
             raise InputError("--grouping-skip-keys: without name, unrelated tensors would share a bundle")
+        if self.match_by_value and self.aligner == "smart":
+            raise InputError(
+                "--match-by-value needs the tokens in one order, so it cannot go with the smart aligner"
+            )
         self.rules = parse_rules(self._threshold_words())
         self.file_filter = self._pattern("filter", re.compile(""))
         self.logits_names = self._pattern("logits", _NOTHING)
@@ -75,6 +86,23 @@ class Options:
         if self.override_config is not None:
             self.overrides += read_override_config(self.override_config)
 
+    @property
+    def has_threshold(self) -> bool:
+        return self.diff_threshold is not None or "rel_diff" in self.given
+
+    @property
+    def kl_decides(self) -> bool:
+        """Whether numbers were given for logits, which then take the place of `rel_diff`."""
+        return any(name in self.kl_limits for name in STATISTICS)
+
+    def logit_limits(self, has_noise: bool) -> Limits:
+        if has_noise:
+            return Limits(**self.kl_limits, noise_factor=self.given.noise_factor)
+        return self.kl_limits if self.kl_decides else Limits(**_LOOSEST_LOGITS | self.kl_limits)
+
+    def user_skips(self, name: str) -> bool:
+        return self.allow_skipped_pattern is not None and self.may_skip.fullmatch(name) is not None
+
     def to_dict(self) -> dict[str, Any]:
         """The options as given, but with the grouping and the threshold that are in force."""
         threshold = self.rules[0][1].threshold
@@ -84,6 +112,20 @@ class Options:
             "token_aligner": self.aligner,
             "diff_threshold": self._threshold_words() if threshold is None else threshold,
         }
+
+    def _checked_limits(self) -> Limits:
+        numbers = {name: getattr(self, name) for name in ("max_kl", *_OF_THE_RUN)}
+        for name, value in numbers.items():
+            if isinstance(value, int | float) and not 0 <= value < math.inf:
+                raise InputError(f"{_flag(name)} must be finite and 0 or more, not {value}")
+        given = Limits.given(LIMITS, self.limits, **numbers)
+        if given.get("compared_values", 0) > 1:
+            raise InputError(f"--compared-values is a share, from 0 to 1, not {given.compared_values:g}")
+        if self.noise_path is None and "noise_factor" in given and "baseline_mean_kl" not in given:
+            raise InputError(
+                "--noise-factor multiplies the errors of a noise run, but there is no --noise-path"
+            )
+        return given
 
     def _resolve_grouping(self) -> tuple[str | None, list[str]]:
         preset = PRESETS.get(self.preset or "")

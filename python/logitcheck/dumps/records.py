@@ -7,7 +7,8 @@ from logitcheck.checks.result import Comparison
 from logitcheck.dumps.read.index import DumpFile
 from logitcheck.dumps.read.names import HOOK_PREFIX, layer_in_name
 from logitcheck.tensors.measure import Diff, Measurement, Stats
-from logitcheck.verdict.notes import Notes
+from logitcheck.verdict.gate import Cause, Gate
+from logitcheck.verdict.notes import Note, Notes
 
 
 @dataclass
@@ -45,6 +46,15 @@ class TensorInfo:
     sample: str | None = None
 
 
+@dataclass(frozen=True)
+class NoiseRecord:
+    """The noise run against the baseline."""
+
+    rel_diff: float
+    typical_rel_diff: float
+    equals_target: bool
+
+
 @dataclass
 class TensorComparison:
     """The fields of a `comparison` record."""
@@ -58,6 +68,7 @@ class TensorComparison:
     downcast_dtype: str | None = None
     replicated_checks: list[ReplicaCheck] = field(default_factory=list)
     logits: Comparison | None = None
+    noise: NoiseRecord | None = None
 
 
 @dataclass(eq=False)
@@ -75,6 +86,17 @@ class BundleResult:
     fields: dict[str, Any] = field(default_factory=dict, repr=False)
     notes: Notes = field(default_factory=Notes, repr=False)
     stage: int | None = field(default=None, repr=False)  # the target's pipeline stage, where its files say
+    baseline_name: str | None = None
+    paired_by: str = field(default="name", repr=False)
+    compared: tuple[float, float] = field(default=(1.0, 1.0), repr=False)
+    """The share of the baseline's tokens that was compared, and of the target's."""
+    gates: list[Gate] = field(default_factory=list, repr=False)
+    causes: list[Cause] = field(default_factory=list, repr=False)
+
+    @property
+    def limits_applied(self) -> int:
+        """Values that are not tensors must be equal, which is one limit."""
+        return len(self.gates) + (self.kind == "non_tensor")
 
     @property
     def rel_diff(self) -> float | None:
@@ -84,7 +106,8 @@ class BundleResult:
     @property
     def messages(self) -> list[str]:
         """Why it did not pass, then what to be wary of."""
-        return [note.message for note in dict.fromkeys(self.notes.errors + self.notes.warnings)]
+        notes: list[Note | Cause] = [*self.notes.errors, *self.causes, *self.notes.warnings]
+        return list(dict.fromkeys(note.message for note in notes))
 
     @property
     def label(self) -> str:

@@ -2,11 +2,12 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from logitcheck.dumps.coverage import Share
 from logitcheck.dumps.options import Options
-from logitcheck.dumps.read.index import DumpDirectory
+from logitcheck.dumps.read.index import DumpDirectory, grouped
 from logitcheck.dumps.records import BundleResult
 from logitcheck.dumps.tables import InputTable
 from logitcheck.dumps.wording import Wording
@@ -15,7 +16,7 @@ from logitcheck.report.strict_json import jsonable
 from logitcheck.report.text import counted
 from logitcheck.verdict.coverage import Coverage
 from logitcheck.verdict.gate import Gate
-from logitcheck.verdict.limits import Limits
+from logitcheck.verdict.limits import COVERAGE_DEFAULTS, Limits
 from logitcheck.verdict.notes import Notes
 from logitcheck.verdict.result import Result
 
@@ -29,30 +30,54 @@ class DumpComparison(Result):
     options: Options
     baseline: DumpDirectory
     target: DumpDirectory
+    noise: DumpDirectory | None
     tables: list[InputTable]
     bundles: list[BundleResult]  # in execution order
+    share: Share
     notes: Notes
     """About the run as a whole. It passes if and only if there is no error here."""
 
     def __post_init__(self) -> None:
-        errors = Counter(note.category for note in self.notes.errors)
+        self.given = self.options.given
         may_fail = self.options.may_fail.fullmatch
-        failed = [b for b in self.bundles if b.verdict == "failed" and not may_fail(b.name)]
-        self.gates = [Gate("failed_bundles", len(failed), 0)]
-        self.gates += [Gate(category, count, 0) for category, count in errors.items() if category != "failed"]
-        logits = next((b.logits for b in failed if b.logits is not None), None)
-        self.causes, self.hints = ([], []) if logits is None else (logits.causes, logits.hints)
+        self._binding = [b for b in self.bundles if b.verdict == "passed" or not may_fail(b.name)]
+        self.gates = self._counting_gates() + self._tightest_gates()
+        first = self.first_divergence
+        self.causes, self.hints = [], []
+        if first and not self.passed:
+            self.causes = list(first.causes)
+            if first.logits is not None:
+                known = {cause.kind for cause in self.causes}
+                self.causes += [cause for cause in first.logits.causes if cause.kind not in known]
+                self.hints = list(first.logits.hints)
+        self.hints += self._advice()
         self.warnings = [note.message for note in self.notes.warnings]
         self.warnings += [f"{b.label}: {note.message}" for b in self.bundles for note in b.notes.warnings]
 
     @property
     def coverage(self) -> Coverage:
         compared = [b for b in self.bundles if b.verdict in ("passed", "failed") and not b.is_empty]
-        return Coverage(rows=len(compared), limits=len(self.options.rules))
+        limits = {gate.name for b in compared for gate in b.gates}
+        has_equalities = any(b.kind == "non_tensor" for b in compared)
+        return Coverage(rows=len(compared), limits=len(limits) + has_equalities, values=self.share.value)
+
+    @property
+    def parts(self) -> list[Result]:
+        """The comparisons of logits, but for those that are allowed to fail."""
+        return [bundle.logits for bundle in self._binding if bundle.logits is not None]
 
     @property
     def limits(self) -> Limits:
-        return Limits(rel_diff=self.options.rules[0][1].threshold, **self.options.kl_limits)
+        """What the caller could give to get this run. Predicates and a floor's own limits are in `gates`."""
+        options, has_noise = self.options, self.noise is not None
+        limits = (
+            dict(options.logit_limits(has_noise)) if any(b.logits is not None for b in self.bundles) else {}
+        )
+        if options.has_threshold or not has_noise:
+            limits["rel_diff"] = options.rules[0][1].threshold
+        if has_noise:
+            limits["noise_factor"] = self.given.noise_factor
+        return Limits(**limits, compared_values=self.given.compared_values)
 
     @property
     def summary(self) -> dict[str, int]:
@@ -88,7 +113,10 @@ class DumpComparison(Result):
     def blocks(self, verbosity: Verbosity = "normal") -> list[Block]:
         first = self.first_divergence
         words = Wording(self.bundles, first, verbosity == "verbose")
-        blocks = [words.directories(self.baseline, self.target), *words.first_divergence()]
+        blocks = [
+            words.directories({"baseline": self.baseline, "target": self.target, "noise": self.noise}),
+            *words.first_divergence(),
+        ]
         if verbosity != "minimal":
             blocks += [*words.growth(), *words.other_bundles(), *words.tables(self.tables)]
         blocks += words.notes(self.notes, with_infos=verbosity != "minimal") + self._verdict_blocks()
@@ -96,7 +124,38 @@ class DumpComparison(Result):
         if first:
             is_allowed = self.options.may_fail.fullmatch(first.name)
             reasons.append(f"{'allowed to fail' if is_allowed else 'first divergence'}: {first.label}")
+        reasons += self._advice()
         return [*blocks, *(Text(reason, depth=1) for reason in reasons), Fields({"summary": self.summary})]
+
+    def _counting_gates(self) -> list[Gate]:
+        """One for each kind of error in `notes`, so that the gates hold if and only if it has none."""
+        counts = Counter(note.category for note in self.notes.errors)
+        verdicts = Counter(bundle.verdict for bundle in self._binding)
+        least = self.given.get("compared_values", COVERAGE_DEFAULTS["compared_values"])
+        gates = [
+            Gate("failed_bundles", verdicts["failed"], 0),
+            Gate("errored_bundles", self.summary["errored"], 0),
+            Gate("compared_values", self.share.value, least, at_least=True),
+        ]
+        counted_above = "failed", "errored", "compared_values"
+        return gates + [Gate(name, count, 0) for name, count in counts.items() if name not in counted_above]
+
+    def _tightest_gates(self) -> list[Gate]:
+        """For each figure, the bundle that came nearest to its limit, or went furthest past it."""
+        gates = grouped(((gate, b) for b in self._binding for gate in b.gates), lambda pair: pair[0].name)
+        tightest = (max(own, key=lambda pair: pair[0].usage) for own in gates.values())
+        return [
+            replace(gate, where=f"{bundle.label} {gate.where or ''}".strip()) for gate, bundle in tightest
+        ]
+
+    def _advice(self) -> list[str]:
+        has_lone_targets = any(bundle.baseline_name is None for bundle in self.bundles)
+        has_lone_baselines = any(note.category == "baseline_only" for note in self.notes.warnings)
+        if has_lone_targets and has_lone_baselines and not self.options.match_by_value:
+            return [
+                "each side has names that the other lacks; --match-by-value pairs tensors by what they hold"
+            ]
+        return []
 
     def _records(self) -> Iterator[dict[str, Any]]:
         quiet = Notes().to_fields()
@@ -112,17 +171,21 @@ class DumpComparison(Result):
             yield {
                 "type": bundle.kind,
                 "name": bundle.name,
+                "baseline_name": bundle.baseline_name,
+                "paired_by": bundle.paired_by,
                 "tags": bundle.tags,
                 "verdict": bundle.verdict,
                 "execution_index": index,
                 "location": {"step": bundle.steps[0] if len(bundle.steps) == 1 else None},
                 **(vars(bundle.tensors) if bundle.tensors else bundle.fields),
+                "causes": bundle.causes,
                 **bundle.notes.to_fields(),
             }
         first = self.first_divergence
         yield {
             "type": "summary",
             **self.summary,
+            "compared_values": self.share.value,
             "verdict": "passed" if self.passed else "failed",
             "first_divergence": first
             and {"name": first.name, "tags": first.tags, "rel_diff": first.rel_diff},

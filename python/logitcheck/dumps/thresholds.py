@@ -13,7 +13,7 @@ from typing import Any
 
 from logitcheck.dumps.read.names import compile_pattern
 from logitcheck.errors import InputError, LayoutError
-from logitcheck.tensors.judge import FIGURES, Figures, Rule
+from logitcheck.tensors.rule import FIGURES, Figures, Rule
 
 _FLAG = "--diff-threshold"
 _MAX_PREDICATE_LENGTH = 500

@@ -10,6 +10,7 @@ from typing import Any
 from logitcheck.dumps.growth import GrowthRow, find_onset, rows_by_bundle, rows_by_layer, worst_rel_diff
 from logitcheck.dumps.judge import format_number
 from logitcheck.dumps.read.index import DumpDirectory
+from logitcheck.dumps.read.names import HOOK_PREFIX
 from logitcheck.dumps.records import BundleResult, TensorComparison
 from logitcheck.dumps.tables import InputTable
 from logitcheck.report.blocks import Block, Column, Heading, Role, Row, Table, Text, section
@@ -23,6 +24,12 @@ _ROLES: dict[str, Role] = {"passed": "passed", "failed": "failed", "errored": "f
 # At normal verbosity: bundles listed one by one, rows of growth, and entries of any other list.
 _MAX_BUNDLES, _MAX_ROWS, _MAX_ENTRIES = 30, 100, 8
 _SMALLEST_BAR = 1e-16
+_PAIRINGS = {
+    "value": "by value",
+    "role": "because both are the output",
+    "place": "by size and place, since no value is near; if they are not meant to agree, "
+    "name either in --allow-skipped-pattern",
+}
 
 
 @dataclass(frozen=True)
@@ -31,9 +38,11 @@ class Wording:
     _first: BundleResult | None
     _verbose: bool
 
-    def directories(self, expected: DumpDirectory, actual: DumpDirectory) -> Block:
+    def directories(self, sides: dict[str, DumpDirectory | None]) -> Block:
         rows = []
-        for label, side in ("baseline", expected), ("target", actual):
+        for label, side in sides.items():
+            if side is None:
+                continue
             sizes = {"file": side.files, "rank": side.ranks, "step": side.steps}
             counts = ", ".join(counted(len(items), noun) for noun, items in sizes.items())
             rows.append(Row([label, str(side.path), f"({counts})"]))
@@ -126,6 +135,12 @@ class Wording:
             reasons = [f"--strict: {message}" for message in bundle.messages]
         if bundle.kind == "non_tensor" and not reasons:
             reasons = [printable(bundle.fields["target_value"], 200)]
+        if bundle.paired_by != "name":
+            partner = (bundle.baseline_name or "").replace(HOOK_PREFIX, "", 1)
+            reasons.append(f"paired with the baseline's {partner} {_PAIRINGS[bundle.paired_by]}")
+        reasons += [
+            f"likely cause: {cause.message}" for cause in bundle.causes if cause.message not in reasons
+        ]
         figures = self._figures(bundle.tensors) if bundle.tensors else ()
         return self._some(reasons, depth) + [Text(line, depth=depth) for line in figures]
 
@@ -142,8 +157,11 @@ class Wording:
                 yield f"largest gap {diff.max_abs_diff:.3g} {place}"
             else:
                 yield f"{dtypes} {y.shape}; all equal"
-        if tensors.diff_downcast and (
-            self._verbose or tensors.diff_downcast.passed != (diff and diff.passed)
+        if tensors.noise:
+            yield f"the noise run has rel_diff {tensors.noise.rel_diff:.3g}"
+        elif tensors.diff_downcast and (
+            self._verbose
+            or (tensors.diff_downcast.passed and diff and diff.rel_diff > (diff.diff_threshold or 0))
         ):
             yield f"with both rounded to bfloat16, rel_diff is {tensors.diff_downcast.rel_diff:.3g}"
         if (logits := tensors.logits) is not None:

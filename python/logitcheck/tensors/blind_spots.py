@@ -6,7 +6,9 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
+from logitcheck.tensors.masks import HIGHEST_MASK
 from logitcheck.tensors.measure import Measurement, Stats
+from logitcheck.verdict.gate import Cause
 from logitcheck.verdict.notes import Note
 
 # Fewer elements than this fit any pattern by chance.
@@ -16,54 +18,48 @@ _MIN_SCALE_ERROR = 0.02
 _MIN_SHARE_EXPLAINED = 0.75
 # Unrelated values have a rel_diff of 1.
 _UNRELATED = 0.25
-# Masks are -1e4 (-9984 in bfloat16) or lower.
-_MASK_LEVEL = -9000.0
+# Without their offset, values keep less of their precision.
+_CENTRED_HEADROOM = 20.0
 
 
-def find_blind_spots(found: Measurement, limit: float, names: tuple[str, str]) -> Iterator[Note]:
-    """For a tensor whose `rel_diff` passed. `limit` is what the rest of a masked tensor must meet."""
-    if found.diff.num_different == 0 or found.finite_pairs < _MIN_ELEMENTS:
-        return
-    yield from _scale_error(found, names)
-    yield from _unrelated_around_offset(found)
-    yield from _hidden_by_mask(found, limit)
+def find_hidden_errors(found: Measurement, limit: float) -> Iterator[Note]:
+    """For a pair whose `rel_diff` is within `limit`."""
+    if _is_telling(found):
+        yield from _unrelated_around_offset(found, limit)
+        yield from _hidden_by_mask(found, limit)
 
 
-def find_wrong_tokens(found: Measurement) -> Iterator[Note]:
-    """A few unrelated rows among thousands. Padding looks the same, so this is only ever a warning."""
-    if found.token_sums is None or not len(found.token_sums) or found.diff.num_different == 0:
-        return
-    gaps, energies = found.token_sums.T
-    wrong = np.flatnonzero((gaps > _UNRELATED * energies) & (energies > 0.1 * energies.mean()))
-    if len(wrong) and found.finite_pairs >= _MIN_ELEMENTS * len(gaps):
-        first = wrong[0]
-        yield Note(
-            "wrong_tokens",
-            f"{len(wrong):,} of {len(gaps):,} tokens differ far more than the average shows; "
-            f"the first is token {first}, with rel_diff {gaps[first] / energies[first]:.2g}",
-        )
+def find_scale_error(found: Measurement, names: tuple[str, ...]) -> Cause | None:
+    if not _is_telling(found):
+        return None
+    xx, yy = (_mean_square(side, found.finite_pairs) for side in (found.expected, found.actual))
+    squared_gap = found.diff.rel_diff * (xx + yy)
+    if not 0 < xx < math.inf:
+        return None
+    error = (yy - xx - squared_gap) / (2 * xx)  # the least-squares factor, less 1
+    if abs(error) <= _MIN_SCALE_ERROR or error * error * xx < _MIN_SHARE_EXPLAINED * squared_gap:
+        return None
+    # An unrelated side that is much smaller fits a factor near 0, which says nothing about it.
+    if yy and (1 + error) ** 2 * xx < _MIN_SHARE_EXPLAINED * yy:
+        return None
+    # One massive activation can set that factor alone, so the typical element must show it too.
+    x, y = found.samples
+    usable = np.isfinite(x) & np.isfinite(y) & (x != 0)
+    if not (usable.any() and (np.median(y[usable] / x[usable]) - 1) / error > 0.5):
+        return None
+    factor = 1 + error if yy else 0.0
+    return Cause("scale", f"the {names[1]} is the {names[0]} times {factor:.4g}", {"scale": factor})
+
+
+def _is_telling(found: Measurement) -> bool:
+    return found.diff.num_different > 0 and found.finite_pairs >= _MIN_ELEMENTS
 
 
 def _mean_square(stats: Stats, count: int) -> float:
     return stats.mean * stats.mean + stats.std * stats.std * (count - 1) / count
 
 
-def _scale_error(found: Measurement, names: tuple[str, str]) -> Iterator[Note]:
-    xx, yy = (_mean_square(side, found.finite_pairs) for side in (found.expected, found.actual))
-    squared_gap = found.diff.rel_diff * (xx + yy)
-    if not 0 < xx < math.inf:
-        return
-    error = (yy - xx - squared_gap) / (2 * xx)  # the least-squares factor, less 1
-    if abs(error) <= _MIN_SCALE_ERROR or error * error * xx < _MIN_SHARE_EXPLAINED * squared_gap:
-        return
-    # One massive activation can set that factor alone, so the typical element must show it too.
-    x, y = found.samples
-    usable = np.isfinite(x) & np.isfinite(y) & (x != 0)
-    if usable.any() and (np.median(y[usable] / x[usable]) - 1) / error > 0.5:
-        yield Note("scale", f"the {names[1]} is the {names[0]} times {1 + error:.4g}")
-
-
-def _unrelated_around_offset(found: Measurement) -> Iterator[Note]:
+def _unrelated_around_offset(found: Measurement, limit: float) -> Iterator[Note]:
     x, y = found.expected, found.actual
     rounding = max(1e-3, *(torch.finfo(dtype).eps for dtype in found.dtypes if dtype.is_floating_point), 0)
     if not min(x.std, y.std) > rounding * abs(x.mean):
@@ -71,7 +67,7 @@ def _unrelated_around_offset(found: Measurement) -> Iterator[Note]:
     count, shift = found.finite_pairs, y.mean - x.mean
     squared_gap = found.diff.rel_diff * (_mean_square(x, count) + _mean_square(y, count))
     spread = x.std * x.std + y.std * y.std
-    if squared_gap - shift * shift > _UNRELATED * spread:
+    if squared_gap - shift * shift > max(_UNRELATED, _CENTRED_HEADROOM * limit) * spread:
         centred = (squared_gap - shift * shift) / spread
         yield Note(
             "offset", f"without their shared offset of {x.mean:.4g}, the sides have rel_diff {centred:.2g}"
@@ -80,7 +76,7 @@ def _unrelated_around_offset(found: Measurement) -> Iterator[Note]:
 
 def _hidden_by_mask(found: Measurement, limit: float) -> Iterator[Note]:
     lowest = found.expected.min, found.actual.min
-    if max(lowest) > _MASK_LEVEL:
+    if max(lowest) > HIGHEST_MASK:
         return
     x, y = found.samples
     # A mask that was added to scores, not written over them, is only near its lowest value.

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from logitcheck.ops.native import operators
+from logitcheck.tensors.measure import spread_places
 
 # Rounding stays far below this relative error, and unrelated tensors lie near 1.4.
 RADIUS = 0.1
@@ -89,12 +90,5 @@ class Matcher(Generic[Item]):
 
 @lru_cache(maxsize=256)
 def _sampled_places(rows: int, width: int, device: torch.device) -> Tensor:
-    places = _spread(rows, _SAMPLED_ROWS)[:, None] * width + _spread(width, _SAMPLED_COLUMNS)
+    places = spread_places(rows, _SAMPLED_ROWS)[:, None] * width + spread_places(width, _SAMPLED_COLUMNS)
     return torch.from_numpy(places).to(device)
-
-
-def _spread(size: int, count: int) -> np.ndarray:
-    """One index from each of equal stretches: a fixed stride could see the same channel of every head."""
-    count = min(size, count)
-    edges = np.arange(count + 1) * size // count
-    return np.random.default_rng(0).integers(edges[:-1], edges[1:])

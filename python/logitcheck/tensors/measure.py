@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from logitcheck.ops.difference import Moments, difference
+from logitcheck.tensors.folding import Folding
 
 PERCENTILES = (1, 5, 50, 95, 99)
 # Ranks within half a percentile, and too few elements for torch to wake its threads.
@@ -60,19 +61,46 @@ class Measurement:
     finite_pairs: int
     samples: tuple[np.ndarray, np.ndarray]
     """The same elements of each side, as float64: all of a small tensor, else `SAMPLE_SIZE` of them."""
-    token_sums: np.ndarray | None
-    """For each token, the sum of squared gaps and the sum of both sides' squares."""
+    rows: tuple[Tensor, Tensor]
+    """Each side as a matrix, with a row for each token."""
+    row_sums: np.ndarray
+    """For each row, the sum of squared gaps and the sum of both sides' squares."""
+    folding: Folding
+
+    @property
+    def is_of_integers(self) -> bool:
+        """On either side: ids stay ids where the other side keeps them as floats."""
+        return not all(dtype.is_floating_point or dtype.is_complex for dtype in self.dtypes)
+
+    @property
+    def rounding(self) -> float:
+        """The relative step of the less precise side, which may be stored wider than it was computed."""
+        steps = [
+            torch.finfo(dtype).eps for dtype in self.dtypes if dtype.is_floating_point or dtype.is_complex
+        ]
+        for values in (torch.from_numpy(own[spread_places(len(own), 256)]) for own in self.samples):
+            fitting = (dtype for dtype in (torch.bfloat16, torch.float16) if _is_unchanged(values, dtype))
+            steps.append(torch.finfo(next(fitting, torch.float64)).eps)
+        return max(steps)
 
     def per_token_rel_diff(self) -> list[float] | None:
-        if self.token_sums is None:
+        """For each index of the token axis, over the whole batch."""
+        if (axis := self.folding.token_axis) is None or not len(self.row_sums):
             return None
+        sums = np.moveaxis(self.row_sums.reshape(*self.folding.leading, 2), self.folding.order.index(axis), 0)
+        gaps, squares = sums.reshape(len(sums), -1, 2).sum(1).T
         with np.errstate(invalid="ignore"):
-            return (self.token_sums[:, 0] / (self.token_sums[:, 1] + _TOKEN_EPSILON)).tolist()
+            return (gaps / (squares + _TOKEN_EPSILON)).tolist()
 
 
 def measure(expected: Tensor, actual: Tensor, token_axis: int | None = None) -> Measurement:
     x, y = as_real(expected, actual)
-    found = difference(x, y, token_axis)
+    if x.shape != y.shape:
+        raise ValueError(f"expected has shape {list(expected.shape)}, but actual {list(actual.shape)}")
+    folding = Folding(x.shape, token_axis)
+    rows = folding.fold(x), folding.fold(y)
+    found = difference(*rows, token_axis=0)
+    place = folding.place(*found.worst_place) if x.numel() else ()
     samples = sample(x), sample(y)
     mismatched = found.non_finite_mismatches > 0
     with np.errstate(invalid="ignore", over="ignore"):
@@ -83,15 +111,15 @@ def measure(expected: Tensor, actual: Tensor, token_axis: int | None = None) -> 
         mean_abs_diff=math.nan if mismatched else found.mean_gap,
         abs_diff_percentiles=_percentiles(gaps),
         percentiles_exact=x.numel() <= SAMPLE_SIZE,
-        max_diff_coord=list(found.worst_place),
+        max_diff_coord=list(place),
         num_different=found.unequal + found.non_finite_mismatches,
         num_non_finite_mismatches=found.non_finite_mismatches,
     )
-    token_sums = None if found.token_sums is None else found.token_sums.cpu().numpy()
+    sums = np.zeros((0, 2)) if found.token_sums is None else found.token_sums.numpy(force=True)
     stats = _stats(found.x, samples[0]), _stats(found.y, samples[1])
-    at_max = (x[found.worst_place].item() + 0, y[found.worst_place].item() + 0) if x.numel() else (0.0, 0.0)
+    at_max = (x[place].item() + 0, y[place].item() + 0) if x.numel() else (0.0, 0.0)
     dtypes = expected.dtype, actual.dtype
-    return Measurement(diff, *stats, at_max, dtypes, found.finite_pairs, samples, token_sums)
+    return Measurement(diff, *stats, at_max, dtypes, found.finite_pairs, samples, rows, sums, folding)
 
 
 def describe_tensor(tensor: Tensor) -> Stats:
@@ -112,22 +140,33 @@ def as_real(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
 def sample(tensor: Tensor) -> np.ndarray:
     flat = tensor.reshape(-1)
     if len(flat) > SAMPLE_SIZE:
-        bits = flat.view(getattr(torch, f"int{8 * flat.itemsize}"))  # older torch cannot index uint16
-        flat = bits.index_select(0, _sample_places(len(flat)).to(flat.device)).view(flat.dtype)
+        flat = select(flat, spread_places(len(flat), SAMPLE_SIZE))
     return flat.cpu().double().numpy()
+
+
+def select(tensor: Tensor, places: np.ndarray) -> Tensor:
+    """A copy of these indices of the first axis."""
+    bits = tensor.view(getattr(torch, f"int{8 * tensor.itemsize}"))  # older torch cannot index uint16
+    return bits.index_select(0, torch.from_numpy(places).to(tensor.device)).view(tensor.dtype)
+
+
+@lru_cache(maxsize=32)
+def spread_places(size: int, count: int) -> np.ndarray:
+    """One index from each of at most `count` equal stretches: a fixed stride could see one column."""
+    count = min(size, count)
+    edges = np.arange(count + 1) * size // count
+    return np.random.default_rng(0).integers(edges[:-1], edges[1:])
+
+
+def _is_unchanged(values: Tensor, dtype: torch.dtype) -> bool:
+    finite = values.nan_to_num(0, 0, 0)
+    return torch.equal(finite.to(dtype).double(), finite)
 
 
 def _widened(tensor: Tensor) -> Tensor:
     if tensor.is_floating_point() and tensor.dtype.itemsize == 1:
         tensor = tensor.bfloat16()
     return tensor.contiguous()
-
-
-@lru_cache(maxsize=8)
-def _sample_places(count: int) -> Tensor:
-    """One element drawn from each of equal stretches: a fixed stride could see a single column."""
-    edges = np.arange(SAMPLE_SIZE + 1) * count // SAMPLE_SIZE
-    return torch.from_numpy(np.random.default_rng(0).integers(edges[:-1], edges[1:]))
 
 
 def _percentiles(values: np.ndarray) -> dict[int, float]:

@@ -26,6 +26,11 @@ class Notes:
     def info(self, category: str, message: str) -> None:
         self.infos.append(Note(category, message))
 
+    def extend(self, other: "Notes") -> None:
+        self.errors += other.errors
+        self.warnings += other.warnings
+        self.infos += other.infos
+
     def to_fields(self) -> dict[str, list[dict[str, str]]]:
         kinds = {"error": self.errors, "warning": self.warnings, "info": self.infos}
         return {

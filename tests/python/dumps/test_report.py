@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 
-from logitcheck.dumps import bundle as bundle_module
+from logitcheck.dumps import sides
 from support.dump_runs import rel_diff, said
 from support.model_like import noise
 
@@ -183,7 +183,7 @@ def test_a_bare_value_needs_no_meta(runs):
 def test_each_file_is_read_once_and_one_bundle_is_held_at_a_time(runs, monkeypatch):
     for name in "abc":
         runs.both(name, noise(4, 4))
-    loaded, load = [], bundle_module.load_dump
+    loaded, load = [], sides.load_dump
 
     def recording(file, **options):
         assert {name for name, value in loaded if value() is not None} <= {file.name}
@@ -191,7 +191,7 @@ def test_each_file_is_read_once_and_one_bundle_is_held_at_a_time(runs, monkeypat
         loaded.append((file.name, weakref.ref(dump.value)))
         return dump
 
-    monkeypatch.setattr(bundle_module, "load_dump", recording)
+    monkeypatch.setattr(sides, "load_dump", recording)
     assert runs.compare()
     assert [name for name, _ in loaded] == list("aabbcc")
 

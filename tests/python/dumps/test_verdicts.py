@@ -175,13 +175,11 @@ def test_one_massive_activation_is_not_a_scale_error(runs):
     assert runs.compare(strict=True)
 
 
-def test_one_wrong_token_in_thousands_is_pointed_out(runs):
+def test_one_wrong_token_in_thousands_fails(runs):
     x = noise(4096, 32)
     runs.both("h", x, with_value(x, 77, noise(32, seed=1)), "t h")
-    assert runs.only().verdict == "passed"
-    assert "1 of 4,096 tokens differ far more than the average shows; the first is token 77" in said(
-        runs.only()
-    )
+    assert runs.only().verdict == "failed"
+    assert "1 of 4,096 tokens differ too much; the worst is [77, :]" in said(runs.only())
 
 
 @pytest.mark.parametrize(
@@ -241,12 +239,6 @@ def test_max_kl_decides_for_logits_alone(runs):
     by_kl = [bundle.verdict for bundle in runs.compare(max_kl=1e-4).bundles]
     assert by_kl == ["passed", "failed", "failed", "failed", "failed"]
     assert runs.named("offset").verdict == "failed"
-
-
-def test_max_kl_without_logits_warns(runs):
-    runs.both("h", noise(4, 8))
-    assert "no tensor was compared as logits" in runs.command("--max-kl", "0.1").words
-    assert not runs.compare(max_kl=0.1, strict=True)
 
 
 @pytest.mark.parametrize(

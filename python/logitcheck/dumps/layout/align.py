@@ -1,6 +1,6 @@
 """Turning two sides' steps into two tensors whose elements correspond."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ class Aligned:
     expected: Tensor  # it may still have more leading axes of size 1 than `actual`
     actual: Tensor
     axes: Axes | None  # actual's, where known
+    kept: tuple[float, float] = (1.0, 1.0)  # the share of each side's tokens
 
 
 def extra_leading_axes(expected: Tensor, actual: Tensor) -> int:
@@ -55,9 +56,28 @@ def align_tokens(expected: Assembled, actual: Assembled, pairs: TokenPairs, note
     kept = pairs.expected.within(expected.steps) & pairs.actual.within(actual.steps)
     x, y = pairs.expected.gather(x_steps[0], kept), pairs.actual.gather(y_steps[0], kept)
     x_total, y_total = (sum(map(len, steps.values())) for steps in (x_steps[0], y_steps[0]))
-    _report_dropped(len(x), x_total, y_total, "have no counterpart with the same ids", notes)
+    shares = _report_dropped(len(x), x_total, y_total, "have no counterpart with the same ids", notes)
     aligned = _align_axes(x, x_steps[1], y, y_steps[1], notes)
-    return aligned if aligned.axes else Aligned(x, y, (("t",), *[("_",)] * (y.ndim - 1)))
+    return replace(
+        aligned if aligned.axes else Aligned(x, y, (("t",), *[("_",)] * (y.ndim - 1))), kept=shares
+    )
+
+
+def align_rows(expected: Assembled, actual: Assembled) -> Aligned:
+    """For sides that share no names, of values or of axes: token after token, as `actual` cuts them."""
+    x, y = as_token_rows(expected), as_token_rows(actual)
+    has_vocabulary = any(side.axes and side.axes[-1] == ("v",) for side in (expected, actual))
+    axes = ("t",), ("v" if has_vocabulary else "h",)
+    return Aligned(x.reshape(y.shape) if x.numel() == y.numel() else x, y, axes)
+
+
+def as_token_rows(side: Assembled) -> Tensor:
+    """All the steps as one matrix, batch-major where the dims name the tokens."""
+    steps = _step_tensors(side, side)
+    whole = concatenate(steps, _step_axes(side.axes, side.axes, steps, steps)[1], f"the {side.label}'s steps")
+    if side.axes and (by_token := tokens_first(whole, side.axes, torch.Size())):
+        whole = by_token[0]
+    return torch.atleast_2d(whole).flatten(0, -2)
 
 
 def _step_tensors(side: Assembled, other: Assembled) -> list[Tensor]:
@@ -112,8 +132,8 @@ def _cut(aligned: Aligned, axis: int, notes: Notes) -> Aligned:
     if x_shape[:axis] + x_shape[axis + 1 :] != y.shape[:axis] + y.shape[axis + 1 :]:
         return aligned
     length = min(x_shape[axis], y.shape[axis])
-    _report_dropped(length, x_shape[axis], y.shape[axis], "were cut off", notes)
-    return Aligned(x.narrow(axis + extra, 0, length), y.narrow(axis, 0, length), aligned.axes)
+    shares = _report_dropped(length, x_shape[axis], y.shape[axis], "were cut off", notes)
+    return Aligned(x.narrow(axis + extra, 0, length), y.narrow(axis, 0, length), aligned.axes, shares)
 
 
 def _by_token(side: Assembled, rows: TokenRows) -> tuple[dict[int, Tensor], Axes | None] | None:
@@ -134,11 +154,12 @@ def _by_token(side: Assembled, rows: TokenRows) -> tuple[dict[int, Tensor], Axes
     return steps, axes
 
 
-def _report_dropped(kept: int, expected: int, actual: int, fate: str, notes: Notes) -> None:
+def _report_dropped(kept: int, expected: int, actual: int, fate: str, notes: Notes) -> tuple[float, float]:
     if kept == expected == actual:
-        return
+        return 1.0, 1.0
     counts = f"of the baseline's {expected:,} tokens and the target's {actual:,}"
     if kept:
         notes.warn("dropped_tokens", f"compared {kept:,} {counts}; the rest {fate}")
     else:
         notes.error("zero_tokens", f"compared none {counts}; all {fate}")
+    return kept / max(expected, 1), kept / max(actual, 1)

@@ -60,7 +60,7 @@ class Auxiliary:
         """Ids or positions from the ranks of one data-parallel group, whole, as `[t]` or `[b, s]`."""
         first = dumps[0]
         if not isinstance(first.value, Tensor):
-            return torch.tensor(first.value)
+            return torch.tensor(first.value, dtype=torch.int64, device="cpu")
         dims = first.dims
         if dims is None and first.place("cp").size > 1:
             packed = first.value.ndim == 1 or self.value_beside(first, "cu_seqlens_q")
@@ -79,5 +79,5 @@ class Auxiliary:
 
 
 def sequence_lengths(name: str, value: Any) -> list[int]:
-    numbers = torch.as_tensor(value).flatten().long()
+    numbers = torch.as_tensor(value, dtype=torch.int64, device="cpu").flatten()
     return (numbers.diff() if name == "cu_seqlens_q" else numbers).tolist()

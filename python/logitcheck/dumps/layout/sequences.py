@@ -35,12 +35,12 @@ class TokenRows:
     ids_shapes: dict[int, torch.Size]
 
     def within(self, steps: Collection[int]) -> Tensor:
-        return torch.isin(self.steps, torch.tensor(list(steps)))
+        return torch.isin(self.steps, self.steps.new_tensor(list(steps)))
 
     def gather(self, tensors: dict[int, Tensor], kept: Tensor) -> Tensor:
         """The `kept` tokens, from each step's tensor with a row for each token."""
-        starts = torch.tensor([0, *accumulate(map(len, tensors.values()))])
-        which = torch.searchsorted(torch.tensor(list(tensors)), self.steps[kept])
+        starts = self.steps.new_tensor([0, *accumulate(map(len, tensors.values()))])
+        which = torch.searchsorted(self.steps.new_tensor(list(tensors)), self.steps[kept])
         return concatenate(list(tensors.values()), 0, "the steps").index_select(
             0, starts[which] + self.rows[kept]
         )
@@ -67,7 +67,7 @@ def pair_tokens(expected: Auxiliary, actual: Auxiliary, duplicate: int) -> Token
         if any(overlaps.values()):
             x = unclaimed.pop(max(overlaps, key=overlaps.__getitem__))
             pairs += [(x[position], y[position]) for position in sorted(x.keys() & y.keys())]
-    places = torch.tensor(pairs, dtype=torch.int64).reshape(-1, 2, len(_Token._fields))
+    places = torch.tensor(pairs, dtype=torch.int64, device="cpu").reshape(-1, 2, len(_Token._fields))
     return TokenPairs(
         TokenRows(places[:, 0, 1], places[:, 0, 2], x_shapes),
         TokenRows(places[:, 1, 1], places[:, 1, 2], y_shapes),

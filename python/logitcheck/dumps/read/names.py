@@ -9,6 +9,21 @@ GRADIENT_PREFIX = "grad__"
 PARAMETER_PREFIX = "param__"
 
 _LAYER = re.compile(r"(?:^|[._])(?:layers?|h|blocks?)[._](\d{1,6})(?:[._]|$)")
+_MODEL_OUTPUT = re.compile(rf"({HOOK_PREFIX})?output(\..*)?", re.DOTALL)
+_LOGITS = re.compile(rf"({HOOK_PREFIX})?(.*\.)?((lm_|final_|output_|next_token_)?logits|lm_head\.output)")
+_IDS = re.compile(r"(^|[._])(ids|indices|idx|positions)$")
+
+
+def is_model_output(name: str) -> bool:
+    return _MODEL_OUTPUT.fullmatch(name) is not None
+
+
+def is_named_logits(name: str) -> bool:
+    return _LOGITS.fullmatch(name) is not None and not name.startswith((GRADIENT_PREFIX, PARAMETER_PREFIX))
+
+
+def is_named_ids(name: str) -> bool:
+    return _IDS.search(name) is not None and not name.startswith(GRADIENT_PREFIX)
 
 
 def layer_in_name(name: str) -> int | None:
