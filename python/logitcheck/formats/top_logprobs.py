@@ -27,8 +27,11 @@ _SERVED_MASS_ERROR = 1e-3
 class TopLogprobs:
     """The likeliest tokens of each row of logits, or the chosen ones, or both, as a side of any check.
 
-        TopLogprobs(ids, logprobs)
-        TopLogprobs(None, None, targets=sampled_ids, target_logprobs=sampled_logprobs)
+    >>> top = lc.TopLogprobs([[2, 0]], torch.tensor([[0.6, 0.3]]).log())
+    >>> result = lc.compare(top, torch.tensor([[0.3, 0.1, 0.6]]).log())
+    >>> result.passed, result.is_lower_bound, round(result.covered_mass, 3)
+    (True, True, 0.9)
+    >>> chosen_only = lc.TopLogprobs(None, None, targets=[2], target_logprobs=[-0.51])
 
     Args:
         ids, logprobs: `[..., k]`, normalised over the whole vocabulary. The id -1 is no entry. No id outside
@@ -97,6 +100,10 @@ class TopLogprobs:
                 T - 1 rows, which line up with `logits[:-1]`.
             tokenizer: needed where tokens are named by text or bytes, and not by id.
             choice: which sequence, where the response has several.
+
+        >>> steps = {"output_token_logprobs": [[-0.5, 7, None]]}  # as SGLang has them
+        >>> lc.TopLogprobs.from_response({"meta_info": steps}).targets.tolist()
+        [7]
         """
         replies = read_replies(response)
         if (len(replies) > 1) if choice is None else (choice not in range(len(replies))):

@@ -41,6 +41,10 @@ def check_generation(
     `baseline`, a trusted run at the server's precision, are modules or functions of a list of ids. A prompt
     is a text or a list of ids. A token that the reference puts up to `tie_margin` nats below its own choice
     is a near tie, and one further down an error. By default the margin follows from the limit on the mean KL.
+
+    >>> result = lc.check_generation(lc.Server(url), reference, [token_ids], max_tokens=16)
+    >>> result.passed, len(result.generated[0]), result.errors
+    (True, 16, [])
     """
     if tie_margin is not None and not 0 <= tie_margin < math.inf:
         raise InputError(f"tie_margin must be a finite number of 0 or more, not {tie_margin}")

@@ -94,6 +94,11 @@ def measure_noise(
     """Get the logprobs of the same tokens by prefill and by decoding, each alone and under load.
 
     The load is `server.concurrency - 1` other requests at a time. Prompts are as in `check_generation`.
+
+    >>> server = lc.Server(url)
+    >>> limits = lc.measure_noise(server, [token_ids], max_tokens=16).suggested_limits
+    >>> lc.compare(server.score(token_ids), server.score(token_ids), limits=limits).passed
+    True
     """
     if server.concurrency < 2:
         raise InputError("putting a server under load needs a concurrency of at least 2")

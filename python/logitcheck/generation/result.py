@@ -35,7 +35,9 @@ class Divergence:
 
 @dataclass(eq=False, repr=False)
 class GenerationResult(Result):
-    """`comparison` judges the logprobs of the `generated` tokens. A divergence is a near tie or an error."""
+    """`comparison` judges the logprobs of the `generated` tokens. Of the `divergences`, where the
+    reference would have chosen another token, some are `near_ties` and the others `errors`.
+    """
 
     comparison: Comparison
     divergences: list[Divergence]

@@ -47,6 +47,10 @@ def rank(
     Each side is a module, a function of a list of ids, a `Server`, or the path of any golden file. Files
     bring their tokens; without one, `sequences` are lists of token ids. `top_k` is asked of servers, and
     `tokenizer` reads saved responses. Limits on `mean_kl`, `p99_kl` or `max_kl` hold for every candidate.
+
+    >>> candidates = {"far": lambda ids: 1.2 * reference(ids), "near": lambda ids: 1.02 * reference(ids)}
+    >>> [standing.name for standing in lc.rank(candidates, reference, [token_ids]).candidates]
+    ['near', 'far']
     """
     limits = Limits.given(_LIMITS, limits)
     if not candidates or reference_name in candidates:

@@ -29,8 +29,9 @@ _GRAM = 4  # characters
 class Server:
     """vLLM, SGLang, llama.cpp, TGI, Ollama or any server of OpenAI's legacy completions.
 
-        top = Server("http://localhost:8000").score(token_ids)
-        compare(top, logits[:-1])
+    >>> top = lc.Server(url).score(token_ids)  # a url such as "http://localhost:8000"
+    >>> lc.compare(top, reference(token_ids)[:-1]).passed
+    True
 
     Args:
         api: "vllm", "sglang", "llama.cpp", "tgi", "ollama" or "openai". None asks the server.
@@ -41,6 +42,7 @@ class Server:
         timeout: seconds to wait for a reply, and as many again to read it.
         retries: how often a request is repeated while the server is busy or away.
         concurrency: the most requests at a time.
+        max_reply_bytes: a larger reply is refused.
 
     Whatever goes wrong is an `InputError` of one sentence.
     """

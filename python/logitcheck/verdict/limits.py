@@ -42,6 +42,10 @@ class Limits(dict[str, Any]):
 
     A check applies those that it can measure and warns of the others. None means not given, and infinity
     turns a profile's limit off. It is a dict, so `**limits` and `json.dumps(limits)` work.
+
+    >>> logits = torch.randn(32, 100)
+    >>> lc.compare(logits.bfloat16(), logits, limits=lc.Limits(mean_kl=1e-4)).limits
+    {'mean_kl': 0.0001}
     """
 
     def __init__(self, **given: Any) -> None:

@@ -26,6 +26,11 @@ class MismatchMonitor:
 
     It keeps float64 sums and counts on the inputs' device, so the metrics do not depend on how the
     sequences are split into micro-batches or over ranks.
+
+    >>> monitor, rollout = lc.MismatchMonitor(), -torch.rand(4, 64)
+    >>> monitor.update(rollout + 0.001 * torch.randn(4, 64), rollout)
+    >>> monitor.result().passed, monitor.compute()["token_count"]
+    (True, 256.0)
     """
 
     def __init__(self) -> None:
