@@ -9,6 +9,7 @@ import sys
 from itertools import product
 from pathlib import Path
 
+from .rules import EQUAL_WEIGHTS, SEPARATE_TRAINING, WITH_A_BASELINE
 from .runs import TRAINING_STEPS, Runs
 from .scoring import Case, meets_the_aims, noise_table, run_cases, score_table
 from .subjects import DTYPES, SUBJECTS
@@ -20,11 +21,12 @@ def main() -> None:
     parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=DTYPES)
     parser.add_argument("--cache", type=Path, default=Path("build/detection"), help="takes about 10 GB")
     parser.add_argument(
-        "--short", action="store_true", help="equal weights only, and exit with 1 on a mistake"
+        "--short", action="store_true", help="only equal weights and a baseline; exit with 1 on a mistake"
     )
     options = parser.parse_args()
     options.cache.mkdir(parents=True, exist_ok=True)
 
+    rules = {WITH_A_BASELINE: EQUAL_WEIGHTS[WITH_A_BASELINE]} if options.short else EQUAL_WEIGHTS
     cases: list[Case] = []
     for name in options.models:
         runs = Runs(SUBJECTS[name], options.cache)
@@ -35,7 +37,7 @@ def main() -> None:
                 runs.subject.hub_name is None and not runs.subject.has_experts and dtype != "float16"
             ):
                 print(f"{name}, {dtype}{', trained apart' * trained}", file=sys.stderr)
-                cases += run_cases(runs, dtype, trained)
+                cases += run_cases(runs, dtype, trained, SEPARATE_TRAINING if trained else rules)
 
     print(f"## Harmless noise\n\n{noise_table(cases)}")
     for trained, held_out in product((False, True), repeat=2):

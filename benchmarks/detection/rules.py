@@ -56,10 +56,12 @@ _PEERS: dict[str, Rule] = {
     "max KL < 1e-4": _max_kl_below(1e-4),
 }
 
+WITH_A_BASELINE = "logitcheck, baseline"
+
 EQUAL_WEIGHTS: dict[str, Rule] = {
     **_PEERS,
     "logitcheck, profile": lambda a, e, _: lc.compare(a.logits, e.logits),
-    "logitcheck, baseline": lambda a, e, b: lc.compare(a.logits, e.logits, baseline=b.logits),
+    WITH_A_BASELINE: lambda a, e, b: lc.compare(a.logits, e.logits, baseline=b.logits),
     "logitcheck, fingerprints, baseline": lambda a, e, b: lc.compare(
         a.fingerprint, e.fingerprint, baseline=b.fingerprint
     ),

@@ -1,6 +1,6 @@
 """Putting every variant through every rule, and counting the mistakes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from torch import Tensor
 
 import logitcheck as lc
 
-from .rules import EQUAL_WEIGHTS, SEPARATE_TRAINING, Output
+from .rules import WITH_A_BASELINE, Output, Rule
 from .runs import Runs
 from .variants import BASELINE, BUGS, HARMLESS, STOCK
 
@@ -35,12 +35,11 @@ class Case:
         return self.subject, self.dtype, self.trained
 
 
-def run_cases(runs: Runs, dtype: str, trained: bool) -> Iterator[Case]:
+def run_cases(runs: Runs, dtype: str, trained: bool, rules: Mapping[str, Rule]) -> Iterator[Case]:
     next_tokens = runs.subject.test_batch().roll(-1, 1)
     # After training, a float32 run has drifted too far from a 16-bit one to be its reference.
     expected = Output(runs.logits(STOCK, dtype if trained else "float32", trained), next_tokens)
     baseline = Output(runs.logits(BASELINE, dtype, trained), next_tokens)
-    rules = SEPARATE_TRAINING if trained else EQUAL_WEIGHTS
     for variant in (*HARMLESS, *BUGS):
         if not runs.applies(variant, dtype, trained):
             continue
@@ -85,7 +84,7 @@ def _score(rule: str, bugs: Sequence[Case]) -> _Causes:
     )
 
 
-def meets_the_aims(cases: Sequence[Case], rule: str = "logitcheck, baseline") -> bool:
+def meets_the_aims(cases: Sequence[Case], rule: str = WITH_A_BASELINE) -> bool:
     """No miss, no false alarm, no wrong cause, and the right one first in nine of ten."""
     harmless = [case for case in cases if not case.is_bug]
     bugs = [case for case in cases if case.is_bug and _stands_out(case, harmless)]
