@@ -12,6 +12,7 @@ from logitcheck.live.scoring import Score
 from logitcheck.live.suspects import Suspects, Trial
 from logitcheck.live.trace.following import Point
 from logitcheck.live.trace.places import ROOT, Call, Event
+from logitcheck.live.trace.recording import Record
 from logitcheck.live.trail import Trail
 
 _MOST_TRIALS = 24
@@ -24,6 +25,7 @@ class Fault:
     point: Point
     score: Score
     agreeing: int  # how many modules agreed before it
+    record: Record | None  # what the point should have held
     event: Event | None = None  # what the module did, if that is how it was found
 
 
@@ -34,27 +36,31 @@ class Rerun(Protocol):
 
 def find_fault(trail: Trail, rerun: Rerun) -> Fault:
     point = trail.failures[0]
-    score = trail.scores[point.key]
+    score, record = trail.scores[point.key], point.record
     event: Event | None
     if found := _nan_maker(trail, point) or _overwriter(trail, point, rerun):
         event, culprit = found
     else:
-        point, score = _first_wrong(trail, rerun)
+        point, score, record = _first_wrong(trail, rerun)
         event, culprit = _detacher(trail, point) or (None, _answerable_call(trail, point))
     earlier = [one for one in trail.points[: trail.index[point]] if one.step == point.step]
     agreeing = {one.call.module for one in earlier if one.site.is_result and trail.agrees(one)}
-    return Fault(culprit.module, point, score, len(agreeing - {culprit.module}), event)
+    return Fault(culprit.module, point, score, len(agreeing - {culprit.module}), record, event)
 
 
-def _first_wrong(trail: Trail, rerun: Rerun) -> tuple[Point, Score]:
+def _first_wrong(trail: Trail, rerun: Rerun) -> tuple[Point, Score, Record | None]:
     failure = point = trail.failures[0]
-    score = trail.scores[failure.key]
-    for trial in islice(Suspects(trail, failure).trials(), _MOST_TRIALS):
+    score, record = trail.scores[failure.key], failure.record
+    suspects = Suspects(trail, failure)
+    for trial in islice(suspects.trials(), _MOST_TRIALS):
         if (tried := rerun(trial)) and _mends(trial, tried, trail):
             wrong = [key for key in trial if key in tried.scores and not tried.agrees(tried.run.points[key])]
             point = trail.run.points[[*wrong, *trial][0]]
             score = tried.scores[wrong[0]] if wrong else score
+            record = trial[point.key]
             break
+    if (indices := suspects.other_count()) and trail.index[indices] < trail.index[point]:
+        point, record = indices, None
     # If nothing of the embeddings' width ever agreed, all is wrong from there on, and no trial can mend it.
     earlier = [
         one for one in trail.points[: trail.index[point]] if one.site.edge == "output" and one.width > 1
@@ -62,8 +68,8 @@ def _first_wrong(trail: Trail, rerun: Rerun) -> tuple[Point, Score]:
     if earlier and not any(
         one.record for one in trail.points[: trail.index[point]] if one.width == earlier[0].width
     ):
-        point = earlier[0]
-    return point, score
+        point, record = earlier[0], None
+    return point, score, record
 
 
 def _mends(trial: Trial, tried: Trail, trail: Trail) -> bool:

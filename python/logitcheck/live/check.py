@@ -9,16 +9,10 @@ from torch import nn
 
 from logitcheck.checks.comparison import WeakCheckWarning
 from logitcheck.errors import InputError
-from logitcheck.live.examination import Examiner
+from logitcheck.live.plan import Plan
 from logitcheck.live.precision import parsed_dtype
-from logitcheck.live.probes.catalogue import Catalogue, chosen_probes
-from logitcheck.live.probes.landmarks import has_rotary_positions, landmarks_of
-from logitcheck.live.probes.tokens import Tokens, special_tokens
+from logitcheck.live.probes.catalogue import chosen_probes
 from logitcheck.live.result import ModelResult
-from logitcheck.live.subjects import Subjects
-from logitcheck.live.tally import Tally
-from logitcheck.live.weights.differences import suspect_tokens
-from logitcheck.live.whole_run import LogitJudge
 from logitcheck.verdict.limits import LOGIT_LIMITS, Limits
 
 _NOISE_FACTOR = 3.0
@@ -47,8 +41,13 @@ def check_model(
 ) -> ModelResult:
     """Judge whether `actual` computes what `expected` does, and if not, name the first faulty module.
 
-        result = check_model(port, reference)
-        print(result.module, result.probe)
+    >>> import copy
+    >>> reference = nn.Sequential(nn.Embedding(50, 16), nn.GELU(), nn.Linear(16, 50))
+    >>> port = copy.deepcopy(reference)
+    >>> port[1].approximate = "tanh"
+    >>> result = check_model(port, reference)
+    >>> result.passed, result.module, result.probe
+    (False, '1', 'short')
 
     With no `expected`, the model is checked against itself. Both models are left as they were.
 
@@ -75,48 +74,31 @@ def check_model(
         raise InputError(f"least_floor must be above 0 and at most {_LARGEST_FLOOR}, not {least_floor}")
     names = chosen_probes(probes, is_alone=expected is None, has_inputs=inputs is not None)
     dtype = None if precision is None else parsed_dtype(precision)
-    subjects = Subjects(actual, expected, (call, call_expected), dtype, least_floor)
-    sides = list(dict.fromkeys([subjects.actual, subjects.expected]))
-    landmarks = [mark for side in sides for mark in landmarks_of(side.model, side.name)]
-    tokens = Tokens(subjects.vocabulary, tokenizer, seed, special_tokens(subjects.expected.model))
-    catalogue = Catalogue(
-        tokens,
-        landmarks,
-        inputs=None if inputs is None else tokens.given(inputs),
-        suspects=suspect_tokens(subjects.pairing, subjects.vocabulary),
+    plan = Plan(
+        names,
+        inputs=inputs,
+        tokenizer=tokenizer,
+        calls=(call, call_expected),
+        dtype=dtype,
+        least_floor=least_floor,
         max_tokens=max_tokens,
-        is_alone=subjects.is_alone,
-        # On a GPU, an index past the end of a table ends the process.
-        may_overrun=has_rotary_positions(subjects.expected.model)
-        and all(s.device.type == "cpu" for s in sides),
+        memory=activation_memory,
+        seed=seed,
+        progress=progress,
+        noise_factor=noise_factor,
+        logit_limits=logit_limits,
     )
-    decode = (lambda token: tokenizer.decode([token])) if hasattr(tokenizer, "decode") else None
-    logit_judge = LogitJudge(subjects, logit_limits, noise_factor, decode)
-    examiner = Examiner(subjects, logit_judge, noise_factor, activation_memory)
-    tally = Tally(subjects, landmarks, noise_factor)
-    planned = catalogue.probes(names)
-    for done, probe in enumerate(planned, 1):
-        if tally.has_failed:
-            tally.skip(probe)
-        else:
-            tally.add(examiner.examine(probe))
-        if progress:
-            progress(done, len(planned))
-    unseen = [
-        f"No probe reaches {mark.setting}={mark.position}, which is past max_tokens={max_tokens}."
-        for mark in catalogue.out_of_reach
-    ]
-    if actual is expected:
-        unseen.append(
-            "Actual and expected are one object. To check a model against itself, give only actual."
-        )
-    return tally.result(list(dict.fromkeys(unseen)))
+    return plan.check(actual, expected)
 
 
 def assert_models_close(actual: nn.Module, expected: nn.Module | None = None, **options: Any) -> None:
     """Raise an AssertionError with the report unless `check_model`, given the same arguments, passes.
 
     What a pass could not see, such as a probe that did not run, gives a `WeakCheckWarning`.
+
+    >>> import copy
+    >>> reference = nn.Sequential(nn.Embedding(50, 16), nn.GELU(), nn.Linear(16, 50))
+    >>> assert_models_close(copy.deepcopy(reference).bfloat16(), reference, probes=["short", "backward"])
     """
     __tracebackhide__ = True
     result = check_model(actual, expected, **options)

@@ -60,6 +60,13 @@ def check_convergence(
 
     The baseline is a third run: expected again, with its rounding disturbed. The models stay as they are.
 
+    >>> import copy
+    >>> reference = nn.Sequential(nn.Embedding(50, 16), nn.GELU(), nn.Linear(16, 50))
+    >>> port = copy.deepcopy(reference)
+    >>> hook = port[1].register_forward_hook(lambda module, args, output: output.detach())
+    >>> check_convergence(port, reference, steps=4).passed
+    False
+
     Args:
         batches: `steps + 1` inputs as `check_model` takes them, of which the last is held out.
         optimizer: makes an optimizer from a list of parameters. The default is AdamW at `learning_rate`.
@@ -100,7 +107,12 @@ def check_convergence(
 
 
 def assert_converges_alike(actual: nn.Module, expected: nn.Module, **options: Any) -> None:
-    """Raise an AssertionError with the report unless `check_convergence` passes."""
+    """Raise an AssertionError with the report unless `check_convergence` passes.
+
+    >>> import copy
+    >>> reference = nn.Sequential(nn.Embedding(50, 16), nn.GELU(), nn.Linear(16, 50))
+    >>> assert_converges_alike(copy.deepcopy(reference), reference, learning_rate=0.03)
+    """
     __tracebackhide__ = True
     comparison = check_convergence(actual, expected, **options)
     if not comparison.passed:

@@ -43,7 +43,8 @@ class Copies:
             excess -= size
         for key, cast in wanted.items():
             if key not in self._held:
-                self._held[key] = cast.source.detach().to(cast.through).to(cast.dtype)
+                with torch.inference_mode(cast.source.is_inference()):
+                    self._held[key] = cast.source.detach().to(cast.through).to(cast.dtype)
         return {
             weight: self._held[cast.key] if cast.is_copy else cast.source.detach()
             for weight, cast in casts.items()

@@ -3,6 +3,7 @@
 from contextlib import closing
 from dataclasses import dataclass, field
 
+from logitcheck.errors import InputError
 from logitcheck.live.blame import Fault
 from logitcheck.live.passes import Lessons, NotUpcastError, Pass, Recording, UpcastPass
 from logitcheck.live.probes.probe import Probe
@@ -48,7 +49,7 @@ class Examiner:
     def examine(self, probe: Probe) -> Outcome:
         subjects = self.subjects
         with closing(Store(self.memory)) as store:
-            recorder = Recorder(store, subjects.gradients)
+            recorder = Recorder(store, subjects.gradients, subjects.cuts)
             try:
                 subjects.expected.run(
                     probe.reference_steps, subjects.reference(), recorder, backward=probe.backward
@@ -116,4 +117,6 @@ def _place(trail: Trail) -> tuple[int, int]:
 def _refusal(side: Side, error: Exception) -> str:
     if isinstance(error, UnsupportedError):
         return f"{side.name} {error}"
+    if isinstance(error, InputError):
+        return f"{side.name} fails: {error}"
     return f"{side.name} raises {described(error)}"

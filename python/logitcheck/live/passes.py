@@ -105,6 +105,8 @@ class Pass:
     def _scored(self, run: Follower) -> Trail:
         """The twin runs only if the floors that are known do not clear actual."""
         noise, places = self._noise(), self._probe.counted.numel()
+        if self.precision.weight_floors:
+            noise = replace(noise, precision=replace(self.precision, put_right=run.forced_modules()))
         if not self._has_twin:
             if not (trail := Trail(run, noise)).failures:
                 return trail
@@ -125,10 +127,7 @@ class Pass:
         return Noise(self.precision, self._limit, stages, positions, self.precision.coarsest_floor, {}, set())
 
     def _floors(self, run: Follower) -> Floors:
-        forced: list[set[Site]] = [set() for _ in self._probe.steps]
-        for point in run.points.values():
-            if point.is_forced and point.record:
-                forced[point.step].update(leaf.site for leaf in point.record.leaves)
+        forced = [run.forced_sites(step) for step in range(len(self._probe.steps))]
         reference = self._recording.reference
         if self._probe.plain_steps:
             forced = [set.intersection(*forced)] * len(reference)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 
 from logitcheck.errors import InputError
-from logitcheck.models.insides import is_within
+from logitcheck.models.insides import is_within, outwards
 
 # A little over the relative error of rounding once; for float32, of a long sum. From fine to coarse.
 LEAST_FLOORS = {torch.float32: 2e-6, torch.float16: 2.5e-4, torch.bfloat16: 2e-3}
@@ -18,6 +18,8 @@ class Precision:
     least_floor: float
     # Least floors for the modules that hold these weights, as quantised ones need.
     weight_floors: Mapping[str, float] = field(default_factory=dict)
+    # Modules whose outputs were replaced, so that those around them need no such floor.
+    put_right: frozenset[str] = frozenset()
 
     @classmethod
     def of(cls, dtype: torch.dtype) -> "Precision":
@@ -32,8 +34,13 @@ class Precision:
         return max([self.least_floor, *self.weight_floors.values()])
 
     def floor_of(self, module: str) -> float:
-        inside = (floor for name, floor in self.weight_floors.items() if is_within(name, module))
-        return max([self.least_floor, *inside])
+        reached = (
+            floor
+            for name, floor in self.weight_floors.items()
+            if is_within(name, module)
+            and not any(inner in self.put_right for inner in outwards(name) if len(inner) > len(module))
+        )
+        return max([self.least_floor, *reached])
 
 
 def name_of(dtype: torch.dtype) -> str:

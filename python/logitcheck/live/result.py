@@ -53,7 +53,14 @@ class WeightDifference:
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class ModelResult(Result):
-    """Whether a model agrees with another, or with itself, and if not, where it first departs."""
+    """Whether a model agrees with another, or with itself, and if not, where it first departs.
+
+    >>> import logitcheck as lc
+    >>> from torch import nn
+    >>> result = lc.check_model(nn.Sequential(nn.Embedding(50, 16), nn.Linear(16, 50)), probes="batched")
+    >>> result.module, [module.name for module in result.modules]
+    (None, ['0', '1', ''])
+    """
 
     gates: Sequence[Gate]
     causes: Sequence[Cause]

@@ -58,6 +58,8 @@ class Side:
         keep: Callable[[Tensor], None] | None = None,
     ) -> None:
         """Call the model for each step, with `values` in place of its weights. `keep` is given the logits."""
+        if backward and any(weight.is_inference() for weight in self.weights.values()):
+            raise UnsupportedError("was built in inference mode")
         cache = None
         with ExitStack() as context:
             context.enter_context(borrowed(self.model, values))

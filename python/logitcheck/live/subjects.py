@@ -16,6 +16,7 @@ from logitcheck.errors import InputError
 from logitcheck.live.copies import Cast, Copies
 from logitcheck.live.precision import LEAST_FLOORS, Precision, coarsest, name_of
 from logitcheck.live.probes.probe import Batch
+from logitcheck.live.quantisation import quantised_floors
 from logitcheck.live.side import Side, Values
 from logitcheck.live.trace.gradients import Gradients
 from logitcheck.live.trace.twin import shaken
@@ -23,8 +24,6 @@ from logitcheck.live.weights.pairing import Pairing
 from logitcheck.models.borrowing import is_plain
 from logitcheck.models.convention import described
 
-# The relative error of a product with quantised weights, by their bits.
-_INT8_FLOOR, _FLOAT8_FLOOR, _PACKED_FLOOR = 1.5e-2, 3e-2, 0.12
 _TRIAL = Batch(torch.tensor([[1, 0, 1, 0, 1]])).whole()
 
 
@@ -41,19 +40,20 @@ class Subjects:
         self.is_alone = expected is None
         self.actual = Side("actual", actual, calls[0])
         self.expected = self.actual if expected is None else Side("expected", expected, calls[1])
+        self.sides = list(dict.fromkeys([self.actual, self.expected]))
         # Before the weights are read: a few models rescale theirs in their first call.
-        logits = [self._first_logits(side) for side in dict.fromkeys([self.expected, self.actual])]
+        logits = [self._first_logits(side) for side in reversed(self.sides)]
         self.vocabulary = min(found.shape[-1] for found in logits if found is not None)
         stored = coarsest([self.actual.dtype, self.expected.dtype])
         self.pairing = Pairing(self.actual.model, self.expected.model, stored)
-        self.gradients = Gradients(self.pairing)
+        self.gradients, self.cuts = Gradients(self.pairing), self.pairing.cuts()
         self._copies = Copies()
         self._sources = self._find_sources()
 
         dtype = dtype or coarsest([stored, *(found.dtype for found in logits if found is not None)])
-        quantised = dict.fromkeys(self.actual.quantised, least_floor or self._quantised_floor())
+        quantised = self.actual.quantised
         floor = least_floor if least_floor and not quantised else LEAST_FLOORS[dtype]
-        self.precision = Precision(dtype, floor, {} if self.is_alone and not least_floor else quantised)
+        self.precision = Precision(dtype, floor, self._quantised_floors(least_floor))
         self._reference_dtype: torch.dtype | None = torch.float32
         if self.expected.compiled or not self._runs(self.expected, self.reference()):
             self._reference_dtype = None
@@ -104,6 +104,10 @@ class Subjects:
             *(held for held in self.actual.model.buffers() if is_plain(held) and held.itemsize == 2),
         ]
 
+    def strangers(self) -> list[str]:
+        """Actual's weights whose values expected does not have."""
+        return [name for name, pair in self.pairing.pairs.items() if not pair.origins]
+
     def stop_upcasting(self, why: str) -> None:
         self.can_upcast = False
         self.warnings.append(
@@ -141,18 +145,11 @@ class Subjects:
     def _fits(self, weight: Tensor) -> bool:
         return torch.equal(weight.detach().to(self.pairing.dtype).to(weight.dtype), weight)
 
-    def _quantised_floor(self) -> float:
-        stored = list(self.actual.quantised.values())
-        replaced = sum(
-            self.expected.weights[name].numel() for name, users in self.pairing.users().items() if not users
-        )
-        if sum(weight.numel() for weight in stored) < 0.75 * replaced:
-            return _PACKED_FLOOR
-        return (
-            _FLOAT8_FLOOR
-            if any(weight.itemsize == 1 and weight.is_floating_point() for weight in stored)
-            else _INT8_FLOOR
-        )
+    def _quantised_floors(self, given: float | None) -> dict[str, float]:
+        if given:
+            return dict.fromkeys(self.actual.quantised, given)
+        unused = [self.expected.weights[name] for name, users in self.pairing.users().items() if not users]
+        return quantised_floors(self.actual.quantised, unused, is_alone=self.is_alone)
 
     def _first_logits(self, side: Side) -> Tensor | None:
         """None if actual alone crashes, which the first probe will report."""

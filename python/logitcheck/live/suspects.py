@@ -48,6 +48,19 @@ class Suspects:
             if not is_first:
                 yield siblings
 
+    def other_count(self) -> Point | None:
+        """Indices of which the reference has more or fewer for each token, so that none can be tried."""
+        for point in self._points:
+            namesake = self._stage.at.get(point.site)
+            if (
+                namesake
+                and namesake.is_index
+                and namesake.width != point.width
+                and not self._is_excused(point)
+            ):
+                return point
+        return None
+
     def _guessed(self) -> Iterator[tuple[Point, list[Record]]]:
         since, suspected = 0, set()
         for point in self._points:
@@ -66,6 +79,10 @@ class Suspects:
         does_nothing = point.site.is_result and given is not None and given.record is point.record
         if point.record is not None and not does_nothing:
             return []
+        if point.site.is_result and given and (pieces := self._stage.cut(point.width, given.record)):
+            taken = {other.record for other in self._points}
+            if pieces := [piece for piece in pieces if piece not in taken]:
+                return pieces
         free = [
             record
             for record in self._stage.records[since:]

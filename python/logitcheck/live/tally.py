@@ -13,7 +13,7 @@ from logitcheck.live.scoring import Score
 from logitcheck.live.subjects import Subjects
 from logitcheck.live.weights.differences import weight_differences
 from logitcheck.live.wording import Account, account_of
-from logitcheck.models.insides import owner_of
+from logitcheck.models.insides import outwards, owner_of
 from logitcheck.report.text import counted, number, printable, some_of
 from logitcheck.verdict.gate import Cause, Gate
 
@@ -123,7 +123,7 @@ class Tally:
                 self._tighten(Gate("damaged_weights", 1, 0, weight.name))
                 self._failed_probe = "weights"
                 cause = Cause("weights", f"{weight.message}.", {weight.name: weight.kind})
-                finding = f"{printable(weight.name)} is wrong in rows that no probe uses"
+                finding = f"{printable(weight.name)} is wrong in a few places, which no probe shows"
                 return Account(finding, owner_of(weight.name), causes=[cause])
         return None
 
@@ -137,7 +137,10 @@ class Tally:
     def _opaque(self) -> list[str]:
         actual = self._subjects.actual
         modules = actual.modules.keys() | {""}
-        holders = (next(outer for outer in _outwards(name) if outer in modules) for name in actual.quantised)
+        holders = (
+            next(outer for outer in outwards(name) if outer in modules and not _is_private(outer))
+            for name in actual.quantised
+        )
         return list(dict.fromkeys([*actual.compiled, *holders]))
 
     def _blind_spots(self, ran: Sequence[ProbeRun], opaque: Sequence[str]) -> list[str]:
@@ -154,6 +157,11 @@ class Tally:
                 f"Quantised, and so judged only at its output, which may be off by {allowed:.1%}: "
                 f"{some_of(quantised, 3)}. least_floor= sets another floor."
             )
+        if self._subjects.can_upcast and not self.has_failed and (strangers := self._subjects.strangers()):
+            found.append(
+                f"Judged only in {self._subjects.precision.name}, since expected lacks their values: "
+                f"{some_of([printable(name) for name in strangers], 3)}."
+            )
         if (tokens := sum(run.tokens for run in ran)) < _ENOUGH_TOKENS:
             found.append(
                 f"A verdict on {counted(tokens, 'token')} is unsteady: use at least {_ENOUGH_TOKENS}."
@@ -168,5 +176,6 @@ def _run_of(probe: Probe, status: str, remark: str = "") -> ProbeRun:
     return ProbeRun(probe.name, probe.title, status, int(probe.counted.sum()), remark)
 
 
-def _outwards(name: str) -> list[str]:
-    return [name, *_outwards(owner_of(name))] if name else [""]
+def _is_private(name: str) -> bool:
+    """As the module is in which torch keeps a packed weight."""
+    return name.rpartition(".")[2].startswith("_")

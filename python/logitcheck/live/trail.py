@@ -37,11 +37,15 @@ class Trail:
         return [point for point in self.points if point.key in self.scores and not self.agrees(point)]
 
     def enclosing(self, point: Point) -> list[Point]:
-        """The results of the nearest call around the point, leaving out the point's own value."""
+        """The results of the nearest call around the point in which a fault in it would show.
+
+        One that was made earlier cannot, such as a residual that a block returns beside its output.
+        """
         for call in point.call.caller.outwards() if point.call.caller else ():
             results = self._results[point.step, call, point.site.is_gradient]
-            if others := [result for result in results if result.record is not point.record]:
-                return others
+            later = [result for result in results if self._is_made_after(result, point)]
+            if later and all(result.record is not point.record for result in results):
+                return later
         return []
 
     def harmless_sites(self, forced: "Trail") -> set[Site]:
@@ -59,6 +63,11 @@ class Trail:
     @cached_property
     def index(self) -> dict[Point, int]:
         return {point: index for index, point in enumerate(self.points)}
+
+    def _is_made_after(self, result: Point, point: Point) -> bool:
+        first = result.first or result
+        is_beside = (first.call, first.site.edge) == (point.call, point.site.edge)
+        return self.index[first] > self.index[point] and not is_beside
 
     def _is_harmless(self, point: Point, forced: "Trail") -> bool:
         results = self.enclosing(point)

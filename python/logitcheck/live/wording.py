@@ -7,12 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from logitcheck.live.examination import Outcome
-from logitcheck.live.probes.landmarks import Landmark, settings_of
+from logitcheck.live.probes.landmarks import Landmark
 from logitcheck.live.result import WeightDifference
+from logitcheck.live.settings import config_differences, counterparts_of, setting_differences
 from logitcheck.live.subjects import Subjects
 from logitcheck.live.trace.places import LOGITS
 from logitcheck.models.insides import is_within, owner_of
-from logitcheck.report.text import counted, number, printable, some_of
+from logitcheck.report.text import counted, number, printable
 from logitcheck.verdict.gate import Cause
 
 _ENOUGH_RIGHT_TOKENS = 4
@@ -22,16 +23,6 @@ _EVENTS = {
     "overwrites": "overwrites its argument, which its caller goes on to use",
     "detaches": "returns a tensor that is cut off from the gradient",
 }
-# Settings that name the model or say how to run it, rather than what it computes.
-_INCIDENTAL_SETTINGS = (
-    "_",
-    "dtype",
-    "torch_dtype",
-    "transformers_version",
-    "use_cache",
-    "name",
-    "model_type",
-)
 
 
 class Account(NamedTuple):
@@ -47,10 +38,10 @@ def account_of(
     outcome: Outcome, subjects: Subjects, landmarks: Sequence[Landmark], weights: Sequence[WeightDifference]
 ) -> Account:
     probe = f"(probe: {outcome.probe.title})"
-    hints = _config_differences(subjects)
+    hints = config_differences(subjects)
     if outcome.crash:
         module, other = outcome.crash.module, "the plain run does" if subjects.is_alone else "expected does"
-        cause = Cause("crash", f"{outcome.crash.message}, where {other} not.", {"module": module})
+        cause = Cause("crash", f"{outcome.crash.message.rstrip('.')}, where {other} not.", {"module": module})
         return Account(f"{_title(module)} crashes {probe}", module, causes=[cause], hints=hints)
     if outcome.fault is None:
         assert outcome.whole_run is not None
@@ -72,7 +63,7 @@ def account_of(
         else "NaN or infinity"
     )
     verb = "has a wrong gradient" if site.is_gradient else "is wrong"
-    is_upcast = trail.noise.precision != subjects.precision
+    is_upcast = trail.noise.precision.dtype != subjects.precision.dtype
     details = (
         [f"The {counted(fault.agreeing, 'module')} before it {'agrees' if fault.agreeing == 1 else 'agree'}."]
         if fault.agreeing
@@ -88,7 +79,9 @@ def account_of(
             f"{_tensor(outcome)} is off by {number(score.error)} of its size, where rounding in "
             f"{trail.noise.precision.name}{' (actual was upcast)' * is_upcast} gives {number(score.floor)}."
         )
-    causes = _causes(outcome, weights)
+    counterparts = counterparts_of(fault, subjects)
+    causes = _causes(outcome, weights, counterparts)
+    hints += [] if causes or site.is_gradient else setting_differences(fault.module, counterparts, subjects)
     finding = f"{_title(fault.module)} {verb}{place}: {size} {probe}"
     return Account(finding, fault.module, position, [" ".join(details)], causes, hints)
 
@@ -124,7 +117,9 @@ def _place(positions: np.ndarray, is_wrong: np.ndarray, follows_others: bool) ->
     return f" at {is_wrong.sum()} tokens, first at position {first}", first
 
 
-def _causes(outcome: Outcome, weights: Sequence[WeightDifference]) -> list[Cause]:
+def _causes(
+    outcome: Outcome, weights: Sequence[WeightDifference], counterparts: Sequence[str]
+) -> list[Cause]:
     fault = outcome.fault
     assert fault is not None
     causes = []
@@ -134,6 +129,7 @@ def _causes(outcome: Outcome, weights: Sequence[WeightDifference]) -> list[Cause
         )
     if not fault.point.site.is_gradient:
         own = [one for one in weights if owner_of(one.name) == fault.module]
+        own = own or [one for one in weights if one.kind == "missing" and owner_of(one.name) in counterparts]
         if own and not (own[0].kind == "transposed" and _is_convention(weights, fault.module)):
             message = f"{'; '.join(one.message for one in own[:3])}."
             causes.append(Cause("weights", message, {one.name: one.kind for one in own}))
@@ -151,16 +147,3 @@ def _is_convention(weights: Sequence[WeightDifference], module: str) -> bool:
     """A port that stores all its matrices transposed has others that agreed."""
     earlier = weights[: next(index for index, one in enumerate(weights) if is_within(one.name, module))]
     return any(one.kind == "transposed" for one in earlier)
-
-
-def _config_differences(subjects: Subjects) -> list[str]:
-    ours, theirs = settings_of(subjects.actual.model), settings_of(subjects.expected.model)
-    differences = [
-        f"{name} is {printable(ours[name], 40)} in actual and {printable(value, 40)} in expected"
-        for name, value in theirs.items()
-        if name in ours and not name.startswith(_INCIDENTAL_SETTINGS)
-        if isinstance(value, int | float | str | list | None)
-        and isinstance(ours[name], int | float | str | list | None)
-        if ours[name] != value
-    ]
-    return [f"The configs differ: {some_of(differences, 3)}."] if differences else []

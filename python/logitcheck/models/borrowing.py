@@ -40,7 +40,8 @@ def borrowed(
         _set_modes(dict.fromkeys(modules, training))
         for tensor, value in (_buffer_copies(model) | dict(values)).items():
             undo.callback(setattr, tensor, "data", tensor.data)
-            tensor.data = value
+            with torch.inference_mode(tensor.is_inference()):  # neither kind can hold the other's data
+                tensor.data = value if value.is_inference() == tensor.is_inference() else value.clone()
         yield
 
 

@@ -1,5 +1,9 @@
 """Which parts of a model can be looked into, and which hold quantised weights."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -49,11 +53,41 @@ def owner_of(name: str) -> str:
     return name.rpartition(".")[0]
 
 
+def outwards(name: str) -> list[str]:
+    """The dotted name, that of its owner, and so on up to the model's."""
+    return [name, *outwards(owner_of(name))] if name else [""]
+
+
+@contextmanager
+def uncompiled(model: nn.Module) -> Iterator[nn.Module]:
+    """The model as it was before `torch.compile`, for a while. It shares its weights with the model."""
+    with ExitStack() as undo:
+
+        def swap(held: dict[str, Any], name: str, value: Any) -> None:
+            undo.callback(held.__setitem__, name, held[name])
+            held[name] = value
+
+        for module in list(model.modules()):
+            if isinstance(module, torch.jit.ScriptModule) or _unwrapped(module) is not module:
+                continue
+            if vars(module).get("_compiled_call_impl"):
+                swap(vars(module), "_compiled_call_impl", None)
+            if original := getattr(vars(module).get("forward"), "_torchdynamo_orig_callable", None):
+                swap(vars(module), "forward", original)
+            for name, child in list(module.named_children()):
+                swap(module._modules, name, _unwrapped(child))
+        yield _unwrapped(model)
+
+
+def _unwrapped(module: nn.Module) -> nn.Module:
+    return module.get_submodule("_orig_mod") if "_orig_mod" in module._modules else module
+
+
 def _is_compiled(module: nn.Module) -> bool:
     return (
         isinstance(module, torch.jit.ScriptModule)
         or module._compiled_call_impl is not None
-        or hasattr(module, "_orig_mod")
+        or _unwrapped(module) is not module
         or hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable")
     )
 

@@ -13,6 +13,7 @@ from torch import nn
 
 import logitcheck as lc
 from logitcheck.live.copies import Cast, Copies
+from logitcheck.models.insides import compiled_modules
 from support.live_models import VOCABULARY, plain_pair
 
 
@@ -126,14 +127,79 @@ def test_limits_apply_to_the_logits_and_to_the_ratio():
     assert lc.check_model(*pair, limits=lc.check_model(*pair).limits)
 
 
-def test_a_compiled_part_is_judged_from_outside():
+def test_a_compiled_part_is_judged_from_outside_and_its_source_from_inside():
     actual, expected = plain_pair()
     actual.body = torch.compile(actual.body, backend="eager")
     result = lc.check_model(actual, expected, probes="short")
     assert (result.passed, result.opaque) == (True, ["body"])
     assert "Compiled" in result.warnings[0]
     actual.body._orig_mod[2].weight.data *= 1.5
-    assert lc.check_model(actual, expected, probes="short").module == "body"
+    compiled = actual.body
+    assert lc.check_model(actual, expected, probes="short").module == "body.2"
+    assert actual.body is compiled
+
+
+def test_a_fault_of_the_compiler_is_placed_at_its_boundary():
+    def miscompile(graph, _):
+        return lambda *arguments: [1.01 * output for output in graph(*arguments)]
+
+    actual, expected = plain_pair()
+    actual.body = torch.compile(actual.body, backend=miscompile)
+    result = lc.check_model(actual, expected, probes="short")
+    assert (result.module, result.opaque) == ("body", ["body"])
+    assert "Without compiling, the models agree" in result.details[-1]
+
+
+@pytest.mark.parametrize("way", ["wrapper", "method", "forward"])
+def test_a_fault_below_the_rounding_of_a_compiled_model_is_found(way):
+    actual, expected = plain_pair(torch.bfloat16)
+    actual.body[1].approximate = "tanh"
+    if way == "wrapper":
+        actual = torch.compile(actual, backend="eager")
+    elif way == "method":
+        actual.compile(backend="eager")
+    else:
+        actual.forward = torch.compile(actual.forward, backend="eager")
+    assert lc.check_model(actual, expected, probes="short").module == "body.1"
+    assert compiled_modules(actual) == [""]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_torchs_own_quantisation_passes_and_hides_no_fault_around_it():
+    actual, expected = plain_pair()
+    actual = torch.ao.quantization.quantize_dynamic(actual, {nn.Linear})
+    result = lc.check_model(actual, expected)
+    assert (result.passed, result.opaque, result.weights) == (True, ["body.0", "body.2", "head"], [])
+    assert lc.check_model(actual)
+    on_output(actual.body, lambda y: 1.01 * y)
+    assert lc.check_model(actual, expected).module == "body"
+
+
+def test_a_model_that_was_built_in_inference_mode_is_judged_in_float32_too():
+    actual, expected = plain_pair()
+    with torch.inference_mode():
+        actual = copy.deepcopy(actual.bfloat16())
+    assert lc.check_model(actual, expected).probes[-1].remark == "actual was built in inference mode"
+    actual.body[1].approximate = "tanh"
+    assert lc.check_model(actual, expected).module == "body.1"
+    assert all(weight.is_inference() for weight in actual.parameters())
+
+
+@pytest.mark.parametrize("fault", [lambda y: 1.01 * y, lambda y: -y])
+def test_a_residual_that_is_returned_beside_an_output_does_not_excuse_it(fault):
+    class Block(nn.Module):
+        def __init__(self, body):
+            super().__init__()
+            self.inner = body
+
+        def forward(self, hidden):
+            return self.inner(hidden), hidden
+
+    actual, expected = plain_pair()
+    actual.body = Block(actual.body)
+    actual.forward = lambda ids: actual.head(sum(actual.body(actual.table(ids))))
+    on_output(actual.body.inner[1], fault)
+    assert lc.check_model(actual, expected).module == "body.inner.1"
 
 
 def test_a_quantised_module_is_allowed_its_rounding_and_no_more():

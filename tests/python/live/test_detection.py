@@ -3,6 +3,7 @@
 import pytest
 import torch
 from benchmarks.models.families import FAMILIES, on_output, wrap
+from benchmarks.models.port import Port
 from benchmarks.models.scoring import CHANGES, run_case
 from benchmarks.models.tiny import cast, tiny_model
 
@@ -160,3 +161,47 @@ def test_a_scale_of_two_percent_is_named_in_a_trained_model():
     actual.model.layers[17].self_attn.scaling *= 1.02
     result = lc.check_model(actual, expected, tokenizer=load_tokenizer(name))
     assert {module.name for module in result.modules if not module.passed} == {"model.layers.17.self_attn"}
+
+
+def test_a_router_that_picks_more_experts_is_named():
+    actual, expected = changed("mixtral", "nothing")
+    actual.model.layers[1].mlp.gate.top_k = 3
+    assert lc.check_model(actual, expected, probes="short").module == "model.layers.1.mlp.gate"
+
+
+def test_one_wrong_gain_fails_although_rounding_is_larger():
+    actual, expected = changed("llama", "nothing", torch.bfloat16)
+    actual.model.norm.weight.data[5] *= 1.02
+    result = lc.check_model(actual, expected, probes="short")
+    assert (result.passed, result.module) == (False, "model.norm")
+
+
+def test_weights_that_could_not_be_judged_in_float32_are_named():
+    result = lc.check_model(*changed("llama", "values_rescaled", torch.bfloat16), probes="short")
+    assert result
+    assert "Judged only in bfloat16" in result.warnings[0]
+    assert "v_proj.weight" in result.warnings[0]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_split_actual_is_followed_along_a_fused_expected(dtype):
+    port, llama = changed("port", "nothing")
+    actual = cast(llama, dtype)
+    assert lc.check_model(actual, port, probes=["short", "backward"])
+    for factor in (1.02, -3):
+        actual.model.layers[1].mlp.up_proj.weight.data *= factor
+        assert lc.check_model(actual, port, probes="short").module == "model.layers.1.mlp.up_proj"
+
+
+def test_a_setting_under_another_name_is_pointed_out():
+    result = lc.check_model(*changed("port", "norm_epsilon"), probes="short")
+    assert result.hints == ["It has eps=0.001 where expected's has variance_epsilon=1e-06."]
+
+
+def test_a_bias_that_a_port_lacks_is_the_cause():
+    expected = tiny_model("mistral")
+    out = expected.model.layers[1].self_attn.o_proj
+    out.bias = torch.nn.Parameter(torch.linspace(-1, 1, 64))
+    result = lc.check_model(Port(expected), expected, probes="short")
+    assert result.module == "blocks.1.mixer.scatter"
+    assert "o_proj.bias is missing" in result.causes[0].message

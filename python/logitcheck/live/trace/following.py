@@ -3,6 +3,7 @@
 Errors then cannot pass from one module to the next, while actual still builds its own masks and cache.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -69,6 +70,7 @@ class Follower(Visitor):
         self._step = 0
         self._anchor: Point | None = None
         self._weights_seen: set[str] = set()
+        self._pieces: set[Call] = set()  # that compute a part of one of the reference's modules
 
     @contextmanager
     def watching(self, index: int, step: Step) -> Iterator[None]:
@@ -82,6 +84,8 @@ class Follower(Visitor):
         point = Point(self._step, site, call, rows.shape[1])
         if site.is_gradient and not self._forward_of(site).record:
             return None  # the gradient of another quantity is another gradient
+        if site.is_gradient and site.is_result and call in self._pieces:
+            return None  # only a share of the fused module's, however near to it
         self.points[point.key] = point
         if site == LOGITS:
             point.record = self._stages[self._step].at[LOGITS]
@@ -91,6 +95,8 @@ class Follower(Visitor):
         if value is None:
             point.sample = signature(rows)
             return None
+        if site.edge == "output" and point.record and point.record.width < point.record.leaves[0].width:
+            self._pieces.add(call)
         if self._anchor is None and site.edge == "output" and rows.is_floating_point():
             self._anchor = point
         if point.key not in self._imposed and not rows.is_floating_point():
@@ -113,6 +119,20 @@ class Follower(Visitor):
 
     def shields(self, call: Call) -> bool:
         return call == self._shielded
+
+    def forced_sites(self, step: int) -> set[Site]:
+        """The first sites of the records that actual went on with, in all their channels."""
+        widths: Counter[Record] = Counter()
+        for record in {one.record for one in self.points.values() if one.is_forced and one.step == step}:
+            assert record is not None
+            widths.update(dict.fromkeys(record.leaves, record.width))
+        return {record.site for record, width in widths.items() if width >= record.width}
+
+    def forced_modules(self) -> frozenset[str]:
+        """Those of actual's modules whose errors reached nothing outside them."""
+        outputs = [point for point in self.points.values() if point.site.edge == "output"]
+        unforced = {point.site.module for point in outputs if not point.is_forced}
+        return frozenset({point.site.module for point in outputs} - unforced)
 
     def _match(self, point: Point, rows: Tensor) -> Tensor | None:
         for record, radius in self._counterparts(point, rows):

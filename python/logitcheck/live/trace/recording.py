@@ -3,8 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from logitcheck.live.trace.places import LOGITS, Call, Site
 from logitcheck.live.trace.store import Load, Store
 from logitcheck.live.trace.tap import Visitor
 from logitcheck.live.trace.ties import Ties
+from logitcheck.live.weights.pairing import Cut
 from logitcheck.tensors.matching import Matcher, signature
 
 # Only masks hold such values, and how a mask is spelled is a convention.
@@ -32,7 +34,7 @@ class Record:
     load: Load
     is_index: bool = False
     source: "Record | None" = None  # the first argument of the call that made it
-    parts: tuple["Record", ...] = ()  # of a concatenation
+    parts: tuple["Record", ...] = ()  # of a concatenation, or the one record that it is cut from
 
     @property
     def leaves(self) -> tuple["Record", ...]:
@@ -42,8 +44,8 @@ class Record:
 class Stage:
     """The records of one call of the model."""
 
-    def __init__(self, store: Store, tokens: np.ndarray) -> None:
-        self.tokens = tokens
+    def __init__(self, store: Store, tokens: np.ndarray, cuts: Sequence[Cut] = ()) -> None:
+        self.tokens, self._cuts = tokens, cuts
         self.records: list[Record] = []
         self.at: dict[Site, Record] = {}
         self.margins: list[tuple[int, np.ndarray]] = []  # of each selection, after so many records
@@ -52,6 +54,7 @@ class Stage:
         self._by_signature: dict[int, Record] = {}
         self._siblings: dict[tuple[Call | None, Record], list[Record]] = defaultdict(list)
         self._fused_widths: set[int] = set()
+        self._pieces_by_width: dict[int, list[Record]] = {}
 
     def add(self, site: Site, rows: Tensor, source: Record | None = None, caller: Call | None = None) -> None:
         sample = signature(rows)
@@ -74,7 +77,7 @@ class Stage:
     ) -> tuple[Record | None, float]:
         if width not in self._fused_widths and not site.is_gradient:
             self._fused_widths.add(width)
-            for record in self._concatenations(width):
+            for record in chain(self._concatenations(width), self._pieces(width)):
                 self._matcher.add(_kind(site, width), signature(record.load()), record)
         return self._matcher.nearest(
             _kind(site, width), sample, None if among is None else among.__contains__
@@ -83,6 +86,21 @@ class Stage:
     def fused(self, width: int, since: int) -> list[Record]:
         """The first concatenation of this width among the records from `since` on, if there is one."""
         return [record for record in self._concatenations(width) if record.order >= since][:1]
+
+    def cut(self, width: int, source: Record | None) -> list[Record]:
+        """The pieces of this width of what the reference makes from `source`."""
+        return [record for record in self._pieces(width) if record.source is source]
+
+    def _pieces(self, width: int) -> list[Record]:
+        """What a port computes apart if it splits a fused module."""
+        if width not in self._pieces_by_width:
+            self._pieces_by_width[width] = [
+                replace(whole, width=width, load=partial(_channels, whole, cut), parts=(whole,))
+                for cut in self._cuts
+                for whole in self.records
+                if len(cut.channels) == width and whole.width == cut.width and whole.source
+            ]
+        return self._pieces_by_width[width]
 
     def _concatenations(self, width: int) -> Iterator[Record]:
         """What a port computes at once if it fuses modules that read one input, such as q, k and v."""
@@ -95,15 +113,15 @@ class Stage:
 
 
 class Recorder(Visitor):
-    def __init__(self, store: Store, gradients: Gradients) -> None:
+    def __init__(self, store: Store, gradients: Gradients, cuts: Sequence[Cut]) -> None:
         self.stages: list[Stage] = []
-        self._store, self._gradients = store, gradients
+        self._store, self._gradients, self._cuts = store, gradients, cuts
         self._first_arguments: dict[Call, Record] = {}
         self._sketches: Gradients.Sketches = {}
 
     @contextmanager
     def watching(self, index: int, step: Step) -> Iterator[None]:
-        stage = Stage(self._store, step.tokens)
+        stage = Stage(self._store, step.tokens, self._cuts)
         self.stages.append(stage)
         self._first_arguments.clear()
         with Ties(step, lambda margins: stage.margins.append((len(stage.records), margins))):
@@ -157,6 +175,10 @@ def regrouped(stages: Sequence[Stage], steps: Sequence[Step], store: Store) -> l
 
 def _kind(site: Site, width: int) -> tuple[bool, bool, int]:
     return site.is_gradient, site.edge == "weight", width
+
+
+def _channels(whole: Record, cut: Cut) -> Tensor:
+    return whole.load()[:, list(cut.channels)]
 
 
 def _concatenated(parts: Sequence[Record]) -> Tensor:

@@ -10,10 +10,11 @@ from logitcheck.live.precision import LEAST_FLOORS, name_of
 from logitcheck.live.result import WeightDifference
 from logitcheck.live.weights.pairing import Pair, Pairing, is_vector, lines_of
 from logitcheck.models.borrowing import is_plain
+from logitcheck.models.hooks import tensors_in
 from logitcheck.report.text import counted, number
 from logitcheck.tensors.matching import row_errors
 
-_FEW_LINES = 0.25
+_FEW_LINES, _VERY_FEW_LINES = 0.25, 0.05
 _PARALLEL = 1e-2  # the relative error within which one weight is a multiple of another
 _SUSPECT_TOKENS = 4
 
@@ -51,9 +52,9 @@ def suspect_tokens(pairing: Pairing, vocabulary: int) -> list[int]:
 def _difference(pairing: Pairing, pair: Pair) -> tuple[str, str] | None:
     weight = pairing.actual[pair.name]
     if not pair.origins:
-        return (
-            _other_values(weight, pairing.expected[pair.namesake], pairing.dtype) if pair.namesake else None
-        )
+        is_lone = all(other.origins for other in pairing.pairs.values() if other is not pair)
+        original = pairing.expected[pair.namesake] if pair.namesake else None
+        return None if original is None else _other_values(weight, original, pairing.dtype, is_lone)
     (source, is_transposed, lines), *others = pair.origins[0]
     original = pairing.expected[source]
     if others or pair.is_ambiguous or len(pair.origins) > 1 or original.numel() != weight.numel():
@@ -77,7 +78,8 @@ def _difference(pairing: Pairing, pair: Pair) -> tuple[str, str] | None:
     )
 
 
-def _other_values(weight: Tensor, original: Tensor, dtype: torch.dtype) -> tuple[str, str]:
+def _other_values(weight: Tensor, original: Tensor, dtype: torch.dtype, is_lone: bool) -> tuple[str, str]:
+    """`is_lone` says that no other weight has changed, and could make up for this one."""
     if weight.shape != original.shape:
         return "values", f"has shape {list(weight.shape)}, and expected's {list(original.shape)}"
     weight, original = weight.detach(), original.detach().to(weight.device)
@@ -99,8 +101,11 @@ def _other_values(weight: Tensor, original: Tensor, dtype: torch.dtype) -> tuple
     is_multiple = abs(factor) > _PARALLEL and bool((ours - factor * theirs).norm() < _PARALLEL * ours.norm())
     if is_multiple and len(differs) == len(errors):
         return "scaled", f"is {factor:.4g} times expected's"
-    if len(differs) <= _FEW_LINES * len(errors) and not is_multiple and not is_vector(weight):
-        return "rows", f"differs in {len(differs):,} of its {len(errors):,} rows, first in row {differs[0]:,}"
+    could_be_folded = is_multiple or is_vector(weight)
+    few = _VERY_FEW_LINES * is_lone if could_be_folded else _FEW_LINES
+    if len(differs) <= few * len(errors) and errors.max() > torch.finfo(dtype).eps:
+        unit = "element" if is_vector(weight) else "row"
+        return "rows", f"differs in {len(differs):,} of its {len(errors):,} {unit}s, first at {differs[0]:,}"
     error = row_errors(weight.reshape(1, -1), original.reshape(1, -1))[0]
     return "values", f"differs from expected's, by {number(error)} of its size"
 
@@ -114,9 +119,9 @@ def _missing(pairing: Pairing, actual: nn.Module, expected: nn.Module) -> Iterat
     pairs = pairing.pairs.values()
     named = {pair.namesake for pair in pairs}
     strangers = [pairing.actual[pair.name] for pair in pairs if not pair.origins and not pair.namesake]
-    strangers += [
-        held for held in actual.state_dict().values() if isinstance(held, Tensor) and not is_plain(held)
-    ]
+    for name, held in actual.state_dict().items():  # torch packs a quantised weight with its bias
+        is_packed = isinstance(held, tuple)
+        strangers += [one for _, one in tensors_in(held, name) if is_packed or not is_plain(one)]
     known = dict(expected.named_buffers())
     strangers += [held for name, held in actual.named_buffers() if name not in known]
     for name, users in pairing.users().items():

@@ -29,6 +29,13 @@ class Piece(NamedTuple):
 Origin = tuple[Piece, ...]
 
 
+class Cut(NamedTuple):
+    """Some of the channels of a product that is `width` wide."""
+
+    width: int
+    channels: tuple[int, ...]
+
+
 @dataclass(frozen=True)
 class Pair:
     """One of actual's weights, whose lines are those of any of its `origins`, end to end."""
@@ -72,6 +79,17 @@ class Pairing:
             for name in {piece.name for origin in pair.origins for piece in origin}:
                 found[name].append(pair)
         return found
+
+    def cuts(self) -> list[Cut]:
+        """The ways in which actual splits expected's matrices, as it may a fused q, k and v."""
+        found = []
+        for pair in self.pairs.values():
+            if pair.origins and len(pair.origins[0]) == 1 and not is_vector(self.actual[pair.name]):
+                ((name, is_transposed, lines),) = pair.origins[0]
+                whole = self.expected[name]
+                if whole.ndim == 2 and len(lines) < whole.shape[is_transposed]:
+                    found.append(Cut(whole.shape[is_transposed], tuple(lines)))
+        return list(dict.fromkeys(found))
 
     def untied(self) -> dict[str, list[str]]:
         """The weights that expected uses in several modules, and actual's separate ones in their place."""
