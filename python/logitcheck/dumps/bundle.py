@@ -2,7 +2,7 @@
 
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -76,6 +76,7 @@ def _compare(bundle: Bundle, context: Context, result: BundleResult) -> Aligned 
         result.kind, result.fields = "non_tensor", compare_values(xs, ys, notes)
         return None
 
+    is_logits = any(dump.meta.get("is_logits") is True for dump in xs + ys)
     expected = unshard(xs, context.expected, options, notes)
     actual = unshard(ys, context.actual, options, notes)
     for side, other in (expected, "target"), (actual, "baseline"):
@@ -87,6 +88,8 @@ def _compare(bundle: Bundle, context: Context, result: BundleResult) -> Aligned 
                 "lone_shard", f"the {side.label} is only one rank's piece, out of {side.lone_shard_of}"
             )
     aligned = _align(expected, actual, bundle, context, notes)
+    if is_logits and aligned.axes and aligned.axes[-1] == ("h",):
+        aligned = replace(aligned, axes=(*aligned.axes[:-1], ("v",)))
     expected.steps.clear()
     noise = _noise(bundle, actual, aligned.actual.shape, context, notes)
     actual.steps.clear()

@@ -62,6 +62,7 @@ class Dumper:
             )
             if name.rpartition(".")[0] in self._modules
         }
+        self._vocab_size = None if model is None or parallel else _vocab_size(model)
         self._awaiting_gradient: dict[str, nn.Parameter] = {}
         self.unrecorded: dict[str, str] = {}
         """What could not be saved, with its class or the reason."""
@@ -200,6 +201,8 @@ class Dumper:
         if isinstance(value, Tensor):
             value = value.detach().to("cpu", copy=True)  # a view would drag its whole storage along
         meta = tags | self._meta | ({"dims": dims} if dims else {})
+        if name == f"{HOOK_PREFIX}output" and getattr(value, "shape", ())[-1:] == (self._vocab_size,):
+            meta["is_logits"] = True  # not in the dims, which must fit those of dumps that lack this key
         path = self._directory / filename
         with open(path, "xb") as file:
             try:
@@ -224,6 +227,13 @@ def _selected_modules(model: nn.Module | None, pattern: str, is_needed: bool) ->
     if not modules:
         raise ValueError(f"modules={pattern!r} is found in no module's name")
     return modules
+
+
+def _vocab_size(model: nn.Module) -> int | None:
+    """The rows of the largest embedding, unless hidden states could have that width too."""
+    tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
+    size = max((table.num_embeddings for table in tables), default=None)
+    return None if any(table.embedding_dim == size for table in tables) else size
 
 
 def _layer_tag(name: str) -> dict[str, int]:

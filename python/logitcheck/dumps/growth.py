@@ -4,8 +4,11 @@ import math
 from dataclasses import dataclass
 from itertools import groupby
 
+import torch
+
 from logitcheck.dumps.order import is_gradient, layer_of
 from logitcheck.dumps.records import BundleResult
+from logitcheck.tensors.floor import NOISE_FACTOR
 
 # rel_diff is quadratic, so this is a thirtyfold rise in the size of the errors.
 _JUMP = 1000.0
@@ -59,7 +62,16 @@ def find_onset(passing: list[BundleResult]) -> tuple[BundleResult, float] | None
     for bundle in passing:
         if bundle.rel_diff is None:
             continue
-        if worst is not None and bundle.rel_diff > max(_JUMP * worst, _ROUNDING):
+        if worst is not None and bundle.rel_diff > max(_JUMP * worst, _rounding(bundle)):
             return bundle, worst
         worst = max(worst or 0.0, bundle.rel_diff)
     return None
+
+
+def _rounding(bundle: BundleResult) -> float:
+    """The rel_diff that this bundle's dtypes, or its noise run, explain."""
+    assert bundle.tensors
+    sides, noise = (bundle.tensors.baseline, bundle.tensors.target), bundle.tensors.noise
+    dtypes = [getattr(torch, side.dtype.removeprefix("torch.")) for side in sides]
+    steps = [torch.finfo(dtype).eps ** 2 for dtype in dtypes if dtype.is_floating_point]
+    return max(_ROUNDING, NOISE_FACTOR**2 * noise.rel_diff if noise else 0, *steps)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from logitcheck.dumps.coverage import Share
+from logitcheck.dumps.growth import find_onset
 from logitcheck.dumps.options import Options
 from logitcheck.dumps.read.index import DumpDirectory, grouped
 from logitcheck.dumps.records import BundleResult
@@ -149,13 +150,19 @@ class DumpComparison(Result):
         ]
 
     def _advice(self) -> list[str]:
+        advice = []
+        if self.first_divergence is None and (onset := find_onset(self.bundles)):
+            advice.append(
+                f"at {onset[0].label} rel_diff leaps from {onset[1]:.2g} to {onset[0].rel_diff:.2g}, more "
+                "than its dtype's rounding; --noise-path or a lower --diff-threshold would judge that"
+            )
         has_lone_targets = any(bundle.baseline_name is None for bundle in self.bundles)
         has_lone_baselines = any(note.category == "baseline_only" for note in self.notes.warnings)
         if has_lone_targets and has_lone_baselines and not self.options.match_by_value:
-            return [
+            advice.append(
                 "each side has names that the other lacks; --match-by-value pairs tensors by what they hold"
-            ]
-        return []
+            )
+        return advice
 
     def _records(self) -> Iterator[dict[str, Any]]:
         quiet = Notes().to_fields()

@@ -5,6 +5,7 @@ import re
 from logitcheck.dumps.coverage import Share
 from logitcheck.dumps.options import LIMITS, Options
 from logitcheck.dumps.read.index import DumpDirectory, DumpFile
+from logitcheck.dumps.read.names import HOOK_PREFIX, layer_in_name
 from logitcheck.dumps.records import BundleResult
 from logitcheck.errors import InputError
 from logitcheck.report.text import counted, some_of
@@ -88,4 +89,5 @@ def _require_logits(results: list[BundleResult], options: Options, notes: Notes)
 
 
 def _label(file: DumpFile) -> str:
-    return f"{file.name} [layer_id={file.tags['layer_id']}]" if "layer_id" in file.tags else file.name
+    name, layer = file.name.replace(HOOK_PREFIX, "", 1), file.tags.get("layer_id")
+    return name if layer in (None, str(layer_in_name(name))) else f"{name} [layer_id={layer}]"

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
+from logitcheck.tensors.floor import Floor
 from logitcheck.tensors.masks import HIGHEST_MASK
 from logitcheck.tensors.measure import Measurement, Stats
 from logitcheck.verdict.gate import Cause
@@ -29,15 +30,20 @@ def find_hidden_errors(found: Measurement, limit: float) -> Iterator[Note]:
         yield from _hidden_by_mask(found, limit)
 
 
-def find_scale_error(found: Measurement, names: tuple[str, ...]) -> Cause | None:
+def find_scale_error(found: Measurement, floor: Floor | None, names: tuple[str, ...]) -> Cause | None:
+    """A factor that explains most of the error, or most of what the `floor` does not."""
     if not _is_telling(found):
         return None
     xx, yy = (_mean_square(side, found.finite_pairs) for side in (found.expected, found.actual))
-    squared_gap = found.diff.rel_diff * (xx + yy)
     if not 0 < xx < math.inf:
         return None
-    error = (yy - xx - squared_gap) / (2 * xx)  # the least-squares factor, less 1
-    if abs(error) <= _MIN_SCALE_ERROR or error * error * xx < _MIN_SHARE_EXPLAINED * squared_gap:
+    error = (yy - xx - found.diff.rel_diff * (xx + yy)) / (2 * xx)  # the least-squares factor, less 1
+    least, unexplained = _MIN_SCALE_ERROR, found.diff.rel_diff
+    if floor:
+        # Most of the noise can be one factor, as in a gradient that one token dominates.
+        least = max(least, floor.factor / 2 * math.sqrt(2 * floor.typical))
+        unexplained -= min(floor.found.diff.rel_diff, floor.factor * floor.typical)
+    if not abs(error) > least or error * error * xx < _MIN_SHARE_EXPLAINED * unexplained * (xx + yy):
         return None
     # An unrelated side that is much smaller fits a factor near 0, which says nothing about it.
     if yy and (1 + error) ** 2 * xx < _MIN_SHARE_EXPLAINED * yy:

@@ -123,7 +123,7 @@ def _judge_rounded(
     names: tuple[str, ...],
 ) -> None:
     found, notes, limit = verdict.found, verdict.notes, math.inf
-    if scale := find_scale_error(found, names):
+    if scale := find_scale_error(found, floor, names):
         verdict.causes.append(scale)
     if rule and not rule.holds(found.diff):
         notes.error("threshold", f"rel_diff {found.diff.rel_diff:.3g} does not meet {rule.predicate}")

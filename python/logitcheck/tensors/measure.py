@@ -170,8 +170,12 @@ def _widened(tensor: Tensor) -> Tensor:
 
 
 def _percentiles(values: np.ndarray) -> dict[int, float]:
-    finite = values[np.isfinite(values)]
-    found = 2 * np.percentile(finite / 2 if len(finite) else 0, PERCENTILES)  # halved, so no step overflows
+    """As `np.percentile` gives them, which takes several times as long as sorting does."""
+    halves = np.sort(values[np.isfinite(values)]) / 2  # so no step overflows
+    if not len(halves):
+        return dict.fromkeys(PERCENTILES, 0.0)
+    places = np.array(PERCENTILES) / 100 * (len(halves) - 1)
+    found = 2 * np.interp(places, np.arange(len(halves)), halves)
     return dict(zip(PERCENTILES, found.tolist(), strict=True))
 
 

@@ -45,9 +45,11 @@ def judge_slices(
             *_findings("channel", channels, of_channels, found.folding),
         ]
         gates += [finding.gate for finding in findings]
-        if failed := [finding for finding in findings if not finding.gate.passed]:
-            # A wrong token shows in every channel too, so tell the narrowest story.
-            gate, words, _ = min(failed, key=lambda finding: finding.breadth)
+        if failed := {finding.gate.name: finding for finding in findings if not finding.gate.passed}:
+            # A wrong token shows in every channel too, so tell the narrowest story, in the plainest terms.
+            for name in [name for name in failed if "core_" in name and name.replace("core_", "") in failed]:
+                del failed[name]
+            gate, words, _ = min(failed.values(), key=lambda finding: finding.breadth)
             notes.error(
                 "slices", f"{words} rel_diff {gate.value:.3g} against a limit of {gate.limit:.3g}{source}"
             )

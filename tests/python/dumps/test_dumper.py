@@ -235,3 +235,14 @@ def test_what_cannot_be_dumped_gets_one_sentence_and_leaves_no_file(tmp_path):
     with pytest.raises(TypeError, match="x: a function cannot be saved"), lc.Dumper(None, tmp_path) as dumper:
         dumper.dump("x", lambda: 1)
     assert not list(tmp_path.iterdir())
+
+
+def test_logits_that_a_model_returns_bare_are_judged_as_logits(tmp_path):
+    ids, table = torch.arange(32)[None], 4 * noise(300, 300)
+    for name, error in ("good", 0), ("bad", 0.5):
+        model = nn.Sequential(nn.Embedding(300, 4), Returning(None))
+        model[1].forward = lambda _, error=error: (table + error * noise(300, 300, seed=1) - 100)[ids]
+        with lc.Dumper(model, tmp_path / name, modules="^$"):
+            model(ids)
+    result = lc.compare_dumps(tmp_path / "good", tmp_path / "bad")
+    assert (result.passed, result.bundles[0].logits.passed) == (False, False)

@@ -210,3 +210,12 @@ def test_the_smart_aligner_lines_up_the_noise_run_too(runs, floor):
         run.dump("input_ids", own)
         run.dump("h", noisy(table, 0.06 * bool(seed), seed=seed)[own], "b s h")
     assert runs.compare(token_aligner="smart", noise_path=floor.path, strict=True)
+
+
+@pytest.mark.parametrize(("dtype", "hints"), [(torch.float32, 1), (torch.bfloat16, 0)])
+def test_a_pass_names_a_leap_that_its_dtype_does_not_explain(runs, dtype, hints):
+    runs.both("before", HIDDEN.bfloat16().to(dtype))
+    runs.both("after", HIDDEN, noisy(HIDDEN, 0.005).to(dtype))
+    result = runs.compare(strict=True)
+    assert (result.passed, len(result.hints)) == (True, hints)
+    assert ("at after rel_diff leaps from 0 to" in runs.command().words) == bool(hints)

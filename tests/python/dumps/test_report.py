@@ -1,11 +1,13 @@
 """What the command prints, writes and draws, and how it takes bad files."""
 
+import cProfile
 import enum
 import json
 import os
 import sys
 import types
 import weakref
+from dataclasses import replace
 from importlib.util import find_spec
 
 import numpy as np
@@ -13,6 +15,7 @@ import pytest
 import torch
 
 from logitcheck.dumps import sides
+from logitcheck.report.terminal import print_report
 from support.dump_runs import rel_diff, said
 from support.model_like import noise
 
@@ -252,3 +255,17 @@ def test_ids_are_decoded_with_the_dumps_own_tokenizer_if_it_is_at_hand(runs, mon
 def test_a_bad_option_is_refused_by_name(runs, flags):
     runs.both("h", noise(4))
     assert flags.split()[0] in runs.command(*flags.split()).refusal
+
+
+@pytest.mark.parametrize("verbosity", ["normal", "verbose"])
+def test_the_work_of_a_report_is_linear_in_its_bundles(runs, verbosity):
+    runs.both("h", noise(4, 8), noise(4, 8, seed=1))
+    result = runs.compare()
+
+    def calls(count):
+        bundles = [replace(result.bundles[0], name=f"layers.{n}.h") for n in range(count)]
+        with cProfile.Profile() as profile:
+            print_report(replace(result, bundles=bundles).blocks(verbosity))
+        return sum(entry.callcount for entry in profile.getstats())
+
+    assert calls(1000) < 11 * calls(100)

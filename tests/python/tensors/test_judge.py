@@ -117,3 +117,18 @@ def test_a_doubtful_baseline(baseline, passed, words):
     verdict = judge(noisy(X, 1e-3), X, baseline=baseline)
     assert verdict.passed == passed
     assert words in said(verdict)
+
+
+def test_a_floor_tells_a_scale_from_the_noise():
+    actual, baseline = 1.025 * noisy(X, 0.016), noisy(X, 0.014, seed=2)
+    assert judge(actual, X).passed
+    verdict = judge(actual, X, baseline=baseline)
+    assert (verdict.passed, verdict.causes[0].evidence["scale"]) == (False, pytest.approx(1.025, abs=1e-3))
+    assert not judge(actual, X, baseline=changed(baseline, (0, 0), 9 * X[0, 0])).passed
+    assert judge(1.025 * X, X, baseline=noisy(X, 0.03)).passed
+
+
+@pytest.mark.parametrize("column", range(4))
+def test_masks_in_regular_columns_hide_no_token(column):
+    x = changed(noise(96, 64), (..., slice(column, None, 4)), -1e30)
+    assert not judge(x.where(x < -1e9, changed(x, 7, -x[7])), x).passed
