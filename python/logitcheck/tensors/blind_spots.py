@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from logitcheck.tensors.floor import Floor
+from logitcheck.tensors.floor import NOISE_FACTOR, Floor
 from logitcheck.tensors.masks import HIGHEST_MASK
 from logitcheck.tensors.measure import Measurement, Stats
 from logitcheck.verdict.gate import Cause
@@ -41,7 +41,7 @@ def find_scale_error(found: Measurement, floor: Floor | None, names: tuple[str, 
     least, unexplained = _MIN_SCALE_ERROR, found.diff.rel_diff
     if floor:
         # Most of the noise can be one factor, as in a gradient that one token dominates.
-        least = max(least, floor.factor / 2 * math.sqrt(2 * floor.typical))
+        least = max(least, floor.factor / NOISE_FACTOR * math.sqrt(2 * floor.typical))
         unexplained -= min(floor.found.diff.rel_diff, floor.factor * floor.typical)
     if not abs(error) > least or error * error * xx < _MIN_SHARE_EXPLAINED * unexplained * (xx + yy):
         return None
