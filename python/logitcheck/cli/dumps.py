@@ -18,6 +18,7 @@ from logitcheck.report.text import printable
 SUMMARY = "find the first layer at which two directories of tensor dumps diverge"
 
 _REPORT_NAME = "comparator_report.jsonl"
+_PRESETS_HELP = "sglang_dev joins ranks, sglang_megatron ranks and steps, raw neither; later flags win"
 
 
 class _Preset(argparse.Action):
@@ -43,11 +44,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("how files make tensors").add_argument
     add("--grouping", choices=GROUPINGS, help="logical (default) joins ranks and steps; raw does not")
     add("--grouping-skip-keys", nargs="*", metavar="KEY", help="the tags that may differ within a bundle")
-    add("--preset", choices=PRESETS, action=_Preset, help="the defaults of newer SGLang; later flags win")
+    add("--preset", choices=PRESETS, action=_Preset, help=_PRESETS_HELP)
     add("--token-aligner", choices=TOKEN_ALIGNERS, help="concat_steps (default), or smart to pair by id")
     for side, whose in ("", "both sides'"), ("-baseline", "the baseline's"), ("-target", "the target's"):
         add(f"--override{side}-dims", action="append", metavar="REGEX:DIMS", help=f"replace {whose} dims")
-    add("--override-config", metavar="YAML", help="a file of such rules")
+    add("--override-config", metavar="YAML", help="a file of such rules, of at most 1 MiB")
 
     add = parser.add_argument_group("what passes").add_argument
     add(

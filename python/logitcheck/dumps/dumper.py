@@ -34,11 +34,26 @@ class Dumper:
     Each call of `model` is one step. `directory` must hold no dumps from this rank yet. Without a
     model, only what is given to `dump` is saved, and `step` starts the next step.
 
-    modules: a regex, searched in each module's dotted name; the model's own name is empty.
-    inputs, gradients: also save each module's inputs, and the gradients of whatever is saved.
-    parameter_gradients: also save the `.grad` of those modules' parameters after each backward pass.
-    dims: from a regex to a dims string; the first that is found in a value's name applies.
-    parallel: this process's place in the layout, such as `{"tp": (rank, size)}`.
+    Outputs may be tensors, arrays, containers, dataclasses or objects with public attributes. They get
+    SGLang's names, `non_intrusive__MODULE.output`. `unrecorded` lists what could not be looked into, and the
+    block ends with a warning for anything there but a cache.
+
+    Args:
+        modules: a regex, searched in each module's dotted name; the model's own name is empty.
+        inputs: also save each module's tensor arguments.
+        gradients: also save the gradient of each saved tensor, if backward runs inside the block.
+        parameter_gradients: also save the `.grad` of those modules' parameters after each backward pass,
+            as `grad__param__NAME`; zeros for one that backward never reached.
+        dims: from a regex to a dims string; the first that is found in a value's name applies. Otherwise,
+            without `parallel`, an `output.logits` gets `b s v`, and a vector for each input id `b s h`.
+        parallel: this process's place in the layout, such as `{"tp": (rank, size)}`. All ranks write to one
+            directory.
+
+    >>> model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU())
+    >>> with lc.Dumper(model, "run", modules="^0$") as dumper:
+    ...     dumper.dump("total", model(torch.ones(2, 4)).sum())
+    >>> [bundle.label for bundle in lc.compare_dumps("run", "run").bundles]
+    ['0.output', 'total']
     """
 
     def __init__(

@@ -37,10 +37,20 @@ def compare_dumps(baseline_path: _Path, target_path: _Path, **options: Any) -> D
     """Compare two directories of dumps, bundle by bundle.
 
     `options` are the flags of `logitcheck dumps` with underscores, such as `strict=True` or
-    `override_dims=["q:t n(tp) d"]`. `diff_threshold` is a number, or a dict from pattern to predicate.
+    `override_dims=["q:t n(tp) d"]`, apart from `--output-format`, `--verbosity` and `--report-path`.
+    `diff_threshold` is a number, or a dict from pattern to predicate.
     `limits` is a `Limits`: its `rel_diff` judges tensors, and its limits on logits do as `max_kl` does.
     Nothing is written unless a picture is asked for. A bad option or directory raises ValueError,
     and an unknown option TypeError.
+
+    >>> hidden = torch.randn(16, 64)
+    >>> for directory, factor in ("reference", 1.0), ("port", 1.5):
+    ...     with lc.Dumper(None, directory) as dumper:
+    ...         dumper.dump("attention", hidden)
+    ...         dumper.dump("mlp", factor * hidden)
+    >>> result = lc.compare_dumps("reference", "port")
+    >>> result.first_divergence.name, result.causes[0].message
+    ('mlp', 'the target is the baseline times 1.5')
     """
     return run_pipeline(baseline_path, target_path, Options(**options), lambda *_: None)
 

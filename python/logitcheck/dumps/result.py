@@ -26,7 +26,17 @@ _VERDICTS = ("passed", "failed", "skipped", "errored")
 
 @dataclass(eq=False, repr=False)
 class DumpComparison(Result):
-    """The result of `compare_dumps`. `str()` gives the report."""
+    """The result of `compare_dumps`. `str()` gives the report.
+
+    Each of `bundles` has `name`, `tags`, `verdict`, `rel_diff`, `messages`, `gates`, `causes`,
+    `baseline_name`, `paired_by` and `logits` (a `Comparison` or None). The run's `causes` are those of the
+    first divergence, and its `gates` name the bundle nearest to each limit.
+
+    >>> with lc.Dumper(None, "run") as dumper:
+    ...     dumper.dump("hidden", torch.randn(4, 8))
+    >>> lc.compare_dumps("run", "run").summary
+    {'total': 1, 'passed': 1, 'failed': 0, 'skipped': 0, 'errored': 0}
+    """
 
     options: Options
     baseline: DumpDirectory
@@ -104,8 +114,28 @@ class DumpComparison(Result):
         return f"{'PASSED' if self.passed else 'FAILED'}: {counted(total, 'bundle')}; {parts}"
 
     def records(self) -> list[dict[str, Any]]:
-        """The JSON Lines report: config, tables, bundles by the target's rank and dump_index, summary."""
-        # NaN and infinity become null, as readers of SGLang's reports expect.
+        """The JSON Lines report: config, tables, bundles by the target's rank and dump_index, summary.
+
+        Every record has `errors`, `warnings` and `infos`, which are lists of `{kind, category, message}`, and
+        a `type`:
+
+        - `config`: the options in force, under `config`.
+        - `rank_info`, `input_ids`: a `label` and `rows`, if `input_ids` was dumped.
+        - `warning`: messages about the run as a whole.
+        - `comparison`: `baseline` and `target` (`shape`, `dtype`, `stats`, `sample`), `unified_shape`,
+          `shape_mismatch`, `diff`, `replicated_checks`, `logits` and `noise`; for float32 against bfloat16,
+          `diff_downcast` and `downcast_dtype`. `stats` is over the finite elements, and counts the others.
+          Percentiles of over 32,768 elements come from a fixed sample, and `percentiles_exact` says so.
+        - `non_tensor`: `baseline_value`, `target_value`, `baseline_type`, `target_type`, `values_equal`.
+        - `skip`: `reason` (`not_in_baseline`, `no_dims`, `no_parallel_axis` or `unreadable`),
+          `available_side`, `available_bundle_info`.
+        - `comparison_error`: `exception_type`, `exception_message`, `traceback_str`.
+        - `summary`, always last: the five counts, `compared_values`, `verdict`, `first_divergence`.
+
+        A bundle's record also has `name`, `tags`, `verdict`, `execution_index`, `location.step`,
+        `baseline_name`, `paired_by` and `causes`. NaN and infinity are None, as readers of SGLang's reports
+        expect. Inside `logits`, which is a `Comparison`'s own JSON, they are strings.
+        """
         return jsonable(list(self._records()), non_finite=lambda _: None)
 
     def to_dict(self) -> dict[str, Any]:

@@ -41,11 +41,19 @@ def range_edges(vocab_size: int, count: int) -> list[int]:
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Fingerprint:
-    """What a comparison needs of some logits, in 760 bytes a token at top_k=20. Made by `fingerprint`.
+    """What a comparison needs of some logits, in under a kilobyte a token. Made by `fingerprint`.
 
     The tensors are on the CPU and start with the logits' leading shape. `range_logprobs` holds the log
     of the mass in each of up to 128 equal ranges of ids, which shows damage outside the top tokens.
     `tokens` (the model's input ids) and `metadata` are the caller's, set with `dataclasses.replace`.
+    A top token's logit is its logprob plus `logsumexp`.
+
+    >>> lc.fingerprint(torch.randn(2, 5, 2000)).save("logits.safetensors")
+    >>> taken = lc.Fingerprint.load("logits.safetensors")
+    >>> taken[:, :-1].flatten()
+    Fingerprint(shape=[8, 2000], dtype=float32, top_k=20)
+    >>> taken[0, 0].nbytes
+    760
     """
 
     vocab_size: int

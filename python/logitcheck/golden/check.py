@@ -48,6 +48,14 @@ def check_golden(
     takes a list of ids, or a `Server`. `baseline` is a trusted run at `actual`'s precision, in any of those
     forms, whose error sets the limits. `progress` is called with the rows that a server has scored of a
     record, and their total. The options are those of `logitcheck golden`. Raises ValueError on bad input.
+
+    >>> from types import SimpleNamespace
+    >>> model, tokenizer = torch.nn.Embedding(256, 256), SimpleNamespace(encode=str.encode)
+    >>> _ = lc.record_golden("golden.jsonl", model, tokenizer, ["Hello, world"])
+    >>> lc.check_golden("golden.jsonl", model).passed
+    True
+    >>> lc.check_golden("golden.jsonl", lambda ids: model(torch.tensor(ids)) / 0.7).causes[0].kind
+    'scale'
     """
     with as_input_error():
         limits = golden_limits(limits, profile, atol=atol, rtol=rtol, max_kl_div=max_kl_div)

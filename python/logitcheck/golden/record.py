@@ -48,6 +48,11 @@ def record_golden(
     the attention window in the model's config, a `WeakCheckWarning` says so.
 
     Of a `Server`, either format holds the `top_k` logprobs. With None for a tokenizer, it uses its own.
+
+    >>> from types import SimpleNamespace
+    >>> model, tokenizer = torch.nn.Embedding(256, 256), SimpleNamespace(encode=str.encode)
+    >>> lc.record_golden("golden.safetensors", model, tokenizer, ["Hello, world", "Bye"])
+    [12, 3]
     """
     as_fingerprints = writes_fingerprints(path)
     tokenizer = model if tokenizer is None and isinstance(model, Server) else tokenizer

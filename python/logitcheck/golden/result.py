@@ -15,7 +15,16 @@ from logitcheck.verdict.result import Result
 
 @dataclass(eq=False, repr=False)
 class GoldenResult(Result):
-    """`comparison` has a sequence for each record, empty if it has a problem; it is None if all have."""
+    """The result of `check_golden`.
+
+    `comparison` has a sequence for each record, empty if it has a problem; it is None if all have.
+
+    >>> import json, pathlib
+    >>> _ = pathlib.Path("golden.json").write_text(json.dumps({"tokens": [1], "logits": [[0.0, 2.0]]}))
+    >>> [record] = lc.check_golden("golden.json", lambda ids: torch.tensor([[0.0, 3.0]])).records
+    >>> record.passed, record.worst_position
+    (False, 0)
+    """
 
     records: list[RecordResult]
     comparison: Comparison | None
