@@ -35,6 +35,8 @@ _SIZES = {
     r"mamba_(n|num)_heads|n_mamba_heads": 8,
     r"mamba_(d_head|head_dim|headdim)|(mamba_d_state|(ssm_)?state_size)": 16,
     r"mamba_d_ssm": 128,
+    r"encoder_hash_byte_group_vocab": VOCABULARY,
+    r"hidden_size_global": 64,
     r"n_(input|output)_layers": 0,
     r"index_n_heads": 32,  # with few, scores tie at exactly 0
     r"(mamba_)?chunk_size": 16,
@@ -53,6 +55,12 @@ _REPAIRS: tuple[dict[str, Any], ...] = (
     {"block_types": ["recurrent", "attention"], "attention_types": [[["global", "local"], 1]]},
     {"layer_types": ["linear_attention", "full_attention"]},
     {"layer_types": ["conv", "full_attention"]},
+    {"per_layer_config": {}, "num_key_value_heads": 4},
+    {"rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}},
+    {
+        "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
+        "ffn_config": {"hidden_size": 64, "ffn_hidden_size": 32, "moe_top_k": 2},
+    },
     {
         "num_key_value_heads": 4,
         "num_experts": 6,
