@@ -36,7 +36,7 @@ def findings(model_type: str, dtype: torch.dtype) -> list[tuple[str, str]]:
     for check, other in (("paired" if expected._supports_sdpa else "copied", expected), ("alone", None)):
         result = lc.check_model(actual, other, max_tokens=_MAX_TOKENS)
         words = [result.headline, *dict.fromkeys(run.remark for run in result.probes if run.remark)]
-        evidence = None if result else witness(actual, other, result, _MAX_TOKENS)
+        evidence = None if result else witness(actual, other, result)
         outcome = "passed" if result else "real difference" if evidence else _UNEXPLAINED
         found.append((f"{check}, {outcome}", "; ".join([*words, evidence] if evidence else words)))
     return found

@@ -10,18 +10,18 @@ from torch import Tensor
 import logitcheck as lc
 from logitcheck.errors import reason
 
-from .tiny import VOCABULARY, WINDOW
+from .tiny import VOCABULARY
 
 # Of the logits' size, for the worst token: far beyond each dtype's rounding in two layers.
 _REAL = {torch.float32: 3e-5, torch.float16: 2e-2, torch.bfloat16: 0.15}
 _PADDING = 9
 
 
-def witness(actual: Any, expected: Any, result: lc.ModelResult, max_tokens: int) -> str | None:
+def witness(actual: Any, expected: Any, result: lc.ModelResult) -> str | None:
     """Words for what plain calls show on the failed probe's kind of input, if they show a difference."""
     (failed,) = (run for run in result.probes if run.status == "failed")
     padding = _PADDING if "padded" in failed.title else 0
-    length = {"long": min(299, max_tokens), "decode": WINDOW + 4}.get(failed.name, 37)
+    length = max(failed.tokens, 37) if failed.name == "long" or "across" in failed.title else 37
     ids = torch.randint(3, VOCABULARY - 8, (3, length), generator=torch.Generator().manual_seed(1))
     try:
         with torch.no_grad():

@@ -39,6 +39,7 @@ class Side:
             sizes[weight.dtype] += weight.numel()
         self.dtype = sizes.most_common(1)[0][0]
         self.modules = visible_modules(model)
+        self.called = {""}  # the modules that have been seen to run
 
     def logits(
         self, probe: Probe, steps: Sequence[Step], values: Values, visitor: Visitor | None = None
@@ -73,6 +74,7 @@ class Side:
                 with visitor.watching(index, step) if visitor else nullcontext():
                     logits, cache = self._call(step, cache if step.past else None)
                     tap.finish(logits)
+                    self.called.update(tap.repeats)
                     if backward:
                         self._backward(logits, visitor or Visitor())
                 if keep:

@@ -1,6 +1,7 @@
 """Gathering the probes' outcomes into a `ModelResult`."""
 
 import math
+import re
 from collections.abc import Sequence
 
 from logitcheck.checks.result import Comparison
@@ -18,6 +19,7 @@ from logitcheck.report.text import counted, number, printable, some_of
 from logitcheck.verdict.gate import Cause, Gate
 
 _ENOUGH_TOKENS = 16
+_NUMBERS = re.compile(r"\d+")
 
 
 class Tally:
@@ -117,15 +119,22 @@ class Tally:
             self._gates[gate.name] = gate
 
     def _unreached_weight(self) -> Account | None:
-        """A few rows with other values are no reparametrisation: the probes only did not use them."""
+        """A few rows, or an idle expert, with other values are no reparametrisation: no probe used them."""
         for weight in self._weights:
-            if weight.kind == "rows":
+            if weight.kind == "rows" or (weight.kind != "rounded" and self._is_idle(owner_of(weight.name))):
                 self._tighten(Gate("damaged_weights", 1, 0, weight.name))
                 self._failed_probe = "weights"
                 cause = Cause("weights", f"{weight.message}.", {weight.name: weight.kind})
-                finding = f"{printable(weight.name)} is wrong in a few places, which no probe shows"
+                finding = f"{printable(weight.name)} is wrong where no probe shows it"
                 return Account(finding, owner_of(weight.name), causes=[cause])
         return None
+
+    def _is_idle(self, module: str) -> bool:
+        """Whether the module ran on neither side, although others that differ only in a number did."""
+        sides, role = self._subjects.sides, _NUMBERS.sub("", module)
+        return all(module in side.modules and module not in side.called for side in sides) and any(
+            _NUMBERS.sub("", other) == role for other in sides[0].called
+        )
 
     def _success(self, ran: Sequence[ProbeRun], modules: Sequence[ModuleError]) -> Account:
         what = "the model agrees with itself" if self._subjects.is_alone else "the models agree"

@@ -220,6 +220,22 @@ def test_a_quantised_module_is_allowed_its_rounding_and_no_more():
     assert lc.check_model(actual, expected).module == "body.0"
 
 
+def test_an_expert_that_no_probe_reaches_fails_by_its_weights():
+    class Experts(nn.ModuleList):
+        def forward(self, hidden):
+            return self[0](hidden)
+
+    _, expected = plain_pair()
+    expected.body = Experts(nn.Linear(16, 16) for _ in range(2))
+    expected.spare = nn.Linear(16, 16)
+    actual = copy.deepcopy(expected)
+    nn.init.normal_(actual.spare.weight)
+    assert lc.check_model(actual, expected)
+    nn.init.normal_(actual.body[1].weight)
+    result = lc.check_model(actual, expected)
+    assert (result.passed, result.module, result.probe) == (False, "body.1", "weights")
+
+
 def snapshot(model):
     tensors = [*model.parameters(), *model.buffers()]
     return (

@@ -193,6 +193,13 @@ def test_a_split_actual_is_followed_along_a_fused_expected(dtype):
         assert lc.check_model(actual, port, probes="short").module == "model.layers.1.mlp.up_proj"
 
 
+def test_a_cache_that_is_smaller_than_any_config_says_is_found():
+    actual, expected = changed("llama", "nothing")
+    actual.model.layers[1].self_attn.change = lambda a: a.hide((a.distance > 200) & (a.q.shape[2] == 1))
+    for other in (expected, None):
+        assert lc.check_model(actual, other, probes="decode").module == "model.layers.1.self_attn"
+
+
 def test_a_setting_under_another_name_is_pointed_out():
     result = lc.check_model(*changed("port", "norm_epsilon"), probes="short")
     assert result.hints == ["It has eps=0.001 where expected's has variance_epsilon=1e-06."]

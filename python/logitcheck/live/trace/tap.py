@@ -65,14 +65,14 @@ class Tap:
     def begin(self, step: Step) -> None:
         self._step = step
         self._frames = [_Frame(ROOT, [])]
-        self._repeats: Counter[str] = Counter()
+        self.repeats: Counter[str] = Counter()
         self._seen: dict[int, _Seen] = {}
 
     def before(self, name: str, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if torch.compiler.is_compiling() or not self._frames:
             return None
-        frame = _Frame(Call(name, self._repeats[name], self._frames[-1].call), [])
-        self._repeats[name] += 1
+        frame = _Frame(Call(name, self.repeats[name], self._frames[-1].call), [])
+        self.repeats[name] += 1
         self._frames.append(frame)
 
         def enter(slot: str, tensor: Tensor) -> Tensor:
