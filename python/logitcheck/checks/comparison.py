@@ -6,12 +6,13 @@ from dataclasses import replace
 from typing import Any
 
 from logitcheck.checks.inputs import checked_top_k, on_cpu_by_default
-from logitcheck.checks.judge import Decode, judge
+from logitcheck.checks.judge import judge
 from logitcheck.checks.layout import Layout
 from logitcheck.checks.measure import Setting, measure
 from logitcheck.checks.result import Comparison
 from logitcheck.checks.rows import Rows, Sample
 from logitcheck.checks.sampling import take_sample
+from logitcheck.checks.top_tokens import Decode
 from logitcheck.formats.table import concat
 from logitcheck.verdict.gate import Gate
 from logitcheck.verdict.limits import LOGIT_LIMITS, Limits, least_precise
@@ -32,6 +33,7 @@ def compare(
     targets: Any = None,
     baseline: Any = None,
     top_k: int = 20,
+    input_ids: Any = None,
     decode: Decode | None = None,
     sequence_names: Sequence[str] | None = None,
     dtypes: Mapping[str, Any] | None = None,
@@ -48,6 +50,7 @@ def compare(
         targets: the id that each row should predict, never shifted; negative for none. Adds perplexities.
         baseline: a trusted run at `actual`'s precision. Its distance from `expected` sets the limits.
         top_k: how many of each side's likeliest tokens are compared by id.
+        input_ids: the token that was read at each position. It is the text that `to_html` shades.
         decode: turns an id into text for the report, as `tokenizer.decode` does.
         sequence_names: what the report calls each sequence.
         dtypes: by side, the precision that it was computed in, such as `{"actual": torch.bfloat16}` for
@@ -63,7 +66,7 @@ def compare(
     if not shape.numel():
         raise ValueError(_NO_ROWS)
     layout = Layout(shape.numel(), shape, names=sequence_names)
-    return judge(setting, rows, layout, parsed, lambda: take_sample(rows, read_rows), decode)
+    return judge(setting, rows, layout, parsed, lambda: take_sample(rows, read_rows), decode, (), input_ids)
 
 
 def assert_logits_close(actual: Any, expected: Any, **options: Any) -> None:
@@ -132,18 +135,22 @@ class ComparisonStream:
         sequence_names: Sequence[str] | None = None,
         extra_gates: Sequence[Gate] = (),
         first_positions: Sequence[int] | None = None,
+        input_ids: Any = None,
     ) -> Comparison:
         """Judge all the rows, as logits of the leading `shape` or as sequences of these `lengths`.
 
         `extra_gates` are the caller's own rules, and count as limits: with them no profile applies unasked.
-        `first_positions` are where each sequence's rows begin, if not at 0.
+        `first_positions` are where each sequence's rows begin, if not at 0. `input_ids` has each sequence's
+        ids from position 0.
         """
         if self._setting is None or not self._row_count:
             raise ValueError(_NO_ROWS)
         rows = concat(self._chunks)
         layout = Layout(self._row_count, shape, lengths, sequence_names, first_positions)
         self._chunks = [rows]
-        return judge(self._setting, rows, layout, self._limits, lambda: self._sample, decode, extra_gates)
+        return judge(
+            self._setting, rows, layout, self._limits, lambda: self._sample, decode, extra_gates, input_ids
+        )
 
 
 def _top_ks(rows: Rows) -> tuple[int, int]:

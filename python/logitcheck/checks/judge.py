@@ -11,20 +11,18 @@ from logitcheck.checks import gates as gating
 from logitcheck.checks.blind_spots import blind_spots
 from logitcheck.checks.diagnosis import diagnose
 from logitcheck.checks.diagnosis.evidence import Evidence
+from logitcheck.checks.excerpt import Excerpt
 from logitcheck.checks.layout import Layout
 from logitcheck.checks.list_gates import blank_rows, omissions, target_gates
 from logitcheck.checks.measure import Setting
 from logitcheck.checks.result import Comparison, Position, TargetStats
 from logitcheck.checks.rows import Rows, Sample
 from logitcheck.checks.sampling import worst_rows
-from logitcheck.report.blocks import Token
+from logitcheck.checks.top_tokens import Decode, top_tokens
 from logitcheck.verdict.gate import Cause, Gate
 from logitcheck.verdict.limits import LOGIT_LIMITS, Limits
 
-Decode = Callable[[int], str]
-
 _WORST_POSITIONS = 5
-_TOKENS_A_SIDE = 4
 
 
 def judge(
@@ -35,6 +33,7 @@ def judge(
     get_sample: Callable[[], Sample | None],
     decode: Decode | None,
     extra_gates: Sequence[Gate] = (),
+    input_ids: Any = None,
 ) -> Comparison:
     """`get_sample` is called only on a failure."""
     tokens = int(rows.counted.sum())
@@ -97,6 +96,7 @@ def judge(
         mask=rows.counted.reshape(layout.shape),
         lengths=layout.lengths,
         layout=layout,
+        excerpt=Excerpt(rows, layout, decode, input_ids),
         given=limits,
         blank_rows=blank_rows(rows),
     )
@@ -128,15 +128,7 @@ def _target_stats(rows: Rows) -> TargetStats | None:
 
 
 def _positions(rows: Rows, chosen: torch.Tensor, layout: Layout, decode: Decode | None) -> list[Position]:
-    found: list[dict[int, tuple[float, float, str | None]]] = [{} for _ in range(len(chosen))]
-    for side, other in ((rows.expected, "actual"), (rows.actual, "expected")):
-        columns = (side.top_ids, side.top_logprobs, side.other_logprobs, side.other_known)
-        lists = [column[chosen, :_TOKENS_A_SIDE].tolist() for column in columns]
-        for tokens, *row in zip(found, *lists, strict=True):
-            for token, own, theirs, known in zip(*row, strict=True):
-                pair = (own, theirs) if other == "actual" else (theirs, own)
-                if own > -math.inf:
-                    tokens.setdefault(token, (*pair, None if known else other))
+    found = top_tokens(rows.expected, rows.actual, chosen, decode)
     return [
         Position(
             row=row,
@@ -144,15 +136,7 @@ def _positions(rows: Rows, chosen: torch.Tensor, layout: Layout, decode: Decode 
             position=int(layout.position[row]),
             label=layout.label(row),
             kl=kl,
-            tokens=[Token(i, _text(decode, i), *rest) for i, rest in tokens.items() if not math.isnan(kl)],
+            tokens=[] if math.isnan(kl) else tokens,
         )
         for row, kl, tokens in zip(chosen.tolist(), rows.errors.kl[chosen].tolist(), found, strict=True)
     ]
-
-
-def _text(decode: Decode | None, token: int) -> str | None:
-    try:
-        text = None if decode is None else decode(token)
-    except (LookupError, OverflowError, ValueError):  # a padding column, which no tokenizer knows
-        return None
-    return None if text is None else str(text)

@@ -46,6 +46,10 @@ class Layout:
             - (lengths.cumsum(0) - lengths - firsts)[self.sequence]
         )
 
+    def positions_of(self, sequence: int) -> range:
+        first = self._first_positions[sequence]
+        return range(first, first + self.lengths[sequence])
+
     def sequence_label(self, sequence: int) -> str:
         index = str(sequence)
         if len(self.shape) > 2:

@@ -1,4 +1,4 @@
-"""The `logit_golden` fixture. pytest loads this in every run, so torch is imported only on first use."""
+"""The `logit_golden` fixture, and the options. pytest loads this in every run, so it imports little."""
 
 import hashlib
 import os
@@ -8,6 +8,7 @@ from typing import Any
 
 import pytest
 
+from logitcheck.report.page.naming import page_name
 from logitcheck.report.text import printable
 
 _PROPERTY = "logitcheck"
@@ -19,7 +20,19 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.getgroup("logitcheck").addoption(
         "--logitcheck-update", action="store_true", help="record the goldens of logit_golden, not check them"
     )
+    parser.getgroup("logitcheck").addoption(
+        "--logitcheck-html", type=page_name, metavar="FILE.html", help="write the run's failures as one page"
+    )
     parser.addini("logitcheck_golden_dir", "folder of goldens, relative to each test file", default="goldens")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    if (path := config.getoption("logitcheck_html")) is not None:
+        from logitcheck.checks.pytest_page import FailurePage, FailureRenderer
+
+        config.pluginmanager.register(FailureRenderer())
+        if not hasattr(config, "workerinput"):
+            config.pluginmanager.register(FailurePage(config.invocation_params.dir / path))
 
 
 class LogitGolden:

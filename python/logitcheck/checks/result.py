@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, fields
 
 from torch import Tensor
 
+from logitcheck.checks.excerpt import Excerpt
+from logitcheck.checks.figures import figures
 from logitcheck.checks.layout import Layout
 from logitcheck.report.blocks import (
     Block,
@@ -30,7 +32,8 @@ _SHOWN_IN_FULL = 2
 _POSITION_BINS = 8
 _BAR_DECADES = 4
 _NOT_GATES = ("logprob_rtol", "noise_factor", "outlier_rows")
-_NOT_IN_JSON = ("kl", "logprob_gap", "baseline_kl", "mask", "lengths", "layout", "given", "blank_rows")
+_PER_ROW = ("kl", "logprob_gap", "baseline_kl", "mask", "lengths", "layout", "excerpt")
+_NOT_IN_JSON = (*_PER_ROW, "given", "blank_rows")
 
 
 @dataclass(frozen=True)
@@ -89,6 +92,7 @@ class Comparison(Result):
     mask: Tensor
     lengths: list[int]
     layout: Layout | None = None
+    excerpt: Excerpt | None = None
     notes: list[str] = field(default_factory=list)  # what reading the sides changed
     given: Limits = field(default_factory=Limits)  # by the caller
     blank_rows: int = 0  # that would count, had a list any logprob for them
@@ -146,6 +150,10 @@ class Comparison(Result):
                 "Worst positions, with the logprobs of both sides' top tokens",
             ),
         ]
+
+    def figures(self, subject: str = "") -> list[Block]:
+        layout = self.layout or Layout(self.kl.numel(), lengths=self.lengths)
+        return figures(self._series(), layout, self.excerpt, subject)
 
     def _facts(self) -> Iterator[tuple[str, str]]:
         masked = self.mask.numel() - self.tokens

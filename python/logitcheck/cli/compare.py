@@ -41,6 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--key", help="the tensor to take from each side that names none")
     parser.add_argument("--mask", metavar="FILE[:KEY]", help="true or 1 for the positions that count")
     parser.add_argument("--targets", metavar="FILE[:KEY]", help="a token id for each position; never shifted")
+    parser.add_argument("--input-ids", metavar="FILE[:KEY]", help="the tokens read, as the text of --html")
 
     reading = parser.add_argument_group(
         "reading the logits",
@@ -86,10 +87,10 @@ def run(args: argparse.Namespace) -> bool:
         getattr(args, f"baseline_{name}") is not None for name in _READING_OPTIONS
     ):
         raise InputError("options for the baseline need --baseline")
-    specs = {name: getattr(args, name) for name in (*_SIDES, "mask", "targets")}
+    specs = {name: getattr(args, name) for name in (*_SIDES, "mask", "targets", "input_ids")}
     given = {name: spec for name, spec in specs.items() if spec is not None}
     files = {name: locate(spec, args.key if name in _SIDES else None) for name, spec in given.items()}
-    options.check_plot(args, [location.path for locations in files.values() for location in locations])
+    options.check_outputs(args, [location.path for locations in files.values() for location in locations])
     tokenizer = None
     if args.tokenizer is not None:
         tokenizer = load_tokenizer(args.tokenizer, trust_remote_code=args.trust_remote_code)

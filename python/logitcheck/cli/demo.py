@@ -17,5 +17,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> bool:
     from logitcheck.demo.show import run_demo
 
-    options.check_plot(args, [])
+    options.check_outputs(args, [])
     return run_demo(args.model, trust_remote_code=args.trust_remote_code, plot=args.plot)

@@ -10,6 +10,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from logitcheck.cli.options import add_html, write_html
 from logitcheck.dumps.presets import GROUPINGS, PRESETS, TOKEN_ALIGNERS
 from logitcheck.errors import InputError, reason
 from logitcheck.formats.atomic import atomic_path, refuse_overwrite
@@ -69,7 +70,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--allow-skipped-pattern", "--allow-skip-pattern", metavar="REGEX", help="names that may be skipped")
     add("--allow-failed-pattern", metavar="REGEX", help="whole names that may fail")
 
-    add = parser.add_argument_group("output").add_argument
+    add_html(output := parser.add_argument_group("output"))
+    add = output.add_argument
     add("--output-format", choices=("text", "json"), default="text", help="json prints one record a line")
     add("--verbosity", choices=("minimal", "normal", "verbose"), default="normal", help="of the text")
     add("--report-path", metavar="FILE", help=f"JSON Lines (default TARGET/{_REPORT_NAME}; '' for none)")
@@ -90,6 +92,7 @@ def run(args: argparse.Namespace) -> bool:
     if args.report_path and args.report_path.endswith(".pt"):
         raise InputError(f"--report-path {args.report_path}: that is the name of a dump; use .jsonl")
     refuse_overwrite(args.report_path or None, [args.override_config])
+    refuse_overwrite(args.html, [args.override_config])
     with progress_bar("Comparing") as progress:
         result = run_pipeline(args.baseline_path, args.target_path, options, progress)
 
@@ -106,6 +109,7 @@ def run(args: argparse.Namespace) -> bool:
         _write_report(Path(args.report_path), jsonl)
     elif args.report_path is None:
         _write_default_report(result.target.path / _REPORT_NAME, jsonl)
+    write_html(args, result, result.blocks(args.verbosity))
     return result.passed
 
 

@@ -109,7 +109,7 @@ def run(args: argparse.Namespace) -> bool:
     ways = [args.actual, args.callable, args.model if args.server is None else args.server]
     if sum(way is not None for way in ways) != 1:
         raise InputError("exactly one of --actual, --model, --callable and --server is required")
-    options.check_plot(args, [args.golden_logits_path, args.actual, args.baseline])
+    options.check_outputs(args, [args.golden_logits_path, args.actual, args.baseline])
     # A mistyped name should not wait for a model to load.
     if not os.path.exists(args.golden_logits_path):
         raise InputError(

@@ -1,12 +1,13 @@
 """Flags that several commands share, and what the output flags do."""
 
 import argparse
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 from logitcheck.formats.atomic import refuse_overwrite
 from logitcheck.report.blocks import Block
 from logitcheck.report.figures import require_matplotlib
+from logitcheck.report.page.naming import page_name
 from logitcheck.report.strict_json import as_dict, to_json
 from logitcheck.verdict.limits import PROFILES
 from logitcheck.verdict.result import Result
@@ -57,11 +58,17 @@ def add_output_options(parser: argparse.ArgumentParser) -> argparse._ArgumentGro
     group = parser.add_argument_group("output")
     group.add_argument("--json", action="store_true", help="print JSON instead of text")
     group.add_argument("--plot", metavar="FILE.png", help="draw where it goes wrong (also .svg, .pdf)")
+    add_html(group)
     return group
 
 
-def check_plot(args: argparse.Namespace, inputs: Iterable[str | None]) -> None:
-    """Refuse a picture that could not be written now, and not after the work."""
+def add_html(group: argparse._ArgumentGroup) -> None:
+    group.add_argument("--html", type=page_name, metavar="FILE.html", help="write the report as one page")
+
+
+def check_outputs(args: argparse.Namespace, inputs: Sequence[str | None]) -> None:
+    """Refuse a picture or a page that could not be written now, and not after the work."""
+    refuse_overwrite(args.html, inputs)
     if args.plot is not None:
         require_matplotlib(args.plot)
         refuse_overwrite(args.plot, inputs)
@@ -74,6 +81,14 @@ def show_result(args: argparse.Namespace, result: Result, blocks: list[Block]) -
         print(to_json(result.to_dict() | as_dict(blocks), indent=2))
     else:
         print_report(blocks)
+    write_html(args, result, blocks)
+
+
+def write_html(args: argparse.Namespace, result: Result, blocks: list[Block]) -> None:
+    if args.html is not None:
+        from logitcheck.report.page.render import page, write_page
+
+        write_page(page(result.as_report(blocks)), args.html)
 
 
 def draw(args: argparse.Namespace, result: Result, title: str | None = None) -> None:

@@ -93,7 +93,7 @@ def run(args: argparse.Namespace) -> bool:
         raise InputError("give either a stored file, which brings its own tokens, or --text (with --context)")
     if args.context == 1:
         raise InputError("--context must be at least 2")
-    options.check_plot(args, [args.text, *specs])
+    options.check_outputs(args, [args.text, *specs])
     if args.text is not None:
         os.stat(args.text)  # a mistyped name should not wait for a model to load
     with redirect_stdout(sys.stderr):  # whatever a model prints must stay out of the report

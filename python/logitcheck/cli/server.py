@@ -67,7 +67,7 @@ def run(args: argparse.Namespace) -> bool:
     extras = (args.baseline_dtype, args.tie_margin, args.plot, *options.model_options(args))
     if args.reference is None and any(extra is not None for extra in extras):
         raise InputError("--baseline-dtype, --tie-margin, --plot and the options of a model need --reference")
-    options.check_plot(args, [args.prompts])
+    options.check_outputs(args, [args.prompts])
     prompts = [
         *(args.prompt or []),
         *(read_prompts(args.prompts) if args.prompts is not None else []),
@@ -84,10 +84,11 @@ def run(args: argparse.Namespace) -> bool:
         server = connect(args, args.url, args.model, tokenizer, None)
         models = None if args.reference is None else _models(args)
         with progress_bar("Generating") as progress:
+            shared["decode"] = None if tokenizer is None else token_decoder(tokenizer)
             if models is None:
                 result = measure_noise(server, prompts, progress=progress, **shared)
             else:
-                shared |= {"tie_margin": args.tie_margin, "decode": token_decoder(tokenizer), **models}
+                shared |= {"tie_margin": args.tie_margin, **models}
                 result = check_generation(server, prompts=prompts, progress=progress, **shared)
     options.show_result(args, result, result.blocks("verbose" if args.verbose else "normal"))
     options.draw(args, result)

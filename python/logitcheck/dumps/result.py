@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from logitcheck.dumps.chart import bundle_chart
 from logitcheck.dumps.coverage import Share
 from logitcheck.dumps.growth import find_onset
 from logitcheck.dumps.options import Options
@@ -157,6 +158,12 @@ class DumpComparison(Result):
             reasons.append(f"{'allowed to fail' if is_allowed else 'first divergence'}: {first.label}")
         reasons += self._advice()
         return [*blocks, *(Text(reason, depth=1) for reason in reasons), Fields({"summary": self.summary})]
+
+    def figures(self) -> list[Block]:
+        logits = [(bundle.logits, bundle.label) for bundle in self.bundles if bundle.logits is not None]
+        worst = sorted(logits, key=lambda pair: -pair[0].tightest.usage)[:1]
+        figures = [figure for found, label in worst for figure in found.figures(f"Tensor: {label}.")]
+        return [*bundle_chart(self.bundles, self.first_divergence), *figures]
 
     def _counting_gates(self) -> list[Gate]:
         """One for each kind of error in `notes`, so that the gates hold if and only if it has none."""

@@ -12,7 +12,7 @@ from logitcheck.checks.floors import comparable
 from logitcheck.checks.result import Comparison
 from logitcheck.errors import InputError, as_input_error
 from logitcheck.files.opening import open_side
-from logitcheck.files.rows import line_up
+from logitcheck.files.rows import line_up, stored_inputs
 from logitcheck.files.sides import without_batch_of_one
 from logitcheck.formats.arrays import dtype_name
 from logitcheck.formats.locations import Location
@@ -23,7 +23,7 @@ from logitcheck.report.blocks import Block, Fields, Text
 
 _WINDOW_BYTES = 2**27
 _WINDOW_ROWS = 2**16
-_USUAL_KEYS = {"mask": ["mask", "attention_mask"], "targets": ["targets"]}
+_USUAL_KEYS = {"mask": ["mask", "attention_mask"], "targets": ["targets"], "input_ids": ["input_ids"]}
 
 
 def compare_files(
@@ -35,7 +35,7 @@ def compare_files(
     tokenizer: Any = None,
     **settings: Any,
 ) -> tuple[Comparison, list[Block]]:
-    """`files` has "actual" and "expected", and may have "baseline", "mask" and "targets".
+    """`files` has "actual" and "expected", and may have "baseline", "mask", "targets" and "input_ids".
 
     `reading` has each side's `Logits` options; `settings` go to the comparison, and `tokenizer` reads
     saved responses. The blocks say what was read.
@@ -46,6 +46,7 @@ def compare_files(
         sides = {x: open_side(files[x], reading[x], tokenizer, cleanup) for x in reading if x in files}
         leading, layout = line_up(sides)
         per_row = {key: _per_row(key, files[key], leading, cleanup) for key in _USUAL_KEYS if key in files}
+        input_ids = per_row.pop("input_ids", None)
         for side in sides.values():
             if side.mask is not None:
                 per_row["mask"] = side.mask & per_row.get("mask", True)
@@ -61,6 +62,10 @@ def compare_files(
                 del window  # its pages leave memory before the next are read
                 release_freed_memory()
                 progress(stop, total)
+            if input_ids is None:
+                layout["input_ids"] = stored_inputs(sides, layout)
+            else:
+                layout["input_ids"] = input_ids.split(layout.get("lengths") or max(leading[-1:], default=1))
             comparison = stream.finish(**layout, decode=decode)
     inputs = {role: {"name": x.name, "type": x.kind, "shape": x.shape} for role, x in sides.items()}
     notes = [f"{role} was rounded from float64 to float32" for role, x in sides.items() if x.is_narrowed]
@@ -75,9 +80,9 @@ def compare_files(
 def _per_row(
     role: str, locations: Sequence[Location], leading: tuple[int, ...], cleanup: ExitStack
 ) -> torch.Tensor:
-    """The mask or the targets, flat."""
+    """The mask, the targets or the input ids, flat."""
     if len(locations) > 1:
-        raise InputError(f"--{role} takes one file, not {len(locations)}")
+        raise InputError(f"--{role.replace('_', '-')} takes one file, not {len(locations)}")
     name, key = locations[0]
     stored = open_tensor(mappable_path(name, cleanup), name, key, _USUAL_KEYS[role], cleanup)
     if without_batch_of_one(stored.shape) != leading:
@@ -85,9 +90,9 @@ def _per_row(
             f"{stored.name}: the {role} must have shape {list(leading)}, not {list(stored.shape)}"
         )
     values = stored.whole().flatten().clone()
-    if role == "targets":
+    if role != "mask":
         if stored.dtype.is_floating_point or stored.dtype == torch.bool:
-            raise InputError(f"{stored.name}: targets must be integers, not {dtype_name(stored.dtype)}")
+            raise InputError(f"{stored.name}: {role} must be integers, not {dtype_name(stored.dtype)}")
         return values.long()
     if not ((values == 0) | (values == 1)).all():
         raise InputError(f"{stored.name}: a mask may hold only 0 and 1, where 1 marks a position that counts")

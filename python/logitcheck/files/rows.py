@@ -1,9 +1,10 @@
 """Which rows of two files stand for the same positions."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from logitcheck.checks.layout import Layout
 from logitcheck.errors import InputError
 from logitcheck.files.sides import ListSide, StoredSide, without_batch_of_one
 
@@ -28,6 +29,17 @@ def line_up(sides: Mapping[str, StoredSide]) -> tuple[tuple[int, ...], dict[str,
         raise InputError(f"{first.name}: the last axis of {first.shape} must be a vocabulary of 2 or more")
     lengths = next((side.lengths for side in sides.values() if side.lengths), None)
     return leading, ({"lengths": lengths} if lengths and len(leading) == 1 else {"shape": leading})
+
+
+def stored_inputs(sides: Mapping[str, StoredSide], layout: Mapping[str, Any]) -> Sequence[Any] | None:
+    """Each sequence's tokens, from a side that has one for each row."""
+    lengths = layout.get("lengths") or Layout(math.prod(layout["shape"]), layout["shape"]).lengths
+    for side in sides.values():
+        if len(side.inputs) == len(lengths) and getattr(side, "starts_at_zero", True):
+            pairs = zip(side.inputs, lengths, strict=True)
+            if all(ids and len(ids) - length in (0, 1) for ids, length in pairs):
+                return side.inputs
+    return None
 
 
 def _refuse_other_tokens(sides: list[StoredSide]) -> None:

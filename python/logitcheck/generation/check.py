@@ -66,6 +66,7 @@ def check_generation(
             lengths=[len(text.top) for text in texts],
             first_positions=[text.positions.start for text in texts],
             sequence_names=names if len(names) == len(given) else None,
+            input_ids=[text.tokens for text in texts],
             decode=decode,
         )
     if tie_margin is None:

@@ -60,6 +60,10 @@ class NoiseFloor(Result):
             **{name: max(least[name], _HEADROOM[name] * value) for name, value in self.floor.items()}
         )
 
+    def figures(self) -> list[Block]:
+        name, run = max(self.runs.items(), key=lambda pair: pair[1].tightest.usage)
+        return run.figures(f"This is the noisiest run, {name}.")
+
     def blocks(self, verbosity: Verbosity = "normal") -> list[Block]:
         columns = [
             Column("run"),
@@ -88,6 +92,7 @@ def measure_noise(
     *,
     max_tokens: int = 32,
     top_k: int = 20,
+    decode: Callable[[int], str] | None = None,
     limits: Limits | None = None,
     progress: Callable[[int, int], None] | None = None,
 ) -> NoiseFloor:
@@ -122,12 +127,17 @@ def measure_noise(
         if progress is not None:
             progress(index + 1, len(given))
     with as_input_error():
-        return NoiseFloor({name: _finished(streams[name], texts[name]) for name in names})
+        return NoiseFloor({name: _finished(streams[name], texts[name], decode) for name in names})
 
 
-def _finished(stream: ComparisonStream, texts: list[Continuation]) -> Comparison:
+def _finished(
+    stream: ComparisonStream, texts: list[Continuation], decode: Callable[[int], str] | None
+) -> Comparison:
     return stream.finish(
-        lengths=[len(text.top) for text in texts], first_positions=[text.positions.start for text in texts]
+        lengths=[len(text.top) for text in texts],
+        first_positions=[text.positions.start for text in texts],
+        input_ids=[text.tokens for text in texts],
+        decode=decode,
     )
 
 

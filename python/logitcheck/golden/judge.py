@@ -132,6 +132,7 @@ class RecordJudge:
         comparison = self._stream.finish(
             lengths=lengths,
             first_positions=[span.start for span in spans],
+            input_ids=self._input_ids(spans),
             decode=self._decode,
             sequence_names=[record.prompt for record in records]
             if all(record.prompt for record in records)
@@ -152,6 +153,12 @@ class RecordJudge:
             is_blameless = _is_blameless(record, gaps[index][mask].max().item(), comparison.gates)
             record.passed = is_blameless and not record.coverage.shortfalls(self._rules.limits)
         return GoldenResult(records, comparison, notes, self._rules.limits, warnings)
+
+    def _input_ids(self, spans: list[range]) -> list[list[int]] | None:
+        """If every record that was compared has them."""
+        known = {index: compared.tokens or [] for index, compared in self._compared.items()}
+        ids = [known.get(index, [])[: span.stop + 1] for index, span in enumerate(spans)]
+        return ids if all(len(own) >= span.stop for own, span in zip(ids, spans, strict=True)) else None
 
 
 def _shared_rows(

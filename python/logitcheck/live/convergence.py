@@ -22,6 +22,7 @@ from logitcheck.live.trace.twin import shaken
 from logitcheck.models.borrowing import borrowed, differentiable
 from logitcheck.models.convention import checked_logits
 from logitcheck.models.hooks import hooked
+from logitcheck.models.loading import token_decoder
 from logitcheck.verdict.gate import Gate
 from logitcheck.verdict.limits import Limits
 
@@ -101,7 +102,8 @@ def check_convergence(
     stream.add(sides[0], sides[1], baseline=sides[2], mask=mask, targets=targets)
     floor = max(_loss_gap(baseline, theirs), subjects.precision.least_floor)
     gate = Gate("loss_gap", _loss_gap(ours, theirs), _LOSS_NOISE_FACTOR * floor)
-    comparison = stream.finish(last.ids.shape, extra_gates=[gate])
+    decode = token_decoder(tokenizer) if hasattr(tokenizer, "decode") else None
+    comparison = stream.finish(last.ids.shape, extra_gates=[gate], input_ids=last.ids, decode=decode)
     dropout = ["Training draws random numbers, as dropout does, and their noise hides small faults."]
     return replace(comparison, warnings=[*comparison.warnings, *dropout * theirs.is_random])
 

@@ -19,6 +19,7 @@ from logitcheck.live.tally import Tally
 from logitcheck.live.weights.differences import suspect_tokens
 from logitcheck.live.whole_run import LogitJudge
 from logitcheck.models.insides import compiled_modules, uncompiled
+from logitcheck.models.loading import token_decoder
 from logitcheck.verdict.limits import Limits
 
 
@@ -70,7 +71,7 @@ class Plan:
         landmarks = [mark for side in subjects.sides for mark in landmarks_of(side.model, side.name)]
         catalogue = self._catalogue(subjects, landmarks)
         tokenizer = self.tokenizer
-        decode = (lambda token: tokenizer.decode([token])) if hasattr(tokenizer, "decode") else None
+        decode = token_decoder(tokenizer) if hasattr(tokenizer, "decode") else None
         logit_judge = LogitJudge(subjects, self.logit_limits, self.noise_factor, decode)
         examiner = Examiner(subjects, logit_judge, self.noise_factor, self.memory)
         tally = Tally(subjects, landmarks, self.noise_factor)

@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from logitcheck.checks.result import Comparison
-from logitcheck.report.blocks import Block, Column, Fields, Row, Table, Text, Verbosity, section
+from logitcheck.report.blocks import Block, Chart, Column, Fields, Point, Row, Table, Text, Verbosity, section
 from logitcheck.report.text import number, some_of
 from logitcheck.verdict.coverage import Coverage
 from logitcheck.verdict.gate import Cause, Gate
@@ -74,6 +74,7 @@ class ModelResult(Result):
     weights: Sequence[WeightDifference]
     opaque: Sequence[str]  # compiled or quantised modules, which were judged only from outside
     logits: Comparison | None  # of the probe that failed, or else of the first
+    logit_gates: Sequence[Gate] = ()  # by which those logits were judged, in place of their own
     finding: str
     details: Sequence[str]
 
@@ -96,6 +97,18 @@ class ModelResult(Result):
             blocks += [*self._module_blocks(shown), *self._weight_blocks(shown), *self._probe_blocks()]
             blocks += self._gate_blocks()
         return [*blocks, *self._warning_blocks()]
+
+    def figures(self) -> list[Block]:
+        points = [_point(order, module) for order, module in enumerate(self.modules)]
+        named = (point for point, one in zip(points, self.modules, strict=True) if one.name == self.module)
+        names = {"value": "relative error", "floor": "rounding noise"}
+        chart = Chart(
+            "Each module's error", "modules, in execution order", names, points, {}, next(named, None)
+        )
+        figures: list[Block] = [chart] if points else []
+        if self.logits is not None and (gates := list(self.logit_gates)):
+            figures += replace(self.logits, gates=gates).figures(f"Probe: {gates[0].where}.")
+        return figures
 
     def _module_blocks(self, shown: int | None) -> list[Block]:
         failed = [module for module in self.modules if not module.passed]
@@ -140,3 +153,9 @@ class ModelResult(Result):
             if run.status != "not run" or run.remark
         ]
         return section([Table((Column(), Column(), Column(is_number=True)), rows)], "Probes")
+
+
+def _point(order: int, one: ModuleError) -> Point:
+    remark = f"ratio {number(one.ratio)} in {one.dtype}, probe {one.probe}"
+    name = one.name or "(the model)"
+    return Point(name, order, one.error, floor=one.floor, role="" if one.passed else "failed", remark=remark)

@@ -33,6 +33,7 @@ class Tally:
         self._probes: list[ProbeRun] = []
         self._gates: dict[str, Gate] = {}
         self._logits: Comparison | None = None
+        self._logit_gates: list[Gate] = []
         self._warnings: list[str] = []
         self._failure: Account | None = None
         self._failed_probe: str | None = None
@@ -66,7 +67,7 @@ class Tally:
             for gate in outcome.whole_run.gates:
                 self._tighten(gate)
             if outcome.failed or self._logits is None:
-                self._logits = outcome.whole_run.comparison
+                self._logits, self._logit_gates = outcome.whole_run.comparison, outcome.whole_run.gates
         if outcome.failed:
             self._failure = account_of(outcome, self._subjects, self._landmarks, self._weights)
             self._failed_probe = probe.name
@@ -103,6 +104,7 @@ class Tally:
             weights=self._weights,
             opaque=opaque,
             logits=self._logits,
+            logit_gates=self._logit_gates,
             finding=account.finding,
             details=account.details,
         )

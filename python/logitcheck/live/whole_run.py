@@ -91,6 +91,7 @@ class LogitJudge:
             widened(expected),
             baseline=None if baseline is None else widened(baseline),
             mask=probe.counted.to(actual.device),
+            input_ids=probe.ids,
             decode=self._decode,
             **options,
         )

@@ -1,8 +1,9 @@
 """Loading Hugging Face models. transformers is optional, so only this module imports it."""
 
+import math
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from contextlib import contextmanager
 from typing import Any
 
@@ -79,5 +80,15 @@ def load_tokenizer(name: str, *, trust_remote_code: bool = False) -> Any:
 
 
 def token_decoder(tokenizer: Any) -> Callable[[int], str]:
-    size = len(tokenizer)
-    return lambda token: tokenizer.decode([token]) if 0 <= token < size else ""
+    size = len(tokenizer) if isinstance(tokenizer, Sized) else math.inf
+    piece_of = getattr(tokenizer, "convert_ids_to_tokens", lambda _: "")
+
+    def decode(token: int) -> str:
+        if not 0 <= token < size:
+            return ""
+        text = tokenizer.decode([token])
+        # SentencePiece drops the space that starts a text, and so that of any token on its own.
+        starts_word = str(piece_of(token)).startswith("\u2581") and not text.startswith(" ")
+        return " " * starts_word + text
+
+    return decode

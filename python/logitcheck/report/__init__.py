@@ -1,1 +1,1 @@
-"""Blocks, and their renderers: text, JSON and plots. Nothing here knows a kind of result."""
+"""Blocks, and their renderers: text, JSON, plots and a page. Nothing here knows a kind of result."""

@@ -88,13 +88,67 @@ class Intervals(NamedTuple):
     rows: Sequence[Interval]
 
 
+class Word(NamedTuple):
+    """One token of a text, with the error at its position and both sides' likeliest tokens there."""
+
+    position: int
+    id: int
+    text: str | None
+    error: float | None = None  # None where nothing was compared
+    tokens: Sequence[Token] = ()
+    changes_top: bool = False
+
+
+class Passage(NamedTuple):
+    """A sequence, of which `words` may be only the worst stretches."""
+
+    title: str
+    summary: str
+    positions: range
+    words: Sequence[Word]
+
+
+class Passages(NamedTuple):
+    """Texts to be shaded by a measure of error, worst first, out of so many `sequences` and `tokens`."""
+
+    name: str
+    caption: str
+    passages: Sequence[Passage]
+    sequences: int
+    tokens: int
+    limit: float | None  # on one token
+    level: float | None  # the most that is no concern
+
+
+class Point(NamedTuple):
+    label: str
+    x: float
+    value: float
+    mean: float | None = None
+    floor: float | None = None
+    limit: float | None = None
+    role: Role = ""
+    remark: str = ""
+
+
+class Chart(NamedTuple):
+    """A measure of error along an axis, for a page. `names` says what each field of a point is called."""
+
+    title: str
+    axis: str
+    names: Mapping[str, str]
+    points: Sequence[Point]
+    limits: Mapping[str, float]  # that hold all along the axis
+    marked: Point | None = None
+
+
 class Fields(NamedTuple):
     """Named values for programs. The JSON is made of these, and people are not shown them."""
 
     values: Mapping[str, Any]
 
 
-Block = Heading | Text | Table | Series | Tokens | Intervals | Fields
+Block = Heading | Text | Table | Series | Tokens | Intervals | Passages | Chart | Fields
 
 
 def section(blocks: Iterable[Block], title: str = "", role: Role = "") -> list[Block]:

@@ -31,8 +31,12 @@ def lines(blocks: Iterable[Block], width: int = _WIDTH) -> _Lines:
             case Table():
                 yield from _table(block, width)
             case Tokens(_, tokens) if tokens:
-                numbers = [Column(title, is_number=True) for title in ("token", "expected", "actual", "gap")]
-                yield from _table(Table([*numbers, Column(keep="start")], [*map(_token, tokens)], 2), width)
+                yield from _table(token_table(tokens), width)
+
+
+def token_table(tokens: Iterable[Token]) -> Table:
+    numbers = [Column(title, is_number=True) for title in ("token", "expected", "actual", "gap")]
+    return Table([*numbers, Column(keep="start")], [*map(_token, tokens)], 2)
 
 
 def _wrapped(block: Text, width: int) -> _Lines:

@@ -1,11 +1,13 @@
 """The base of every verdict."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
 from logitcheck.report.blocks import Block, Column, Fields, Heading, Table, Text, Verbosity, section
 from logitcheck.report.lines import as_text
+from logitcheck.report.page.outline import Report
 from logitcheck.report.strict_json import as_dict
 from logitcheck.verdict.coverage import Coverage
 from logitcheck.verdict.gate import Cause, Gate
@@ -70,6 +72,36 @@ class Result(ABC):
             for name in ("passed", "gates", "coverage", "causes", "warnings", "hints")
         }
         return as_dict([Fields(shared), *self.blocks("minimal")])
+
+    def to_html(self, path: str | os.PathLike[str] | None = None) -> str:
+        """The report as one page that needs no network, which is also written to `path` if that is given.
+
+        >>> import torch, logitcheck as lc
+        >>> logits = torch.linspace(0, 9, 600).view(6, 100)
+        >>> result = lc.compare(2 * logits, logits, input_ids=range(6), decode=lambda token: f" w{token}")
+        >>> "The text, shaded by KL" in result.to_html()
+        True
+        """
+        from logitcheck.report.page.render import page, write_page
+
+        markup = page(self.as_report())
+        if path is not None:
+            write_page(markup, path)
+        return markup
+
+    def figures(self) -> list[Block]:
+        """What only a page shows."""
+        return [figure for part in self.parts for figure in part.figures()]
+
+    def as_report(self, blocks: Sequence[Block] | None = None) -> Report:
+        """All that a page is made from, with `blocks` in place of the usual ones."""
+        causes = [(cause.kind, cause.message) for cause in self.causes]
+        return Report(self.headline, self.passed, causes, self.hints, self.figures(), blocks or self.blocks())
+
+    def _repr_html_(self) -> str:
+        from logitcheck.report.page.render import notebook_view
+
+        return notebook_view(self.as_report())
 
     def __bool__(self) -> bool:
         """`assert check(...)` means what it says."""

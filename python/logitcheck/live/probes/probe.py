@@ -47,6 +47,14 @@ class Probe:
         return self.plain_steps or self.steps
 
     @cached_property
+    def ids(self) -> np.ndarray:
+        """The batch, with -1 where a token is not judged."""
+        ids = np.full(self.counted.numel(), -1)
+        for step in self.steps:
+            ids[step.tokens] = step.ids[step.places >= 0].numpy()
+        return ids.reshape(self.counted.shape)
+
+    @cached_property
     def positions(self) -> np.ndarray:
         """Each place's position in its sequence, not counting padding."""
         return (self.counted.cumsum(-1) - 1).clamp(min=0).flatten().numpy()
