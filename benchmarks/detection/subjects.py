@@ -15,6 +15,7 @@ from torch import Tensor
 
 POSITIONS = 64
 DTYPES = ("float32", "float16", "bfloat16")
+_WITHOUT_FLOAT16 = ("float32", "bfloat16")  # where one float16 pass takes about a minute on a CPU
 _PRETRAINING_STEPS = 300
 
 # Python's own manual: real English that every installation has.
@@ -112,11 +113,13 @@ SUBJECTS = {
             ),
         ),
         Subject(
-            "mini-mixtral", False, config=_mini(transformers.MixtralConfig, vocab=1984, hidden=64, layers=2)
+            "mini-mixtral",
+            False,
+            config=_mini(transformers.MixtralConfig, vocab=1984, hidden=64, layers=2),
+            dtypes=_WITHOUT_FLOAT16,
         ),
         Subject("smollm2", False, hub_name="HuggingFaceTB/SmolLM2-135M-Instruct"),
         Subject("mini-qwen3", True, config=_mini(transformers.Qwen3Config, vocab=3008, hidden=96, layers=2)),
-        # One float16 pass of the next two takes about a minute on a CPU.
         Subject(
             "mini-qwen3-moe",
             True,
@@ -130,8 +133,8 @@ SUBJECTS = {
                 moe_intermediate_size=32,
                 norm_topk_prob=True,
             ),
-            dtypes=("float32", "bfloat16"),
+            dtypes=_WITHOUT_FLOAT16,
         ),
-        Subject("distilgpt2", True, hub_name="distilbert/distilgpt2", dtypes=("float32", "bfloat16")),
+        Subject("distilgpt2", True, hub_name="distilbert/distilgpt2", dtypes=_WITHOUT_FLOAT16),
     )
 }

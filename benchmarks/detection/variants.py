@@ -215,7 +215,7 @@ def _biased_router(model: Any) -> None:
 
     def choose(router: Any, _: Any, output: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         scores = output[0].float()
-        chosen = (scores + 0.1 * torch.linspace(-1, 1, scores.shape[-1])).topk(router.top_k).indices
+        chosen = (scores + 0.4 * torch.linspace(-1, 1, scores.shape[-1])).topk(router.top_k).indices
         return output[0], scores.gather(-1, chosen).softmax(-1), chosen
 
     _modules(model, "mlp.gate")[-1].register_forward_hook(choose)

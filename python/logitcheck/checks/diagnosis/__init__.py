@@ -53,6 +53,8 @@ def _in_the_values(evidence: Evidence, has_infinite_kl: bool) -> list[Cause]:
 
 def _in_the_places(evidence: Evidence) -> list[Cause]:
     """What the pattern of the wrong rows means, and then where they are."""
+    if not evidence.has_top_tokens:
+        return _found(position(evidence), places.localized(evidence))
     meanings = _found(patterns.input_padding(evidence), patterns.fill(evidence))
     return [
         *(meanings or _found(position(evidence) or patterns.routing(evidence))),

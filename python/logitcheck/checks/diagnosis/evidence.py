@@ -75,6 +75,11 @@ class Evidence:
     def sequence(self) -> Tensor:
         return self.layout.sequence[self.usable_rows]
 
+    @cached_property
+    def has_top_tokens(self) -> bool:
+        """False for chosen tokens alone, whose error in a row depends on which token that was."""
+        return all(side.top_ids[:, 0].max() >= 0 for side in (self.usable.actual, self.usable.expected))
+
     def holds_the_error(self, chosen: Tensor) -> bool:
         """Whether the usable rows that are not chosen pass, or have little of the error."""
         kl = self.usable.errors.kl.double()

@@ -15,15 +15,18 @@ _MOST_ROWS = 0.75
 _TOP_MASS = 0.9  # of the most that so many tokens could hold; rounding moves a filter's edge
 _SLACK = 0.02
 _MOST_LISTED_ROWS = 2048
+_FEWEST_CUT_IDS = 5  # fewer may be banned ones
 
 
 def sampling_filter(evidence: Evidence) -> Cause | None:
     for name, other in (("actual", "expected"), ("expected", "actual")):
         own, full = (getattr(evidence.sample, side).double().log_softmax(-1) for side in (name, other))
         if evidence.setting.is_lower_bound:
-            facts = _from_lists(
-                getattr(evidence.usable[:_MOST_LISTED_ROWS], name), own > _MASKED, full > _MASKED
-            )
+            rows = evidence.usable[:_MOST_LISTED_ROWS]
+            tops, others = getattr(rows, name), getattr(rows, other)
+            is_cut = (tops.target_logprob < _MASKED) & (others.target_logprob > _MASKED)
+            cut_ids = rows.errors.gap_token[is_cut].unique() if name in evidence.setting.lists else None
+            facts = _from_lists(tops, own > _MASKED, full > _MASKED, cut_ids)
         else:
             facts = _from_rows(own, full)
         if facts is not None:
@@ -61,22 +64,31 @@ def _from_rows(own: Tensor, full: Tensor) -> dict[str, Any] | None:
     return facts | {"most_kept": int(counts.max())}
 
 
-def _from_lists(own: Tops, ranges: Tensor, full_ranges: Tensor) -> dict[str, Any] | None:
-    """The side's list ends early, or its ranges have gaps that move. Its top tokens are the other's too."""
+def _from_lists(
+    own: Tops, ranges: Tensor, full_ranges: Tensor, cut_ids: Tensor | None
+) -> dict[str, Any] | None:
+    """The side's list ends early, or its ranges have gaps that move. Its top tokens are the other's too.
+
+    A bare list has no ranges, but `cut_ids`: the targets to which it gives no mass.
+    """
     is_kept = (own.top_logprobs > _MASKED) & (own.top_ids >= 0)
     known = is_kept & own.other_known & (own.other_logprobs > _MASKED)
     is_short = ~is_kept.all(-1) & (own.top_logprobs.exp().sum(-1) > 1 - 1e-4)
     lost = full_ranges & ~ranges
     has_gaps = lost.any(-1).double().mean() >= 0.5 and not (lost == lost[0]).all()
-    if not (has_gaps or (is_short.double().mean() >= _MOST_ROWS and lost.any())):
+    lifts = (own.top_logprobs - own.other_logprobs).double().where(known, math.nan)
+    lift = lifts.nanmedian(-1).values  # renormalising lifts every kept token by the mass that is gone
+    if cut_ids is not None:
+        is_even = (lifts - lift[:, None]).abs().nanmean() < lift.nanmean() / 2
+        if not (is_even and (len(cut_ids) >= _FEWEST_CUT_IDS or is_short.double().mean() >= _MOST_ROWS)):
+            return None
+    elif not (has_gaps or (is_short.double().mean() >= _MOST_ROWS and lost.any())):
         return None
     is_in_order = known[:, 0] & (
         own.other_logprobs[:, 0] >= own.other_logprobs.where(known, -math.inf).amax(-1) - 0.5
     )
     if is_in_order.double().mean() < _MOST_ROWS or known.sum() < _MOST_ROWS * is_kept.sum():
         return None
-    # Renormalising lifts every kept token by the mass that is gone.
-    lift = (own.top_logprobs - own.other_logprobs).double().where(known, math.nan).nanmedian(-1).values
     listed = own.other_logprobs.double().exp().where(known, 0).sum(-1)
     mass, counts = listed.where(is_short, (-lift).exp())[is_in_order].clamp(max=1), is_kept.sum(-1)
     facts: dict[str, Any] = {"kept_mass": float(mass.mean())}

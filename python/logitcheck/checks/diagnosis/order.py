@@ -20,6 +20,8 @@ _POSITIONS_MATCHED = 64
 
 def misplaced_rows(evidence: Evidence) -> Finding | None:
     """The plainest account comes first, since a shift and a swap of axes are also orders of some kind."""
+    if not evidence.has_top_tokens:
+        return None
     return _shift(evidence) or next(filter(None, _axes(evidence)), None) or _sequence_order(evidence)
 
 

@@ -1,9 +1,11 @@
 """The wrong rows form a pattern that one kind of fault leaves: zeros, padding, or scattered tokens."""
 
+import math
+
 import torch
 from torch import Tensor
 
-from logitcheck.checks.diagnosis.evidence import Evidence
+from logitcheck.checks.diagnosis.evidence import NEGLIGIBLE_KL, Evidence
 from logitcheck.checks.noise import MILD, outliers
 from logitcheck.checks.rows import Tops
 from logitcheck.report.text import counted, number, some_of
@@ -12,7 +14,9 @@ from logitcheck.verdict.gate import Cause
 _CONTRAST = 6.0  # in the gap, between padding and the other rows
 _CLEAN_EDGE = 0.1  # the share of the wrong rows that may lie off the pattern
 _FEWEST_ROWS_FOR_ROUTING, _MOST_ROUTED = 32, 0.1
-_FEWEST_FLIPS_IN_FLOAT32 = 5
+_FEWEST_FLIPS_IN_FLOAT32, _MORE_FLIPS = 5, 2
+_LIKE_THE_BASELINE = 2.0
+_LEAST_FLIP = 0.05  # another expert moves a logprob by more, whatever the dtype
 
 
 def fill(evidence: Evidence) -> Cause | None:
@@ -39,9 +43,10 @@ def fill(evidence: Evidence) -> Cause | None:
 
 def _is_constant(side: Tops) -> Tensor:
     first = side.top_logprobs[:, 0]
-    are_equal = (side.top_logprobs == first[:, None]).all(-1) & (side.top_ids >= 0).all(-1)
+    is_listed = side.top_ids >= 0
+    are_equal = ((side.top_logprobs == first[:, None]) | ~is_listed).all(-1)
     # Equal top tokens could be a tie. The entropy, where it is known, shows that no id is less likely.
-    return are_equal & (side.top_ids.shape[-1] > 1) & ~((side.entropy + first).abs() > 1e-4)
+    return are_equal & (is_listed.sum(-1) > 1) & ~((side.entropy + first).abs() > 1e-4)
 
 
 def input_padding(evidence: Evidence) -> Cause | None:
@@ -57,9 +62,10 @@ def input_padding(evidence: Evidence) -> Cause | None:
         wrong[evidence.usable_rows[far]] = True
     wrong, length = wrong.view(len(lengths), -1), lengths[0]
     counts = wrong.sum(-1, keepdim=True)
-    # One padded sequence is just a place, and a window's onset varies by a few positions from text to text.
-    is_uneven = counts.min() == 0 or counts.max() - counts.min() > max(3, length // 8)
-    if (counts > 0).sum() < 2 or counts.max() == length or counts.max() < 2 or not is_uneven:
+    # One padded sequence is just a place.
+    if (counts > 0).sum() < 2 or counts.max() == length or counts.max() < 2:
+        return None
+    if not _is_uneven(counts[:, 0], length, rows.errors.kl[wrong.flatten()]):
         return None
     for end, padding in (
         ("last", torch.arange(length) >= length - counts),
@@ -73,6 +79,16 @@ def input_padding(evidence: Evidence) -> Cause | None:
             )
             return Cause("input_padding", message, {"end": end, "rows": sizes})
     return None
+
+
+def _is_uneven(counts: Tensor, length: int, kl: Tensor) -> bool:
+    """A fault in attention also sets in at one place, give or take a few, and spares some dull texts."""
+    margin = max(3, length // 8)
+    if kl.nan_to_num(math.inf).median() > MILD["max_kl"]:
+        return bool(counts.min() == 0 or counts.max() - counts.min() > margin)
+    padded = counts[counts > 0].sort().values
+    trimmed = len(padded) // 4
+    return bool(padded[-1 - trimmed] - padded[trimmed] > margin)
 
 
 def _stands_apart(values: Tensor) -> Tensor | None:
@@ -96,13 +112,23 @@ def routing(evidence: Evidence) -> Cause | None:
     count, kl = int(flipped.sum()), rows.errors.kl[flipped]
     # In float32 rounding hardly ever tips a router, so a token or two says nothing.
     fewest = _FEWEST_FLIPS_IN_FLOAT32 if evidence.setting.dtypes["baseline"] == "float32" else 1
-    if not fewest <= count <= _MOST_ROUTED * len(flipped) or kl.median() > MILD["max_kl"]:
+    usual = int(outliers(rows.baseline).sum())
+    # With no more of them than the baseline has, it is one row's size that fails.
+    if not max(fewest, _MORE_FLIPS * usual) <= count <= _MOST_ROUTED * len(flipped):
+        return None
+    # A list sees any fault in scattered rows only, so the baseline must show that this model reroutes.
+    if evidence.setting.lists and not usual:
+        return None
+    gap = rows.errors.logprob_gap[flipped]
+    if kl.median() > MILD["max_kl"] or not _LEAST_FLIP < gap.median() <= MILD["logprob_gap"]:
+        return None
+    # Any other fault tips routers too, and also shows in the rows where it tips none.
+    if rows.errors.kl.median() > _LIKE_THE_BASELINE * max(rows.baseline.kl.median(), NEGLIGIBLE_KL):
         return None
     neighbours = int((flipped[1:] & flipped[:-1]).sum())
     crowded = int(evidence.position[flipped].bincount().max())
     if neighbours > count / 3 or crowded > max(count / 2, 1) or not evidence.would_pass(~flipped):
         return None
-    usual = int(outliers(rows.baseline).sum())
     message = (
         f"{counted(count, 'scattered token')} of {len(flipped):,} {'is' if count == 1 else 'are'} far above "
         f"the rounding noise (KL up to {number(float(kl.max()))}), against {usual} in the baseline, and all "

@@ -44,6 +44,8 @@ def _entries(evidence: Evidence) -> _Entries:
         row = evidence.some_rows
         tops, other = evidence.rows.expected[row], evidence.rows.actual.logsumexp[row]
         ids, known = tops.top_ids.long(), tops.other_known
+        # Rows that share only a few tokens cannot show that most are untouched.
+        known = known & (known.sum(-1, keepdim=True) > (ids >= 0).sum(-1, keepdim=True) / 2)
         sides = tops.top_logprobs + tops.logsumexp[:, None], tops.other_logprobs + other[:, None]
     else:
         sample = evidence.sample

@@ -51,6 +51,10 @@ def _sequences(evidence: Evidence, kl: Tensor) -> Iterator[tuple[str, Tensor]]:
     ids, group = evidence.sequence.unique(return_inverse=True)
     means = group.bincount(kl) / group.bincount()
     if (faulty := _above_widest_gap(means, len(ids) - 1)) is not None:
+        # A fault in all sequences may hardly show in a dull one.
+        others = means.index_fill(0, faulty, 0).max()
+        if len(faulty) > len(ids) / 2 and means[faulty].median() < _STARK_CONTRAST * others:
+            return
         labels = [evidence.layout.sequence_label(int(i)) for i in ids[faulty[:_LISTED]]]
         yield _listed(labels, len(faulty), f"of {len(ids)} sequences"), torch.isin(group, faulty)
 
@@ -74,7 +78,7 @@ def steps(evidence: Evidence, kl: Tensor) -> Iterator[tuple[int, bool]]:
     score = (level - level.mean()).cumsum(0)[:-1].square() / (count * (len(ids) - count))
     split = int(score.argmax()) + 1
     step = level[split : split + _STEP_WINDOW].mean() - level[max(split - _STEP_WINDOW, 0) : split].mean()
-    if step < -math.log(CONTRAST):
+    if step < -math.log(CONTRAST) and split <= len(ids) - _STEP_WINDOW:
         yield int(ids[split]), False
     # Most bugs in attention spare the first few positions, which says nothing about where they are.
     if step <= 0 or split < _STEP_WINDOW:

@@ -8,12 +8,13 @@ from logitcheck.report.text import number
 from logitcheck.verdict.gate import Cause
 
 _FEWEST_POSITIONS, _FEWEST_EARLY_ROWS = 16, 6
-_MOST_SEQUENCES = 0.8
+_MOST_SEQUENCES = 0.7
 # The gap in the first eighth and in the next, as shares of that in the second half. A wrong rotary base stays
 # below both. Other bugs in attention also spare the first positions, but reach half their size within a few.
 _EARLY_SHARE, _NEXT_SHARE = 0.3, 0.62
 _FIRST_SHARE = 0.03
 _KL_GROWTH = 3.0
+_WORST_ROWS, _LEFT_WITHOUT_THEM = 0.1, 0.1
 
 
 def position(evidence: Evidence) -> Cause | None:
@@ -53,6 +54,10 @@ def _growth(evidence: Evidence) -> Cause | None:
     length = int(place.max()) + 1
     early, late = (place > 0) & (place <= length // 8), place >= length // 2
     if length < _FEWEST_POSITIONS or early.sum() < _FEWEST_EARLY_ROWS:
+        return None
+    # Noise grows with the position too, beside a fault in a few rows.
+    kl = evidence.usable.errors.kl[late].double()
+    if kl[kl <= kl.quantile(1 - _WORST_ROWS)].sum() < _LEFT_WITHOUT_THEM * kl.sum():
         return None
     final = _excess_gap(evidence, late)
     # An error in half of the rows, wherever they are, makes any median jump.

@@ -16,7 +16,8 @@ from logitcheck.report.text import number
 _MASKED = -5000.0  # a logprob below this comes from a mask, which is not scaled
 _LEAST_SHARE = 0.02  # of the KL that must lie among the known tokens; the rest is mass leaving them
 _CAP_RANGE = (0.0, 3.5)  # as powers of ten
-_CAP_STEPS = 33
+_CAP_STEPS, _CAP_ROUNDS = 17, 6
+_NEARLY_ONE = 1 - 1e-9
 _LEAST_SCALE = 0.01  # rounded weights can give less
 _CLOSE_FIT = 1e-3
 _ROWS_FOR_AN_ERROR, _STANDARD_ERRORS = 16, 4.0
@@ -53,7 +54,11 @@ def scale(evidence: Evidence, *, is_filtered: bool = False) -> Finding | None:
     facts = {"temperature": 1 / factor, "scale": factor}
     if is_filtered:
         top = top._replace(mean_kl=0.0) if abs(factor - 1) > _LEAST_SCALE else None
-    return top and _tested(evidence, top, "scale", claim, {}, {"temperature": factor}, facts)
+    if {"actual", "expected"} <= evidence.setting.lists:
+        claim += ", or has another softcap, which two lists cannot tell from that"
+    return top and _tested(
+        evidence, top, "scale", claim, (top.expected, top.actual / factor), {}, {"temperature": factor}, facts
+    )
 
 
 def scale_hint(evidence: Evidence) -> str | None:
@@ -88,22 +93,39 @@ def _slope(top: _TopLogits) -> float | None:
 
 
 def softcap(evidence: Evidence) -> Finding | None:
-    top = _top_logits(evidence)
-    if top is None:
+    top, lists = _top_logits(evidence), evidence.setting.lists
+    if top is None or {"actual", "expected"} <= lists:
         return None
-    is_capped = top.actual.abs().sum() < top.expected.abs().sum()
-    plain, capped = (top.expected, top.actual) if is_capped else (top.actual, top.expected)
+    is_capped = top.centred(top.actual).abs().sum() < top.centred(top.expected).abs().sum()
+    # A list has lost the size of its logits, so the other side's are capped, or uncapped, to meet it.
+    is_inverted = ("expected" if is_capped else "actual") in lists
+
+    def undone(cap: float) -> tuple[Tensor, Tensor]:
+        plain, capped = (top.expected, top.actual) if is_capped else (top.actual, top.expected)
+        if is_inverted:
+            capped = cap * torch.atanh((capped / cap).clamp(-_NEARLY_ONE, _NEARLY_ONE))
+        else:
+            plain = cap * torch.tanh(plain / cap)
+        return (plain, capped) if is_capped else (capped, plain)
+
+    def misfit(power: float) -> float:
+        expected, actual = undone(10**power)
+        return (
+            top.misfit(expected, actual)
+            if lists - {"baseline"}
+            else float((expected - actual).square().sum())
+        )
+
     low, high = _CAP_RANGE
-    for _ in range(4):
-        powers = torch.linspace(low, high, _CAP_STEPS, dtype=torch.float64)
-        caps = (10**powers).reshape(-1, 1, 1)
-        best = float(powers[(caps * torch.tanh(plain / caps) - capped).square().sum((1, 2)).argmin()])
+    for _ in range(_CAP_ROUNDS):
         step = (high - low) / (_CAP_STEPS - 1)
+        best = min((low + index * step for index in range(_CAP_STEPS)), key=misfit)
         low, high = best - step, best + step
     cap = {"softcap": 10**best}
     claim = "has a softcap of {} that expected lacks" if is_capped else "lacks expected's softcap of {}"
     options = (cap, {}) if is_capped else ({}, cap)
-    return _tested(evidence, top, "softcap", f"actual {claim.format(number(10**best))}", *options, cap)
+    claim = f"actual {claim.format(number(10**best))}"
+    return _tested(evidence, top, "softcap", claim, undone(10**best), *options, cap)
 
 
 def _top_logits(evidence: Evidence, fewest_free_values: int = 2) -> _TopLogits | None:
@@ -128,12 +150,15 @@ def _tested(
     top: _TopLogits,
     kind: str,
     claim: str,
+    undone: tuple[Tensor, Tensor],
     expected_options: dict[str, float],
     actual_options: dict[str, float],
     facts: dict[str, Any],
 ) -> Finding | None:
-    """Test the claim that the sides agree once each is read with these `Logits` options."""
-    undone = _transformed(top.expected, **expected_options), _transformed(top.actual, **actual_options)
+    """Test the claim that the sides agree once each is read with these `Logits` options.
+
+    `undone` holds their top logits as that leaves them.
+    """
     if not top.misfit(*undone) <= top.misfit(top.expected, top.actual) / 2:
         return None
     if evidence.setting.is_lower_bound or not top.mean_kl:
@@ -151,7 +176,3 @@ def _tested(
         ),
     )
     return evidence.finding(kind, claim, evidence.sample_mean(sample.kl), after, **facts)
-
-
-def _transformed(logits: Tensor, softcap: float | None = None, temperature: float = 1.0) -> Tensor:
-    return (logits if softcap is None else softcap * torch.tanh(logits / softcap)) / temperature
