@@ -29,6 +29,8 @@ def blocks(page, language):
 
 def pages_with(*languages):
     chosen = [page for page in PAGES if any(blocks(page, language) for language in languages)]
+    if "python" in languages:
+        chosen.remove(ROOT / "docs/tutorial.md")  # test_tutorial.py runs it on the real model
     return pytest.mark.parametrize("page", chosen, ids=lambda page: page.name)
 
 
@@ -155,3 +157,7 @@ def test_the_links_lead_somewhere(page):
         if anchor:
             titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+
+
+def test_the_manual_stays_short():
+    assert sum(len(page.read_text().split()) for page in PAGES) < 20_000

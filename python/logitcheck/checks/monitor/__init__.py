@@ -22,7 +22,7 @@ _ADDING = threading.Lock()
 
 
 class MismatchMonitor:
-    """Accumulates how far a trainer's logprobs are from the rollout engine's. See docs/monitor.md.
+    """Accumulates how far a trainer's logprobs are from the rollout engine's. See docs/training.md.
 
     It keeps float64 sums and counts on the inputs' device, so the metrics do not depend on how the
     sequences are split into micro-batches or over ranks.
@@ -75,7 +75,7 @@ class MismatchMonitor:
         """The verdict: no metric is past its limit, and every value was a logprob.
 
         Limits take the metrics' names and bound their size, except that `rollout_is_eff_sample_size` is a
-        least value. With none given, the defaults in docs/monitor.md apply.
+        least value. With none given, the defaults in docs/training.md apply.
         """
         given = Limits.given(LIMITS, limits, **named_limits)
         on_metrics = metric_limits(given)  # refused before the collective
