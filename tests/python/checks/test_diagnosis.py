@@ -315,3 +315,11 @@ def test_a_real_model_at_a_temperature_near_1():
     report = " ".join(str(lc.compare(rounded / 0.97, expected, mean_kl=2e-3)).split())
     assert re.search(r"temperature (of )?0\.9[67]", report)
     assert "(precision)" not in report
+
+
+@both_forms
+def test_a_window_that_spares_one_sequence_is_no_padding(form):
+    is_late = torch.tensor([[32], [20], [21], [20]]) <= POSITIONS
+    result = lc.compare(form(noisy(EXPECTED, 0.2).where(is_late[..., None], EXPECTED)), form(EXPECTED))
+    assert not result.passed
+    assert "input_padding" not in kinds(result)

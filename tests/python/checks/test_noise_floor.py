@@ -86,3 +86,11 @@ def test_a_quantised_baseline_serves_on_request_with_a_warning():
 def test_sorted_top_values_in_place_of_logits_warn():
     values = EXPECTED.topk(20).values
     assert "top-k values" in lc.compare(values, values).warnings[0]
+
+
+def test_flips_on_top_of_a_fault_in_every_row_are_not_routing():
+    result = lc.compare(
+        noisy(run(1, flips=30).float(), 0.025, 7).bfloat16(), EXPECTED, baseline=run(2, flips=3)
+    )
+    assert not result.passed
+    assert "routing" not in kinds(result)

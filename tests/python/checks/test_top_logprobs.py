@@ -9,16 +9,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import logitcheck as lc
-from support.model_like import failed_gates, kinds, model_like, noisy, true_kl
+from support.model_like import failed_gates, kinds, model_like, noisy, top_k, true_kl
 
 EXPECTED = model_like(4, 40, 500)
 TARGETS = torch.multinomial(EXPECTED.softmax(-1).flatten(0, 1), 1, generator=torch.Generator().manual_seed(0))
 TARGETS = TARGETS.reshape(4, 40)
 
 
-def listed(logits, top_k, targets=None, **options):
+def listed(logits, count, targets=None, **options):
     logprobs = logits.double().log_softmax(-1).float()
-    values, ids = logprobs.topk(top_k)
+    values, ids = logprobs.topk(count)
     chosen = None if targets is None else logprobs.gather(-1, targets[..., None])[..., 0]
     return lc.TopLogprobs(ids, values, targets=targets, target_logprobs=chosen, **options)
 
@@ -218,3 +218,29 @@ def test_a_stream_takes_lists_of_unequal_lengths():
 def test_bad_lists_are_refused(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+@pytest.mark.parametrize("is_listed_capped", [True, False])
+def test_a_softcap_is_not_taken_for_a_temperature_from_a_list(is_listed_capped):
+    sides = [10 * torch.tanh(EXPECTED / 10), EXPECTED][:: 1 if is_listed_capped else -1]
+    result = lc.compare(listed(sides[0], 20), sides[1])
+    assert kinds(result) == ["softcap"]
+    assert result.causes[0].evidence["softcap"] == pytest.approx(10, rel=1e-2)
+
+
+def test_a_filter_shows_in_a_list_that_is_shorter_than_it():
+    targets = EXPECTED.topk(60).indices.gather(-1, TARGETS[..., None] % 60)[..., 0]
+    assert kinds(lc.compare(listed(top_k(EXPECTED, 30), 5, targets), EXPECTED))[0] == "filter"
+
+
+def test_chosen_tokens_alone_say_where_and_do_not_guess_why():
+    is_padding = torch.arange(40) >= torch.tensor([[30], [18], [23], [20]])
+    result = lc.compare(FORMS["chosen"](noisy(EXPECTED, 2).where(is_padding[..., None], EXPECTED)), EXPECTED)
+    assert not result.passed
+    assert set(kinds(result)) <= {"localized"}
+
+
+def test_a_list_rules_no_cause_out():
+    result = lc.compare(FORMS["chosen"](EXPECTED.roll(1, 0)), EXPECTED)
+    assert result.causes == []
+    assert "cannot rule one out" in result.hints[0]

@@ -11,6 +11,10 @@ _UNEXPLAINED = (
     "No known cause explains this: it is not the order of rows or columns, a scale, a softcap, a sampler, "
     "padding, a few places or the rounding of the logits. Compare the layers' outputs next."
 )
+_UNSEEN = (
+    "No known cause shows in so few logprobs, which cannot rule one out. Compare more of the top tokens, or "
+    "the logits."
+)
 
 
 def diagnose(evidence: Evidence, finite_rows_fail: bool) -> tuple[list[Cause], list[str]]:
@@ -23,12 +27,13 @@ def diagnose(evidence: Evidence, finite_rows_fail: bool) -> tuple[list[Cause], l
         return [*broken, *_found(patterns.input_padding(evidence) if broken else None)], []
     if causes := _in_the_values(evidence, has_infinite_kl) or _in_the_places(evidence):
         return [*broken, *causes], []
+    unexplained = _UNSEEN if evidence.setting.lists - {"baseline"} else _UNEXPLAINED
     # A looser profile would let a temperature through.
     if hint := values.scale_hint(evidence):
-        return broken, [_UNEXPLAINED, hint]
+        return broken, [unexplained, hint]
     if cause := precision.rounding(evidence):
         return [*broken, cause], []
-    return broken, [_UNEXPLAINED, *precision.hints(evidence)]
+    return broken, [unexplained, *precision.hints(evidence)]
 
 
 def _in_the_values(evidence: Evidence, has_infinite_kl: bool) -> list[Cause]:
@@ -54,7 +59,7 @@ def _in_the_values(evidence: Evidence, has_infinite_kl: bool) -> list[Cause]:
 def _in_the_places(evidence: Evidence) -> list[Cause]:
     """What the pattern of the wrong rows means, and then where they are."""
     if not evidence.has_top_tokens:
-        return _found(position(evidence), places.localized(evidence))
+        return _found(places.localized(evidence))
     meanings = _found(patterns.input_padding(evidence), patterns.fill(evidence))
     return [
         *(meanings or _found(position(evidence) or patterns.routing(evidence))),

@@ -37,9 +37,10 @@ def localized(evidence: Evidence) -> Cause | None:
             else:
                 continue
             there, elsewhere = (float(measured[rows].mean()) for rows in (inside, ~inside))
+            error = "the error in the listed tokens" if evidence.setting.lists - {"baseline"} else "the error"
             return Cause(
                 "localized",
-                f"the error {verb} {description}: mean KL is {number(there)} there and {number(elsewhere)} "
+                f"{error} {verb} {description}: mean KL is {number(there)} there and {number(elsewhere)} "
                 f"in the other {counted(len(good), 'row')}, {rest}.",
                 {"rows": evidence.usable_rows[inside][:_ROWS_IN_EVIDENCE].tolist(), "row_count": len(bad)}
                 | {"kl_inside": there, "kl_outside": elsewhere, "other_rows": len(good)},
