@@ -30,7 +30,8 @@ class ExecutorRig final : public Rig {
   }
 
  private:
-  cuda::CudaBackend backend_{nullptr};
+  ptx::Stream stream_;
+  cuda::CudaBackend backend_{stream_.handle()};
   std::vector<ptx::Mapping> mappings_;
 };
 

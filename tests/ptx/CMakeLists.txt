@@ -6,6 +6,7 @@ add_library(ptx_executor STATIC
   history.cpp
   joins.cpp
   machine.cpp
+  masks.cpp
   memory.cpp
   parser.cpp
   registry.cpp

@@ -58,6 +58,10 @@ class Decoder {
     }
     add_body(kernel, std::move(parameters));
     emit(kernel.body.back(), find_form("exit", ""));
+    if (const Instruction* collective = find_scheduled_mask(program_.code)) {
+      current_ = collective->source;
+      throw Fault("its member mask comes from activemask, which may leave lanes out");
+    }
     fuse_products(program_.code);
     find_joins(program_.code);
     program_.max_threads = kernel.max_threads;

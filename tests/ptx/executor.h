@@ -49,6 +49,20 @@ constexpr int kH100Multiprocessors = 132;
 // What cudaDeviceGetAttribute reports. On a smaller card, launchers pick their many-rows plan for few rows.
 void set_multiprocessors(int count);
 
+// While one lives, a launch on any other stream is a fault. Its handle is for the code under test.
+class Stream {
+ public:
+  Stream();
+  ~Stream();
+  Stream(const Stream&) = delete;
+  Stream& operator=(const Stream&) = delete;
+
+  void* handle() { return this; }
+
+ private:
+  Stream* outer_;
+};
+
 // Instructions count once per warp, however many of its lanes take part.
 struct Counters {
   std::uint64_t launches = 0;

@@ -116,6 +116,10 @@ Program decode(const Module& module, const std::string& kernel);
 // Turns each add or sub of a fresh product into a fused multiply-add, where ptxas would be allowed to.
 void fuse_products(std::vector<Instruction>& code);
 
+// The first collective whose member mask comes from `activemask`, or null. Which lanes are active is the
+// scheduler's choice, so a card may give that mask fewer than the executor does.
+const Instruction* find_scheduled_mask(const std::vector<Instruction>& code);
+
 // Sets each branch's join to its immediate post-dominator, or to code.size() where it has none.
 void find_joins(std::vector<Instruction>& code);
 

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <map>
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "ptx/executor.h"
@@ -17,6 +18,7 @@ namespace {
 constexpr std::size_t kAllocationAlignment = 256;
 
 int multiprocessors = ptx::kH100Multiprocessors;
+ptx::Stream* current_stream = nullptr;
 
 struct Configuration {
   dim3 grid;
@@ -52,7 +54,11 @@ void note_host_write(ptx::Extent range) {
   region.history->mark_written_by_host(range);
 }
 
-cudaError_t launch(const void* function, dim3 grid, dim3 block, void** arguments, std::size_t shared_bytes) {
+cudaError_t launch(const void* function, dim3 grid, dim3 block, void** arguments, std::size_t shared_bytes,
+                   cudaStream_t stream) {
+  if (current_stream != nullptr && stream != current_stream->handle()) {
+    throw ptx::Fault("the launch is not on the caller's stream");
+  }
   ptx::launch(function, {{grid.x, grid.y, grid.z}, {block.x, block.y, block.z}, shared_bytes}, arguments);
   return cudaSuccess;
 }
@@ -67,6 +73,9 @@ struct FatbinWrapper {
 }  // namespace
 
 void ptx::set_multiprocessors(int count) { multiprocessors = count; }
+
+ptx::Stream::Stream() : outer_(std::exchange(current_stream, this)) {}
+ptx::Stream::~Stream() { current_stream = outer_; }
 
 // NOLINTBEGIN(bugprone-reserved-identifier,readability-*): CUDA chose these names.
 extern "C" {
@@ -107,19 +116,20 @@ cudaError_t __cudaGetKernel(cudaKernel_t* kernel, const void* function) {
 }
 
 cudaError_t __cudaLaunchKernel(cudaKernel_t kernel, dim3 grid, dim3 block, void** arguments,
-                               size_t shared_bytes, cudaStream_t) {
-  return launch(kernel, grid, block, arguments, shared_bytes);
+                               size_t shared_bytes, cudaStream_t stream) {
+  return launch(kernel, grid, block, arguments, shared_bytes, stream);
 }
 
 // The stubs of CUDA 12 call this one.
 cudaError_t cudaLaunchKernel(const void* function, dim3 grid, dim3 block, void** arguments,
-                             size_t shared_bytes, cudaStream_t) {
-  return launch(function, grid, block, arguments, shared_bytes);
+                             size_t shared_bytes, cudaStream_t stream) {
+  return launch(function, grid, block, arguments, shared_bytes, stream);
 }
 
 cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* function, void** arguments) {
   if (config->numAttrs != 0) throw ptx::Fault("launch attributes are not supported");
-  return launch(function, config->gridDim, config->blockDim, arguments, config->dynamicSmemBytes);
+  return launch(function, config->gridDim, config->blockDim, arguments, config->dynamicSmemBytes,
+                config->stream);
 }
 
 cudaError_t cudaGetLastError() { return cudaSuccess; }

@@ -58,7 +58,8 @@ class EmulatedDevice final : public Device {
   inline static std::recursive_mutex executor_mutex;
 
   std::lock_guard<std::recursive_mutex> lock_{executor_mutex};
-  cuda::CudaBackend backend_{nullptr};
+  ptx::Stream stream_;
+  cuda::CudaBackend backend_{stream_.handle()};
   std::vector<ptx::Mapping> mappings_;
 };
 

@@ -23,6 +23,26 @@ TEST(Faults, NameTheKernelLineBlockThreadAndCause) {
   }
 }
 
+TEST(Faults, ALaunchOnAnotherStream) {
+  auto from = input(std::vector<int>(kThreads, 3));
+  auto to = output<int>(kThreads);
+  Stream stream;
+  EXPECT_TRUE(
+      faults_with("not on the caller's stream", [&] { copy<<<1, kThreads>>>(from.data(), to.data()); }));
+  copy<<<1, kThreads, 0, static_cast<cudaStream_t>(stream.handle())>>>(from.data(), to.data());
+  EXPECT_EQ(to.values, from.values);
+}
+
+__global__ void shuffle_among_active(unsigned* to, unsigned lanes) {
+  to[threadIdx.x] = __shfl_xor_sync(__activemask() & lanes, threadIdx.x, 1);
+}
+
+TEST(Faults, TheActiveMaskAsAMemberMask) {
+  auto to = output<unsigned>(kThreads);
+  EXPECT_TRUE(faults_with("comes from activemask",
+                          [&] { shuffle_among_active<<<1, kThreads>>>(to.data(), kFullMask); }));
+}
+
 TEST(GlobalMemory, AccessOutsideAMapping) {
   auto from = input(std::vector<int>(kThreads));
   auto to = output<int>(kThreads);
