@@ -166,19 +166,23 @@ Logits Call::logits(const Tensor& tensor, const TransformArguments& arguments, i
   return {values, transform(arguments), static_cast<int32_t>(column_offset)};
 }
 
-Query Call::query(int64_t vocab_size, const OptionalTensor& ids, int64_t k, bool rank) {
+Query Call::query(int64_t vocab_size, const OptionalTensor& ids, int64_t k, bool rank, int64_t ranges) {
   require(vocab_size > 0 && vocab_size <= kMaxColumns, "the vocabulary must have 1 to ", kMaxColumns,
           " tokens, got ", vocab_size);
   require(k >= 0 && k <= vocab_size, "k must be between 0 and the vocabulary size ", vocab_size, ", got ", k);
-  const int64_t id_count = ids ? last_size(*ids) : 0;
+  require(ranges >= 0 && ranges <= kMostRanges, "at most ", kMostRanges, " ranges are supported, got ",
+          ranges);
+  const bool one_a_row = ids && has_one_a_row(*ids);
+  const int64_t id_count = ids ? (one_a_row ? 1 : last_size(*ids)) : 0;
   require(id_count <= kMaxColumns, "at most ", kMaxColumns, " ids a row are supported, got ", id_count);
   require(!rank || id_count == 1, "a rank needs exactly one target a row, got ", id_count);
   const Query query{rows_,
                     static_cast<int32_t>(vocab_size),
                     static_cast<int32_t>(k),
                     static_cast<int32_t>(id_count),
-                    input<int64_t>(ids, "ids", id_count),
-                    rank};
+                    input<int64_t>(ids, "ids", one_a_row ? std::nullopt : std::optional(id_count)),
+                    rank,
+                    {static_cast<int32_t>(ranges), static_cast<int32_t>(vocab_size)}};
   for (int64_t i = 0; device_->is_host() && i < rows_ * id_count; ++i) {
     if (query.ids[i] < vocab_size) continue;
     throw std::out_of_range("token id " + std::to_string(query.ids[i]) + " in row " +
@@ -189,6 +193,11 @@ Query Call::query(int64_t vocab_size, const OptionalTensor& ids, int64_t k, bool
 }
 
 Word* Call::workspace(int64_t words) {
+  if (device_->is_host()) {
+    // A tensor would take longer to make than a short row takes to scan.
+    host_workspace_.reset(new Word[words]);
+    return host_workspace_.get();
+  }
   workspace_ = allocate({words}, ScalarType::Long);
   return static_cast<Word*>(device_->for_writing(*workspace_));
 }

@@ -41,7 +41,10 @@ class Call {
   OutputMatrix output_matrix(const Tensor& tensor, int32_t columns);
   Transform transform(const TransformArguments& arguments);
   Logits logits(const Tensor& tensor, const TransformArguments& arguments, int64_t column_offset);
-  Query query(int64_t vocab_size, const OptionalTensor& ids, int64_t k, bool rank);
+  Query query(int64_t vocab_size, const OptionalTensor& ids, int64_t k, bool rank, int64_t ranges = 0);
+
+  // Whether the ids have the rows' shape, without an axis of their own.
+  bool has_one_a_row(const Tensor& ids) const { return static_cast<size_t>(ids.dim()) == leading_.size(); }
 
   // Contiguous tensors with the call's rows, and then an axis of `width` if one is given.
   template <class T>
@@ -82,6 +85,7 @@ class Call {
   int32_t rows_ = 0;
   std::vector<Tensor> results_;
   OptionalTensor workspace_;
+  std::unique_ptr<Word[]> host_workspace_;
   std::unique_ptr<Device> device_;
 };
 

@@ -22,6 +22,7 @@ PYBIND11_MODULE(_C, module) {
   module.attr("COMPILER") = LOGITCHECK_COMPILER;
   module.attr("RECORD_WORDS") = kWordsOf<Record>;
   module.attr("PAIR_RECORD_WORDS") = kWordsOf<PairRecord>;
+  module.attr("MOST_RANGES") = kMostRanges;
   module.attr("SMALLEST_PARAMETER") = kSmallestParameter;
   module.attr("LARGEST_PARAMETER") = kLargestParameter;
 #ifdef LOGITCHECK_CUDA_ARCHS

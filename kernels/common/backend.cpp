@@ -10,15 +10,18 @@ constexpr int64_t kWorkspaceWords = (int64_t{8} << 20) / sizeof(Word);
 // The limit of a CUDA grid's second axis.
 constexpr int64_t kMostBatchRows = 65535;
 
-// A row's share of the workspace: its segments' records, then each side's lists.
+// A row's share of the workspace: its segments' records, then each side's lists, then the ranges.
 int64_t record_words(const Plan& plan, int sides) {
   return int64_t{plan.segments} * (sides == 1 ? kWordsOf<Record> : kWordsOf<PairRecord>);
 }
 
 int64_t list_words(const Plan& plan) { return int64_t{plan.spans} * plan.k; }
 
+// Along a row, the sum of the range and the segment rises wherever either changes.
+int64_t range_words(const Plan& plan) { return plan.ranges > 0 ? plan.ranges + plan.segments : 0; }
+
 int64_t row_words(const Plan& plan, int sides) {
-  return record_words(plan, sides) + sides * list_words(plan);
+  return record_words(plan, sides) + sides * list_words(plan) + range_words(plan);
 }
 
 template <class R>
@@ -30,6 +33,11 @@ template <class K>
 Field<K> span_lists(const Plan& plan, int sides, int side, Word* workspace) {
   return {workspace + record_words(plan, sides) + side * list_words(plan), row_words(plan, sides), plan.k,
           plan.k > 0 ? plan.spans : 0};
+}
+
+template <class M>
+Field<M> segment_ranges(const Plan& plan, Word* workspace) {
+  return {workspace + row_words(plan, 1) - range_words(plan), row_words(plan, 1), 1, plan.segments};
 }
 
 template <class Work>
@@ -48,6 +56,7 @@ MergeStep merge_after_scan(const Plan& plan, const Query& query, const Logits& l
   step.query = query;
   step.logits = logits;
   step.keys = keys;
+  step.parts_are_segments = true;
   return step;
 }
 
@@ -58,6 +67,7 @@ MergeStep merge_of_stored(const Query& query, const Transform& transform, Field<
   step.logits.transform = transform;
   step.keys = tail;
   step.picks = tail.after<const double>(query.k);
+  step.ranges = tail.after<const RangeMass>(int64_t{query.k} + query.id_count);
   return step;
 }
 
@@ -70,6 +80,7 @@ void direct_output(MergeStep& step, Field<Record> merged, int64_t tail, const Re
   } else {
     step.merged_keys = merged.after<Key>(tail);
     step.merged_picks = merged.after<double>(tail + step.query.k);
+    step.merged_ranges = merged.after<RangeMass>(tail + step.query.k + step.query.id_count);
   }
 }
 
@@ -83,6 +94,7 @@ void direct_output(MergeStep& step, const Output& out) {
 Plan Backend::plan(const Query& query, int32_t columns, int sides) const {
   Plan plan;
   plan.k = query.k <= span_limits().k ? query.k : 0;
+  plan.ranges = query.ranges.count();
   // An empty shard still yields a record.
   plan.segments = std::max(1, ceil_div(columns, kSegmentColumns));
   const auto wanted = ceil_div<int64_t>(spans_wanted(plan.k > 0), std::max(1, query.rows));
@@ -114,10 +126,12 @@ void Backend::scan(const Query& query, const ScanSide& side, const Output& out, 
     run(ScanStep{batch,
                  query,
                  {side, span_lists<Key>(batch, 1, 0, workspace)},
-                 segment_records<Record>(batch, 1, workspace)});
+                 segment_records<Record>(batch, 1, workspace),
+                 segment_ranges<RangeMass>(batch, workspace)});
     MergeStep step =
         merge_after_scan(batch, query, side.logits, span_lists<const Key>(batch, 1, 0, workspace));
     step.records = segment_records<const Record>(batch, 1, workspace);
+    step.ranges = segment_ranges<const RangeMass>(batch, workspace);
     direct_output(step, out);
     run(step);
   });
@@ -163,15 +177,12 @@ void Backend::merge_sides(MergeStep p, MergeStep q, const Field<const PairRecord
                           const PairOutput& out) const {
   const int64_t tail = out.kl ? 0 : tail_words(p.query);
   const Field<PairRecord> merged{out.records, kWordsOf<PairRecord> + 2 * tail};
-  run(PairMergeStep{p.first_row, p.rows, p.logits.transform, q.logits.transform, records, merged, out.kl});
-  if (!out.p.wanted() && tail == 0) return;
   p.records = records.after<const Record>(0);
   q.records = records.after<const Record>(kWordsOf<Record>);
   direct_output(p, merged.after<Record>(0), kWordsOf<PairRecord>, out.p);
   direct_output(q, merged.after<Record>(kWordsOf<Record>), kWordsOf<PairRecord> - kWordsOf<Record> + tail,
                 out.q);
-  run(p);
-  run(q);
+  run(PairMergeStep{p, q, out.p.wanted() || tail > 0, records, merged, out.kl});
 }
 
 }  // namespace logitcheck

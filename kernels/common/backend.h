@@ -4,7 +4,7 @@
 
 #include <cstddef>
 
-#include "common/steps.h"
+#include "common/comparison.h"
 
 namespace logitcheck {
 
@@ -31,6 +31,7 @@ class Backend {
   void merge_pair(const Query& query, const Transform& p, const Transform& q, const Word* records,
                   int32_t parts, const PairOutput& out) const;
 
+  virtual void compare(const ComparisonTask& task) const = 0;
   virtual void log_softmax(const LogSoftmaxTask& task) const = 0;
   virtual void stats_gradient(const StatsGradientTask& task) const = 0;
   virtual void kl_gradient(const KlGradientTask& task) const = 0;

@@ -57,6 +57,15 @@ LC_INLINE float multiply_add(float a, float b, float c) { return fmaf(a, b, c); 
 LC_INLINE float magnitude(float x) { return fabsf(x); }
 LC_INLINE float with_sign_of(float x, float sign) { return copysignf(x, sign); }
 
+// Never fused with a later sum, which would round a value differently in different kernels.
+LC_INLINE float rounded_product(float a, float b) {
+#ifdef __CUDA_ARCH__
+  return __fmul_rn(a, b);
+#else
+  return a * b;
+#endif
+}
+
 // Both give the bound when x is NaN.
 LC_INLINE float at_least(float x, float bound) { return fmaxf(x, bound); }
 LC_INLINE float at_most(float x, float bound) { return fminf(x, bound); }

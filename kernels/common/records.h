@@ -58,8 +58,13 @@ struct PairRecord {
   double excess = 0;
 
   // Rounding broke the identity. Restore it from whichever of q.mass and excess is more exact.
-  LC_INLINE static PairRecord of(float p_max, float q_max, const PairSums<float>& sums) {
+  LC_INLINE static PairRecord of(float p_max, float q_max, const PairSums<float>& sums, double q_factor) {
     PairRecord record{Record::of(p_max, sums.p), Record::of(q_max, sums.q), sums.gap, sums.excess};
+    if (sums.overhang != 0) {
+      const double overhang = sums.overhang * (q_factor / kOverhangScale);
+      record.gap += overhang;
+      record.excess -= overhang;
+    }
     if (record.is_close() && sums.q.mass == sums.q.mass) {
       record.q.mass = record.p.mass + (record.gap + record.excess);
     } else {

@@ -31,6 +31,11 @@ class RowResults {
     return saturate(logprob > 0 ? 0 : logprob);
   }
 
+  LC_INLINE float logprob(const Record& part) const {
+    const double logprob = (part.max - record_.max) * factor_ + log(part.mass) - log_mass_;
+    return saturate(logprob > 0 ? 0 : logprob);
+  }
+
   LC_INLINE int64_t rank() const { return record_.above + 1; }
 
  private:

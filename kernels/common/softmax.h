@@ -14,7 +14,9 @@ class Softmax {
         log_mass_(logf(static_cast<float>(record.mass))),
         entropy_(log_mass_ - transform.factor * static_cast<float>(record.moment) *
                                  reciprocal(static_cast<float>(record.mass))),
-        cap_slope_(transform.is_capped() ? transform.inner_factor * reciprocal(transform.softcap) : 0) {}
+        cap_slope_(transform.is_capped()
+                       ? transform.softcap.inner_factor() * reciprocal(transform.softcap.limit())
+                       : 0) {}
 
   LC_INLINE const RowTransform& transform() const { return transform_; }
   LC_INLINE float entropy() const { return entropy_; }
@@ -39,7 +41,8 @@ class Softmax {
   LC_INLINE F to_input(F x, F gradient) const {
     F chained = gradient * F(transform_.factor);
     if (kCapped && transform_.is_capped()) {
-      const F slope = (F(transform_.softcap) - x) * (F(transform_.softcap) + x) * F(cap_slope_);
+      const F limit(transform_.softcap.limit());
+      const F slope = (limit - x) * (limit + x) * F(cap_slope_);
       chained = select(gradient == F(0.0f), gradient, chained * slope);
     }
     return select(x == F(-kInfinity), F(0.0f), chained);

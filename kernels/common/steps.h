@@ -16,6 +16,7 @@ struct Plan {
   int32_t segments = 0;
   int32_t segments_per_span = 0;
   int32_t spans = 0;
+  int32_t ranges = 0;
   int32_t k = 0;  // 0 also where k is too large for the scan, and the merge selects from the logits
 };
 
@@ -29,6 +30,8 @@ struct ScanStep {
   Query query;
   SideScan side;
   Field<Record> records;  // one per segment
+  Field<RangeMass>
+      ranges;  // at(row, segment)[range], for those that share a column; no two are the same word
 };
 
 struct PairScanStep {
@@ -50,17 +53,20 @@ struct MergeStep {
   Field<const Record> records;
   Field<const Key> keys;
   Field<const double> picks;
+  Field<const RangeMass> ranges;
+  bool parts_are_segments = false;
   Field<Record> merged;
   Field<Key> merged_keys;  // with results, this is top_ids, which is then rewritten in place
   Field<double> merged_picks;
+  Field<RangeMass> merged_ranges;
   Results results;
 };
 
+// The sides' steps hold the rows and the transforms. They are run too if `with_sides`.
 struct PairMergeStep {
-  int32_t first_row = 0;
-  int32_t rows = 0;
-  Transform p;
-  Transform q;
+  MergeStep p;
+  MergeStep q;
+  bool with_sides = false;
   Field<const PairRecord> records;
   Field<PairRecord> merged;
   float* kl = nullptr;
@@ -84,6 +90,29 @@ LC_INLINE float picked_value(const MergeStep& step, int32_t row, int32_t index, 
   return column < 0 ? static_cast<float>(value) : reader.read(step.logits.values.row(row), column);
 }
 
+LC_INLINE Record merged_range(const MergeStep& step, int32_t row, int32_t range, float factor) {
+  int32_t part = 0;
+  int32_t end_part = step.ranges.parts;
+  if (step.parts_are_segments) {
+    const int32_t offset = step.logits.column_offset;
+    const int32_t first = greater(step.query.ranges.edge(range) - offset, 0);
+    const int32_t end = lesser(step.query.ranges.edge(range + 1) - offset, step.logits.values.columns);
+    part = first / kSegmentColumns;
+    end_part = first < end ? ceil_div(end, kSegmentColumns) : 0;
+  }
+  Record total;
+  LC_UNROLL(1)
+  for (; part < end_part; ++part) {
+    const Record record = step.ranges.at(row - step.first_row, part)[range].record();
+    if (total.mass == 0) {
+      total = record;
+    } else if (record.mass != 0) {
+      total.merge(record, factor);
+    }
+  }
+  return total;
+}
+
 // Writes a row's outputs, once its merged keys are in place. Workers 0 to count - 1 all call this
 // with the same record. Reader also has `float cap(float, const RowTransform&)`, as the scan rounds it.
 template <class Reader>
@@ -91,14 +120,17 @@ LC_INLINE void finish_row(const MergeStep& step, int32_t row, const Record& reco
                           Reader reader) {
   const Query& query = step.query;
   const Results& out = step.results;
+  const RowTransform transform = step.logits.transform.of_row(row);
   if (worker == 0) *step.merged.at(row) = record;
   if (!out.wanted()) {
+    for (int32_t i = worker; i < query.ranges.count(); i += workers) {
+      step.merged_ranges.at(row)[i] = RangeMass::of(merged_range(step, row, i, transform.factor));
+    }
     for (int32_t i = worker; i < query.id_count; i += workers) {
       step.merged_picks.at(row)[i] = picked_value(step, row, i, reader);
     }
     return;
   }
-  const RowTransform transform = step.logits.transform.of_row(row);
   const RowResults results(record, transform.factor);
   if (worker == 0) {
     out.logsumexp[row] = results.logsumexp();
@@ -120,10 +152,20 @@ LC_INLINE void finish_row(const MergeStep& step, int32_t row, const Record& reco
     // NaNs have no order, so such a row's keys may be missing.
     out.top_ids[index] = results.is_valid() ? key_id(key) : i;
   }
+  for (int32_t i = worker; i < query.ranges.count(); i += workers) {
+    out.range_logprobs[int64_t{row} * query.ranges.count() + i] =
+        results.logprob(merged_range(step, row, i, transform.factor));
+  }
 }
 
 LC_INLINE void finish_pair_row(const PairMergeStep& step, int32_t row, const PairRecord& record) {
-  *step.merged.at(row) = record;
+  PairRecord& merged = *step.merged.at(row);
+  merged.gap = record.gap;
+  merged.excess = record.excess;
+  if (!step.with_sides) {
+    merged.p = record.p;
+    merged.q = record.q;
+  }
   if (step.kl) step.kl[row] = saturate(record.divergence());
 }
 

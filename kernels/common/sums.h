@@ -16,22 +16,24 @@ struct Frame {
 
 template <class F>
 struct Sums {
-  F mass = F(0.0f);    // sum of w
-  F moment = F(0.0f);  // sum of w * (x - shift)
-
-  LC_INLINE void add(F weight, F offset) {
-    mass = mass + weight;
-    add_moment(weight, offset);
-  }
+  // Unlike 0, -0 leaves every value as it is, so the compiler drops the first addition.
+  F mass = F(-0.0f);    // sum of w
+  F moment = F(-0.0f);  // sum of w * (x - shift)
 
   // The clamp keeps a masked column's 0 * -inf out. A NaN still reaches the sums through its weight.
+  template <bool kMayBeMasked = true>
   LC_INLINE void add_moment(F weight, F offset) {
-    moment = multiply_add(weight, at_least(offset, F(-FLT_MAX)), moment);
+    moment = multiply_add(weight, kMayBeMasked ? at_least(offset, F(-FLT_MAX)) : offset, moment);
   }
 
-  LC_INLINE void add_column(F x, const Frame& frame) {
+  // Returns the column's weight.
+  template <bool kMayBeMasked = true>
+  LC_INLINE F add_column(F x, const Frame& frame) {
     const F offset = x - F(frame.shift);
-    add(power_of_two(offset * F(frame.slope)), offset);
+    const F weight = power_of_two(offset * F(frame.slope));
+    mass = mass + weight;
+    add_moment<kMayBeMasked>(weight, offset);
+    return weight;
   }
 
   LC_INLINE void operator+=(const Sums& other) {
@@ -43,8 +45,17 @@ struct Sums {
 // A column's gap u is its log-weight under q minus that under p, and g(u) = e^u - 1 - u.
 constexpr float kSeriesLimit = 1.0f;
 
-// Times a larger gap, even a weight that underflowed would count.
-constexpr float kLargestTrustedGap = 1e15f;
+// Gaps are cut off at minus this. Times a larger one, even a weight that underflowed would count.
+constexpr float kLargestGap = 1e15f;
+
+// What is cut off is summed apart, as q's logits times this, so that a segment of masks fits in float32.
+constexpr float kOverhangScale = 0x1p-16f;
+
+// With more nats to a logit than this, an overhang that underflows would count.
+constexpr float kLargestOverhangFactor = 0x1p40f;
+
+// Below 2 to this power, a weight is 0 even in float64.
+constexpr float kNoWeight = -1075.0f;
 
 // g(u) / u^2, to a relative 1.1e-7 for |u| < kSeriesLimit.
 template <class F>
@@ -67,16 +78,17 @@ struct PairFrame {
   float factor;  // p's
   float ratio;   // q's factor over p's: exactly 1 for equal transforms
   float pivot;   // the difference of the maxima, in nats
+  // Whether the pivot is small. Beyond that, b - a rounds more coarsely than each side's distance from its
+  // own max. The test of the shifts keeps that distance finite for every finite column.
+  bool has_small_pivot;
 
   LC_INLINE PairFrame(float p_max, float q_max, float p_factor, float q_factor, float q_over_p)
       : p(p_max, p_factor),
         q(q_max, q_factor),
         factor(p_factor),
         ratio(q_over_p),
-        pivot(multiply_add(q_max, q_over_p, -p_max) * p_factor) {}
-
-  // Beyond this, b - a rounds more coarsely than each side's distance from its own max.
-  LC_INLINE bool has_small_pivot() const { return magnitude(pivot) <= 8.0f; }
+        pivot(multiply_add(q_max, q_over_p, -p_max) * p_factor),
+        has_small_pivot((magnitude(pivot) <= 8.0f) & (at_least(p.shift, q.shift) < 1e30f)) {}
 
   // For a small pivot. b - a comes first because it is exact when the sides nearly agree.
   template <class F>
@@ -84,24 +96,55 @@ struct PairFrame {
     return multiply_add(multiply_add(b, F(ratio), -a), F(factor), F(-pivot));
   }
 
-  // For any columns. The result is finite, or NaN where float32 cannot be trusted.
+  // For any columns. The result may be -inf.
   template <class F>
   LC_INLINE F any_gap(F a, F b) const {
-    const F p_offset = a - F(p.shift);
+    // Without a branch: for a small pivot this is close_gap().
+    const F p_part = a - F(has_small_pivot ? 0 : p.shift);
+    const F q_part = b - F(has_small_pivot ? 0 : q.shift);
     const F gap =
-        has_small_pivot() ? close_gap(a, b) : multiply_add(b - F(q.shift), F(ratio), -p_offset) * F(factor);
-    const F trusted = select(gap < F(-kLargestTrustedGap), F(kNaN), gap);
+        multiply_add(multiply_add(q_part, F(ratio), -p_part), F(factor), F(has_small_pivot ? -pivot : 0));
     // Where p has no mass even in float64, any gap outside the series' range leaves just q's weight.
-    return select(p_offset * F(p.slope) < F(-2000.0f), F(2 * kSeriesLimit), trusted);
+    return select((a - F(p.shift)) * F(p.slope) < F(kNoWeight), F(2 * kSeriesLimit), gap);
   }
+};
+
+// A column's weight times the part of its gap below -kLargestGap, which only q's logit can cause.
+class Overhang {
+ public:
+  LC_INLINE explicit Overhang(const PairFrame& frame)
+      : p_(frame.p),
+        edge_(multiply_add(kLargestGap * kOverhangScale, reciprocal(frame.factor * frame.ratio),
+                           -frame.q.shift * kOverhangScale)) {}
+
+  // With a `mass` and an `earlier` overhang, it restates sums that were taken from the maxima a and b.
+  template <class F>
+  LC_INLINE F of(F a, F b, F mass = F(1.0f), F earlier = F(-0.0f)) const {
+    const F beyond = at_most(multiply_add(b, F(kOverhangScale), F(edge_)), F(0.0f));
+    // The weight is applied as two square roots, which reach twice as far down. -inf must not meet a 0.
+    const F half_power = (a - F(p_.shift)) * F(p_.slope / 2);
+    const F root = power_of_two(at_least(half_power, F(-125.0f)));
+    return select(half_power < F(kNoWeight / 2), F(0.0f), (mass * beyond + earlier) * root) * root;
+  }
+
+  // What to add to a sum of these: 0, or NaN where it cannot be trusted.
+  LC_INLINE static float doubt(const PairFrame& frame) {
+    return frame.factor * frame.ratio <= kLargestOverhangFactor ? 0 : kNaN;
+  }
+
+ private:
+  Frame p_;
+  float edge_;
 };
 
 template <class F>
 struct PairSums {
   Sums<F> p;
   Sums<F> q;
-  F gap = F(0.0f);     // sum of p's w * u; NaN asks for these columns to be redone in float64
-  F excess = F(0.0f);  // sum of p's w * g(u)
+  F gap = F(-0.0f);     // sum of p's w * u, with u cut off at -kLargestGap
+  F excess = F(-0.0f);  // sum of p's w * g(u), likewise
+  F overhang =
+      F(-0.0f);  // what the cut left out of the gap; NaN asks for these columns to be redone in float64
 
   // For |u| < kSeriesLimit: one exponential serves both sides. Leaves q.mass to finish_close().
   template <bool kEntropy>
@@ -114,8 +157,9 @@ struct PairSums {
     gap = gap + weighted_gap;
     excess = multiply_add(weighted_gap, growth, excess);
     if constexpr (kEntropy) {
-      p.add_moment(weight, p_offset);
-      q.add_moment(multiply_add(weighted_gap, growth, weight + weighted_gap), b - F(frame.q.shift));
+      p.template add_moment<false>(weight, p_offset);
+      q.template add_moment<false>(multiply_add(weighted_gap, growth, weight + weighted_gap),
+                                   b - F(frame.q.shift));
     }
   }
 
@@ -145,6 +189,7 @@ struct PairSums {
     q += other.q;
     gap = gap + other.gap;
     excess = excess + other.excess;
+    overhang = overhang + other.overhang;
   }
 };
 
@@ -153,7 +198,7 @@ LC_INLINE bool is_spoiled(const PairSums<float>& sums) { return !(sums.p.mass + 
 
 // False where the columns must be redone one by one in float64.
 LC_INLINE bool can_trust(const PairSums<float>& sums) {
-  return magnitude(sums.gap) < kInfinity || is_spoiled(sums);
+  return sums.overhang == sums.overhang || is_spoiled(sums);
 }
 
 // Rounding errors scale with the excess. An outlier at the pivot makes that far larger than the KL: then
@@ -161,6 +206,7 @@ LC_INLINE bool can_trust(const PairSums<float>& sums) {
 LC_INLINE bool is_well_pivoted(const PairSums<float>& sums) {
   constexpr float kLargestShareOfPivot = 15.0f / 16;
   if (is_spoiled(sums) || sums.p.mass == 0) return true;
+  if (!can_trust(sums)) return false;
   const float mean_gap = sums.gap * reciprocal(sums.p.mass);
   if (magnitude(mean_gap) < kSeriesLimit) {
     return sums.gap * mean_gap * excess_ratio(mean_gap) <= kLargestShareOfPivot * sums.excess;
@@ -180,7 +226,12 @@ LC_INLINE float rebase(Sums<float>& sums, float old_max, const Frame& frame) {
 
 // Every earlier gap grows by the gap of the old maxima, and g(u + v) = g(v) + u(e^v - 1) + g(u)e^v.
 LC_INLINE void rebase(PairSums<float>& sums, float old_p_max, float old_q_max, const PairFrame& frame) {
-  const float step = frame.any_gap(old_p_max, old_q_max);
+  float step = frame.any_gap(old_p_max, old_q_max);
+  if (step < -kLargestGap || sums.overhang != 0) {
+    sums.overhang =
+        Overhang(frame).of(old_p_max, old_q_max, sums.p.mass, sums.overhang) + Overhang::doubt(frame);
+    step = at_least(step, -kLargestGap);
+  }
   const float weight = rebase(sums.p, old_p_max, frame.p);
   rebase(sums.q, old_q_max, frame.q);
   const float step_excess = step * step * excess_ratio(step);

@@ -5,7 +5,7 @@
 
 #include "common/keys.h"
 #include "common/matrix.h"
-#include "common/records.h"
+#include "common/ranges.h"
 #include "common/transform.h"
 
 namespace logitcheck {
@@ -31,12 +31,13 @@ struct Query {
   int32_t id_count = 0;
   const int64_t* ids = nullptr;  // [rows, id_count]; negative ids are padding
   bool rank = false;             // needs id_count == 1
+  Ranges ranges;                 // not for a pair
 
   LC_INLINE int64_t id(int32_t row, int32_t index) const { return ids[int64_t{row} * id_count + index]; }
 };
 
 // Records are stored as rows of 8-byte words, so that one tensor can carry them between ranks:
-//   Record,     k keys, id_count picked logits
+//   Record,     k keys, id_count picked logits, a RangeMass for each range
 //   PairRecord, p's keys and picks, q's keys and picks
 // A pick is a raw logit as a double, or -inf where the id lies in another shard.
 using Word = int64_t;
@@ -44,7 +45,9 @@ using Word = int64_t;
 template <class T>
 constexpr int kWordsOf = sizeof(T) / sizeof(Word);
 
-LC_INLINE int64_t tail_words(const Query& query) { return int64_t{query.k} + query.id_count; }
+LC_INLINE int64_t tail_words(const Query& query) {
+  return int64_t{query.k} + query.id_count + query.ranges.count();
+}
 
 // One field of every stored record, by row and by part. Strides count words.
 template <class T>
@@ -67,12 +70,13 @@ struct Field {
 
 // Contiguous arrays. Those that the query does not ask for may be null.
 struct Results {
-  float* logsumexp = nullptr;     // [rows]
-  float* entropy = nullptr;       // [rows]
-  float* logprobs = nullptr;      // [rows, id_count]
-  int64_t* rank = nullptr;        // [rows]
-  float* top_logprobs = nullptr;  // [rows, k]
-  int64_t* top_ids = nullptr;     // [rows, k]
+  float* logsumexp = nullptr;       // [rows]
+  float* entropy = nullptr;         // [rows]
+  float* logprobs = nullptr;        // [rows, id_count]
+  int64_t* rank = nullptr;          // [rows]
+  float* top_logprobs = nullptr;    // [rows, k]
+  int64_t* top_ids = nullptr;       // [rows, k]
+  float* range_logprobs = nullptr;  // [rows, ranges]
 
   LC_INLINE bool wanted() const { return logsumexp != nullptr; }
 };

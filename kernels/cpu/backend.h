@@ -23,6 +23,7 @@ class CpuBackend final : public Backend {
   explicit CpuBackend(const Isa& isa = available_isas().front(), Threads threads = {})
       : simd_(*isa.simd), threads_(std::move(threads)) {}
 
+  void compare(const ComparisonTask& task) const override;
   void log_softmax(const LogSoftmaxTask& task) const override;
   void stats_gradient(const StatsGradientTask& task) const override;
   void kl_gradient(const KlGradientTask& task) const override;

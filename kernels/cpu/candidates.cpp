@@ -2,17 +2,16 @@
 
 #include <algorithm>
 #include <functional>
+#include <utility>
 
 namespace logitcheck::cpu {
 
-void write_best(std::vector<Key>& keys, int32_t k, Key* out) {
-  if (keys.size() > static_cast<size_t>(k)) {
-    std::nth_element(keys.begin(), keys.begin() + k, keys.end(), std::greater<>());
-  }
-  keys.resize(k, kNoKey);
-  std::sort(keys.begin(), keys.end(), std::greater<>());
-  std::copy(keys.begin(), keys.end(), out);
-}
+namespace {
+
+// From this many, passes over all of them beat a comparison's mispredicted branches.
+constexpr size_t kMany = 256;
+
+}  // namespace
 
 // With twice as many groups as k, few more than k columns reach the floor.
 Candidates::Candidates(const Simd& simd, int32_t k)
@@ -35,28 +34,68 @@ void Candidates::write(const Row& row, int32_t start, int32_t column_offset, Til
     if (make_key(max, first_id) > threshold) {
       int columns[kTileColumns];
       simd_.read(row, start, scratch);
-      const int count = simd_.find_at_least(scratch, key_value(threshold), columns);
+      // Later ids lose a tie with the threshold. Rows of masks have little else.
+      const float value = key_value(threshold);
+      const float floor = first_id > key_id(threshold) ? std::nextafter(value, kInfinity) : value;
+      const int count = simd_.find_at_least(scratch, floor, columns);
       for (int i = 0; i < count; ++i) {
         const Key key = make_key(scratch.values[columns[i]], first_id + columns[i]);
         if (key > threshold) keys_.push_back(key);
       }
     }
     if (keys_.size() >= crowded) {
-      std::nth_element(keys_.begin(), keys_.begin() + k_ - 1, keys_.end(), std::greater<>());
-      keys_.resize(k_);
+      keep_best();
       threshold = keys_.back();
     }
     start += kTileColumns;
   }
-  write_best(keys_, k_, out);
+  keep_best();
+  std::copy(keys_.begin(), keys_.end(), out);
   keys_.clear();
   tile_maxima_.clear();
 }
 
+// Leaves k keys in falling order, padded with kNoKey.
+void Candidates::keep_best() {
+  if (keys_.size() < kMany) {
+    std::sort(keys_.begin(), keys_.end(), std::greater<>());
+  } else {
+    // A stable sort by the logits' bytes, of which most are the same in all keys.
+    Key varying = 0;
+    for (const Key key : keys_) varying |= key ^ keys_.front();
+    spare_keys_.resize(keys_.size());
+    for (int shift = 32; shift < 64; shift += 8) {
+      if ((varying >> shift & 0xff) == 0) continue;
+      uint32_t places[256] = {};
+      for (const Key key : keys_) ++places[~key >> shift & 0xff];
+      uint32_t before = 0;
+      for (uint32_t& place : places) before += std::exchange(place, before);
+      for (const Key key : keys_) spare_keys_[places[~key >> shift & 0xff]++] = key;
+      keys_.swap(spare_keys_);
+    }
+  }
+  keys_.resize(k_, kNoKey);
+}
+
 float Candidates::take_floor() {
-  const auto kth = group_maxima_.begin() + k_ - 1;
-  std::nth_element(group_maxima_.begin(), kth, group_maxima_.end(), std::greater<>());
-  const float floor = *kth;
+  float floor = -kInfinity;
+  if (group_maxima_.size() < kMany) {
+    const auto kth = group_maxima_.begin() + k_ - 1;
+    std::nth_element(group_maxima_.begin(), kth, group_maxima_.end(), std::greater<>());
+    floor = *kth;
+  } else {
+    // A bit at a time, until few more than k lie above it.
+    const auto groups = static_cast<int>(lesser(group_maxima_.size(), size_t{1} << 24));
+    Key found = 0;
+    for (int bit = 63, above = groups; bit >= 32 && above > k_ + k_ / 16; --bit) {
+      const Key tried = found | Key{1} << bit;
+      const int count = simd_.count_above(group_maxima_.data(), groups, key_value(tried));
+      if (count < k_) continue;
+      found = tried;
+      above = count;
+    }
+    floor = key_value(found);
+  }
   std::fill(group_maxima_.begin(), group_maxima_.end(), -kInfinity);
   return floor;
 }

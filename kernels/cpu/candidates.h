@@ -10,9 +10,6 @@
 
 namespace logitcheck::cpu {
 
-// Writes the best k of `keys` in falling order, padded with kNoKey. Reorders `keys`.
-void write_best(std::vector<Key>& keys, int32_t k, Key* out);
-
 class Candidates {
  public:
   Candidates(const Simd& simd, int32_t k);
@@ -25,13 +22,15 @@ class Candidates {
 
  private:
   float take_floor();
+  void keep_best();
 
   const Simd& simd_;
   int32_t k_;
   std::vector<float> tile_maxima_;
   std::vector<float> group_maxima_;  // tiles take turns at runs of kTileStep of them
   size_t next_group_ = 0;
-  std::vector<Key> keys_;
+  std::vector<Key> keys_;  // equal logits are in the order of their ids
+  std::vector<Key> spare_keys_;
 };
 
 }  // namespace logitcheck::cpu

@@ -33,6 +33,7 @@ inline Lanes operator-(Lanes a, Lanes b) { return a.v - b.v; }
 inline Lanes operator*(Lanes a, Lanes b) { return a.v * b.v; }
 inline Lanes operator-(Lanes a) { return -a.v; }
 inline Lanes reciprocal(Lanes x) { return 1.0f / x.v; }
+inline Lanes rounded_product(Lanes a, Lanes b) { return a * b; }
 inline bool all(Mask mask) { return bits_of(mask) == (1U << Lanes::kCount) - 1; }
 
 inline Lanes load(const float* from) { return Lanes::read<DType::kFloat32>(from); }

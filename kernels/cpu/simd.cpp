@@ -17,6 +17,29 @@ void prefetch_ahead(const Tile& tile, int column) {
   if (tile.ahead) __builtin_prefetch(tile.ahead + int64_t{column} * tile.ahead_bytes_per_column);
 }
 
+// The same for four vectors at a time. The last tile asks for itself.
+class Ahead {
+ public:
+  explicit Ahead(const Tile& tile)
+      : from_(tile.ahead ? tile.ahead : reinterpret_cast<const char*>(tile.values)),
+        bytes_(tile.ahead_bytes_per_column) {}
+
+  // Inlined early, or GCC takes it for a function without effects and drops the calls.
+  LC_INLINE void fetch(int column) const {
+    constexpr int kLineBytes = 64;
+    const char* first = from_ + int64_t{column} * bytes_;
+    for (int i = 0; i < ceil_div(4 * kLanes * 2, kLineBytes); ++i)
+      __builtin_prefetch(first + i * (kLineBytes / 2) * bytes_);
+    if (bytes_ == 2) return;
+    for (int i = 0; i < 4 * kLanes * 2 / kLineBytes; ++i)
+      __builtin_prefetch(first + (2 * i + 1) * kLineBytes);
+  }
+
+ private:
+  const char* from_;
+  int64_t bytes_;
+};
+
 float max_of(const Tile& tile, int begin, int end) {
   Lanes best[4] = {Lanes(-kInfinity), Lanes(-kInfinity), Lanes(-kInfinity), Lanes(-kInfinity)};
   for (int i = begin; i < end; i += 4 * kLanes) {
@@ -60,14 +83,70 @@ void read_as(const Row& row, int32_t start, Tile& tile) {
   tile.max = lane_max(best[0]);
 }
 
-void read(const Row& row, int32_t start, Tile& tile) {
+void measure(const Row& row, int32_t start, Tile& tile) {
   tile.columns = lesser(kTileColumns, row.columns - start);
   tile.padded = ceil_div(tile.columns, kTileStep) * kTileStep;
   tile.ahead = row.stride == 1 && start + kTileColumns < row.columns ? row.at(start + kTileColumns) : nullptr;
   tile.ahead_bytes_per_column = element_bytes(row.dtype);
+}
+
+void read(const Row& row, int32_t start, Tile& tile) {
+  measure(row, start, tile);
   if (row.dtype == DType::kBFloat16) return read_as<DType::kBFloat16>(row, start, tile);
   if (row.dtype == DType::kFloat16) return read_as<DType::kFloat16>(row, start, tile);
   read_as<DType::kFloat32>(row, start, tile);
+}
+
+// Two bfloat16 columns to a lane.
+using Words = uint32_t __attribute__((vector_size(sizeof(Lanes))));
+using SignedHalves = int16_t __attribute__((vector_size(sizeof(Lanes))));
+using UnsignedHalves = uint16_t __attribute__((vector_size(sizeof(Lanes))));
+
+Words load_words(const char* from) {
+  Words words;
+  memcpy(&words, from, sizeof(words));
+  return words;
+}
+
+Lanes unpack(Words words, int half) {
+  return decltype(Lanes::v)(half == 0 ? words << 16 : words & 0xffff0000U);
+}
+
+// As integers, the largest signed one is the max, unless all are negative: then the smallest unsigned one is.
+// A NaN may hide its group's max, in a row that it spoils anyway.
+const char* read_packed(const Row& row, int32_t start, Tile& tile) {
+  constexpr int kVectors = kTileStep / (2 * kLanes);
+  measure(row, start, tile);
+  const char* from = row.at(start);
+  if (row.stride != 1) {
+    auto* gathered = reinterpret_cast<char*>(tile.values);
+    for (int i = 0; i < kTileColumns; ++i) memcpy(gathered + 2 * i, row.at(start + i), 2);
+    from = gathered;
+  }
+  SignedHalves largest[kVectors];
+  UnsignedHalves smallest[kVectors];
+  for (int j = 0; j < kVectors; ++j) {
+    largest[j] = SignedHalves{} - 1;
+    smallest[j] = UnsignedHalves{} + 0xff80;
+  }
+  for (int i = 0; i < kTileColumns; i += kTileStep) {
+    for (int j = 0; j < kVectors; ++j) {
+      const Words words = load_words(from + 2 * i + j * sizeof(Words));
+      const auto as_signed = SignedHalves(words);
+      const auto as_unsigned = UnsignedHalves(words);
+      largest[j] = as_signed > largest[j] ? as_signed : largest[j];
+      smallest[j] = as_unsigned < smallest[j] ? as_unsigned : smallest[j];
+    }
+  }
+  Lanes best(-kInfinity);
+  for (int j = 0; j < 2 * kVectors; ++j) {
+    const auto words = Words(largest[j / 2] >= 0 ? largest[j / 2] : SignedHalves(smallest[j / 2]));
+    const Lanes maxima = at_least(unpack(words, j % 2), Lanes(-kInfinity));
+    store(maxima, tile.group_maxima + j * kLanes);
+    best = at_least(maxima, best);
+  }
+  tile.max = lane_max(best);
+  return from;
 }
 
 template <DType kType>
@@ -104,64 +183,200 @@ void rewrite(Tile& tile, Change change) {
 
 void cap(Tile& tile, const RowTransform& transform) {
   if (!transform.is_capped()) return;
-  rewrite(tile,
-          [transform](Lanes x, int) { return softcapped(x, transform.softcap, transform.inner_factor); });
-  tile.max = max_of(tile, 0, tile.padded);
+  rewrite(tile, [softcap = transform.softcap](Lanes x, int) {
+    return all(softcap.is_small(x)) ? softcap.of_small(x) : softcap.of_any(x);
+  });
+  // Rounding may put another column an ulp above this, which does the sums no harm.
+  tile.max = lane_max(transform.softcap.of_any(Lanes(tile.max)));
 }
 
 Sums<float> fold_lanes(const Sums<Lanes>& sums) { return {lane_sum(sums.mass), lane_sum(sums.moment)}; }
 
-Sums<float> sums(const Tile& tile, const Frame& frame) {
+// Two vectors a step, with sums of their own, because one chain of additions would set the pace.
+template <bool kKeepWeights>
+Sums<float> sums_as(const Tile& tile, const Frame frame, float* weights) {
+  const Ahead ahead(tile);
+  const int padded = tile.padded;
   Sums<Lanes> total;
-  for (int start = 0; start < tile.padded; start += kRunColumns) {
-    Sums<Lanes> run;
-    const int end = lesser(start + kRunColumns, tile.padded);
-    for (int i = start; i < end; i += kLanes) {
-      prefetch_ahead(tile, i);
-      run.add_column(load(tile.values + i), frame);
+  for (int start = 0; start < padded; start += 2 * kRunColumns) {
+    Sums<Lanes> runs[2];
+    const int end = lesser(start + 2 * kRunColumns, padded);
+    for (int i = start; i < end; i += 4 * kLanes) {
+      ahead.fetch(i);
+#pragma GCC unroll 4
+      for (int j = 0; j < 4; ++j) {
+        const Lanes weight = runs[j % 2].add_column(load(tile.values + i + j * kLanes), frame);
+        if constexpr (kKeepWeights) store(weight, weights + i + j * kLanes);
+      }
     }
-    total += run;
+    runs[0] += runs[1];
+    total += runs[0];
   }
   return fold_lanes(total);
 }
 
+Sums<float> sums(const Tile& tile, const Frame& frame, float* weights) {
+  return weights ? sums_as<true>(tile, frame, weights) : sums_as<false>(tile, frame, nullptr);
+}
+
+float sum_of(const float* values, int count) {
+  constexpr float kPlaces[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  Lanes totals[4] = {Lanes(0.0f), Lanes(0.0f), Lanes(0.0f), Lanes(0.0f)};
+  int i = 0;
+  for (; i + 4 * kLanes <= count; i += 4 * kLanes) {
+    for (int j = 0; j < 4; ++j) totals[j] = totals[j] + load(values + i + j * kLanes);
+  }
+  for (; i < count; i += kLanes) {
+    totals[0] = totals[0] +
+                select(load(kPlaces) < Lanes(static_cast<float>(count - i)), load(values + i), Lanes(0.0f));
+  }
+  return lane_sum((totals[0] + totals[1]) + (totals[2] + totals[3]));
+}
+
+bool look_far(const Tile& p, const Tile& q, const PairFrame& frame) {
+  Lanes far(0.0f);
+  for (int i = 0; i < kTileStep; i += kLanes) {
+    const Lanes a = load(p.values + i);
+    const Lanes b = load(q.values + i);
+    const Lanes gap = select(a == b, Lanes(0.0f), frame.any_gap(a, b));
+    far = far + select(magnitude(gap) < Lanes(kSeriesLimit), Lanes(0.0f), Lanes(1.0f));
+  }
+  return 3 * lane_sum(far) > kTileStep;
+}
+
+template <bool kEntropy>
+CoarseSums coarse_sums_as(const Tile& p, const Tile& q, const PairFrame frame) {
+  const Ahead p_ahead(p);
+  const Ahead q_ahead(q);
+  const int padded = p.padded;
+  Sums<Lanes> p_total;
+  Sums<Lanes> q_total;
+  Lanes cross_total(0.0f);
+  Lanes lowest(0.0f);
+  for (int start = 0; start < padded; start += kRunColumns) {
+    Sums<Lanes> p_run;
+    Sums<Lanes> q_run;
+    Lanes cross(0.0f);
+    const int end = lesser(start + kRunColumns, padded);
+    for (int step = start; step < end; step += 4 * kLanes) {
+      p_ahead.fetch(step);
+      q_ahead.fetch(step);
+      for (int j = 0; j < 4; ++j) {
+        const Lanes b = load(q.values + step + j * kLanes);
+        const Lanes offset = load(p.values + step + j * kLanes) - Lanes(frame.p.shift);
+        const Lanes power = offset * Lanes(frame.p.slope);
+        const Lanes weight = power_of_two(power);
+        const Lanes scaled = multiply_add(b, Lanes(kOverhangScale), Lanes(-frame.q.shift * kOverhangScale));
+        const auto is_weightless = power < Lanes(kNoWeight);
+        const Lanes q_offset = select(is_weightless, Lanes(0.0f), scaled);
+        p_run.mass = p_run.mass + weight;
+        p_run.add_moment(weight, offset);
+        cross = multiply_add(weight, q_offset, cross);
+        lowest = at_most(q_offset, lowest);
+        Sums<Lanes> q_sums = q_run;
+        q_sums.add_column(b, frame.q);
+        q_run = {q_sums.mass, kEntropy ? q_sums.moment : q_run.moment};
+      }
+    }
+    p_total += p_run;
+    q_total += q_run;
+    cross_total = cross_total + cross;
+  }
+  return {fold_lanes(p_total), fold_lanes(q_total), lane_sum(cross_total), -lane_max(-lowest)};
+}
+
+CoarseSums coarse_sums(const Tile& a, const Tile& b, const PairFrame& frame, bool with_entropy) {
+  return with_entropy ? coarse_sums_as<true>(a, b, frame) : coarse_sums_as<false>(a, b, frame);
+}
+
+// A function of its own, so that the common loop has the registers to itself.
+template <bool kEntropy>
+__attribute__((noinline)) PairSums<Lanes> far_sums(const float* p, const float* q, unsigned vectors,
+                                                   const PairFrame frame) {
+  PairSums<Lanes> sums;
+  for (; vectors != 0; vectors &= vectors - 1) {
+    const Lanes a = load(p + __builtin_ctz(vectors) * kLanes);
+    const Lanes b = load(q + __builtin_ctz(vectors) * kLanes);
+    const Lanes gap = frame.any_gap(a, b);
+    sums.add_any<kEntropy>(a, b, at_least(gap, Lanes(-kLargestGap)), frame);
+    if (bits_of(gap < Lanes(-kLargestGap)) != 0) {
+      sums.overhang = sums.overhang + Overhang(frame).of(a, b) + Lanes(Overhang::doubt(frame));
+    }
+  }
+  return sums;
+}
+
 template <bool kEntropy>
 PairSums<float> pair_sums_as(const Tile& p, const Tile& q, int begin, int end, const PairFrame frame) {
-  const Lanes close_limit(frame.has_small_pivot() ? kSeriesLimit : 0);
+  const Ahead p_ahead(p);
+  const Ahead q_ahead(q);
+  const Lanes close_limit(frame.has_small_pivot ? kSeriesLimit : 0);
   PairSums<Lanes> total;
   for (int start = begin; start < end; start += kRunColumns) {
     const int run_end = lesser(start + kRunColumns, end);
-    // One loop for each kind of vector keeps both within the registers.
     unsigned far_vectors = 0;
     PairSums<Lanes> run;
-    for (int i = start; i < run_end; i += kLanes) {
-      prefetch_ahead(p, i);
-      prefetch_ahead(q, i);
-      const Lanes a = load(p.values + i);
-      const Lanes b = load(q.values + i);
-      const Lanes gap = frame.close_gap(a, b);
-      if (all(magnitude(gap) < close_limit)) {
-        run.add_close<kEntropy>(a, b, gap, frame);
-      } else {
-        far_vectors |= 1U << (i - start) / kLanes;
+    for (int step = start; step < run_end; step += 4 * kLanes) {
+      p_ahead.fetch(step);
+      q_ahead.fetch(step);
+#pragma GCC unroll 4
+      for (int j = 0; j < 4; ++j) {
+        const int i = step + j * kLanes;
+        const Lanes a = load(p.values + i);
+        const Lanes b = load(q.values + i);
+        const Lanes gap = frame.close_gap(a, b);
+        if (__builtin_expect(all(magnitude(gap) < close_limit), true)) {
+          run.add_close<kEntropy>(a, b, gap, frame);
+        } else {
+          far_vectors |= 1U << (i - start) / kLanes;
+        }
       }
     }
     run.finish_close();
-    for (; far_vectors != 0; far_vectors &= far_vectors - 1) {
-      const int i = start + __builtin_ctz(far_vectors) * kLanes;
-      const Lanes a = load(p.values + i);
-      const Lanes b = load(q.values + i);
-      run.add_any<kEntropy>(a, b, frame.any_gap(a, b), frame);
-    }
     total += run;
+    if (far_vectors != 0) total += far_sums<kEntropy>(p.values + start, q.values + start, far_vectors, frame);
   }
-  return {fold_lanes(total.p), fold_lanes(total.q), lane_sum(total.gap), lane_sum(total.excess)};
+  return {fold_lanes(total.p), fold_lanes(total.q), lane_sum(total.gap), lane_sum(total.excess),
+          lane_sum(total.overhang)};
 }
 
 PairSums<float> pair_sums(const Tile& a, const Tile& b, int begin, int end, const PairFrame& frame,
                           bool with_entropy) {
   return with_entropy ? pair_sums_as<true>(a, b, begin, end, frame)
                       : pair_sums_as<false>(a, b, begin, end, frame);
+}
+
+template <bool kEntropy>
+bool close_sums_as(const char* p, const char* q, const Ahead p_ahead, const Ahead q_ahead,
+                   const PairFrame frame, PairSums<float>& sums) {
+  PairSums<Lanes> total;
+  for (int start = 0; start < kTileColumns; start += kRunColumns) {
+    PairSums<Lanes> run;
+    Lanes reach(0.0f);
+    for (int step = start; step < start + kRunColumns; step += 4 * kLanes) {
+      p_ahead.fetch(step);
+      q_ahead.fetch(step);
+#pragma GCC unroll 4
+      for (int j = 0; j < 4; ++j) {
+        const Lanes a = unpack(load_words(p + 2 * step + j / 2 * sizeof(Words)), j % 2);
+        const Lanes b = unpack(load_words(q + 2 * step + j / 2 * sizeof(Words)), j % 2);
+        const Lanes gap = multiply_add(b - a, Lanes(frame.factor), Lanes(-frame.pivot));
+        reach = at_least(magnitude(gap), reach);
+        run.add_close<kEntropy>(a, b, gap, frame);
+      }
+    }
+    if (!all(reach < Lanes(kSeriesLimit)) || !all(run.gap == run.gap)) return false;
+    run.finish_close();
+    total += run;
+  }
+  sums = {fold_lanes(total.p), fold_lanes(total.q), lane_sum(total.gap), lane_sum(total.excess)};
+  return true;
+}
+
+bool close_sums(const char* a, const char* b, const Tile& a_tile, const Tile& b_tile, const PairFrame& frame,
+                bool with_entropy, PairSums<float>& sums) {
+  return (with_entropy ? close_sums_as<true> : close_sums_as<false>)(a, b, Ahead(a_tile), Ahead(b_tile),
+                                                                     frame, sums);
 }
 
 float sum(const Tile& tile) {
@@ -176,26 +391,32 @@ float sum(const Tile& tile) {
   return lane_sum(total) + rest;
 }
 
-int count_above(const Tile& tile, float value) {
-  Lanes count(0.0f);
-  for (int i = 0; i < tile.padded; i += kLanes) {
-    count = count + select(Lanes(value) < load(tile.values + i), Lanes(1.0f), Lanes(0.0f));
+int count_above(const float* values, int count, float value) {
+  Lanes above(0.0f);
+  for (int i = 0; i < count; i += kLanes) {
+    above = above + select(Lanes(value) < load(values + i), Lanes(1.0f), Lanes(0.0f));
   }
-  return static_cast<int>(lane_sum(count));
+  return static_cast<int>(lane_sum(above));
 }
 
 int find_at_least(const Tile& tile, float floor, int* columns) {
-  int count = 0;
+  // The steps that hold any are listed first, without a branch: for a large k no branch could be predicted.
+  uint64_t found[kTileColumns / kTileStep + 1];
+  int starts[kTileColumns / kTileStep + 1];
+  int steps = 0;
   const int end = tile.padded;
-  for (int i = 0; i < end; i += 4 * kLanes) {
-    Lanes best(-kInfinity);
-    for (int j = 0; j < 4; ++j) best = at_least(load(tile.values + i + j * kLanes), best);
-    if (bits_of(Lanes(floor) <= best) == 0) continue;
-    uint64_t found = 0;
-    for (int j = 0; j < 4; ++j) {
-      found |= uint64_t{bits_of(Lanes(floor) <= load(tile.values + i + j * kLanes))} << j * kLanes;
-    }
-    for (; found != 0; found &= found - 1) columns[count++] = i + __builtin_ctzll(found);
+  for (int i = 0; i < end; i += kTileStep) {
+    uint64_t bits = 0;
+    for (int j = 0; j < kTileStep; j += kLanes)
+      bits |= uint64_t{bits_of(Lanes(floor) <= load(tile.values + i + j))} << j;
+    found[steps] = bits;
+    starts[steps] = i;
+    steps += bits != 0;
+  }
+  int count = 0;
+  for (int step = 0; step < steps; ++step) {
+    for (uint64_t bits = found[step]; bits != 0; bits &= bits - 1)
+      columns[count++] = starts[step] + __builtin_ctzll(bits);
   }
   while (count > 0 && columns[count - 1] >= tile.columns) --count;
   return count;
@@ -225,18 +446,9 @@ void kl_gradient(Tile& a, Tile& b, const Softmax& p, const Softmax& q, KlUpstrea
 
 }  // namespace
 
-const Simd LOGITCHECK_SIMD_TABLE = {read,
-                                    write,
-                                    cap,
-                                    sums,
-                                    pair_sums,
-                                    max_of,
-                                    sum,
-                                    count_above,
-                                    find_at_least,
-                                    log_softmax,
-                                    stats_gradient,
-                                    kl_gradient,
-                                    difference_of_group};
+const Simd LOGITCHECK_SIMD_TABLE = {
+    read,        read_packed,   close_sums,  write,          cap,         sums,
+    sum_of,      look_far,      coarse_sums, pair_sums,      max_of,      sum,
+    count_above, find_at_least, log_softmax, stats_gradient, kl_gradient, difference_of_group};
 
 }  // namespace logitcheck::cpu

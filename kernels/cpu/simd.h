@@ -14,7 +14,7 @@ constexpr int kTileStep = 64;
 
 struct Tile {
   alignas(64) float values[kTileColumns];
-  float group_maxima[kTileStep];  // of the raw columns that are equal modulo kTileStep; ignores NaN
+  float group_maxima[kTileStep];  // of the columns equal modulo kTileStep, in any order; ignores NaN
   int columns;
   int padded;
   float max;  // ignores NaN
@@ -24,19 +24,40 @@ struct Tile {
   int ahead_bytes_per_column;
 };
 
+// Enough for a KL that is not small, whatever the gaps.
+struct CoarseSums {
+  Sums<float> p;
+  Sums<float> q;
+  float cross;   // sum of p's w * q's offset * kOverhangScale
+  float lowest;  // of those scaled offsets, where p has mass in float64
+};
+
 struct Simd {
   // Reads up to kTileColumns columns from `start`, at any stride.
   void (*read)(const Row& row, int32_t start, Tile& tile);
+  // For kTileColumns bfloat16 columns: everything but the values, which close_sums() takes as they are.
+  // Returns where they lie side by side, which for a strided row is in the tile.
+  const char* (*read_packed)(const Row& row, int32_t start, Tile& tile);
+  // False as soon as a column's gap is beyond the series. The pivot must be small, and the ratio 1.
+  bool (*close_sums)(const char* a, const char* b, const Tile& a_tile, const Tile& b_tile,
+                     const PairFrame& frame, bool with_entropy, PairSums<float>& sums);
   void (*write)(const Tile& tile, const OutputRow& row, int32_t start);
   void (*cap)(Tile& tile, const RowTransform& transform);
 
-  Sums<float> (*sums)(const Tile& tile, const Frame& frame);
+  // `weights` is null, or gets each column's.
+  Sums<float> (*sums)(const Tile& tile, const Frame& frame, float* weights);
+  // Reads up to a vector beyond the values.
+  float (*sum_of)(const float* values, int count);
+  // Whether the first columns look like unrelated sides, or masks on one of them.
+  bool (*look_far)(const Tile& a, const Tile& b, const PairFrame& frame);
+  CoarseSums (*coarse_sums)(const Tile& a, const Tile& b, const PairFrame& frame, bool with_entropy);
   PairSums<float> (*pair_sums)(const Tile& a, const Tile& b, int begin, int end, const PairFrame& frame,
                                bool with_entropy);
   float (*max)(const Tile& tile, int begin, int end);
   float (*sum)(const Tile& tile);
 
-  int (*count_above)(const Tile& tile, float value);
+  // `count` is a multiple of kTileStep.
+  int (*count_above)(const float* values, int count, float value);
   // Writes the columns whose value is at least `floor`, in order, and returns how many there are.
   int (*find_at_least)(const Tile& tile, float floor, int* columns);
 

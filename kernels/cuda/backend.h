@@ -10,6 +10,7 @@ class CudaBackend final : public Backend {
   // The stream is a cudaStream_t; void* keeps CUDA's headers out of callers.
   explicit CudaBackend(void* stream) : stream_(stream) {}
 
+  void compare(const ComparisonTask& task) const override;
   void log_softmax(const LogSoftmaxTask& task) const override;
   void stats_gradient(const StatsGradientTask& task) const override;
   void kl_gradient(const KlGradientTask& task) const override;

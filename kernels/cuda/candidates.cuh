@@ -11,24 +11,26 @@
 
 namespace logitcheck::cuda {
 
-constexpr int kLargestScanK = 256;
-
-class Candidates {
-  static constexpr int kKeysPerThread = 2;
+template <int kKeysPerThread>
+class BasicCandidates {
   static constexpr int kCapacity = kThreads * kKeysPerThread;
   using Sort = cub::BlockMergeSort<Key, kThreads, kKeysPerThread>;
+  static_assert(sizeof(typename Sort::TempStorage) == (kCapacity + 1) * sizeof(Key),
+                "sort_all() takes CUB's storage for an array of keys with one to spare");
 
  public:
+  static constexpr int kLargestK = kCapacity / 2;
+
   struct Storage {
     Key keys[kCapacity];
     Key bounds[kThreads];
     Key threshold;  // candidates must exceed it
     int count;      // may pass kCapacity: those pushes failed
-    Sort::TempStorage sort;
+    typename Sort::TempStorage sort;
   };
 
   // Storage that earlier Candidates used may be passed as soon as they have finished.
-  LC_DEVICE Candidates(Storage& storage, int k, Key threshold = kNoKey) : storage_(storage), k_(k) {
+  LC_DEVICE BasicCandidates(Storage& storage, int k, Key threshold = kNoKey) : storage_(storage), k_(k) {
     if (thread_index() == 0) {
       storage_.count = 0;
       storage_.threshold = threshold;
@@ -37,7 +39,7 @@ class Candidates {
   }
 
   // Each thread is about to offer the key `bound`, so the k-th best bound among groups of threads is
-  // safe to filter by. It spares most pushes.
+  // safe to filter by. It spares most pushes. For k up to kThreads.
   LC_DEVICE void raise_threshold(Key bound) {
     const int thread = thread_index();
     int groups = kWarpSize;
@@ -55,18 +57,24 @@ class Candidates {
     __syncthreads();  // everyone reads the threshold
   }
 
-  // Offers the columns of a tile whose ids lie before `end_id`.
+  // Offers the columns of a tile whose ids lie before `end_id`, and whose keys below any `ceiling`.
   template <class Tile>
-  LC_DEVICE void offer_tile(const Tile& tile, int32_t first_id, int32_t end_id) {
-    const float floor = key_value(storage_.threshold);
+  LC_DEVICE void offer_tile(const Tile& tile, int32_t first_id, int32_t end_id,
+                            const Key* ceiling = nullptr) {
+    // Later ids lose a tie with the threshold. Rows of masks have little else.
+    const Key threshold = storage_.threshold;
+    const bool ties_lose = threshold != kNoKey && Tile::column(first_id, 0) > key_id(threshold);
+    const float floor = key_value(threshold);
     uint32_t pending = 0;
 #pragma unroll
     for (int i = 0; i < Tile::kSize; ++i) {
       if (tile[i] >= floor) pending |= 1U << i;
     }
+    if (ties_lose && pending != 0 && tile.max() == floor) pending = 0;
     offer(pending, [&](int i) {
       const int32_t id = Tile::column(first_id, i);
-      return id < end_id ? make_key(tile.at_run_time(i), id) : kNoKey;
+      const Key key = make_key(tile.at_run_time(i), id);
+      return id < end_id && (!ceiling || key < *ceiling) ? key : kNoKey;
     });
   }
 
@@ -98,8 +106,10 @@ class Candidates {
   // Finishes, and writes the best k in falling order, padded with kNoKey.
   LC_DEVICE Key write(Key* out) {
     const int count = cut();
-    const int thread = thread_index();
-    if (thread < k_) out[thread] = thread < count ? storage_.keys[thread] : kNoKey;
+#pragma unroll
+    for (int i = thread_index(), round = 0; round < kLargestK / kThreads; ++round, i += kThreads) {
+      if (i < k_) out[i] = i < count ? storage_.keys[i] : kNoKey;
+    }
     return count >= k_ ? storage_.keys[k_ - 1] : kNoKey;
   }
 
@@ -151,5 +161,11 @@ class Candidates {
   Storage& storage_;
   int k_;
 };
+
+// Those of a scan, and those for a larger k.
+using Candidates = BasicCandidates<2>;
+using ManyCandidates = BasicCandidates<8>;
+
+constexpr int kLargestScanK = Candidates::kLargestK;
 
 }  // namespace logitcheck::cuda

@@ -25,12 +25,6 @@ struct Chunk {
         end(lesser(start + kChunkColumns, out.columns)) {}
 };
 
-// Passes the flag as a type, so that the work is compiled once for each case.
-template <class Work>
-LC_DEVICE void with_flag(bool flag, Work work) {
-  flag ? work(std::true_type{}) : work(std::false_type{});
-}
-
 template <class Tile>
 LC_DEVICE void fetch(Tile& tile, const Row& row, int32_t start, const Chunk& chunk) {
   tile.load(row, start);
@@ -50,7 +44,7 @@ __global__ __launch_bounds__(kThreads, kResidentBlocks) void log_softmax_kernel(
     Tile tile;
     fetch(tile, row, start, chunk);
     tile.decode(row.dtype);
-    tile.cap(softmax.transform());
+    tile.cap(task.logits.transform);
 #pragma unroll
     for (int i = 0; i < Tile::kSize; ++i) tile.set(i, softmax.finite_logprob(tile[i], lowest));
     tile.store(out, start);
@@ -95,7 +89,7 @@ __global__ __launch_bounds__(kThreads,
       direct.decode(direct_row.dtype);
     }
     tile.decode(row.dtype);
-    tile.cap(softmax.transform());
+    tile.cap(task.logits.transform);
     with_flag(softmax.transform().is_capped(), [&](auto capped) {
 #pragma unroll
       for (int i = 0; i < Tile::kSize; ++i) {
@@ -132,8 +126,8 @@ __global__ __launch_bounds__(kThreads,
     fetch(b, q_row, start, chunk);
     a.decode(p_row.dtype);
     b.decode(q_row.dtype);
-    a.cap(p.transform());
-    b.cap(q.transform());
+    a.cap(task.p.transform);
+    b.cap(task.q.transform);
     with_flag(p.transform().is_capped() || q.transform().is_capped(), [&](auto capped) {
 #pragma unroll
       for (int i = 0; i < Tile::kSize; ++i) {

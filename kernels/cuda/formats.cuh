@@ -10,7 +10,7 @@
 
 namespace logitcheck::cuda {
 
-// `max` works on whole words and ignores NaN.
+// `max` and `min` work on whole words and ignore NaN.
 struct BFloat16 {
   static constexpr DType kDType = DType::kBFloat16;
   static constexpr int kPerWord = 2;
@@ -24,6 +24,10 @@ struct BFloat16 {
   static LC_DEVICE uint32_t max(uint32_t a, uint32_t b) {
     return bit_cast<uint32_t>(
         __nv_bfloat162_raw(__hmax2(bit_cast<__nv_bfloat162_raw>(a), bit_cast<__nv_bfloat162_raw>(b))));
+  }
+  static LC_DEVICE uint32_t min(uint32_t a, uint32_t b) {
+    return bit_cast<uint32_t>(
+        __nv_bfloat162_raw(__hmin2(bit_cast<__nv_bfloat162_raw>(a), bit_cast<__nv_bfloat162_raw>(b))));
   }
 };
 

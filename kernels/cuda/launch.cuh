@@ -5,6 +5,7 @@
 
 #include <stdexcept>
 #include <string>
+#include <type_traits>
 
 #include "common/portable.h"
 
@@ -21,6 +22,7 @@ constexpr unsigned kAllLanes = 0xffffffffU;
 constexpr int kResidentBlocks = 4;
 
 LC_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
+LC_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % kWarpSize); }
 LC_DEVICE int block_index() { return static_cast<int>(blockIdx.x); }
 
 // Hides a value's origin, so that what depends on it is computed where it is used. Otherwise the compiler
@@ -31,11 +33,26 @@ LC_DEVICE T opaque(T value) {
   return value;
 }
 
+LC_DEVICE float opaque(float value) {
+  asm volatile("" : "+f"(value));
+  return value;
+}
+
+// Passes the flag as a type, so that the work is compiled once for each case.
+template <class Work>
+LC_DEVICE void with_flag(bool flag, Work work) {
+  flag ? work(std::true_type{}) : work(std::false_type{});
+}
+
 inline void check(cudaError_t status) {
   if (status == cudaSuccess) return;
   std::string message = std::string("logitcheck: CUDA launch failed: ") + cudaGetErrorString(status);
   if (status == cudaErrorNoKernelImageForDevice) {
     message += "; reinstall logitcheck with TORCH_CUDA_ARCH_LIST set to this card's compute capability";
+  }
+  if (status == cudaErrorInsufficientDriver) {
+    message += CUDART_VERSION >= 13000 ? "; a build with nvcc 13 needs driver 580 or later" : "";
+    message += "; update the driver, or reinstall logitcheck with an nvcc that it supports";
   }
   throw std::runtime_error(message);
 }

@@ -10,6 +10,11 @@ inline dim3 grid_of(const Plan& plan) {
   return {static_cast<unsigned>(plan.spans), static_cast<unsigned>(plan.rows)};
 }
 
+// Unsigned, which makes it one shift.
+LC_DEVICE int32_t segment_of(int32_t column) {
+  return static_cast<int32_t>(static_cast<unsigned>(column) / kSegmentColumns);
+}
+
 class Span {
  public:
   LC_DEVICE Span(const Plan& plan, int32_t columns) : plan_(plan), columns_(columns) {}

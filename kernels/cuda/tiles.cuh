@@ -16,12 +16,30 @@ LC_DEVICE int misalignment(const void* address) {
   return static_cast<int>(reinterpret_cast<uintptr_t>(address) % kVectorBytes);
 }
 
-LC_DEVICE void load_vector(const char* aligned, uint32_t* words) {
-  const uint4 vector = __ldg(reinterpret_cast<const uint4*>(aligned));
+// All of a row's columns if whole vectors can be loaded from its start, else none.
+LC_DEVICE int32_t plain_columns(const Row& row) {
+  return row.stride == 1 && misalignment(row.data) == 0 ? row.columns : 0;
+}
+
+LC_DEVICE void unpack_vector(const uint4 vector, uint32_t* words) {
   words[0] = vector.x;
   words[1] = vector.y;
   words[2] = vector.z;
   words[3] = vector.w;
+}
+
+LC_DEVICE void load_vector(const char* aligned, uint32_t* words) {
+  unpack_vector(__ldg(reinterpret_cast<const uint4*>(aligned)), words);
+}
+
+// Vectors a block apart. Their offsets are part of the instructions, as they would not be with __ldg.
+template <int kCount>
+LC_DEVICE void load_spaced(const char* aligned, uint32_t* words) {
+  if constexpr (kCount > 1) load_spaced<kCount - 1>(aligned, words);
+  uint32_t* to = words + (kCount - 1) * kVectorWords;
+  asm volatile("ld.global.nc.v4.u32 {%0, %1, %2, %3}, [%4+%5];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "l"(aligned), "n"((kCount - 1) * kThreads * kVectorBytes));
 }
 
 // The 16 bytes that start `shift` bytes into two neighbouring vectors.
@@ -99,8 +117,9 @@ template <int kColumns>
 LC_DEVICE void prefetch(const Row& row, int32_t start, int32_t end) {
   constexpr int kColumnsPerThread = kColumns / kThreads;
   const int32_t column = start + thread_index() * kColumnsPerThread;
-  if (row.stride != 1 || column < 0 || column >= end) return;
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(row.data + int64_t{column} * element_bytes(row.dtype)));
+  if (row.stride != 1 || static_cast<uint32_t>(column) >= static_cast<uint32_t>(end)) return;
+  const uint64_t offset = uint64_t{static_cast<uint32_t>(column)} * element_bytes(row.dtype);
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(row.data + offset));
 }
 
 template <int kGroups, int kGroupColumns>
@@ -126,11 +145,27 @@ LC_DEVICE T choose(const T* values, int index) {
   }
 }
 
+// The arithmetic takes a thread's values this many at a time.
+constexpr int kGroupSize = 8;
+using Group = float[kGroupSize];
+
+LC_DEVICE void cap_group(Group& x, const Softcap& softcap) {
+  float reach = 0;
+#pragma unroll
+  for (const float value : x) reach = fmaxf(reach, fabsf(value));
+  with_flag(softcap.is_small(reach), [&](auto is_small) {
+#pragma unroll
+    for (float& value : x) value = is_small.value ? softcap.of_small(value) : softcap.of_any(value);
+  });
+}
+
 // Keeps columns as they are in memory, which halves the registers for 16-bit formats.
 template <class Format, int kVectors>
 class PackedTile : public TileShape<kVectors, kVectorWords * Format::kPerWord> {
  public:
   using OneVector = PackedTile<Format, 1>;
+  static constexpr bool kIsPacked = true;
+  static constexpr bool kIsCapped = false;
 
   // With the dtype as a constant, which frees a register.
   static LC_DEVICE Row row_at(const char* data, const Matrix& matrix) {
@@ -141,9 +176,48 @@ class PackedTile : public TileShape<kVectors, kVectorWords * Format::kPerWord> {
     load_tile<Format::kPerWord, kVectors, 1>(row, start, Format::kMaskedWord, words_);
   }
 
+  // For a whole tile of a row that is aligned and has no stride.
+  LC_DEVICE void load_plain(const char* row, int32_t start) {
+    const char* address =
+        row + static_cast<uint32_t>(PackedTile::column(start, 0)) * uint64_t{element_bytes(Format::kDType)};
+    load_spaced<kVectors>(address, words_);
+  }
+
+  // The last vectors wait in shared memory for their turn, which frees their registers.
+  template <int kParked>
+  LC_DEVICE void park(uint4 (&parked)[kParked][kThreads]) const {
+#pragma unroll
+    for (int i = 0; i < kParked; ++i) {
+      const uint32_t* from = words_ + (kVectors - kParked + i) * kVectorWords;
+      parked[i][thread_index()] = {from[0], from[1], from[2], from[3]};
+    }
+    asm volatile("" ::: "memory");  // or the compiler would keep them anyway
+  }
+
+  template <int kParked>
+  LC_DEVICE void resume(const uint4 (&parked)[kParked][kThreads], int vector) {
+    const int place = vector - (kVectors - kParked);
+    if (place >= 0) unpack_vector(parked[place][thread_index()], words_ + vector * kVectorWords);
+  }
+
+  // A copy whose unpacking the compiler cannot move out of a rare branch.
+  LC_DEVICE PackedTile hidden() const {
+    PackedTile copy;
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) copy.words_[i] = opaque(words_[i]);
+    return copy;
+  }
+
   // Launchers pick a PackedTile only for its own format, without a softcap.
   LC_DEVICE void decode(DType /*dtype*/) {}
-  LC_DEVICE void cap(const RowTransform& /*transform*/) {}
+
+  // Returns the capped max. Afterwards the values are read with read_group().
+  LC_DEVICE float cap(const Transform& /*transform*/, float raw_max) { return raw_max; }
+  LC_DEVICE bool is_surely_finite() const { return false; }
+  LC_DEVICE void read_group(int first, Group& x) const {
+#pragma unroll
+    for (int i = 0; i < kGroupSize; ++i) x[i] = (*this)[first + i];
+  }
 
   LC_DEVICE float operator[](int i) const {
     return Format::unpack(words_[i / Format::kPerWord], i % Format::kPerWord);
@@ -161,9 +235,45 @@ class PackedTile : public TileShape<kVectors, kVectorWords * Format::kPerWord> {
     return fmaxf(Format::unpack(best, 0), Format::unpack(best, 1));
   }
 
- private:
+ protected:
   static constexpr int kWords = kVectors * kVectorWords;
   uint32_t words_[kWords];
+};
+
+// Stays packed under a softcap, by capping each group as it is read.
+template <class Format, int kVectors>
+class CappedTile : public PackedTile<Format, kVectors> {
+  using Packed = PackedTile<Format, kVectors>;
+
+ public:
+  static constexpr bool kIsCapped = true;
+
+  LC_DEVICE float cap(const Transform& transform, float raw_max) {
+    softcap_ = &transform.softcap();
+    uint32_t least = Packed::words_[0];
+#pragma unroll
+    for (int i = 1; i < Packed::kWords; ++i) least = Format::min(least, Packed::words_[i]);
+    const float min = fminf(Format::unpack(least, 0), Format::unpack(least, 1));
+    is_small_ = softcap_->is_small(fmaxf(raw_max, -min));
+    // Rounding may put another column an ulp above this, which does the sums no harm.
+    return is_small_ ? softcap_->of_small(raw_max) : softcap_->of_any(raw_max);
+  }
+
+  // One flag then serves both, and one branch.
+  LC_DEVICE void agree_with(CappedTile& other) { is_small_ = other.is_small_ = is_small_ & other.is_small_; }
+
+  LC_DEVICE bool is_surely_finite() const { return is_small_; }
+
+  LC_DEVICE void read_group(int first, Group& x) const {
+    Packed::read_group(first, x);
+    if (!is_small_) return cap_group(x, *softcap_);
+#pragma unroll
+    for (float& value : x) value = softcap_->of_small(value);
+  }
+
+ private:
+  const Softcap* softcap_;
+  bool is_small_;
 };
 
 // Takes any format, chosen at run time, in groups of 8 columns. One kernel then serves them all.
@@ -173,6 +283,8 @@ class FloatTile : public TileShape<kGroups, 8> {
   using TileShape<kGroups, 8>::kSize;
   using TileShape<kGroups, 8>::column;
   using OneVector = FloatTile<1>;
+  static constexpr bool kIsPacked = false;
+  static constexpr bool kIsCapped = false;
 
   static LC_DEVICE Row row_at(const char* data, const Matrix& matrix) {
     return {data, matrix.dtype, matrix.columns, matrix.column_stride};
@@ -188,15 +300,34 @@ class FloatTile : public TileShape<kGroups, 8> {
     }
   }
 
+  LC_DEVICE const FloatTile& hidden() const { return *this; }
+
   LC_DEVICE void decode(DType dtype) {
     if (dtype == DType::kBFloat16) widen<BFloat16>();
     if (dtype == DType::kFloat16) widen<Float16>();
   }
 
-  LC_DEVICE void cap(const RowTransform& transform) {
+  LC_DEVICE void cap(const Transform& transform) {
     if (!transform.is_capped()) return;
 #pragma unroll
-    for (int i = 0; i < kSize; ++i) set(i, softcapped((*this)[i], transform.softcap, transform.inner_factor));
+    for (int first = 0; first < kSize; first += kGroupSize) {
+      Group x;
+      read_group(first, x);
+      cap_group(x, transform.softcap());
+#pragma unroll
+      for (int i = 0; i < kGroupSize; ++i) set(first + i, x[i]);
+    }
+  }
+
+  LC_DEVICE float cap(const Transform& transform, float raw_max) {
+    cap(transform);
+    return transform.is_capped() ? max() : raw_max;
+  }
+
+  LC_DEVICE bool is_surely_finite() const { return false; }
+  LC_DEVICE void read_group(int first, Group& x) const {
+#pragma unroll
+    for (int i = 0; i < kGroupSize; ++i) x[i] = (*this)[first + i];
   }
 
   LC_DEVICE float operator[](int i) const { return __uint_as_float(words_[i]); }

@@ -52,7 +52,10 @@ class TopK {
     const Row row = Tile::row_at(values.row(span.row()).data, values);
     const Key last_group = list_groups(maxima, k);
     const int32_t first_id = side.logits.column_offset;
-    const int32_t losing_id = first_id + span.start() + (key_id(last_group) / kThreads + 1) * kSegmentColumns;
+    // Among ties with the last group's max, later segments lose. Among masks, all but the first k columns do.
+    const bool is_mask = key_value(last_group) == -kInfinity;
+    const int32_t losing_id =
+        first_id + span.start() + (is_mask ? k : (key_id(last_group) / kThreads + 1) * kSegmentColumns);
     Candidates best(candidates_, k, make_key(key_value(last_group), losing_id));
 
     // Low columns go first, because they win ties.

@@ -55,6 +55,15 @@ void expect_row(const Stats& stats, const Values& values, size_t row, const Ask&
     ASSERT_EQ(id, is_spoiled ? i : top_ids[i]) << "place " << i;
     ASSERT_TRUE(is_close(stats.top_logprobs[row * ask.k + i], truth.logprobs[id])) << "place " << i;
   }
+  for (int64_t i = 0; i < ask.ranges; ++i) {
+    const auto edge = [&](int64_t index) {
+      return truth.logprobs.begin() + static_cast<int64_t>(values.size()) * index / ask.ranges;
+    };
+    const double logprob = Reference(Values(edge(i), edge(i + 1))).logsumexp;
+    ASSERT_TRUE(
+        is_close(stats.range_logprobs[row * ask.ranges + i], std::isnan(truth.entropy) ? kNaN : logprob))
+        << "range " << i;
+  }
 }
 
 }  // namespace
@@ -62,12 +71,22 @@ void expect_row(const Stats& stats, const Values& values, size_t row, const Ask&
 bool Stats::has_same_bits(const Stats& other) const {
   return same_bits(logsumexp, other.logsumexp) && same_bits(entropy, other.entropy) &&
          same_bits(logprobs, other.logprobs) && same_bits(top_logprobs, other.top_logprobs) &&
-         rank == other.rank && top_ids == other.top_ids && records == other.records;
+         same_bits(range_logprobs, other.range_logprobs) && rank == other.rank && top_ids == other.top_ids &&
+         records == other.records;
 }
 
 Logits KernelTest::place(const HostTensor& tensor, const Options& options, const View& view) {
   const OutputMatrix matrix = reserve_matrix(rig(), tensor.dtype, tensor.row_count(), tensor.columns(), view);
   const int bytes = element_bytes(tensor.dtype);
+  const Logits logits{{matrix.data, matrix.dtype, matrix.columns, matrix.column_stride, matrix.layout},
+                      Transform(options.scale, options.softcap, options.temperature)};
+  if (view.column_stride == kFarApartColumns.column_stride) {
+    for (int column = 0; column < tensor.columns(); ++column) {
+      const uint32_t bits = encode(tensor.dtype, tensor.rows[0][column]);
+      rig().put_input(matrix.data + column * view.column_stride * bytes, &bits, bytes);
+    }
+    return logits;
+  }
   // Gaps between strided columns hold NaN. Rows without gaps go over in one piece.
   const int rows_at_once = view.row_stride == 0 && view.column_stride == 1 ? tensor.row_count() : 1;
   for (int first = 0; first < tensor.row_count(); first += rows_at_once) {
@@ -80,8 +99,7 @@ Logits KernelTest::place(const HostTensor& tensor, const Options& options, const
     }
     rig().put_input(row_start(matrix, first), memory.data(), memory.size());
   }
-  return {{matrix.data, matrix.dtype, matrix.columns, matrix.column_stride, matrix.layout},
-          Transform(options.scale, options.softcap, options.temperature)};
+  return logits;
 }
 
 OutputMatrix KernelTest::output_matrix(DType dtype, int rows, int columns, const View& view) {
@@ -103,7 +121,7 @@ HostTensor KernelTest::fetch(const OutputMatrix& matrix, int rows) {
 
 Query KernelTest::query(int rows, int vocab_size, const Ask& ask) {
   const int id_count = rows == 0 ? 0 : static_cast<int>(ask.ids.size()) / rows;
-  return {rows, vocab_size, ask.k, id_count, input(ask.ids), id_count == 1};
+  return {rows, vocab_size, ask.k, id_count, input(ask.ids), id_count == 1, {ask.ranges, vocab_size}};
 }
 
 Results KernelTest::results(const Query& query) {
@@ -113,7 +131,8 @@ Results KernelTest::results(const Query& query) {
           output<float>(rows * query.id_count),
           output<int64_t>(query.rank ? rows : 0),
           output<float>(rows * query.k),
-          output<int64_t>(rows * query.k)};
+          output<int64_t>(rows * query.k),
+          output<float>(rows * query.ranges.count())};
 }
 
 Stats KernelTest::fetch(const Query& query, const Results& results) {
@@ -124,7 +143,8 @@ Stats KernelTest::fetch(const Query& query, const Results& results) {
           fetch(results.top_logprobs, rows * query.k),
           fetch(results.rank, query.rank ? rows : 0),
           fetch(results.top_ids, rows * query.k),
-          {}};
+          {},
+          fetch(results.range_logprobs, rows * query.ranges.count())};
 }
 
 Stats KernelTest::scan(const Logits& logits, int rows, const Ask& ask) {
@@ -147,8 +167,23 @@ PairStats KernelTest::scan_pair(const Logits& p, const Logits& q, int rows, cons
   }
   backend().scan_pair(asked, {p}, {q}, stats != nullptr, out,
                       output<Word>(backend().pair_workspace_words(asked, asked.vocab_size)));
-  return {fetch(out.kl, rows), stats ? fetch(asked, out.p) : Stats{}, stats ? fetch(asked, out.q) : Stats{},
-          fetch(out.records, words)};
+  PairStats found{fetch(out.kl, rows), stats ? fetch(asked, out.p) : Stats{},
+                  stats ? fetch(asked, out.q) : Stats{}, fetch(out.records, words)};
+  if (asked.k == 0) return found;
+  const int64_t tops = int64_t{rows} * asked.k;
+  const ComparisonTask task{asked,
+                            {p, out.p, output<float>(tops)},
+                            {q, out.q, output<float>(tops)},
+                            {out.records, kWordsOf<PairRecord>},
+                            out.kl,
+                            0,
+                            asked.k,
+                            output<float>(rows * table_width(asked.k))};
+  backend().compare(task);
+  found.q_at_p_top = fetch(task.q.at_other_top, tops);
+  found.p_at_q_top = fetch(task.p.at_other_top, tops);
+  found.table = fetch(task.table, rows * table_width(asked.k));
+  return found;
 }
 
 void KernelTest::check_scan(const HostTensor& x, const Ask& ask, const Options& options, const View& view) {

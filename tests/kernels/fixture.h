@@ -18,15 +18,20 @@ struct View {
 // Rows this far apart have offsets that overflow 32 bits, signed or not.
 constexpr View kFarApart{0, (int64_t{1} << 31) + 8};
 
+// Columns this far apart have a stride that no 32 bits hold. For one row.
+constexpr View kFarApartColumns{0, 1, (int64_t{1} << 32) + 8};
+
 struct Ask {
   int k = 0;
   std::vector<int64_t> ids;  // the same number for each row; with one each, ranks are asked for too
+  int ranges = 0;
 };
 
 struct Stats {
   std::vector<float> logsumexp, entropy, logprobs, top_logprobs;
   std::vector<int64_t> rank, top_ids;
   std::vector<Word> records;
+  std::vector<float> range_logprobs;
 
   bool has_same_bits(const Stats& other) const;
 };
@@ -35,6 +40,7 @@ struct PairStats {
   std::vector<float> kl;
   Stats p, q;
   std::vector<Word> records;
+  std::vector<float> q_at_p_top, p_at_q_top, table;  // with a k; the table keeps all of them
 };
 
 class KernelTest : public ::testing::TestWithParam<Rig*> {

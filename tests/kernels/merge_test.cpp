@@ -31,8 +31,8 @@ ON_EVERY_RIG(Merge, MergeTest);
 
 TEST_P(Merge, ShardsGiveTheWholeRowsResults) {
   const HostTensor x = masked_in_places(DType::kBFloat16, 0);
-  for (const int k : {0, 20, 300}) {
-    const Ask ask{k, targets_for(x)};
+  for (const int k : {0, 20, 300, 1100}) {
+    const Ask ask{k, targets_for(x), k == 300 ? 0 : kMostRanges};
     const Query asked = query(3, x.columns(), ask);
     const int64_t words = 3 * (kWordsOf<Record> + tail_words(asked));
     Word* stored = output<Word>(kShards * words);

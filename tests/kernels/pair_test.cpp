@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "fixture.h"
 
 namespace logitcheck::test {
@@ -24,7 +26,35 @@ class PairTest : public KernelTest {
     }
     expect_stats(full.p, p, ask, p_options);
     expect_stats(full.q, q, ask, q_options);
+    for (int row = 0; row < p.row_count(); ++row) {
+      expect_comparison(full, row, ask.k, Reference(p.rows[row], p_options),
+                        Reference(q.rows[row], q_options), 1e-5 + p_options.floor() + q_options.floor());
+    }
     rig().release_all();
+  }
+
+  static void expect_comparison(const PairStats& found, int row, int k, const Reference& p,
+                                const Reference& q, double atol) {
+    const float* table = &found.table[row * table_width(k)];
+    if (!std::isfinite(p.logsumexp) || !std::isfinite(q.logsumexp)) {
+      EXPECT_TRUE(std::isnan(table[0]));
+      return;
+    }
+    const auto gap_at = [&](int64_t id) {
+      return std::abs(std::max(p.logprobs[id], -100.0) - std::max(q.logprobs[id], -100.0));
+    };
+    double largest = 0;
+    for (int i = 0; i < k; ++i) {
+      const int64_t p_id = found.p.top_ids[row * k + i];
+      const int64_t q_id = found.q.top_ids[row * k + i];
+      ASSERT_TRUE(is_within(found.q_at_p_top[row * k + i], q.logprobs[p_id], atol, 1e-6));
+      ASSERT_TRUE(is_within(found.p_at_q_top[row * k + i], p.logprobs[q_id], atol, 1e-6));
+      ASSERT_EQ(bit_cast<int32_t>(table[6 + table_side_width(k) + i]), q_id);
+      largest = std::max({largest, gap_at(p_id), gap_at(q_id)});
+    }
+    EXPECT_EQ(table[0], found.kl[row]);
+    EXPECT_NEAR(table[1], largest, 4 * atol);
+    EXPECT_NEAR(gap_at(bit_cast<int32_t>(table[2])), largest, 4 * atol);
   }
 };
 
@@ -112,6 +142,50 @@ TEST_P(Pair, MasksAreOrdinaryInput) {
       check_pair(p, q, {1, 0, 0.5}, {1, 0, 0.5});
     }
   }
+}
+
+TEST_P(Pair, TakesAFilterOnOneSide) {
+  for (const DType dtype : {DType::kBFloat16, DType::kFloat32}) {
+    const HostTensor whole = model_like(dtype, 3, 20000);
+    const double masks[] = {-kInfinity, lowest_finite(dtype), -1e4};
+    const HostTensor noisy = with_noise(whole, dtype, 0.01);
+    const HostTensor filtered(dtype, 3, 20000, [&](int row, int i) {
+      return whole.rows[row][i] > 6 ? noisy.rows[row][i] : masks[row];
+    });
+    for (const double temperature : {1.0, 0.05, 1e6}) {
+      SCOPED_TRACE(temperature);
+      const Options options{1, 0, temperature};
+      check_pair(whole, filtered, options, options);
+      check_pair(filtered, whole, options, options);
+    }
+    check_pair(whole, filtered, {}, {1, 0, 0.7});
+  }
+}
+
+TEST_P(Pair, TakesAMaskUnderTheLargestFactor) {
+  HostTensor p(DType::kFloat32, 2, 3000, [](int /*row*/, int i) { return i % 7 * 1e-24; });
+  p.set(0, 9, 10, -6e-23);
+  HostTensor q = p;
+  q.set(0, 9, 10, -1e-4);
+  q.set(1, 9, 10, -kInfinity);
+  check_pair(p, q, {1e12, 0, 1e-12}, {1e12, 0, 1e-12});
+}
+
+TEST_P(Pair, TakesOneSoftcapOnBothSides) {
+  const HostTensor p = model_like(DType::kBFloat16, 2, 20000);
+  HostTensor q = with_noise(p, p.dtype, 0.1);
+  q.set(1, 500, 600, -kInfinity);
+  for (const double softcap : {5.0, 30.0}) check_pair(p, q, {1, softcap, 1}, {1, softcap, 0.9}, 1e-7);
+}
+
+TEST_P(Pair, SelectsALargeKOnBothSides) {
+  const HostTensor p = model_like(DType::kBFloat16, 1, 9000);
+  const HostTensor q = with_noise(p, DType::kFloat16, 0.1);
+  const Ask ask{300, {}};
+  const PairStats found = scan_pair(place(p), place(q), 1, &ask);
+  expect_stats(found.p, p, ask);
+  expect_stats(found.q, q, ask);
+  expect_comparison(found, 0, ask.k, Reference(p.rows[0]), Reference(q.rows[0]), 1e-5);
 }
 
 TEST_P(Pair, CountsMassThatFloat32CannotHold) {

@@ -175,6 +175,70 @@ TEST_P(Scan, OffsetsAre64Bit) {
   for (const int k : {0, 3, 300}) check_scan(x, {k, targets_for(x)}, {}, kFarApart);
 }
 
+TEST_P(Scan, ColumnStridesAre64Bit) {
+  for (const DType dtype : kDTypes) {
+    const HostTensor x = model_like(dtype, 1, 2);
+    check_scan(x, {2, {1}, 2}, {}, kFarApartColumns);
+  }
+}
+
+TEST_P(Scan, TakesTheMassesOfRanges) {
+  for (const DType dtype : kDTypes) {
+    for (const auto& [columns, ranges] :
+         {std::pair{1, 1}, {130, 128}, {1031, 128}, {16385, 3}, {50257, 128}, {40000, 1}}) {
+      const HostTensor x = model_like(dtype, 2, columns);
+      check_scan(x, {lesser(columns, 20), targets_for(x), ranges}, {}, View{columns % 2});
+    }
+    const HostTensor x = model_like(dtype, 1, 20011);
+    check_scan(x, {0, {}, 127}, {1.5, 8, 0.7});
+  }
+}
+
+TEST_P(Scan, ARangeFarBelowItsNeighboursKeepsItsMass) {
+  for (const DType dtype : kDTypes) {
+    HostTensor x = model_like(dtype, 6, 20000);
+    x.set(0, 100, 9000, -300);
+    x.set(1, 3000, 17000, lowest_finite(dtype));
+    x.set(2, 0, 19990, -kInfinity);
+    x.set(3, 777, 778, 500);
+    x.set(4, 5, 6, kNaN);
+    x.set(5, 0, 20000, -kInfinity);
+    for (const double temperature : {1.0, 0.05}) check_scan(x, {5, {}, kMostRanges}, {1, 0, temperature});
+  }
+}
+
+TEST(Ranges, HaveTheEdgesThatFingerprintsStore) {
+  for (int count = 1; count <= kMostRanges; ++count) {
+    for (const int64_t size :
+         {int64_t{count}, int64_t{2} * count - 1, int64_t{50257}, int64_t{151936}, kMaxColumns - 1}) {
+      const Ranges ranges(count, static_cast<int32_t>(size));
+      for (int i = 1; i <= count; ++i) {
+        ASSERT_EQ(ranges.edge(i), size * i / count);
+        ASSERT_LT(ranges.at_or_before(ranges.edge(i) - 1), i);
+      }
+    }
+  }
+}
+
+TEST_P(Scan, ALargeKTakesTiesMasksAndAnyOrder) {
+  for (const DType dtype : {DType::kBFloat16, DType::kFloat32}) {
+    HostTensor x = model_like(dtype, 5, 20000);
+    x.set(1, 0, 20000, -2.5);
+    x.set(2, 30, 19980, -kInfinity);
+    std::sort(x.rows[3].begin(), x.rows[3].end());
+    x.set(4, 900, 901, kNaN);
+    for (const int k : {100, 1024, 2100}) check_scan(x, {k, {}});
+  }
+}
+
+TEST_P(Scan, CapsValuesOnBothSidesOfTheSeriesLimit) {
+  for (const DType dtype : kDTypes) {
+    const HostTensor x(dtype, 4, 17000,
+                       [](int row, int column) { return (column % 601 - 300) * (row + 1) / 20.0; });
+    for (const int k : {0, 20}) check_scan(x, {k, targets_for(x)}, {1, 30, 1});
+  }
+}
+
 TEST_P(Scan, FollowsSeveralLeadingAxes) {
   const HostTensor x = model_like(DType::kFloat32, 24, 11);
   Logits permuted = place(x);

@@ -29,8 +29,8 @@ class ResultBuffers {
   explicit ResultBuffers(std::int64_t k) : top_logprobs_(kRows * k), top_ids_(kRows * k) {}
 
   logitcheck::Results results() {
-    return {logsumexp_.data(), entropy_.data(),      logprobs_.data(),
-            nullptr,           top_logprobs_.data(), top_ids_.data()};
+    return {logsumexp_.data(),    entropy_.data(), logprobs_.data(),      nullptr,
+            top_logprobs_.data(), top_ids_.data(), range_logprobs_.data()};
   }
 
  private:
@@ -39,6 +39,7 @@ class ResultBuffers {
   Buffer<float> logprobs_{kRows};
   Buffer<float> top_logprobs_;
   Buffer<std::int64_t> top_ids_;
+  Buffer<float> range_logprobs_{std::int64_t{kRows} * logitcheck::kMostRanges};
 };
 
 class WideOutput {
@@ -55,8 +56,8 @@ class WideOutput {
 
 // Constructing one runs the scan, and keeps what a second pass needs.
 struct Scanned {
-  Scanned(const Side& side, std::int32_t k) : stored(side) {
-    const logitcheck::Query query = {kRows, kColumns, k, 1, targets.data()};
+  Scanned(const Side& side, std::int32_t k, std::int32_t ranges = 0) : stored(side) {
+    const logitcheck::Query query = {kRows, kColumns, k, 1, targets.data(), false, {ranges, kColumns}};
     Buffer<Word> workspace(backend().scan_workspace_words(query, kColumns));
     ResultBuffers buffers(k);
     backend().scan(query, {stored.logits()}, {words.data(), buffers.results()}, workspace.data());
@@ -79,6 +80,19 @@ struct ScannedPair {
     logitcheck::PairOutput out = {words.data(), kl.data(), {}, {}};
     if (k > 0) out = {words.data(), kl.data(), p_buffers.results(), q_buffers.results()};
     backend().scan_pair(query, {p.logits()}, {q.logits()}, k > 0, out, workspace.data());
+    if (k == 0) return;
+    constexpr std::int32_t kKept = 5;
+    Buffer<float> p_across(std::int64_t{kRows} * k);
+    Buffer<float> q_across(std::int64_t{kRows} * k);
+    Buffer<float> table(kRows * logitcheck::table_width(kKept));
+    backend().compare({query,
+                       {p.logits(), out.p, p_across.data()},
+                       {q.logits(), out.q, q_across.data()},
+                       {out.records, kWordsOf<PairRecord>},
+                       out.kl,
+                       0,
+                       kKept,
+                       table.data()});
   }
 
   Workload workload() const { return {kElements, p.bytes() + q.bytes()}; }
@@ -101,7 +115,9 @@ logitcheck::StatsGradientTask gradient_task(Scanned& scanned, const float* upstr
 
 }  // namespace
 
-Workload stats(const Side& side, std::int32_t k) { return Scanned(side, k).workload(); }
+Workload stats(const Side& side, std::int32_t k, std::int32_t ranges) {
+  return Scanned(side, k, ranges).workload();
+}
 
 Workload divergence(const Side& p, const Side& q, std::int32_t k) { return ScannedPair(p, q, k).workload(); }
 

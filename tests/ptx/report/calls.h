@@ -7,7 +7,7 @@
 namespace ptx::report {
 
 // Logsumexp, entropy and one logprob a row, and the best k.
-Workload stats(const Side& side, std::int32_t k = 0);
+Workload stats(const Side& side, std::int32_t k = 0, std::int32_t ranges = 0);
 
 // KL alone; or, with k, also both sides' stats.
 Workload divergence(const Side& p, const Side& q, std::int32_t k = 0);

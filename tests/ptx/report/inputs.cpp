@@ -64,6 +64,17 @@ Values masked(Values values) {
   return values;
 }
 
+Values top_filtered(Values values, float mask) {
+  constexpr int kKept = 50;
+  for (auto row = values.begin(); row != values.end(); row += kColumns) {
+    Values sorted(row, row + kColumns);
+    std::nth_element(sorted.begin(), sorted.end() - kKept, sorted.end());
+    std::replace_if(
+        row, row + kColumns, [&](float value) { return value < sorted[kColumns - kKept]; }, mask);
+  }
+  return values;
+}
+
 StoredSide::StoredSide(const Side& side) : storage_(encode(side), Access::kInput) {
   logits_.values.data = storage_.data() + first_element(side) * element_bytes(side.dtype);
   logits_.values.dtype = side.dtype;

@@ -26,6 +26,9 @@ Values ascending(Values values);
 // Nine columns in ten are -inf, the same in any values.
 Values masked(Values values);
 
+// All but each row's 50 largest values are `mask`.
+Values top_filtered(Values values, float mask);
+
 // An array that kernels can reach.
 template <class T>
 class Buffer {

@@ -13,17 +13,28 @@ using logitcheck::DType;
 // At 3 TB/s an H100 can issue about 20 instructions and 2.5 exponentials for each bfloat16 element.
 constexpr Budget kStatsBudget = {15, 1.3};
 constexpr Budget kTopBudget = {20, 1.3};
-constexpr Budget kDivergenceBudget = {36, 2.6};
+constexpr Budget kDivergenceBudget = {31, 2.6};
+constexpr Budget kCompareBudget = {38, 2.6, 3};
+constexpr Budget kCappedStatsBudget = {22, 1.3};
+constexpr Budget kCappedDivergenceBudget = {50, 2.6};
+constexpr Budget kFilteredBudget = {48, 2.6};
+// Each range reads up to 14 columns at its ends again.
+constexpr Budget kFingerprintBudget = {20, 1.3, 2, 1, 0.02};
+// The scan, a floor, and the columns above it.
+constexpr Budget kLargeTopBudget = {35, 1.3, 2, 3};
 
 constexpr int kTop = 20;
+constexpr int kRanges = logitcheck::kMostRanges;
+constexpr float kMinusInfinity = -logitcheck::kInfinity;
+constexpr float kLowest = lowest_finite(DType::kBFloat16);
 constexpr double kSoftcap = 30;
 
 // On one SM, eight rows get the plan that an H100 uses for thousands.
 constexpr int kManyRowsMultiprocessors = 1;
 
-Workload stats_on_few_rows(const Side& side) {
+Workload on_few_rows(const std::function<Workload()>& call) {
   set_multiprocessors(kH100Multiprocessors);
-  const Workload workload = stats(side, kTop);
+  const Workload workload = call();
   set_multiprocessors(kManyRowsMultiprocessors);
   return workload;
 }
@@ -39,8 +50,18 @@ int print_report() {
       {"logprob + entropy", [&] { return stats({p}); }, kStatsBudget},
       {"top-20", [&] { return stats({p}, kTop); }, kTopBudget},
       {"KL", [&] { return divergence({p}, {q}); }, kDivergenceBudget},
+      {"compare", [&] { return divergence({p}, {q}, kTop); }, kCompareBudget},
+      {"fingerprint", [&] { return stats({p}, kTop, kRanges); }, kFingerprintBudget},
+      {"logprob + entropy, softcap", [&] { return stats(capped(p)); }, kCappedStatsBudget},
+      {"KL, softcap", [&] { return divergence(capped(p), capped(q)); }, kCappedDivergenceBudget},
+      {"KL, top-50 of p", [&] { return divergence({top_filtered(p, kMinusInfinity)}, {q}); },
+       kFilteredBudget},
+      {"KL, top-50 of q", [&] { return divergence({p}, {top_filtered(q, kMinusInfinity)}); },
+       kFilteredBudget},
+      {"KL, top-50 of q over finfo.min", [&] { return divergence({p}, {top_filtered(q, kLowest)}); },
+       kFilteredBudget},
+      {"top-1024", [&] { return stats({p}, 1024); }, kLargeTopBudget},
       {"logprob + entropy, unaligned", [&] { return stats(unaligned(p)); }},
-      {"logprob + entropy, softcap", [&] { return stats(capped(p)); }},
       {"logprob + entropy, ascending", [&] { return stats({ascending(p)}); }},
       {"logprob + entropy, masked", [&] { return stats({masked(p)}); }},
       {"logprob + entropy, float16", [&] { return stats(float16(p)); }},
@@ -51,19 +72,35 @@ int print_report() {
       {"top-20, masked", [&] { return stats({masked(p)}, kTop); }},
       {"top-20, float16", [&] { return stats(float16(p), kTop); }},
       {"top-20, float32", [&] { return stats(float32(p), kTop); }},
-      {"top-20, few rows", [&] { return stats_on_few_rows({p}); }},
+      {"top-20, few rows", [&] { return on_few_rows([&] { return stats({p}, kTop); }); }},
       {"top-256", [&] { return stats({p}, 256); }},
-      {"top-1024", [&] { return stats({p}, 1024); }},
+      {"top-257", [&] { return stats({p}, 257); }},
+      {"top-1024, ascending", [&] { return stats({ascending(p)}, 1024); }},
+      {"top-1024, 50 finite", [&] { return stats({top_filtered(p, kMinusInfinity)}, 1024); }},
+      {"top-100, 50 finite", [&] { return stats({top_filtered(p, kMinusInfinity)}, 100); }},
+      {"top-100", [&] { return stats({p}, 100); }},
+      {"top-20, float16 and softcap",
+       [&] {
+         return stats({p, DType::kFloat16, false, kSoftcap}, kTop);
+       }},
+      {"logprob + entropy, float16 and softcap",
+       [&] {
+         return stats({p, DType::kFloat16, false, kSoftcap});
+       }},
+      {"fingerprint, softcap", [&] { return stats(capped(p), kTop, kRanges); }},
+      {"fingerprint, 50 finite", [&] { return stats({top_filtered(p, kMinusInfinity)}, kTop, kRanges); }},
+      {"fingerprint, float32", [&] { return stats(float32(p), kTop, kRanges); }},
       {"KL, unaligned", [&] { return divergence(unaligned(p), unaligned(q)); }},
-      {"KL, softcap", [&] { return divergence(capped(p), capped(q)); }},
       {"KL, ascending", [&] { return divergence({ascending(p)}, {with_noise(ascending(p))}); }},
       {"KL, masked", [&] { return divergence({masked(p)}, {masked(q)}); }},
       {"KL, unrelated sides", [&] { return divergence({p}, {model_like(2)}); }},
       {"KL, float16", [&] { return divergence(float16(p), float16(q)); }},
       {"KL, float32 and bfloat16", [&] { return divergence(float32(p), {q}); }},
-      {"KL + top-20", [&] { return divergence({p}, {q}, kTop); }},
-      {"KL + top-20, float16", [&] { return divergence(float16(p), float16(q), kTop); }},
-      {"KL + top-20, float32 and bfloat16", [&] { return divergence(float32(p), {q}, kTop); }},
+      {"compare, softcap", [&] { return divergence(capped(p), capped(q), kTop); }},
+      {"compare, few rows", [&] { return on_few_rows([&] { return divergence({p}, {q}, kTop); }); }},
+      {"compare, top-1024", [&] { return divergence({p}, {q}, 1024); }},
+      {"compare, float16", [&] { return divergence(float16(p), float16(q), kTop); }},
+      {"compare, float32 and bfloat16", [&] { return divergence(float32(p), {q}, kTop); }},
       {"log-softmax, second pass", [&] { return log_softmax({p}); }},
       {"gradient of logprob + entropy", [&] { return stats_gradient({p}); }},
       {"gradient of log-softmax", [&] { return log_softmax_gradient({p}); }},

@@ -16,9 +16,6 @@ namespace {
 
 constexpr int kLeastResidentThreads = 1024;
 
-// Room in "once, in 16-byte loads" for the targets and the picked logits.
-constexpr double kReadSlack = 0.01;
-
 struct Measurement {
   const Case* source;
   Workload workload;
@@ -83,13 +80,13 @@ void print_table(const std::vector<Cells>& rows, std::ostream& out) {
 }
 
 void print_cases(const std::vector<Measurement>& measurements, std::ostream& out) {
-  std::vector<Cells> rows = {Cells{"call"} + rate_headings() + Cells{"budget"}};
+  std::vector<Cells> rows = {Cells{"call"} + rate_headings() + Cells{"launches", "budget"}};
   for (const Measurement& measured : measurements) {
     const std::optional<Budget>& budget = measured.source->budget;
     const std::string limits =
         budget ? fixed(budget->instructions, 0) + " and " + fixed(budget->special_operations, 1) : "";
     rows.push_back(Cells{measured.source->name} + cells_of({measured.total, measured.workload}) +
-                   Cells{limits});
+                   Cells{std::to_string(measured.total.launches), limits});
   }
   print_table(rows, out);
 }
@@ -146,9 +143,11 @@ std::vector<std::string> misses_of(const Measurement& measured, const Budget& bu
     if (!holds) misses.push_back(measured.source->name + ": " + otherwise);
   };
   const Rates rates(measured.total, measured.workload);
-  require(std::fabs(rates.reads - 1) <= kReadSlack, "reads its input " + fixed(rates.reads, 3) + " times");
-  require(rates.wide_share >= 1 - kReadSlack,
+  require(std::fabs(rates.reads - budget.reads) <= budget.stray_reads,
+          "reads its input " + fixed(rates.reads, 3) + " times");
+  require(rates.wide_share >= 1 - budget.stray_reads,
           "only " + fixed(100 * rates.wide_share, 1) + "% of its input comes in 16-byte loads");
+  require(measured.total.launches <= budget.launches, std::to_string(measured.total.launches) + " launches");
   require(rates.instructions <= budget.instructions,
           fixed(rates.instructions, 2) + " instructions per element");
   require(rates.special_operations <= budget.special_operations,

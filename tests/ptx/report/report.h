@@ -9,11 +9,14 @@
 
 namespace ptx::report {
 
-// Per element. A case with a budget must also read its input once and in 16-byte loads, with kernels that
-// do not spill and leave room for 1024 threads on an SM.
+// The first two are per element. A case with a budget must also read its input in 16-byte loads, with kernels
+// that do not spill and leave room for 1024 threads on an SM.
 struct Budget {
   double instructions;
   double special_operations;
+  unsigned launches = 2;
+  int reads = 1;
+  double stray_reads = 0.01;  // Room for single columns, and for the groups that top-k reads again.
 };
 
 // What the counts are divided by. A column of a pair is one element.
