@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.autograd import forward_ad
 
 # The most columns that the operators take. It stands in for a vocabulary size that no rank knows yet.
 UNKNOWN_VOCAB_SIZE = 1 << 30
@@ -15,6 +16,11 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 def is_traced(tensor: Tensor) -> bool:
     """True under Dynamo, and for the tensor subclasses with which the later stages trace."""
     return torch.compiler.is_compiling() or type(tensor) not in _PLAIN_TYPES
+
+
+def is_transformed() -> bool:
+    """True inside `torch.func`'s transforms, and while forward mode is on."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 class Place(NamedTuple):
@@ -82,4 +88,4 @@ def outside_vocabulary(ids: Tensor, vocab_size: Tensor | int) -> Tensor:
 
 def can_raise_on(tensor: Tensor) -> bool:
     """Whether its values can be read without waiting for a GPU or breaking a graph."""
-    return tensor.is_cpu and not is_traced(tensor)
+    return tensor.is_cpu and not is_traced(tensor) and not torch._C._are_functorch_transforms_active()

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from logitcheck.ops.native import operators
-from logitcheck.ops.operand import Operands
+from logitcheck.ops.operand import Operand, Operands
 from logitcheck.ops.sources import view_of
 from logitcheck.ops.tiling import tiling_of
 from logitcheck.ops.tracing import opaque_operator
@@ -37,6 +37,11 @@ def local_log_softmax(sides: Operands, records: Tensor, dtype: torch.dtype) -> l
     return pieces
 
 
+def _is_bare(side: Operand) -> bool:
+    """One tensor without padding needs no tiles, and a few rows should not pay for them."""
+    return side.is_one_tensor() and side.tensors[0].shape[-1] == side.vocab_size
+
+
 def _gradient_shapes(sides: Operands, needed: Sequence[bool], *_: Any) -> list[Tensor]:
     gradients = [
         tensor.new_empty(tensor.shape, dtype=torch.float32)
@@ -56,6 +61,11 @@ def _gradient_shapes(sides: Operands, needed: Sequence[bool], *_: Any) -> list[T
 def local_stats_gradients(
     sides: Operands, needed: Sequence[bool], column_upstream: Sequence[Tensor], *per_row: Tensor | None
 ) -> list[Tensor]:
+    if _is_bare(sides[0]):
+        (logits,), out = sides[0].tensors, torch.empty_like(sides[0].tensors[0])
+        upstream = column_upstream[0] if column_upstream else None
+        operators.stats_gradient_into.default(logits, *sides[0].transform, 0, *per_row, upstream, out)
+        return [out]
     tiling = tiling_of(sides)
     (source,) = tiling.sources
     sink = source.sink(needed)
@@ -74,6 +84,14 @@ def local_stats_gradients(
 
 @opaque_operator("bool[] needed, Tensor records, Tensor kl, Tensor upstream", _gradient_shapes)
 def local_kl_gradients(sides: Operands, needed: Sequence[bool], *per_row: Tensor) -> list[Tensor]:
+    if _is_bare(sides[0]) and _is_bare(sides[1]):
+        whole = [value for side in sides for value in (*side.tensors, *side.transform)]
+        outs = [
+            torch.empty_like(side.tensors[0]) if flag else None
+            for side, flag in zip(sides, needed, strict=True)
+        ]
+        operators.kl_gradient_into.default(*whole, *per_row, *outs)
+        return [out for out in outs if out is not None]
     tiling = tiling_of(sides)
     p, q = tiling.sources
     p_needed, q_needed = needed[: len(p.operand.tensors)], needed[len(p.operand.tensors) :]

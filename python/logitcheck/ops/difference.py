@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from logitcheck.ops.native import describe, operators
+from logitcheck.ops.native import describe, operators, raise_typed
 
 _DTYPES = (
     *(torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.bool),
@@ -103,7 +103,10 @@ def difference(x: Tensor, y: Tensor, token_axis: int | None = None) -> Differenc
 def _read_once(x: Tensor, y: Tensor, token_axis: int | None) -> Difference:
     rows = 1 if token_axis is None else math.prod(x.shape[: token_axis + 1])
     matrices = (side.contiguous().view(rows, -1) for side in (x, y))
-    result, row_sums = operators.difference(*matrices, token_axis is not None)
+    try:
+        result, row_sums = operators.difference(*matrices, token_axis is not None)
+    except RuntimeError as error:
+        raise_typed(error)
     values = result.tolist()
     non_finite, mismatches, unequal, gaps, squared_gaps, squares, worst, index, x_pivot, y_pivot = values[
         2 * _MOMENT_FIELDS :

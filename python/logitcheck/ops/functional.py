@@ -13,11 +13,18 @@ from logitcheck.ops.autograd import (
     differentiable_stats,
     needs_gradient,
 )
+from logitcheck.ops.checking import compare_whole
+from logitcheck.ops.collectives import is_transformed
 from logitcheck.ops.dtensors import is_dtensor, like_dtensor
+from logitcheck.ops.func import transformed
 from logitcheck.ops.logits import Logits, LogitsLike, as_logits
+from logitcheck.ops.native import operators
 from logitcheck.ops.operand import Operand
 from logitcheck.ops.reduction import local_range_masses, logprobs_of_picked, pick, reduce_rows
 from logitcheck.ops.results import Query, TokenStats
+from logitcheck.ops.tangents import kl_tangents, log_softmax_tangents, stats_tangents
+
+_scan_plain = operators.scan_plain.default
 
 
 class TopK(NamedTuple):
@@ -41,12 +48,44 @@ def token_stats(
     `targets` is `[...]` or, without `rank`, `[..., m]`. It is never shifted. A negative id is padding: its
     logprob, rank and gradient are 0. A rank is 1 plus the number of strictly larger logits.
     """
+    if _is_plain(logits, targets) and type(top_k) is int and rank is False:
+        try:
+            results = _scan_plain(logits, targets, top_k, False)
+        except (RuntimeError, ValueError, IndexError):
+            pass  # the usual way names the cause
+        else:
+            if top_k == 0 and targets is not None:
+                return TokenStats(results[0], results[1], results[2], None, None, None)
+            return Query(targets, top_k).named(results)
     side = as_logits(logits).operand
-    return stats_of(side, *_query(side, targets, top_k, rank))
+    return stats_of(side, *checked_query(side, targets, top_k, rank))
+
+
+def _is_plain(logits: Any, targets: Any) -> bool:
+    """Whether one operator can take the call as it is. Checking it here would cost more than a short row."""
+    return (
+        type(logits) is Tensor
+        and (
+            targets is None
+            or (type(targets) is Tensor and targets.dtype is torch.int64 and targets.is_contiguous())
+        )
+        and not (logits.requires_grad and torch.is_grad_enabled())
+        and logits.layout is torch.strided
+        and (targets is None or not targets.is_meta)
+        and not (logits.is_nested or logits.is_meta or torch.compiler.is_compiling() or is_transformed())
+    )
 
 
 def stats_of(side: Operand, query: Query, one_a_row: bool) -> TokenStats:
-    return query.named(differentiable_stats([side], *query[:3]), one_a_row)
+    if not is_transformed():
+        return query.named(differentiable_stats([side], query.ids, query.k, query.rank), one_a_row)
+    results = transformed(
+        lambda sides, ids: differentiable_stats(sides, ids, query.k, query.rank),
+        lambda sides, ids, tangents: stats_tangents(sides, tangents, Query(ids, query.k)),
+        [side],
+        query.ids,
+    )
+    return query.named(results, one_a_row)
 
 
 def logprobs(logits: LogitsLike, ids: Tensor) -> Tensor:
@@ -78,7 +117,14 @@ def log_softmax(logits: LogitsLike, *, dtype: torch.dtype = torch.float32) -> An
     logits = as_logits(logits)
     require_float_dtype("dtype", dtype)
     side = logits.operand
-    pieces = differentiable_log_softmax([side], dtype)
+    if is_transformed():
+        pieces = transformed(
+            lambda sides, _: differentiable_log_softmax(sides, dtype),
+            lambda sides, _, tangents: log_softmax_tangents(sides, tangents, dtype),
+            [side],
+        )
+    else:
+        pieces = differentiable_log_softmax([side], dtype)
     data = logits.data
     if is_dtensor(data):
         padding = side.tensors[0].shape[-1] - pieces[0].shape[-1]
@@ -89,31 +135,49 @@ def log_softmax(logits: LogitsLike, *, dtype: torch.dtype = torch.float32) -> An
 
 def kl_divergence(p: LogitsLike, q: LogitsLike) -> Tensor:
     """KL(p || q) for each row, in nats, from raw logits. Accurate down to 1e-12, and never negative."""
-    sides = _pair(as_logits(p), as_logits(q))
+    sides = checked_pair(as_logits(p), as_logits(q))
     for side, other in (sides, sides[::-1]):
         if side.place is None and other.place is not None and needs_gradient(side):
             raise ValueError(
                 "a whole tensor compared with a sharded one gets no gradient; shard or detach it"
             )
-    return differentiable_kl(sides)[0]
+    if not is_transformed():
+        return differentiable_kl(sides)[0]
+    return transformed(
+        lambda both, _: differentiable_kl(both), lambda both, _, t: kl_tangents(both, t), sides
+    )[0]
 
 
-@torch.no_grad()
 def pair_stats(
     p: LogitsLike, q: LogitsLike, targets: Tensor | None = None, *, top_k: int = 0, rank: bool = False
 ) -> PairStats:
     """KL(p || q) with both sides' `token_stats`, from one read of each. It has no gradient."""
-    sides = _pair(as_logits(p), as_logits(q))
-    query, one_a_row = _query(sides[0], targets, top_k, rank)
-    records, kl, *results = reduce_rows(sides, query)
-    rest = iter(results)
-    p_stats, q_stats = query.named(rest, one_a_row), query.named(rest, one_a_row)
-    if p_stats.top_ids is None or q_stats.top_ids is None:
-        return PairStats(kl, p_stats, q_stats, None, None)
-    picked = pick(sides, [q_stats.top_ids, p_stats.top_ids])
-    p_at_q_top = logprobs_of_picked(sides, 0, records, q_stats.top_ids, picked)
-    q_at_p_top = logprobs_of_picked(sides, 1, records, p_stats.top_ids, picked)
+    p, q = as_logits(p), as_logits(q)
+    sides = checked_pair(p, q)
+    query, one_a_row = checked_query(sides[0], targets, top_k, rank)
+    with torch.no_grad():
+        if is_transformed():
+            return _pair_stats_in_parts(p, q, query, one_a_row)
+        looks_across = query.k > 0 and sides[0].is_one_tensor() and sides[1].is_one_tensor()
+        records, kl, *results = compare_whole(sides, query) if looks_across else reduce_rows(sides, query)
+        rest = iter(results)
+        p_stats, q_stats = query.named(rest, one_a_row), query.named(rest, one_a_row)
+        if p_stats.top_ids is None or q_stats.top_ids is None:
+            return PairStats(kl, p_stats, q_stats, None, None)
+        if looks_across:
+            return PairStats(kl, p_stats, q_stats, next(rest), next(rest))
+        picked = pick(sides, [q_stats.top_ids, p_stats.top_ids])
+        p_at_q_top = logprobs_of_picked(sides, 0, records, q_stats.top_ids, picked)
+        q_at_p_top = logprobs_of_picked(sides, 1, records, p_stats.top_ids, picked)
     return PairStats(kl, p_stats, q_stats, q_at_p_top, p_at_q_top)
+
+
+def _pair_stats_in_parts(p: Logits, q: Logits, query: Query, one_a_row: bool) -> PairStats:
+    """From the operators that `torch.func` can follow. As in torch, no_grad does not stop forward mode."""
+    p_stats, q_stats = (stats_of(side.operand, query, one_a_row) for side in (p, q))
+    q_at_p_top = None if p_stats.top_ids is None else logprobs(q, p_stats.top_ids)
+    p_at_q_top = None if q_stats.top_ids is None else logprobs(p, q_stats.top_ids)
+    return PairStats(kl_divergence(p, q), p_stats, q_stats, q_at_p_top, p_at_q_top)
 
 
 @torch.no_grad()
@@ -124,13 +188,23 @@ def range_logprobs(logits: LogitsLike, edges: Sequence[int]) -> Tensor:
     rises = all(edges[i] <= edges[i + 1] for i in range(len(edges) - 1))
     if len(edges) < 2 or edges[0] != 0 or edges[-1] != side.vocab_size or not rises:
         raise ValueError(f"edges must rise from 0 to the vocabulary size {side.vocab_size}")
+    if is_transformed():
+        return transformed(lambda sides, _: [_range_logprobs(sides[0], edges)], _refuse_tangents, [side])[0]
+    return _range_logprobs(side, edges)
+
+
+def _refuse_tangents(*_: Any) -> list[Tensor]:
+    raise NotImplementedError("range_logprobs has no derivative; detach its logits, or use log_softmax")
+
+
+def _range_logprobs(side: Operand, edges: list[int]) -> Tensor:
     (local,) = local_range_masses([side], edges)
     maxima, masses = (local.unsqueeze(0) if side.place is None else side.place.gather(local)).unbind(-1)
     log_masses = ((maxima - maxima.amax((0, 1))) * side.transform.factor() + masses.log()).logsumexp(0)
     return log_masses.log_softmax(0).movedim(0, -1).float().contiguous()
 
 
-def _query(side: Operand, targets: Tensor | None, top_k: int, rank: bool) -> tuple[Query, bool]:
+def checked_query(side: Operand, targets: Tensor | None, top_k: int, rank: bool) -> tuple[Query, bool]:
     ids, one_a_row = None, False
     if targets is not None:
         ids, one_a_row = checked_ids(targets, side.leading(), side.tensors[0].device)
@@ -139,7 +213,7 @@ def _query(side: Operand, targets: Tensor | None, top_k: int, rank: bool) -> tup
     return Query(ids, checked_k(top_k, side.vocab_size), bool(rank)), one_a_row
 
 
-def _pair(p: Logits, q: Logits) -> list[Operand]:
+def checked_pair(p: Logits, q: Logits) -> list[Operand]:
     first, second = p.operand, q.operand
     if first.leading() != second.leading():
         raise ValueError(f"the shapes {list(p.shape)} and {list(q.shape)} differ, and nothing broadcasts")

@@ -1,5 +1,6 @@
 """`Logits`: tensors together with how to read them."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from logitcheck.ops.arguments import FLOAT_DTYPES, integer, require_float_tensor
+from logitcheck.ops.collectives import is_traced, is_transformed
 from logitcheck.ops.dtensors import is_dtensor, local_head, vocab_shard
 from logitcheck.ops.generated import is_generated, steps_as_positions
 from logitcheck.ops.operand import Operand
@@ -23,7 +25,7 @@ class Logits:
         vocab_size: Columns from here on are padding and do not exist. Global under sharding.
         scale: Multiplies the raw logits.
         softcap: Bounds the scaled logits. -inf stays -inf.
-        temperature: A number, or a tensor with one per row.
+        temperature: A number, or a tensor with one per row or per sequence: `[B, S]`, `[B]`, `[B, 1, 1]`.
         shard: Says that `data` is this rank's part of a vocabulary split over a process group.
     """
 
@@ -32,7 +34,7 @@ class Logits:
         data: Tensor | Sequence[Tensor],
         *,
         vocab_size: int | None = None,
-        scale: float = 1.0,
+        scale: float | None = 1.0,
         softcap: float | None = None,
         temperature: float | Tensor = 1.0,
         shard: VocabShard | None = None,
@@ -53,7 +55,7 @@ class Logits:
         bias: Tensor | None = None,
         *,
         vocab_size: int | None = None,
-        scale: float = 1.0,
+        scale: float | None = 1.0,
         softcap: float | None = None,
         temperature: float | Tensor = 1.0,
         shard: VocabShard | None = None,
@@ -74,7 +76,7 @@ class Logits:
         tensors: tuple[Tensor, ...],
         head_dtype: torch.dtype | None,
         vocab_size: int | None,
-        scale: float,
+        scale: float | None,
         softcap: float | None,
         temperature: float | Tensor,
         shard: VocabShard | None,
@@ -155,7 +157,22 @@ def _checked_shards(data: Any) -> tuple[Tensor, ...]:
         if tensor.shape[:-1] != tensors[0].shape[:-1]:
             shapes = f"{list(tensors[0].shape)} and {list(tensor.shape)}"
             raise ValueError(f"shards may differ only in their last axis, got {shapes}")
+    if isinstance(data, tuple) and _may_be_steps(tensors):
+        warnings.warn(
+            f"this tuple of {len(tensors)} tensors of shape {list(tensors[0].shape)} is read as vocabulary "
+            "shards, side by side. If they are the steps of generate(), pass torch.stack(scores, 1); "
+            "if they are shards, pass a list",
+            stacklevel=3,
+        )
     return tensors
+
+
+def _may_be_steps(tensors: Sequence[Tensor]) -> bool:
+    """generate() gives a tuple of `[B, V]`. So does `chunk`, but its pieces are views of one tensor."""
+    if is_traced(tensors[0]) or is_transformed() or tensors[0].ndim != 2:
+        return False
+    storages = {tensor.untyped_storage().data_ptr() for tensor in tensors}
+    return len(storages) > 1 and all(tensor.shape == tensors[0].shape for tensor in tensors)
 
 
 def _checked_head(tensors: Sequence[Tensor]) -> torch.dtype:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -32,7 +32,7 @@ if isa := os.environ.get("LOGITCHECK_CPU_ISA"):
         )
     module.set_cpu_isa(isa)
 
-operators = torch.ops.logitcheck
+operators: Any = torch.ops.logitcheck
 library = torch.library.Library("logitcheck", "FRAGMENT")
 
 
@@ -47,6 +47,13 @@ def build_info() -> dict[str, Any]:
         "cuda_archs": module.CUDA_ARCHS.split(),
         "cuda_toolkit": module.CUDA_VERSION,
     }
+
+
+def raise_typed(error: RuntimeError) -> NoReturn:
+    """torch's stable interface reports a failed allocation as any other error, but callers catch its type."""
+    if "logitcheck: out of memory" in str(error):
+        raise torch.OutOfMemoryError(str(error)) from None
+    raise error
 
 
 def describe(name: str, fake: Callable[..., Any]) -> None:
@@ -81,7 +88,7 @@ def _reduction_results(
         results.append(empty(torch.float32))
     for _ in range(0 if pair_stats is False else sides):
         results += [empty(torch.float32), empty(torch.float32)]
-        results += [] if ids is None else [empty(torch.float32, ids.shape[-1])]
+        results += [] if ids is None else [empty(torch.float32, *ids.shape[len(leading) :])]
         results += [empty(torch.int64)] if rank else []
         results += [empty(torch.float32, k), empty(torch.int64, k)] if k > 0 else []
     return results
@@ -95,12 +102,33 @@ def _describe_reductions(name: str, first_row_axis: int) -> None:
         ids, k, rank, stats, finish = arguments[-5:]
         return _reduction_results(first, first.shape[first_row_axis:-1], ids, k, rank, finish, stats)
 
+    def with_ranges(first: Tensor, *arguments: Any) -> list[Tensor]:
+        ranges, finish = arguments[-2:]
+        results = single(first, *arguments[:-2], finish)
+        *leading, words = results[0].shape
+        if not finish:
+            return [results[0].new_empty((*leading, words + ranges))]
+        return [*results, results[1].new_empty((*leading, ranges))] if ranges > 0 else results
+
     describe(name, single)
     describe(f"{name}_pair", pair)
+    describe(f"{name}_ranges", with_ranges)
+
+
+def _plain_results(logits: Tensor, ids: Tensor | None, k: int, rank: bool) -> list[Tensor]:
+    return _reduction_results(logits, logits.shape[:-1], ids, k, rank, True)[1:]
+
+
+def _comparison_results(p: Tensor, *arguments: Any) -> list[Tensor]:
+    ids, k, rank, kept, _ = arguments[-5:]
+    across = [p.new_empty((*p.shape[:-1], width), dtype=torch.float32) for width in (k, k, 9 + 6 * kept)]
+    return [*_reduction_results(p, p.shape[:-1], ids, k, rank, True, True), *across]
 
 
 _describe_reductions("scan", first_row_axis=0)
 _describe_reductions("merge", first_row_axis=1)
+describe("scan_plain", _plain_results)
+describe("compare_pair", _comparison_results)
 for _name in ("log_softmax_into", "stats_gradient_into", "kl_gradient_into"):
     describe(_name, lambda *_: None)
 describe("row_sum", lambda values: values.new_empty(values.shape[:-1], dtype=torch.float64))

@@ -20,6 +20,14 @@ class Operand(NamedTuple):
     def leading(self) -> tuple[int, ...]:
         return tuple(self.tensors[0].shape[:-1])
 
+    def is_one_tensor(self) -> bool:
+        return len(self.tensors) == 1 and self.place is None
+
+    def real_columns(self) -> Tensor:
+        """Of an operand that is one tensor."""
+        logits = self.tensors[0]
+        return logits if logits.shape[-1] == self.vocab_size else logits[..., : self.vocab_size]
+
     def edges(self) -> list[int]:
         """The ids at which this process's pieces start and end, without padding. A head is one piece."""
         if self.head_dtype is None:
@@ -33,3 +41,7 @@ class Operand(NamedTuple):
 
 
 Operands = Sequence[Operand]  # one side, or a pair
+
+
+def place_of(sides: Operands) -> Place | None:
+    return sides[-1].place if sides[0].place is None else sides[0].place

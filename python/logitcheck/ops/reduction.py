@@ -7,9 +7,11 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from logitcheck.ops.across import Across
+from logitcheck.ops.agreement import with_checksums, without_checksums
 from logitcheck.ops.collectives import UNKNOWN_VOCAB_SIZE, Place, outside_vocabulary
-from logitcheck.ops.native import module, operators, stored_words
-from logitcheck.ops.operand import Operand, Operands
+from logitcheck.ops.native import module, operators, raise_typed, stored_words
+from logitcheck.ops.operand import Operands, place_of
 from logitcheck.ops.results import Query
 from logitcheck.ops.sources import Tile
 from logitcheck.ops.tiling import Tiling, tiling_of
@@ -17,36 +19,54 @@ from logitcheck.ops.tracing import opaque_operator
 from logitcheck.ops.transform import Block, rows_of
 
 _RECORD_WORDS = module.RECORD_WORDS
+_SCANS = operators.scan.default, operators.scan_pair.default, operators.scan_ranges.default
+_MERGES = operators.merge.default, operators.merge_pair.default, operators.merge_ranges.default
 
 # Merging this many records at a time bounds the memory that a head's many slices take.
 _RECORDS_HELD = 16
 
 
-def reduce_rows(sides: Operands, query: Query) -> list[Tensor]:
+def reduce_rows(sides: Operands, query: Query, across: Across | None = None) -> list[Tensor]:
     """The records, a pair's KL, then what `Query.named` names. One collective, two with ranks."""
-    if _is_one_tensor(sides[0]) and _is_one_tensor(sides[-1]):
-        return _scan_whole(sides, query)
+    try:
+        if sides[0].is_one_tensor() and sides[-1].is_one_tensor():
+            return _scan_whole(sides, query)
+        return _reduce_pieces(sides, query, across)
+    except RuntimeError as error:
+        raise_typed(error)
+
+
+def _reduce_pieces(sides: Operands, query: Query, across: Across | None) -> list[Tensor]:
     # A rank counts above the target's logit, which another tile may hold.
     targets = None
     if query.rank and query.ids is not None:
         targets = pick(sides, [query.ids] * len(sides)).squeeze(-1)
-    (records,) = local_records(sides, targets, *query)
-    place = _place_of(sides)
+    if query.ranges or across:  # only the checks ask for these, and they are never compiled
+        records = _scan_tiles(tiling_of(sides), query, targets, across)
+    else:
+        (records,) = local_records(sides, targets, query.ids, query.k, query.rank, query.stats)
+    place = place_of(sides)
     if place is None:
         stacked = records.unsqueeze(0)
+    elif across:
+        stacked = across.detach(_gather(sides, place, across.attach(records)))
     elif query.ids is None or sides[0].vocab_size < UNKNOWN_VOCAB_SIZE:
-        stacked = place.gather(records)
+        stacked = _gather(sides, place, records)
     else:
         stacked, vocab_size = place.gather_with_vocab_size(records, sides[0].edges()[-1] - place.offset)
         ids = query.ids.masked_fill(outside_vocabulary(query.ids, vocab_size), UNKNOWN_VOCAB_SIZE)
-        query = Query(ids, query.k, query.rank, query.stats)
+        query = Query(ids, *query[1:])
     return _merge(sides, (), stacked, query, finish=True)
+
+
+def _gather(sides: Operands, place: Place, words: Tensor) -> Tensor:
+    return without_checksums(sides, place.gather(with_checksums(sides, words)), words.shape[-1])
 
 
 def pick(sides: Operands, ids: list[Tensor]) -> Tensor:
     """Each side's raw logits at its ids, `[sides, ..., m]`; -inf for padding ids. One collective."""
     (picked,) = local_picks(sides, ids)
-    place = _place_of(sides)
+    place = place_of(sides)
     return picked if place is None else place.reduce(picked, "max")
 
 
@@ -91,7 +111,7 @@ def _pick_shapes(sides: Operands, ids: Sequence[Tensor]) -> list[Tensor]:
 def local_picks(sides: Operands, ids: Sequence[Tensor]) -> list[Tensor]:
     """A head multiplies the very tiles that the scan does, so that both see the same rounding."""
     tiling = tiling_of(sides)
-    if _place_of(sides) is not None and ids[0].is_cpu:
+    if place_of(sides) is not None and ids[0].is_cpu:
         # Scanning no columns refuses bad ids ahead of the collective.
         _scan_tiles(tiling.within(0, 0), Query(ids[0]))
     picked = _pick_shapes(sides, ids)[0].fill_(-torch.inf)
@@ -108,34 +128,33 @@ def local_picks(sides: Operands, ids: Sequence[Tensor]) -> list[Tensor]:
     return [picked]
 
 
-def _place_of(sides: Operands) -> Place | None:
-    return sides[-1].place if sides[0].place is None else sides[0].place
-
-
-def _is_one_tensor(side: Operand) -> bool:
-    return len(side.tensors) == 1 and side.place is None
-
-
 def _scan_whole(sides: Operands, query: Query) -> list[Tensor]:
     """The commonest call needs no tiles, and one row should not pay for them."""
     arguments: list[Any] = []
     for side in sides:
-        logits = side.tensors[0]
-        real_columns = logits if logits.shape[-1] == side.vocab_size else logits[..., : side.vocab_size]
-        arguments += [real_columns, None, *side.transform]
-    if len(sides) == 1:
-        return operators.scan.default(*arguments, 0, sides[0].vocab_size, *query[:3], True)
-    return operators.scan_pair.default(*arguments, 0, sides[0].vocab_size, *query, True)
+        arguments += [side.real_columns(), None, *side.transform]
+    scan, last = _operator(_SCANS, sides, query)
+    return scan(*arguments, 0, sides[0].vocab_size, query.ids, query.k, query.rank, *last, True)
 
 
-def _scan_tiles(tiling: Tiling, query: Query, targets: Tensor | None = None) -> Tensor:
+def _operator(kinds: tuple[Any, ...], sides: Operands, query: Query) -> tuple[Any, tuple[int, ...]]:
+    """The one for this query, and the argument that only it takes."""
+    single, pair, with_ranges = kinds
+    if len(sides) == 2:
+        return pair, (query.stats,)
+    return (with_ranges, (query.ranges,)) if query.ranges else (single, ())
+
+
+def _scan_tiles(
+    tiling: Tiling, query: Query, targets: Tensor | None = None, across: Across | None = None
+) -> Tensor:
     sides = [source.operand for source in tiling.sources]
     device = sides[0].tensors[0].device
     merged = []
     for block in tiling.blocks:
         held: list[Tensor] = []
         for index, (start, end) in enumerate(tiling.ranges):
-            held.append(_scan(tiling, Tile(block, start, end), query, targets).to(device))
+            held.append(_scan(tiling, Tile(block, start, end), query, targets, across).to(device))
             if len(held) == _RECORDS_HELD or (index + 1 == len(tiling.ranges) and len(held) > 1):
                 held = _merge(sides, block, torch.stack(held), query, finish=False)
         merged.append(held[0])
@@ -144,23 +163,26 @@ def _scan_tiles(tiling: Tiling, query: Query, targets: Tensor | None = None) -> 
     return torch.cat([part.flatten(0, -2) for part in merged]).unflatten(0, sides[0].leading())
 
 
-def _scan(tiling: Tiling, tile: Tile, query: Query, targets: Tensor | None) -> Tensor:
+def _scan(tiling: Tiling, tile: Tile, query: Query, targets: Tensor | None, across: Across | None) -> Tensor:
     sides = [source.operand for source in tiling.sources]
     arguments: list[Any] = []
     for index, source in enumerate(tiling.sources):
         logits, *transform = source.arguments(tile)
         own_targets = None if targets is None else rows_of(targets[index], tile.block, logits.device)
         arguments += [logits, own_targets, *transform]
-    scan = operators.scan.default if len(sides) == 1 else operators.scan_pair.default
-    return scan(*arguments, tile.start, *_query_arguments(sides, tile.block, logits.device, query), False)[0]
+    scan, last = _operator(_SCANS, sides, query)
+    asked = _query_arguments(sides, tile.block, logits.device, query)
+    (records,) = scan(*arguments, tile.start, *asked, *last, False)
+    if across:
+        across.note(tile, arguments[:: len(arguments) // 2], records)
+    return records
 
 
 def _merge(sides: Operands, block: Block, stacked: Tensor, query: Query, finish: bool) -> list[Tensor]:
     transforms = [value for side in sides for value in side.transform.for_tile(block, stacked.device)]
-    merge = operators.merge.default if len(sides) == 1 else operators.merge_pair.default
-    return merge(stacked, *transforms, *_query_arguments(sides, block, stacked.device, query), finish)
+    merge, last = _operator(_MERGES, sides, query)
+    return merge(stacked, *transforms, *_query_arguments(sides, block, stacked.device, query), *last, finish)
 
 
 def _query_arguments(sides: Operands, block: Block, device: torch.device, query: Query) -> tuple[Any, ...]:
-    common = (sides[0].vocab_size, rows_of(query.ids, block, device), query.k, query.rank)
-    return common if len(sides) == 1 else (*common, query.stats)
+    return sides[0].vocab_size, rows_of(query.ids, block, device), query.k, query.rank

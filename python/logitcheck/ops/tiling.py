@@ -29,14 +29,14 @@ def source_of(side: Operand) -> Source:
     return Source(side) if side.head_dtype is None else HeadSource(side, side.head_dtype)
 
 
-def tiling_of(sides: Operands, cuts: Sequence[int] = ()) -> Tiling:
+def tiling_of(sides: Operands, cuts: Sequence[int] = (), max_rows: int | None = None) -> Tiling:
     """A side that is not sharded contributes only the columns that this rank holds of one that is."""
     sources = [source_of(side) for side in sides]
     held = sources[-1 if sides[0].place is None else 0].edges
     edges = sorted(
         edge for edge in {*cuts, *sources[0].edges, *sources[-1].edges} if held[0] <= edge <= held[-1]
     )
-    limits = [source.max_rows for source in sources if source.max_rows is not None]
+    limits = [rows for rows in (max_rows, sources[0].max_rows, sources[-1].max_rows) if rows is not None]
     blocks: list[Block] = _row_blocks(sides[0].leading(), min(limits)) if limits else [()]
     return Tiling(sources, blocks, list(pairwise(edges)) or [(held[0], held[0])])
 

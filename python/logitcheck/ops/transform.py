@@ -13,7 +13,7 @@ from logitcheck.ops.native import module
 # An index into the leading axes that selects consecutive rows. The empty one selects them all.
 Block = tuple[int | slice, ...]
 
-_SMALLEST, _LARGEST = module.SMALLEST_PARAMETER, module.LARGEST_PARAMETER
+_SMALLEST, _LARGEST = module.SMALLEST_PARAMETER, round(module.LARGEST_PARAMETER, -5)  # undoes float32
 _RANGE = f"must be a positive number between {_SMALLEST:.0e} and {_LARGEST:.0e}"
 
 
@@ -53,25 +53,40 @@ class Transform(NamedTuple):
         return torch.where(rows.isinf(), rows, (rows * factor).clamp(-limit, limit))
 
 
-def make_transform(scale: float, softcap: float | None, temperature: Any, rows: Tensor) -> Transform:
+def make_transform(scale: float | None, softcap: float | None, temperature: Any, rows: Tensor) -> Transform:
     """`rows` is any tensor with the leading axes and the device of the logits."""
-    scale = _positive("scale", scale)
+    scale = 1.0 if scale is None else _positive("scale", scale)
     softcap = 0.0 if softcap is None else _positive("softcap", softcap)
     if not isinstance(temperature, Tensor):
         return Transform(scale, softcap, _positive("temperature", temperature), None)
     temperature, leading, device = local_part(temperature), tuple(rows.shape[:-1]), rows.device
     if temperature.requires_grad and torch.is_grad_enabled():
         raise ValueError("temperature gets no gradient; detach it, or divide the logits by it yourself")
-    if temperature.ndim > 0 and tuple(temperature.shape) != leading:
-        raise ValueError(
-            f"temperature has shape {list(temperature.shape)}; "
-            f"expected a number or one per row, {list(leading)}"
-        )
+    if temperature.ndim == 0 and device.type != "cpu" and can_raise_on(temperature):
+        # Copying it would wait for the card.
+        return Transform(scale, softcap, _positive("temperature", temperature.item()), None)
+    temperature = _along_rows(temperature, leading) if temperature.ndim > 0 else temperature
     if temperature.ndim > 0 and temperature.device != device:
         raise ValueError(f"temperature is on {temperature.device}, but the logits are on {device}")
     if can_raise_on(temperature):
         _require_positive_rows(temperature.float().flatten())
     return Transform(scale, softcap, 1.0, temperature.to(device, torch.float32).expand(leading).contiguous())
+
+
+def _along_rows(temperature: Tensor, leading: tuple[int, ...]) -> Tensor:
+    """Axes line up from the left, so `[B]` is one for each sequence. A last axis of 1 may stand for V."""
+    shape = tuple(temperature.shape)
+    if len(shape) == len(leading) + 1 and shape[-1] == 1:
+        shape = shape[:-1]
+    shape += (1,) * (len(leading) - len(shape))
+    if len(shape) > len(leading) or any(
+        size not in (1, rows) for size, rows in zip(shape, leading, strict=True)
+    ):
+        raise ValueError(
+            f"temperature has shape {list(temperature.shape)}; "
+            f"expected a number, one per sequence or one per row, {list(leading)}"
+        )
+    return temperature.reshape(shape)
 
 
 def _require_positive_rows(temperatures: Tensor) -> None:

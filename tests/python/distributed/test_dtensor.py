@@ -7,6 +7,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.nn.functional import linear
 
 import logitcheck as lc
+from logitcheck.ops.comparing import comparison_table
 from support import objective, truth
 from support.objective import exact_head, weighted_sum
 from support.ranks import assert_same_on_all_ranks, collectives, grid, on_ranks
@@ -145,3 +146,44 @@ def test_placements_that_would_give_wrong_numbers_are_refused(world):
         with collectives() as sent, pytest.raises(ValueError, match=message):
             call()
         assert sent == [], message
+
+
+@on_ranks(2)
+def test_ranks_with_different_rows_of_hidden_are_refused(group, device):
+    hidden, weight, _ = (each.to(device) for each in exact_head(ROWS, 101))
+    sharded = spread(weight, DeviceMesh.from_group(group, device), Shard(0))
+    rank, whole = group.rank(), linear(hidden, weight)
+    rounded = lc.Logits.from_hidden(hidden * (1 + rank / 256), sharded)
+    assert lc.entropy(rounded).isfinite().all()
+    own = hidden.clone()
+    own[2, 1] = hidden[2 + rank, 1]
+    logits = lc.Logits.from_hidden(own, sharded)
+    for call in (lambda: lc.entropy(logits), lambda: lc.kl_divergence(whole, logits)):
+        if device == "cpu":
+            with pytest.raises(ValueError, match="different rows of hidden"):
+                call()
+        else:
+            assert call().isnan().all()
+
+
+@on_ranks(2)
+def test_forward_mode_over_ranks(group, device):
+    x, tangent = (truth.model_like(*ROWS, 100, seed=seed) for seed in (0, 1))
+    shard, ids = lc.VocabShard(group, 50), truth.random_ids(100, *ROWS)
+    local = [(each.chunk(2, -1)[group.rank()].to(device),) for each in (x, tangent)]
+    pushed = torch.func.jvp(lambda z: lc.logprobs(lc.Logits(z, shard=shard), ids.to(device)), *local)[1]
+    expected = torch.func.jvp(
+        lambda z: truth.token_stats(z, ids).logprob, (x.double(),), (tangent.double(),)
+    )[1]
+    truth.assert_gradient(pushed, expected)
+
+
+@on_ranks(3)
+def test_a_comparison_takes_one_collective(group, device):
+    p, q = (truth.model_like(*ROWS, 101, seed=seed).to(device) for seed in (0, 1))
+    sharded = lc.Logits(spread(p, DeviceMesh.from_group(group, device), Shard(2)).detach())
+    with collectives() as made:
+        found = comparison_table(sharded, lc.Logits(q), None, 40, 40, 0)
+    assert len(made) == 1
+    whole = comparison_table(lc.Logits(p), lc.Logits(q), None, 40, 40, 0)
+    torch.testing.assert_close(found, whole, atol=1e-5, rtol=1e-4)

@@ -198,7 +198,7 @@ def test_collectives_are_few_and_carry_only_records(group, device, rows):
         (lambda: lc.token_stats(p, targets, rank=True).logprob, [4, 32 + 8], []),
         (lambda: lc.kl_divergence(p, q), [80], []),
         (lambda: lc.log_softmax(p), [32], [8]),
-        (lambda: lc.entropy(lc.Logits.from_hidden(hidden, weight, shard=shard)), [32], [4 * 12]),
+        (lambda: lc.entropy(lc.Logits.from_hidden(hidden, weight, shard=shard)), [32 + 16], [4 * 12]),
     ]:
         with collectives() as in_forward:
             result = call()

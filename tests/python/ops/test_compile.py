@@ -237,6 +237,10 @@ def operator_samples(device):
     return {
         "scan": (*scan, True),
         "scan_pair": (*scan_pair, True),
+        "scan_plain": (p, ids[..., 0].contiguous(), 4, False),
+        "scan_ranges": (*scan, 5, True),
+        "merge_ranges": (operators.scan_ranges(*scan, 5, False)[0][None], *transform, *query, 5, False),
+        "compare_pair": (p, *transform, q, *transform, *query[1:], 2, 0.1),
         "merge": (stored[None], *transform, *query, False),
         "merge_pair": (stored_pair[None], *transform, *transform, *query, True, True),
         "log_softmax_into": (p, *transform, records, p.clone()),

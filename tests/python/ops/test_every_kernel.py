@@ -5,6 +5,7 @@ import torch
 
 import logitcheck as lc
 from logitcheck.ops import pair_stats
+from logitcheck.ops.checking import stats_and_ranges
 from logitcheck.ops.difference import difference
 from support import truth
 
@@ -64,3 +65,31 @@ def test_difference(backend):
     x = backend(rows(torch.bfloat16)[:3])
     gap = (x.double() - x.flip(0).double()).abs().max().item()
     assert difference(x, x.flip(0)).max_gap == gap
+
+
+@pytest.mark.parametrize(
+    ("dtype", "softcap"), [(torch.bfloat16, None), (torch.bfloat16, 9), (torch.float32, None)]
+)
+def test_ranges_and_comparisons(backend, dtype, softcap):
+    x, options = backend(rows(dtype)), {"softcap": softcap}
+    ids = backend(torch.zeros(4, 1, dtype=torch.int64))
+    ranges = stats_and_ranges(lc.Logits(x, **options), ids, 20, 128)[1]
+    truth.assert_values(
+        ranges[:, 1], truth.log_softmax(x, **options)[:, WIDTH // 128 : WIDTH // 64].logsumexp(-1)
+    )
+    p, q = (lc.Logits(side, **options) for side in (x, x.flip(0)))
+    expected = truth.kl_divergence(x, x.flip(0), options, options)
+    for kl in (lc.kl_divergence(p, q), pair_stats(p, q, top_k=20).kl, pair_stats(p, q, top_k=300).kl):
+        truth.assert_kl(kl, expected)
+
+
+@pytest.mark.large
+def test_spans_of_several_segments(backend):
+    """With this many rows, a card gives a block a whole row."""
+    x = backend(rows(torch.bfloat16)[[0, 3]])
+    many = x.expand(600, *x.shape)
+    both = pair_stats(many, x.flip(0).expand(many.shape), top_k=20)
+    truth.assert_kl(both.kl[-1], truth.kl_divergence(x, x.flip(0)))
+    stats = stats_and_ranges(lc.Logits(many), both.p.top_ids, 20, 128)[0]
+    for found in (both.p, stats, lc.token_stats(many, top_k=20)):
+        assert torch.equal(found.top_ids[-1].cpu(), truth.token_stats(x, top_k=20).top_ids)
