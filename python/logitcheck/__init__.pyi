@@ -37,6 +37,7 @@ from logitcheck.verdict.limits import Limits as Limits
 from logitcheck.verdict.result import Result as Result
 
 __version__: str
+from logitcheck.checks.running import RunningComparison as RunningComparison
 from logitcheck.live.check import assert_models_close as assert_models_close
 from logitcheck.live.check import check_model as check_model
 from logitcheck.live.convergence import assert_converges_alike as assert_converges_alike
