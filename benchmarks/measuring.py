@@ -74,6 +74,7 @@ def seconds_in_turns(calls: dict[str, Callable[[], Any]], device: str, budget: f
 def peak_bytes(call: Callable[[], Any], device: str) -> int:
     """The most memory that a call held at once, results included."""
     gc.collect()
+    gc.freeze()  # or each call would walk the peers' modules again
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()

@@ -15,11 +15,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import logitcheck as lc
 from measuring import MIB, free_bytes, hardware, peak_bytes, reuse_freed_memory, seconds, seconds_in_turns
 from peers import peer_jobs, versions
-from presenting import COMPARE, OURS, READ, draw_chart, table
-from workloads import WORKLOADS, Job, Workload, inputs_of, make_inputs
+from presenting import BESIDE, OURS, READ, draw_chart, table
+from workloads import BY_KEY, WORKLOADS, Job, Workload, inputs_of, make_inputs
 
 CHUNK_ROWS = {"cpu": (1, 2, 4, 8, 16, 64), "cuda": (32, 256, 2048)}
 DEFAULT_ROWS = {"cpu": 1024, "cuda": 8192}
@@ -56,10 +55,10 @@ def checked_error(
     for result, truth in zip(results, run(workload.plain, exact, workload.has_backward), strict=False):
         rounding = max(1e-6, torch.finfo(result.dtype).eps)
         atol, rtol = (2e-5, rounding) if name == OURS else (max(2e-3, 8 * rounding), 8 * rounding)
-        tail = result[-CHECKED_ROWS:].double()
+        tail, truth = result[-CHECKED_ROWS:].double().cpu(), truth.cpu()
         torch.testing.assert_close(tail, truth, atol=atol, rtol=rtol, msg=lambda text: f"{name}: {text}")
         if tail.shape != exact[0].shape:
-            errors.append(float((tail - truth).abs().max()))
+            errors.append(float((tail - truth).where(tail != truth, 0).abs().max()))
     return max(errors)
 
 
@@ -84,27 +83,30 @@ def contenders(
 ) -> dict[str, Callable[[], Any]]:
     """Those that may hold whole float32 copies are left out where these would not fit in memory."""
     job = partial(run, inputs=inputs, has_backward=workload.has_backward)
-    calls: dict[str, Callable[[], Any]] = {
-        OURS: partial(job, workload.ours),
-        "torch in chunks": partial(job, workload.plain, chunk=best_chunk(workload, inputs, options.device)),
-    }
+    calls: dict[str, Callable[[], Any]] = {OURS: partial(job, workload.ours)}
+    if workload.beside and options.device == "cpu" and not options.all_rivals:
+        return calls
+    calls["torch in chunks"] = partial(
+        job, workload.plain, chunk=best_chunk(workload, inputs, options.device)
+    )
     if EAGER_COPIES * 4 * inputs[0].numel() < free_bytes(options.device):
         calls["torch"] = partial(job, workload.plain)
         calls |= {name: partial(job, peer) for name, peer in peer_jobs(workload, options.device).items()}
-        if options.compile:
+        if options.compile and workload.key != "fingerprint":  # 128 reductions take minutes to compile
             torch.compiler.reset()  # or it would stop compiling after a few shapes
             calls["torch.compile"] = partial(job, torch.compile(workload.plain, dynamic=False))
     return calls
 
 
-def measure(workload: Workload, inputs: list[Tensor], options: argparse.Namespace) -> dict[str, Any]:
+def measure(workload: Workload, tensors: dict[str, Tensor], options: argparse.Namespace) -> dict[str, Any]:
+    inputs = inputs_of(workload, tensors)
     calls = contenders(workload, inputs, options)
     errors = {name: checked_error(workload, inputs, call(), name) for name, call in calls.items()}
     if not workload.has_backward:
         calls[READ] = partial(plain_read, [each for each in inputs if each.is_floating_point()])
-    if workload.key == "kl":
-        calls[COMPARE] = partial(lc.compare, *inputs[::-1], profile="bfloat16")
-        assert calls[COMPARE]().passed
+    if workload.beside:
+        usual = BY_KEY[workload.beside]
+        calls[BESIDE] = partial(usual.ours, *inputs_of(usual, tensors))
 
     gradient_bytes = inputs[0].nbytes if workload.has_backward else 0
     extra = {name: max(0, peak_bytes(call, options.device) - gradient_bytes) for name, call in calls.items()}
@@ -135,7 +137,7 @@ def few_rows_on_gpu(workload: Workload, inputs: list[Tensor], rows: int) -> dict
 
 
 def parse_options() -> argparse.Namespace:
-    keys = [workload.key for workload in WORKLOADS]
+    keys = list(BY_KEY)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--rows", type=int, nargs="+", help="default: 1024 on CPU, 8192 on CUDA")
@@ -147,6 +149,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--workload", choices=keys, nargs="+", default=keys)
     parser.add_argument("--seconds", type=float, help="how long to time each contender")
     parser.add_argument("--compile", action="store_true", help="also time torch.compile")
+    parser.add_argument("--all-rivals", action="store_true", help="on the CPU, time torch on the cliffs too")
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
     parser.add_argument("--chart", type=Path, help="also draw the last shape's figures to this picture")
     options = parser.parse_args()
@@ -172,12 +175,20 @@ def main() -> None:
             print(f"{dtype} [{rows}, {vocab_size}]", file=sys.stderr)
         tensors = make_inputs(rows, vocab_size, getattr(torch, dtype), options.device)
         for workload in (each for each in WORKLOADS if each.key in options.workload):
-            inputs = inputs_of(workload, tensors)
-            case = {"workload": workload.name, "dtype": dtype, "shape": [rows, vocab_size]}
-            result["cases"].append({**case, "contenders": measure(workload, inputs, options)})
-            if options.device == "cuda" and len(shapes) == 1 and not workload.has_backward:
+            case = {
+                "beside": workload.beside and BY_KEY[workload.beside].name,
+                "workload": workload.name,
+                "dtype": dtype,
+                "shape": [rows, vocab_size],
+            }
+            result["cases"].append({**case, "contenders": measure(workload, tensors, options)})
+            if (
+                options.device == "cuda"
+                and len(shapes) == 1
+                and not (workload.has_backward or workload.beside)
+            ):
+                inputs = inputs_of(workload, tensors)
                 result["latency"] += [few_rows_on_gpu(workload, inputs, n) for n in (1, 8) if n <= rows]
-            del inputs
         del tensors
     print(table(result))
     if options.json:

@@ -3,14 +3,14 @@
 from pathlib import Path
 from typing import Any
 
-OURS, READ, COMPARE = "logitcheck", "plain read", "lc.compare"
-RIVALS = ("torch", "torch in chunks", "torch.compile", "TRL", "Liger")
+OURS, READ, BESIDE = "logitcheck", "plain read", "our usual call"
+RIVALS = ("torch", "torch in chunks", "torch.compile", "TRL", "Liger", "QuACK")
 
 
 def table(result: dict[str, Any]) -> str:
     cases = result["cases"]
-    others = [name for name in (READ, *RIVALS, COMPARE) if any(name in case["contenders"] for case in cases)]
-    rows = [["workload", "dtype", "shape", "ms", "GB/s", "MiB", *others]]
+    others = [name for name in (READ, *RIVALS) if any(name in case["contenders"] for case in cases)]
+    rows = [["workload", "dtype", "shape", "ms", "GB/s", "MiB", *others, "ours over our usual call"]]
     for case in cases:
         ours = case["contenders"][OURS]
         rows.append(
@@ -18,6 +18,7 @@ def table(result: dict[str, Any]) -> str:
                 *(case["workload"], case["dtype"], "{} x {}".format(*case["shape"])),
                 *(f"{ours['ms']:.3f}", f"{ours['gb_per_s']:.1f}", f"{ours['extra_mib']:.0f}"),
                 *(_cell(case["contenders"].get(name), ours) for name in others),
+                _over_usual(case),
             ]
         )
     lines = [_setting(result), "Others: their time over ours (their extra MiB).", "", *_aligned(rows)]
@@ -36,6 +37,7 @@ def draw_chart(result: dict[str, Any], path: Path) -> None:
 
     last = result["cases"][-1]
     cases = [c for c in result["cases"] if (c["shape"], c["dtype"]) == (last["shape"], last["dtype"])]
+    cases = [case for case in cases if not case["beside"]] or cases
     bars = [[name for name in (READ, OURS, *RIVALS) if name in case["contenders"]] for case in cases]
     heights = [len(names) for names in bars]
     figure = Figure(figsize=(8, 0.9 + 0.21 * sum(heights) + 0.3 * len(cases)), layout="constrained")
@@ -61,6 +63,11 @@ def _setting(result: dict[str, Any]) -> str:
 
 def _cell(other: dict[str, float] | None, ours: dict[str, float]) -> str:
     return "-" if other is None else f"{other['ms'] / ours['ms']:.2f}x ({other['extra_mib']:.0f})"
+
+
+def _over_usual(case: dict[str, Any]) -> str:
+    times = {name: figures["ms"] for name, figures in case["contenders"].items()}
+    return f"{times[OURS] / times[BESIDE]:.2f}x {case['beside']}" if case["beside"] else "-"
 
 
 def _aligned(rows: list[list[str]]) -> list[str]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,6 +22,7 @@ class Workload:
     plain: Job
     passes: int  # necessary traffic, in multiples of one tensor of logits
     has_backward: bool = False
+    beside: str | None = None  # a cliff is measured against this workload of ours, in the same turns
 
 
 def make_inputs(rows: int, vocab_size: int, dtype: torch.dtype, device: str) -> dict[str, Tensor]:
@@ -37,9 +39,21 @@ def make_inputs(rows: int, vocab_size: int, dtype: torch.dtype, device: str) -> 
 
 
 def inputs_of(workload: Workload, tensors: dict[str, Tensor]) -> list[Tensor]:
-    if workload.key != "ascending":
-        return [tensors[name] for name in workload.inputs]
-    return [tensors["logits"][0].sort().values.repeat(len(tensors["logits"]), 1), tensors["targets"]]
+    return [
+        tensors[name] if name in tensors else _DERIVED[name](tensors["noisy"]) for name in workload.inputs
+    ]
+
+
+def _filtered(logits: Tensor, mask: float) -> Tensor:
+    return logits.masked_fill(logits < logits.topk(50).values[:, -1:], mask)
+
+
+_DERIVED: dict[str, Callable[[Tensor], Tensor]] = {
+    "ascending": lambda logits: logits[0].sort().values.repeat(len(logits), 1),
+    "unrelated": lambda logits: logits.flip(-1),
+    "top-50": lambda logits: _filtered(logits, -torch.inf),
+    "top-50 over min": lambda logits: _filtered(logits, torch.finfo(logits.dtype).min),
+}
 
 
 def _log_softmax(logits: Tensor) -> Tensor:
@@ -55,14 +69,56 @@ def plain_stats(logits: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
     return logprobs.gather(-1, targets[:, None])[:, 0], _entropy(logprobs)
 
 
-def plain_top_k(logits: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
+def plain_top_k(logits: Tensor, targets: Tensor, top_k: int = 20) -> tuple[Tensor, ...]:
     logprobs = _log_softmax(logits)
-    return logprobs.gather(-1, targets[:, None])[:, 0], _entropy(logprobs), logprobs.topk(20).values
+    return logprobs.gather(-1, targets[:, None])[:, 0], _entropy(logprobs), logprobs.topk(top_k).values
 
 
 def plain_kl(p: Tensor, q: Tensor) -> tuple[Tensor, ...]:
     p_logprobs = _log_softmax(p)
     return ((p_logprobs.exp() * (p_logprobs - _log_softmax(q))).sum(-1),)
+
+
+def plain_masked_kl(p: Tensor, q: Tensor) -> tuple[Tensor, ...]:
+    p_logprobs = _log_softmax(p)
+    return ((p_logprobs.exp() * (p_logprobs - _log_softmax(q))).where(p > -torch.inf, 0).sum(-1),)
+
+
+def plain_fingerprint(logits: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
+    logprobs = _log_softmax(logits)
+    ranges = logprobs.tensor_split([logits.shape[-1] * index // 128 for index in range(1, 128)], -1)
+    return (
+        _entropy(logprobs),
+        logprobs.topk(20).values,
+        torch.stack([part.logsumexp(-1) for part in ranges], -1),
+    )
+
+
+def our_fingerprint(logits: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
+    taken = lc.fingerprint(logits, targets=targets)
+    return taken.entropy, taken.top_logprobs, taken.range_logprobs
+
+
+def our_kl(p: Tensor, q: Tensor) -> tuple[Tensor, ...]:
+    return (lc.kl_divergence(p, q),)
+
+
+def our_compare(p: Tensor, q: Tensor) -> tuple[Tensor, ...]:
+    comparison = lc.compare(q, p, profile="bfloat16")
+    assert comparison.passed
+    return (comparison.kl,)
+
+
+def _capped(job: Job, cap: Callable[[Tensor], Any]) -> Job:
+    return lambda *inputs: job(*(cap(each) if each.is_floating_point() else each for each in inputs))
+
+
+def _our_cap(logits: Tensor) -> lc.Logits:
+    return lc.Logits(logits, softcap=30)
+
+
+def _plain_cap(logits: Tensor) -> Tensor:
+    return 30 * (logits.to(torch.promote_types(logits.dtype, torch.float32)) / 30).tanh()
 
 
 def our_stats(logits: Tensor, targets: Tensor, top_k: int = 0) -> tuple[Tensor, ...]:
@@ -72,11 +128,12 @@ def our_stats(logits: Tensor, targets: Tensor, top_k: int = 0) -> tuple[Tensor, 
 
 our_top_k = partial(our_stats, top_k=20)
 
+_ONE, _PAIR = ("logits", "targets"), ("logits", "noisy")
+
 WORKLOADS = (
-    Workload("stats", "logprob + entropy", ("logits", "targets"), our_stats, plain_stats, passes=1),
-    Workload("top", "the same + top-20", ("logits", "targets"), our_top_k, plain_top_k, passes=1),
-    Workload("ascending", "top-20, ascending", ("logits", "targets"), our_top_k, plain_top_k, passes=1),
-    Workload("kl", "KL", ("logits", "noisy"), lambda p, q: (lc.kl_divergence(p, q),), plain_kl, passes=2),
+    Workload("stats", "logprob + entropy", _ONE, our_stats, plain_stats, passes=1),
+    Workload("top", "the same + top-20", _ONE, our_top_k, plain_top_k, passes=1),
+    Workload("kl", "KL", _PAIR, our_kl, plain_kl, passes=2),
     Workload(
         "backward",
         "entropy + backward",
@@ -86,4 +143,49 @@ WORKLOADS = (
         passes=3,
         has_backward=True,
     ),
+    Workload("compare", "compare, passing", _PAIR, our_compare, plain_kl, 2, beside="kl"),
+    Workload("fingerprint", "fingerprint", _ONE, our_fingerprint, plain_fingerprint, 1, beside="top"),
+    Workload(
+        "capped",
+        "logprob + entropy, softcap",
+        _ONE,
+        _capped(our_stats, _our_cap),
+        _capped(plain_stats, _plain_cap),
+        1,
+        beside="stats",
+    ),
+    Workload(
+        "capped-kl",
+        "KL, softcap",
+        _PAIR,
+        _capped(our_kl, _our_cap),
+        _capped(plain_kl, _plain_cap),
+        2,
+        beside="kl",
+    ),
+    Workload("filtered-p", "KL, top-50 of p", ("top-50", "logits"), our_kl, plain_masked_kl, 2, beside="kl"),
+    Workload("filtered-q", "KL, top-50 of q", ("logits", "top-50"), our_kl, plain_kl, 2, beside="kl"),
+    Workload(
+        "lowest-q",
+        "KL, top-50 of q over finfo.min",
+        ("logits", "top-50 over min"),
+        our_kl,
+        plain_kl,
+        2,
+        beside="kl",
+    ),
+    Workload("unrelated", "KL, unrelated sides", ("logits", "unrelated"), our_kl, plain_kl, 2, beside="kl"),
+    Workload(
+        "ascending", "top-20, ascending", ("ascending", "targets"), our_top_k, plain_top_k, 1, beside="top"
+    ),
+    Workload(
+        "top-1024",
+        "top-1024",
+        _ONE,
+        partial(our_stats, top_k=1024),
+        partial(plain_top_k, top_k=1024),
+        1,
+        beside="top",
+    ),
 )
+BY_KEY = {workload.key: workload for workload in WORKLOADS}

@@ -56,7 +56,11 @@ def sanitizer(tool):
 
 
 def benchmark(device, figures):
-    flags = ["--compile"] if device == "cuda" else ["--rows", 16, "--vocab-size", 32000, "--seconds", 0.05]
+    flags = (
+        ["--compile"]
+        if device == "cuda"
+        else ["--rows", 16, "--vocab-size", 32000, "--seconds", 0.05, "--all-rivals"]
+    )
     if find_spec("matplotlib"):
         flags += ["--chart", SITE.parent / "chart.png"]
     script = ROOT / "benchmarks" / "operators.py"
@@ -90,11 +94,15 @@ def main():
     parser.add_argument(
         "--device", choices=("cuda", "cpu"), default="cuda", help="cpu only exercises this script"
     )
-    parser.add_argument("--output", type=Path, default=SITE.parent / "result.json")
+    parser.add_argument("--output", type=Path, help="default: benchmarks/results/CARD.json, to commit")
     options = parser.parse_args()
     device = options.device
     if device == "cuda" and not torch.cuda.is_available():
         parser.error("torch sees no GPU here")
+    if options.output is None and device == "cuda":
+        card = torch.cuda.get_device_name().lower().replace(" ", "-")
+        options.output = ROOT / "benchmarks" / "results" / f"{card}.json"
+    options.output = options.output or SITE.parent / "result.json"
 
     figures = SITE / "benchmark.json"
     steps = [run_step(*build(device))]
@@ -104,7 +112,12 @@ def main():
             steps += pool.map(lambda step: run_step(*step), (tests(device), *sanitizers))
         steps.append(run_step(*benchmark(device, figures)))
     passed = all(step["passed"] for step in steps)
-    result = {"passed": passed, "steps": steps}
+    commit = (
+        subprocess.run(["git", "describe", "--always", "--dirty"], cwd=ROOT, capture_output=True, text=True)
+        if shutil.which("git")
+        else None
+    )
+    result = {"commit": commit and commit.stdout.strip(), "passed": passed, "steps": steps}
     result["benchmark"] = json.loads(figures.read_text()) if figures.exists() else None
     options.output.parent.mkdir(parents=True, exist_ok=True)
     options.output.write_text(json.dumps(result, indent=1) + "\n")
