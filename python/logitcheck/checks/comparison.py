@@ -59,6 +59,12 @@ def compare(
             neither limits nor a baseline, the less precise dtype picks the profile.
 
     Under a process group every rank must call this, and all reach the same verdict.
+
+    >>> expected = 3 * torch.randn(2, 16, 1000)
+    >>> lc.compare(expected.bfloat16(), expected).passed
+    True
+    >>> lc.compare(expected / 0.7, expected).causes[0].kind
+    'scale'
     """
     parsed = Limits.given(LOGIT_LIMITS, limits, **named_limits)
     sides = {"actual": actual, "expected": expected, "baseline": baseline}
@@ -73,6 +79,9 @@ def assert_logits_close(actual: Any, expected: Any, **options: Any) -> None:
     """Raise an AssertionError with the report unless `compare`, given the same arguments, passes.
 
     A pass that could not have seen much gives a `WeakCheckWarning`.
+
+    >>> expected = 3 * torch.randn(2, 16, 1000)
+    >>> lc.assert_logits_close(expected.bfloat16(), expected)
     """
     __tracebackhide__ = True
     comparison = compare(actual, expected, **options)
@@ -92,6 +101,12 @@ class ComparisonStream:
 
     It keeps about 200 bytes a row (600 for fingerprints) and copies of at most 32 whole rows, and no
     reference to a chunk. The result does not depend on where the chunks are cut.
+
+    >>> stream = lc.ComparisonStream()
+    >>> for expected in 3 * torch.randn(4, 16, 1000):
+    ...     stream.add(expected.bfloat16(), expected)
+    >>> stream.finish((4, 16)).passed
+    True
     """
 
     def __init__(self, *, top_k: int = 20, limits: Limits | None = None, **named_limits: Any) -> None:

@@ -18,6 +18,7 @@ from logitcheck.checks.inputs import (
 from logitcheck.formats.arrays import LOGIT_DTYPES
 from logitcheck.formats.fingerprint import NOTES_KEY, Fingerprint, range_edges
 from logitcheck.formats.side import Side, Sketch
+from logitcheck.ops.checking import stats_and_ranges
 
 _MAX_RANGES = 128  # 512 of a token's 760 bytes
 _MIN_RANGE_WIDTH = 8
@@ -30,6 +31,11 @@ def fingerprint(logits: Any, *, top_k: int = 20, targets: Any = None, dtype: Any
     It is on the CPU, holds no gradient, and takes 760 bytes a token at `top_k=20`. Under a process group
     every rank must call this, and all get the same fingerprint. `dtype` is the precision that the logits
     were computed in, where they came back in another.
+
+    >>> logits = 3 * torch.randn(32, 5000)
+    >>> taken = lc.fingerprint(logits)
+    >>> lc.compare(logits.bfloat16(), taken).passed, lc.compare(logits.flip(-1), taken).passed
+    (True, False)
     """
     logits, notes = read_logits(logits)
     taken = _take(logits, checked_top_k(top_k), checked_targets(targets, logits.shape))[0]
@@ -73,9 +79,14 @@ def _take(
     ids = (torch.full(rows, -1) if targets is None else targets).unsqueeze(-1)
     if probe_ids is not None:
         ids = torch.cat([ids, probe_ids], dim=-1)
-    stats = ops.token_stats(logits, ids.to(logits.device), top_k=min(top_k, vocab_size))
-    logsumexp, entropy, logprobs, top_logprobs, top_ids = (x.cpu() for x in stats if x is not None)
     ranges = ranges or min(_MAX_RANGES, max(vocab_size // _MIN_RANGE_WIDTH, 1))
+    ids, top_k = ids.to(logits.device), min(top_k, vocab_size)
+    if ranges <= _MAX_RANGES:
+        stats, range_logprobs = stats_and_ranges(logits, ids, top_k, ranges)
+    else:  # the format allows more than a scan can carry
+        stats = ops.token_stats(logits, ids, top_k=top_k)
+        range_logprobs = ops.range_logprobs(logits, range_edges(vocab_size, ranges))
+    logsumexp, entropy, logprobs, top_logprobs, top_ids = (x.cpu() for x in stats if x is not None)
     result = Fingerprint(
         vocab_size=vocab_size,
         dtype=logits.dtype,
@@ -83,7 +94,7 @@ def _take(
         entropy=entropy,
         top_ids=top_ids,
         top_logprobs=top_logprobs,
-        range_logprobs=ops.range_logprobs(logits, range_edges(vocab_size, ranges)).cpu(),
+        range_logprobs=range_logprobs.cpu(),
         targets=None if targets is None else targets.clone(),
         target_logprobs=None if targets is None else logprobs[..., 0].clone(),
     )

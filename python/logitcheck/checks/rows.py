@@ -1,6 +1,7 @@
 """Tables with one entry per row of logits: all that a comparison keeps once the logits are gone."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,6 +10,8 @@ from torch import Tensor
 
 from logitcheck.formats.table import RowTable
 from logitcheck.verdict.limits import STATISTICS
+
+RowReader = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 
 @dataclass(frozen=True)
@@ -42,8 +45,12 @@ class Errors(RowTable):
         if not len(self.kl):
             return dict.fromkeys(STATISTICS, math.nan)
         kl = self.kl.numpy()
-        quantiles = np.quantile(kl, (0.5, 0.99, 1), method="inverted_cdf")
-        values = kl.mean(dtype=np.float64), *quantiles, self.logprob_gap.max()
+        ordered = np.sort(kl)  # np.quantile takes longer than a small comparison's kernels
+        ranks = (
+            -1 if math.isnan(ordered[-1]) else math.ceil(share * len(kl)) - 1 for share in (0.5, 0.99, 1)
+        )
+        mean = kl.sum(dtype=np.float64) / len(kl)
+        values = mean, *(ordered[rank] for rank in ranks), self.logprob_gap.numpy().max()
         return dict(zip(STATISTICS, map(float, values), strict=True))
 
 

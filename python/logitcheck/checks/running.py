@@ -57,6 +57,13 @@ class RunningComparison:
 
     `add` never waits for the device, and can be captured in a CUDA graph. `result` waits, once. The limits
     are those of `compare`, without a baseline: pass the `limits` of a comparison that had one.
+
+    >>> running = lc.RunningComparison(profile="bfloat16")
+    >>> for reference in 3 * torch.randn(4, 32, 1000):
+    ...     running.add(reference.bfloat16(), reference)
+    >>> result = running.result()
+    >>> result.passed, result.steps, result.tokens
+    (True, 4, 128)
     """
 
     def __init__(self, *, top_k: int = 20, limits: Limits | None = None, **named_limits: Any) -> None:

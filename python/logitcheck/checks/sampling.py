@@ -7,8 +7,7 @@ so does any way of cutting the rows into chunks.
 import torch
 from torch import Tensor
 
-from logitcheck.checks.measure import RowReader
-from logitcheck.checks.rows import Rows, Sample
+from logitcheck.checks.rows import RowReader, Rows, Sample
 from logitcheck.formats.table import concat
 
 _WORST_ROWS = 8

@@ -1,6 +1,5 @@
 """What the checks take from logits in one read: a fingerprint's numbers, and a comparison's."""
 
-import torch
 from torch import Tensor
 
 from logitcheck.ops.logits import Logits
@@ -13,8 +12,7 @@ from logitcheck.ops.results import Query, TokenStats
 def stats_and_ranges(logits: Logits, ids: Tensor, top_k: int, ranges: int) -> tuple[TokenStats, Tensor]:
     """`token_stats` for int64 ids `[..., m]`, and the logprobs of up to 128 equal ranges of ids."""
     query = Query(ids.contiguous(), top_k, ranges=ranges)
-    with torch.no_grad():
-        _, *results, range_logprobs = reduce_rows([logits.operand], query)
+    _, *results, range_logprobs = reduce_rows([logits.operand], query)
     return query.named(results), range_logprobs
 
 

@@ -47,6 +47,11 @@ def token_stats(
 
     `targets` is `[...]` or, without `rank`, `[..., m]`. It is never shifted. A negative id is padding: its
     logprob, rank and gradient are 0. A rank is 1 plus the number of strictly larger logits.
+
+    >>> logits = torch.tensor([[0.125, 0.5, 0.25, 0.125]]).log()
+    >>> stats = lc.token_stats(logits, torch.tensor([2]), top_k=2, rank=True)
+    >>> stats.logprob.exp(), stats.rank, stats.top_ids
+    (tensor([0.2500]), tensor([2]), tensor([[1, 2]]))
     """
     if _is_plain(logits, targets) and type(top_k) is int and rank is False:
         try:
@@ -89,19 +94,31 @@ def stats_of(side: Operand, query: Query, one_a_row: bool) -> TokenStats:
 
 
 def logprobs(logits: LogitsLike, ids: Tensor) -> Tensor:
-    """The log-probabilities of `ids`, which is `[...]` or `[..., m]`. Negative ids give 0."""
+    """The log-probabilities of `ids`, which is `[...]` or `[..., m]`. Negative ids give 0.
+
+    >>> lc.logprobs(torch.zeros(2, 4), torch.tensor([3, -100]))
+    tensor([-1.3863,  0.0000])
+    """
     if ids is None:
         raise TypeError("token ids must be a torch tensor, got None")
     return cast(Tensor, token_stats(logits, ids).logprob)
 
 
 def entropy(logits: LogitsLike) -> Tensor:
-    """Each row's entropy: positive, in nats."""
+    """Each row's entropy: positive, in nats.
+
+    >>> lc.entropy(torch.tensor([[0.0, 0.0], [0.0, -torch.inf]]))
+    tensor([0.6931, 0.0000])
+    """
     return token_stats(logits).entropy
 
 
 def topk_logprobs(logits: LogitsLike, k: int) -> TopK:
-    """The k likeliest tokens of each row, largest first. Ties go to the lowest id."""
+    """The k likeliest tokens of each row, largest first. Ties go to the lowest id.
+
+    >>> lc.topk_logprobs(torch.tensor([1.0, 3.0, 2.0, 3.0]), 3)
+    TopK(values=tensor([-0.9176, -0.9176, -1.9176]), indices=tensor([1, 3, 2]))
+    """
     stats = token_stats(logits, top_k=k)
     if stats.top_logprobs is None or stats.top_ids is None:
         nothing = stats.entropy.unsqueeze(-1)[..., :0]
@@ -113,6 +130,9 @@ def log_softmax(logits: LogitsLike, *, dtype: torch.dtype = torch.float32) -> An
     """The log-probability of every token, split as the input is: a tensor, a list, or this rank's shard.
 
     Padding columns are left out, except in a DTensor, which keeps its shape and has -inf there.
+
+    >>> lc.log_softmax([torch.zeros(1), torch.zeros(3)])
+    [tensor([-1.3863]), tensor([-1.3863, -1.3863, -1.3863])]
     """
     logits = as_logits(logits)
     require_float_dtype("dtype", dtype)
@@ -134,7 +154,11 @@ def log_softmax(logits: LogitsLike, *, dtype: torch.dtype = torch.float32) -> An
 
 
 def kl_divergence(p: LogitsLike, q: LogitsLike) -> Tensor:
-    """KL(p || q) for each row, in nats, from raw logits. Accurate down to 1e-12, and never negative."""
+    """KL(p || q) for each row, in nats, from raw logits. Accurate down to 1e-12, and never negative.
+
+    >>> lc.kl_divergence(torch.zeros(2), torch.tensor([0.0, 1e-5]))
+    tensor(1.2500e-11)
+    """
     sides = checked_pair(as_logits(p), as_logits(q))
     for side, other in (sides, sides[::-1]):
         if side.place is None and other.place is not None and needs_gradient(side):
@@ -151,7 +175,12 @@ def kl_divergence(p: LogitsLike, q: LogitsLike) -> Tensor:
 def pair_stats(
     p: LogitsLike, q: LogitsLike, targets: Tensor | None = None, *, top_k: int = 0, rank: bool = False
 ) -> PairStats:
-    """KL(p || q) with both sides' `token_stats`, from one read of each. It has no gradient."""
+    """KL(p || q) with both sides' `token_stats`, from one read of each. It has no gradient.
+
+    >>> both = lc.ops.pair_stats(torch.tensor([2.0, 0.0]), torch.tensor([0.0, 1.0]), top_k=1)
+    >>> both.p.top_ids, both.q.top_ids, both.q_at_p_top
+    (tensor([0]), tensor([1]), tensor([-1.3133]))
+    """
     p, q = as_logits(p), as_logits(q)
     sides = checked_pair(p, q)
     query, one_a_row = checked_query(sides[0], targets, top_k, rank)
@@ -182,7 +211,11 @@ def _pair_stats_in_parts(p: Logits, q: Logits, query: Query, one_a_row: bool) ->
 
 @torch.no_grad()
 def range_logprobs(logits: LogitsLike, edges: Sequence[int]) -> Tensor:
-    """The log of the probability between consecutive edges, which rise from 0 to V. One read, no gradient."""
+    """The log of the probability between consecutive edges, which rise from 0 to V. One read, no gradient.
+
+    >>> lc.ops.range_logprobs(torch.zeros(8), [0, 2, 8]).exp()
+    tensor([0.2500, 0.7500])
+    """
     side = as_logits(logits).operand
     edges = list(edges)
     rises = all(edges[i] <= edges[i + 1] for i in range(len(edges) - 1))

@@ -27,6 +27,10 @@ class Logits:
         softcap: Bounds the scaled logits. -inf stays -inf.
         temperature: A number, or a tensor with one per row or per sequence: `[B, S]`, `[B]`, `[B, 1, 1]`.
         shard: Says that `data` is this rank's part of a vocabulary split over a process group.
+
+    >>> padded = torch.tensor([[0.0, 1.0, 99.0]])
+    >>> lc.log_softmax(lc.Logits(padded, vocab_size=2, temperature=0.5))
+    tensor([[-2.1269, -0.1269]])
     """
 
     def __init__(
@@ -64,6 +68,10 @@ class Logits:
 
         With `shard`, or a DTensor weight, `weight` and `bias` are this rank's rows and `hidden` is the same
         on all ranks. Under autocast the product has autocast's dtype.
+
+        >>> hidden, head = torch.randn(2, 5, 16), torch.nn.Linear(16, 1000)
+        >>> lc.entropy(lc.Logits.from_hidden(hidden, head.weight, head.bias)).shape
+        torch.Size([2, 5])
         """
         tensors, shard = local_head(hidden, [weight] if bias is None else [weight, bias], _checked(shard))
         logits = object.__new__(cls)
@@ -138,6 +146,11 @@ LogitsLike = Logits | Tensor | Sequence[Tensor]
 
 
 def as_logits(logits: LogitsLike) -> Logits:
+    """A `Logits` as it is, and anything else as one without options.
+
+    >>> lc.ops.as_logits([torch.zeros(2, 3), torch.zeros(2, 4)])
+    Logits(shape=[2, 7], dtype=torch.float32, device=cpu)
+    """
     return logits if isinstance(logits, Logits) else Logits(logits)
 
 

@@ -37,7 +37,12 @@ library = torch.library.Library("logitcheck", "FRAGMENT")
 
 
 def build_info() -> dict[str, Any]:
-    """How this copy of logitcheck was built, and which CPU instruction set it uses."""
+    """How this copy of logitcheck was built, and which CPU instruction set it uses.
+
+    >>> info = lc.build_info()
+    >>> info["cpu_isa"] in info["cpu_isas_available"]
+    True
+    """
     return {
         "version": __version__,
         "torch": str(torch.__version__),

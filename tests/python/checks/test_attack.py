@@ -19,6 +19,7 @@ SEEDS = range(int(os.environ.get("LOGITCHECK_ATTACKS", 30)))
 
 @dataclass
 class Case:
+    seed: int
     rng: random.Random
     expected: torch.Tensor
     actual: torch.Tensor
@@ -47,7 +48,7 @@ def draw(seed):
     mask = torch.ones(shape[:2], dtype=torch.bool)
     mask[:, 0] = rng.random() < 0.7
     limits = lc.Limits(**rng.choice([{}, {}, {"profile": "bfloat16"}, {"max_kl": 0.1, "logprob_atol": 2}]))
-    return Case(rng, expected, actual, baseline if has_baseline else None, mask, limits)
+    return Case(seed, rng, expected, actual, baseline if has_baseline else None, mask, limits)
 
 
 def damage(case):
@@ -111,6 +112,17 @@ def streamed(case, tmp_path):
     return stream.finish(case.mask.shape)
 
 
+def running(case, tmp_path):
+    """It takes no baseline, only the limits that one gave to a sound step."""
+    limits = case.limits
+    if case.baseline is not None:
+        limits = compared(draw(case.seed), tmp_path).limits
+    steps = lc.RunningComparison(limits=limits)
+    for b, mask in enumerate(case.mask):
+        steps.add(case.actual[b], case.expected[b], mask=mask)
+    return steps.result()
+
+
 def golden(case, tmp_path):
     """Each sequence is a record, whose tokens are its index."""
     path = tmp_path / case.rng.choice(["golden.safetensors", "golden.jsonl"])
@@ -138,7 +150,7 @@ def monitored(case, tmp_path):
 
 
 every_check = pytest.mark.parametrize(
-    "check", [compared, in_shards, as_fingerprints, streamed, golden, monitored]
+    "check", [compared, in_shards, as_fingerprints, streamed, running, golden, monitored]
 )
 
 

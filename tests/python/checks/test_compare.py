@@ -4,9 +4,9 @@ import warnings
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import logitcheck as lc
-from logitcheck import ops
 from support.model_like import failed_gates, kinds, model_like, noisy, true_kl
 
 
@@ -292,14 +292,19 @@ def test_the_assertion_raises_the_report(expected):
     assert str(caught.value) == str(lc.compare(expected / 8, expected, max_kl=0.1))
 
 
-def test_a_pass_reads_the_logits_once(expected, monkeypatch):
-    calls = []
-    pair_stats = ops.pair_stats
-    monkeypatch.setattr(ops, "pair_stats", lambda *a, **k: calls.append(1) or pair_stats(*a, **k))
-    for name in ("token_stats", "range_logprobs", "kl_divergence", "Logits.read_rows"):
-        monkeypatch.setattr(f"logitcheck.ops.{name}", None)
-    assert lc.compare(expected.bfloat16(), expected, targets=expected.argmax(-1)).passed
-    assert len(calls) == 1
+def test_a_pass_and_a_fingerprint_read_the_logits_once(expected):
+    actual, targets, readers = expected.bfloat16(), expected.argmax(-1), []
+
+    class Readers(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            if any(isinstance(each, torch.Tensor) and each.shape == expected.shape for each in args):
+                readers.append(operator.name())
+            return operator(*args, **(kwargs or {}))
+
+    with Readers():
+        assert lc.compare(actual, expected, targets=targets).passed
+        lc.fingerprint(actual, targets=targets)
+    assert readers == ["logitcheck::compare_pair", "logitcheck::scan_ranges"]
 
 
 @pytest.mark.parametrize("form", [lambda x: x, lc.fingerprint], ids=["logits", "fingerprints"])

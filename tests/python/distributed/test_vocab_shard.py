@@ -280,15 +280,15 @@ def test_compare_and_fingerprint(group, device):
         truth.assert_kl(passed.kl, truth.kl_divergence(expected, expected.bfloat16()))
         assert (failed.passed, failed.causes[0].kind) == (False, "scale")
         assert_same_on_all_ranks(group, str(passed), str(failed), failed.kl)
-    assert counts == {(2, 4)}
+    assert counts == {(1, 3)}
 
     with collectives() as sent:
         taken, unsharded = lc.fingerprint(sharded(expected)), lc.fingerprint(expected)
-    assert len(sent) == 2
+    assert len(sent) == 1
     with collectives() as sent:
         rounded = sharded(expected.bfloat16())
         assert lc.compare(rounded, sharded(expected), baseline=rounded).passed
-    assert len(sent) == 4
+    assert len(sent) == 2
     assert torch.equal(taken.top_ids, unsharded.top_ids)
     truth.assert_values(taken.range_logprobs, unsharded.range_logprobs.double())
     assert_same_on_all_ranks(group, taken.top_logprobs, taken.range_logprobs, taken.entropy)
