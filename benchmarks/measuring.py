@@ -5,6 +5,7 @@ import gc
 import platform
 import statistics
 import time
+import timeit
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -60,15 +61,24 @@ def seconds(call: Callable[[], Any], device: str, repeats: int) -> float:
     return statistics.median(events[i].elapsed_time(events[i + 1]) for i in range(repeats)) / 1e3
 
 
+def _least_seconds(call: Callable[[], Any], repeats: int) -> float:
+    """One thread is timed by its own clock, which stops while other processes have the core."""
+    clock = time.thread_time if torch.get_num_threads() == 1 else time.perf_counter
+    return min(timeit.repeat(call, timer=clock, repeat=repeats, number=1))
+
+
 def seconds_in_turns(calls: dict[str, Callable[[], Any]], device: str, budget: float) -> dict[str, float]:
-    """Each call's median over about `budget` seconds. Taking turns lets a busy spell slow all alike."""
-    times = {name: [seconds(call, device, 1)] for name, call in calls.items()}
+    """Each call's best turn in about `budget` seconds. Taking turns lets a busy spell slow all alike."""
+
+    def turn_of(call: Callable[[], Any], repeats: int) -> float:
+        return _least_seconds(call, repeats) if device == "cpu" else seconds(call, device, repeats)
+
+    least = {name: turn_of(call, 1) for name, call in calls.items()}
     for turn in range(1, TURNS):
         for name, call in calls.items():
-            fitting = int(budget / times[name][0])
-            if fitting >= turn:
-                times[name].append(seconds(call, device, min(max(1, fitting // TURNS), 200)))
-    return {name: statistics.median(each) for name, each in times.items()}
+            if (fitting := int(budget / least[name])) >= turn:
+                least[name] = min(least[name], turn_of(call, min(max(1, fitting // TURNS), 200)))
+    return least
 
 
 def peak_bytes(call: Callable[[], Any], device: str) -> int:

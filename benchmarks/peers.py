@@ -1,5 +1,6 @@
 """Other packages' own functions for a workload, where they are installed and can run."""
 
+import os
 from importlib.metadata import version
 from importlib.util import find_spec
 
@@ -17,7 +18,9 @@ def versions() -> dict[str, str]:
 
 def peer_jobs(workload: Workload, device: str) -> dict[str, Job]:
     jobs = {"TRL": _trl(workload) if find_spec("trl") else None}
-    jobs["Liger"] = _liger(workload) if device == "cuda" and find_spec("liger_kernel") else None
+    # Triton's interpreter is far too slow to time, but shows that the calls still work.
+    has_triton = device == "cuda" or os.environ.get("TRITON_INTERPRET") == "1"
+    jobs["Liger"] = _liger(workload) if has_triton and find_spec("liger_kernel") else None
     jobs["QuACK"] = _quack(workload) if device == "cuda" and find_spec("quack") else None
     return {name: job for name, job in jobs.items() if job is not None}
 

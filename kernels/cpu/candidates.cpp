@@ -33,11 +33,10 @@ void Candidates::write(const Row& row, int32_t start, int32_t column_offset, Til
     const int32_t first_id = column_offset + start;
     if (make_key(max, first_id) > threshold) {
       int columns[kTileColumns];
-      simd_.read(row, start, scratch);
       // Later ids lose a tie with the threshold. Rows of masks have little else.
       const float value = key_value(threshold);
       const float floor = first_id > key_id(threshold) ? std::nextafter(value, kInfinity) : value;
-      const int count = simd_.find_at_least(scratch, floor, columns);
+      const int count = simd_.find_at_least(row, start, floor, scratch, columns);
       for (int i = 0; i < count; ++i) {
         const Key key = make_key(scratch.values[columns[i]], first_id + columns[i]);
         if (key > threshold) keys_.push_back(key);
@@ -79,10 +78,8 @@ void Candidates::keep_best() {
 
 float Candidates::take_floor() {
   float floor = -kInfinity;
-  if (group_maxima_.size() < kMany) {
-    const auto kth = group_maxima_.begin() + k_ - 1;
-    std::nth_element(group_maxima_.begin(), kth, group_maxima_.end(), std::greater<>());
-    floor = *kth;
+  if (group_maxima_.size() == kTileStep) {
+    floor = simd_.kth_of_step(group_maxima_.data(), k_);
   } else {
     // A bit at a time, until few more than k lie above it.
     const auto groups = static_cast<int>(lesser(group_maxima_.size(), size_t{1} << 24));

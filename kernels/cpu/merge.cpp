@@ -11,6 +11,13 @@ namespace {
 // A record, a key or an id costs about as much as scanning this many columns.
 constexpr int64_t kColumnsPerItem = 64;
 
+// One side's logits at the other's top ids have left the cache since the scan. Inlined early, or GCC drops
+// it.
+LC_INLINE void prefetch_columns(const Row& logits, const Results& other, int32_t row, int32_t k) {
+  const int64_t* ids = other.top_ids + int64_t{row} * k;
+  for (int32_t i = 0; i < k; ++i) __builtin_prefetch(logits.at(static_cast<int32_t>(ids[i])));
+}
+
 }  // namespace
 
 void CpuBackend::run(const MergeStep& step) const {
@@ -60,6 +67,10 @@ void CpuBackend::compare(const ComparisonTask& task) const {
   in_parallel(task.query.rows, 2 * kColumnsPerItem * task.query.k, [&](int64_t begin, int64_t end) {
     const ColumnReader reader{&simd_};
     for (auto row = static_cast<int32_t>(begin); row < end; ++row) {
+      if (row + 1 < end) {
+        prefetch_columns(task.q.logits.values.row(row + 1), task.p.results, row + 1, task.query.k);
+        prefetch_columns(task.p.logits.values.row(row + 1), task.q.results, row + 1, task.query.k);
+      }
       const Key of_p = look_across(task, true, row, 0, 1, reader);
       write_errors(task, row, greater(of_p, look_across(task, false, row, 0, 1, reader)));
     }

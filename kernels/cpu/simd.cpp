@@ -183,9 +183,17 @@ void rewrite(Tile& tile, Change change) {
 
 void cap(Tile& tile, const RowTransform& transform) {
   if (!transform.is_capped()) return;
-  rewrite(tile, [softcap = transform.softcap](Lanes x, int) {
-    return all(softcap.is_small(x)) ? softcap.of_small(x) : softcap.of_any(x);
-  });
+  const Softcap softcap = transform.softcap;
+  for (float *at = tile.values, *end = at + tile.padded; at < end; at += 4 * kLanes) {
+    Lanes reach = magnitude(load(at));
+    for (int j = 1; j < 4; ++j) reach = at_least(magnitude(load(at + j * kLanes)), reach);
+    if (all(softcap.is_small(reach))) {
+#pragma GCC unroll 4
+      for (int j = 0; j < 4; ++j) store(softcap.of_small(load(at + j * kLanes)), at + j * kLanes);
+    } else {
+      for (int j = 0; j < 4; ++j) store(softcap.of_any(load(at + j * kLanes)), at + j * kLanes);
+    }
+  }
   // Rounding may put another column an ulp above this, which does the sums no harm.
   tile.max = lane_max(transform.softcap.of_any(Lanes(tile.max)));
 }
@@ -399,27 +407,59 @@ int count_above(const float* values, int count, float value) {
   return static_cast<int>(lane_sum(above));
 }
 
-int find_at_least(const Tile& tile, float floor, int* columns) {
+float kth_of_step(const float* values, int k) {
+  Lanes kth(-kInfinity);
+  for (int i = 0; i < kTileStep; i += 4 * kLanes) {
+    Lanes ranks[4] = {Lanes(0.0f), Lanes(0.0f), Lanes(0.0f), Lanes(0.0f)};
+    for (int other = 0; other < kTileStep; ++other) {
+      for (int j = 0; j < 4; ++j) {
+        const auto is_reached = load(values + i + j * kLanes) <= Lanes(values[other]);
+        ranks[j] = select(is_reached, ranks[j] + Lanes(1.0f), ranks[j]);
+      }
+    }
+    for (int j = 0; j < 4; ++j) {
+      const auto has_enough = Lanes(static_cast<float>(k)) <= ranks[j];
+      kth = at_least(select(has_enough, load(values + i + j * kLanes), kth), kth);
+    }
+  }
+  return lane_max(kth);
+}
+
+template <DType kType>
+int find_as(const char* from, float floor, Tile& tile, int* columns) {
+  const auto at = [from](int column) { return Lanes::read<kType>(from + column * element_bytes(kType)); };
   // The steps that hold any are listed first, without a branch: for a large k no branch could be predicted.
-  uint64_t found[kTileColumns / kTileStep + 1];
   int starts[kTileColumns / kTileStep + 1];
   int steps = 0;
-  const int end = tile.padded;
-  for (int i = 0; i < end; i += kTileStep) {
-    uint64_t bits = 0;
-    for (int j = 0; j < kTileStep; j += kLanes)
-      bits |= uint64_t{bits_of(Lanes(floor) <= load(tile.values + i + j))} << j;
-    found[steps] = bits;
+  for (int i = 0, end = tile.padded; i < end; i += kTileStep) {
+    Lanes best(-kInfinity);
+    for (int j = 0; j < kTileStep; j += kLanes) best = at_least(at(i + j), best);
     starts[steps] = i;
-    steps += bits != 0;
+    steps += bits_of(Lanes(floor) <= best) != 0;
   }
   int count = 0;
   for (int step = 0; step < steps; ++step) {
-    for (uint64_t bits = found[step]; bits != 0; bits &= bits - 1)
-      columns[count++] = starts[step] + __builtin_ctzll(bits);
+    uint64_t bits = 0;
+    for (int j = 0; j < kTileStep; j += kLanes) {
+      const Lanes x = at(starts[step] + j);
+      store(x, tile.values + starts[step] + j);
+      bits |= uint64_t{bits_of(Lanes(floor) <= x)} << j;
+    }
+    for (; bits != 0; bits &= bits - 1) columns[count++] = starts[step] + __builtin_ctzll(bits);
   }
   while (count > 0 && columns[count - 1] >= tile.columns) --count;
   return count;
+}
+
+int find_at_least(const Row& row, int32_t start, float floor, Tile& tile, int* columns) {
+  measure(row, start, tile);
+  if (row.stride != 1 || tile.columns != tile.padded) {
+    read(row, start, tile);
+    return find_as<DType::kFloat32>(reinterpret_cast<const char*>(tile.values), floor, tile, columns);
+  }
+  if (row.dtype == DType::kBFloat16) return find_as<DType::kBFloat16>(row.at(start), floor, tile, columns);
+  if (row.dtype == DType::kFloat16) return find_as<DType::kFloat16>(row.at(start), floor, tile, columns);
+  return find_as<DType::kFloat32>(row.at(start), floor, tile, columns);
 }
 
 // The lambdas take copies: a reference might alias the tile, and would be reloaded after every store.
@@ -446,9 +486,24 @@ void kl_gradient(Tile& a, Tile& b, const Softmax& p, const Softmax& q, KlUpstrea
 
 }  // namespace
 
-const Simd LOGITCHECK_SIMD_TABLE = {
-    read,        read_packed,   close_sums,  write,          cap,         sums,
-    sum_of,      look_far,      coarse_sums, pair_sums,      max_of,      sum,
-    count_above, find_at_least, log_softmax, stats_gradient, kl_gradient, difference_of_group};
+const Simd LOGITCHECK_SIMD_TABLE = {read,
+                                    read_packed,
+                                    close_sums,
+                                    write,
+                                    cap,
+                                    sums,
+                                    sum_of,
+                                    look_far,
+                                    coarse_sums,
+                                    pair_sums,
+                                    max_of,
+                                    sum,
+                                    count_above,
+                                    kth_of_step,
+                                    find_at_least,
+                                    log_softmax,
+                                    stats_gradient,
+                                    kl_gradient,
+                                    difference_of_group};
 
 }  // namespace logitcheck::cpu

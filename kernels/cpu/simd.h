@@ -58,8 +58,11 @@ struct Simd {
 
   // `count` is a multiple of kTileStep.
   int (*count_above)(const float* values, int count, float value);
-  // Writes the columns whose value is at least `floor`, in order, and returns how many there are.
-  int (*find_at_least)(const Tile& tile, float floor, int* columns);
+  // The k-th largest of kTileStep values, none of them NaN.
+  float (*kth_of_step)(const float* values, int k);
+  // Lists, in order, the columns of the tile at `start` whose value is at least `floor`, and returns how many
+  // there are. Only their values are sure to be in `tile`.
+  int (*find_at_least)(const Row& row, int32_t start, float floor, Tile& tile, int* columns);
 
   // These replace capped values with results. `direct` may be null.
   void (*log_softmax)(Tile& tile, const Softmax& softmax, float lowest);

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 
 from logitcheck.checks.diagnosis.precision import holds_only
@@ -46,7 +47,7 @@ def blind_spots(setting: Setting, usable: Rows, limits: Limits) -> Iterator[str]
 
 def _is_sorted(usable: Rows) -> bool:
     ids, logprobs = usable.expected.top_ids, usable.expected.top_logprobs
-    in_order = torch.equal(ids, torch.arange(ids.shape[-1], dtype=ids.dtype).expand_as(ids))
+    in_order = bool((ids.numpy() == np.arange(ids.shape[-1])).all())
     return in_order and ids.shape[-1] >= _LIST_WIDTHS.start and len(logprobs[:, 0].unique()) > 2
 
 

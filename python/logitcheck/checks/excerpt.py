@@ -87,7 +87,7 @@ class Excerpt:
 
     def _words(self, window: Window, decode: Decode | None) -> Iterator[Word]:
         rows = np.arange(window.rows.start, window.rows.stop)
-        places = torch.from_numpy(rows if self._kept is None else self._kept.searchsorted(rows))
+        places = rows if self._kept is None else self._kept.searchsorted(rows)
         firsts = (side.top_ids[places, 0].tolist() for side in self._sides)
         columns = self._kl.numpy()[rows].tolist(), self._counted.numpy()[rows], *firsts
         found = zip(top_tokens(*self._sides, places, decode), *columns, strict=True)

@@ -4,6 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from logitcheck.checks.measure import Setting
 from logitcheck.checks.noise import USELESS_FLOOR, noise_limits
 from logitcheck.checks.rows import Errors, Rows
@@ -59,11 +61,11 @@ def error_gates(errors: Errors, limits: Mapping[str, float]) -> list[Gate]:
     return [Gate(name, value, limits[name]) for name, value in errors.statistics.items() if name in limits]
 
 
-def standing_gates(rows: Rows, usable: Rows, limits: Limits) -> list[Gate]:
+def standing_gates(tokens: int, usable: Rows, limits: Limits) -> list[Gate]:
     """The gates that apply whatever the other limits. The first two are listed only when they fail."""
     counts = {
-        "non_finite_rows": int(rows.counted.sum()) - len(usable.counted),
-        "infinite_kl_rows": int(usable.errors.kl.isinf().sum()),
+        "non_finite_rows": tokens - usable.counted.numel(),
+        "infinite_kl_rows": int(np.count_nonzero(np.isinf(usable.errors.kl.numpy()))),
     }
     gates = [Gate(name, count, 0) for name, count in counts.items() if count]
     if usable.baseline is not None and len(usable.counted):

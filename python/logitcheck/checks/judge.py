@@ -1,10 +1,10 @@
-"""From measured rows to a `Comparison`."""
+"""From measured rows to a `Comparison`. On a few rows NumPy is several times as fast as torch."""
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from logitcheck.checks import gates as gating
@@ -17,10 +17,9 @@ from logitcheck.checks.list_gates import blank_rows, omissions, target_gates
 from logitcheck.checks.measure import Setting
 from logitcheck.checks.result import Comparison, Position, TargetStats
 from logitcheck.checks.rows import Rows, Sample
-from logitcheck.checks.sampling import worst_rows
 from logitcheck.checks.top_tokens import Decode, top_tokens
 from logitcheck.verdict.gate import Cause, Gate
-from logitcheck.verdict.limits import LOGIT_LIMITS, Limits
+from logitcheck.verdict.limits import LOGIT_LIMITS, STATISTICS, Limits
 
 _WORST_POSITIONS = 5
 
@@ -36,19 +35,20 @@ def judge(
     input_ids: Any = None,
 ) -> Comparison:
     """`get_sample` is called only on a failure."""
-    tokens = int(rows.counted.sum())
+    counted = rows.counted.numpy()
+    tokens = int(np.count_nonzero(counted))
     if not tokens and blank_rows(rows):
         raise ValueError("a side has no logprob for any row, so there is nothing to compare")
     if not tokens:
         raise ValueError("the mask selects no rows, so there is nothing to compare")
-    usable_rows = rows.usable.nonzero()[:, 0]
-    usable = rows if len(usable_rows) == len(rows.counted) else rows[usable_rows]
+    (usable_rows,) = rows.usable.numpy().nonzero()
+    usable = rows if len(usable_rows) == len(counted) else rows[torch.from_numpy(usable_rows)]
     rule = gating.choose_rule(limits, setting, usable, has_other_gates=bool(extra_gates))
     measured = gating.error_gates(usable.errors, rule.limits) if len(usable_rows) else []
     measured += target_gates(usable, rule, limits)
     gates = [
         *(_located(gate, usable, usable_rows, layout) for gate in measured),
-        *gating.standing_gates(rows, usable, limits),
+        *gating.standing_gates(tokens, usable, limits),
         *extra_gates,
     ]
     causes: list[Cause] = []
@@ -58,15 +58,15 @@ def judge(
         evidence = Evidence(setting, rows, layout, rule, get_sample)
         causes, hints = diagnose(evidence, finite_rows_fail)
 
-    kl = rows.errors.kl.where(rows.counted, 0)
-    finite = usable.errors if len(usable_rows) == tokens else rows.errors[rows.counted & ~kl.isnan()]
-    statistics: dict[str, Any] = finite.statistics
-    if kl.isnan().any():
-        statistics = dict.fromkeys(statistics, math.nan)
-    tops = rows.expected.top_ids[:, 0], rows.actual.top_ids[:, 0]
-    agrees = ((tops[0] == tops[1]) & ~kl.isnan())[rows.counted & (torch.minimum(*tops) >= 0)]
-    ranked = kl.double().nan_to_num(nan=math.inf, posinf=1e300).where(rows.counted, -1)
-    worst = worst_rows(ranked, min(_WORST_POSITIONS, tokens))
+    def per_row(values: torch.Tensor) -> torch.Tensor:
+        return torch.from_numpy(np.where(counted, values.numpy(), np.float32(0)).reshape(layout.shape))
+
+    kl = rows.errors.kl.numpy()
+    is_broken = counted & np.isnan(kl)
+    if is_broken.any():
+        statistics: dict[str, Any] = dict.fromkeys(STATISTICS, math.nan)
+    else:
+        statistics = (usable.errors if len(usable_rows) == tokens else rows.errors[rows.counted]).statistics
     floor = rows.baseline
     return Comparison(
         gates=gates,
@@ -85,14 +85,14 @@ def judge(
         profile=rule.profile,
         noise_factor=rule.noise_factor,
         **{name: value for name, value in statistics.items() if name.endswith("_kl")},
-        top1_agreement=float(agrees.double().mean()),
+        top1_agreement=_top1_agreement(rows, counted, is_broken),
         is_lower_bound=setting.is_lower_bound,
         covered_mass=None if usable.covered_mass is None else float(usable.covered_mass.mean()),
         targets=_target_stats(rows),
-        worst=_positions(rows, worst, layout, decode),
-        kl=kl.reshape(layout.shape),
-        logprob_gap=rows.errors.logprob_gap.where(rows.counted, 0).reshape(layout.shape),
-        baseline_kl=None if floor is None else floor.kl.where(rows.counted, 0).reshape(layout.shape),
+        worst=_positions(rows, _worst(kl, counted, is_broken), layout, decode),
+        kl=per_row(rows.errors.kl),
+        logprob_gap=per_row(rows.errors.logprob_gap),
+        baseline_kl=None if floor is None else per_row(floor.kl),
         mask=rows.counted.reshape(layout.shape),
         lengths=layout.lengths,
         layout=layout,
@@ -102,21 +102,28 @@ def judge(
     )
 
 
-def _located(gate: Gate, usable: Rows, usable_rows: torch.Tensor, layout: Layout) -> Gate:
-    if gate.name == "max_kl":
-        return replace(gate, where=layout.label(int(usable_rows[usable.errors.kl.argmax()])))
-    if gate.name == "logprob_gap":
-        index = usable.errors.logprob_gap.argmax()
-        token = int(usable.errors.gap_token[index])
-        return replace(gate, where=f"{layout.label(int(usable_rows[index]))}, token id {token}")
-    return gate
+def _located(gate: Gate, usable: Rows, usable_rows: np.ndarray, layout: Layout) -> Gate:
+    if gate.name not in ("max_kl", "logprob_gap"):
+        return gate
+    errors = usable.errors
+    index = (errors.kl if gate.name == "max_kl" else errors.logprob_gap).numpy().argmax()
+    token = "" if gate.name == "max_kl" else f", token id {errors.gap_token.numpy()[index]}"
+    return Gate(gate.name, gate.value, gate.limit, layout.label(int(usable_rows[index])) + token)
+
+
+def _top1_agreement(rows: Rows, counted: np.ndarray, is_broken: np.ndarray) -> float:
+    expected, actual = (side.top_ids.numpy()[:, 0] for side in (rows.expected, rows.actual))
+    known = counted & (np.minimum(expected, actual) >= 0)
+    agreeing, total = np.count_nonzero(known & (expected == actual) & ~is_broken), np.count_nonzero(known)
+    return float(agreeing / total) if total else math.nan
 
 
 def _target_stats(rows: Rows) -> TargetStats | None:
-    chosen = rows.counted & rows.has_target
-    if not chosen.any():
+    if not (chosen := rows.counted.numpy() & rows.has_target.numpy()).any():
         return None
-    expected, actual = (side.target_logprob[chosen].double() for side in (rows.expected, rows.actual))
+    expected, actual = (
+        torch.from_numpy(side.target_logprob.numpy()[chosen]).double() for side in (rows.expected, rows.actual)
+    )
     gap = (actual - expected).abs().where(actual != expected, 0)
     return TargetStats(
         count=len(gap),
@@ -127,16 +134,18 @@ def _target_stats(rows: Rows) -> TargetStats | None:
     )
 
 
-def _positions(rows: Rows, chosen: torch.Tensor, layout: Layout, decode: Decode | None) -> list[Position]:
+def _worst(kl: np.ndarray, counted: np.ndarray, is_broken: np.ndarray) -> np.ndarray:
+    """Broken rows, then the largest KLs. Equal ones stay in order."""
+    (rows,) = (counted & ~is_broken).nonzero()
+    if len(rows) > _WORST_POSITIONS:
+        values = kl[rows]
+        rows = rows[values >= np.partition(values, -_WORST_POSITIONS)[-_WORST_POSITIONS]]
+    return np.concatenate([is_broken.nonzero()[0], rows[(-kl[rows]).argsort(kind="stable")]])[:_WORST_POSITIONS]
+
+
+def _positions(rows: Rows, chosen: np.ndarray, layout: Layout, decode: Decode | None) -> list[Position]:
     found = top_tokens(rows.expected, rows.actual, chosen, decode)
     return [
-        Position(
-            row=row,
-            sequence=int(layout.sequence[row]),
-            position=int(layout.position[row]),
-            label=layout.label(row),
-            kl=kl,
-            tokens=[] if math.isnan(kl) else tokens,
-        )
-        for row, kl, tokens in zip(chosen.tolist(), rows.errors.kl[chosen].tolist(), found, strict=True)
+        Position(row, *layout.place(row), layout.label(row), kl, [] if math.isnan(kl) else tokens)
+        for row, kl, tokens in zip(chosen.tolist(), rows.errors.kl.numpy()[chosen].tolist(), found, strict=True)
     ]

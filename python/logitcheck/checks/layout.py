@@ -1,8 +1,10 @@
 """Where each flat row sits: which sequence, which position, and how to say so."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -33,6 +35,7 @@ class Layout:
             raise ValueError(f"there are {len(names)} sequence names for {len(self.lengths)} sequences")
         self.names = names
         self._first_positions = first_positions or [0] * len(self.lengths)
+        self._starts = [0, *accumulate(self.lengths)]
 
     @cached_property
     def sequence(self) -> Tensor:
@@ -46,6 +49,11 @@ class Layout:
             - (lengths.cumsum(0) - lengths - firsts)[self.sequence]
         )
 
+    def place(self, row: int) -> tuple[int, int]:
+        """The row's sequence and its position there."""
+        sequence = bisect_right(self._starts, row) - 1
+        return sequence, int(self._first_positions[sequence]) + row - self._starts[sequence]
+
     def positions_of(self, sequence: int) -> range:
         first = self._first_positions[sequence]
         return range(first, first + self.lengths[sequence])
@@ -58,7 +66,7 @@ class Layout:
         return f"sequence {index}{name}"
 
     def label(self, row: int) -> str:
-        position = f"position {int(self.position[row])}"
+        sequence, position = self.place(row)
         if len(self.lengths) == 1 and self.names is None:
-            return position
-        return f"{self.sequence_label(int(self.sequence[row]))}, {position}"
+            return f"position {position}"
+        return f"{self.sequence_label(sequence)}, position {position}"

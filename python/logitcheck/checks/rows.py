@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from logitcheck.formats.table import RowTable
@@ -69,8 +70,10 @@ class Rows(RowTable):
     @property
     def usable(self) -> Tensor:
         """The rows that count and are finite on every side."""
-        usable = self.counted & ~self.errors.kl.isnan()
-        return usable if self.baseline is None else usable & ~self.baseline.kl.isnan()
+        usable = self.counted.numpy() & ~np.isnan(self.errors.kl.numpy())
+        if self.baseline is not None:
+            usable &= ~np.isnan(self.baseline.kl.numpy())
+        return torch.from_numpy(usable)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from torch import Tensor
+import numpy as np
 
 from logitcheck.checks.rows import Tops
 from logitcheck.report.blocks import Token
@@ -13,11 +13,11 @@ Decode = Callable[[int], str]
 _TOKENS_A_SIDE = 4
 
 
-def top_tokens(expected: Tops, actual: Tops, rows: Tensor, decode: Decode | None) -> list[list[Token]]:
+def top_tokens(expected: Tops, actual: Tops, rows: np.ndarray, decode: Decode | None) -> list[list[Token]]:
     found: list[dict[int, tuple[float, float, str | None]]] = [{} for _ in range(len(rows))]
     for side, other in ((expected, "actual"), (actual, "expected")):
         columns = (side.top_ids, side.top_logprobs, side.other_logprobs, side.other_known)
-        lists = [column[rows, :_TOKENS_A_SIDE].tolist() for column in columns]
+        lists = [column.numpy()[rows, :_TOKENS_A_SIDE].tolist() for column in columns]
         for tokens, *row in zip(found, *lists, strict=True):
             for token, own, theirs, known in zip(*row, strict=True):
                 pair = (own, theirs) if other == "actual" else (theirs, own)
