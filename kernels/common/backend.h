@@ -9,6 +9,11 @@
 namespace logitcheck {
 
 struct DifferenceTask;
+struct KeepTask;
+struct MassHistogramTask;
+struct DivergenceTask;
+struct DivergenceGradientTask;
+struct PairStatsGradientTask;
 
 class Backend {
  public:
@@ -37,6 +42,11 @@ class Backend {
   virtual void kl_gradient(const KlGradientTask& task) const = 0;
   virtual void row_sum(const RowSumTask& task) const = 0;
   virtual void difference(const DifferenceTask& task) const = 0;
+  virtual void keep(const KeepTask& task) const = 0;
+  virtual void mass_histogram(const MassHistogramTask& task) const = 0;
+  virtual void divergence(const DivergenceTask& task) const = 0;
+  virtual void divergence_gradient(const DivergenceGradientTask& task) const = 0;
+  virtual void pair_stats_gradient(const PairStatsGradientTask& task) const = 0;
 
  protected:
   struct SpanLimits {

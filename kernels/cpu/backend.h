@@ -21,7 +21,7 @@ struct Threads {
 class CpuBackend final : public Backend {
  public:
   explicit CpuBackend(const Isa& isa = available_isas().front(), Threads threads = {})
-      : simd_(*isa.simd), threads_(std::move(threads)) {}
+      : simd_(*isa.simd), losses_(*isa.losses), threads_(std::move(threads)) {}
 
   void compare(const ComparisonTask& task) const override;
   void log_softmax(const LogSoftmaxTask& task) const override;
@@ -29,6 +29,11 @@ class CpuBackend final : public Backend {
   void kl_gradient(const KlGradientTask& task) const override;
   void row_sum(const RowSumTask& task) const override;
   void difference(const DifferenceTask& task) const override;
+  void keep(const KeepTask& task) const override;
+  void mass_histogram(const MassHistogramTask& task) const override;
+  void divergence(const DivergenceTask& task) const override;
+  void divergence_gradient(const DivergenceGradientTask& task) const override;
+  void pair_stats_gradient(const PairStatsGradientTask& task) const override;
 
  private:
   int64_t spans_wanted(bool with_top_k) const override;
@@ -45,6 +50,7 @@ class CpuBackend final : public Backend {
   void for_each_chunk(int32_t rows, int32_t columns, Work work) const;
 
   const Simd& simd_;
+  const LossSimd& losses_;
   Threads threads_;
 };
 

@@ -1,7 +1,7 @@
 // Kernels that write a value per column: log-softmax and the gradients. One read and one write.
 #include <algorithm>
 
-#include "cpu/backend.h"
+#include "cpu/chunks.h"
 
 namespace logitcheck::cpu {
 namespace {
@@ -32,18 +32,6 @@ const Tile* direct_upstream(const Simd& simd, const StatsGradientTask& task, int
 }
 
 }  // namespace
-
-// Calls work(row, first column, end column).
-template <class Work>
-void CpuBackend::for_each_chunk(int32_t rows, int32_t columns, Work work) const {
-  const int32_t chunks = ceil_div(columns, kSegmentColumns);
-  in_parallel(int64_t{rows} * chunks, lesser(columns, kSegmentColumns), [&](int64_t begin, int64_t end) {
-    for (int64_t item = begin; item < end; ++item) {
-      const auto first = static_cast<int32_t>(item % chunks) * kSegmentColumns;
-      work(static_cast<int32_t>(item / chunks), first, lesser(first + kSegmentColumns, columns));
-    }
-  });
-}
 
 void CpuBackend::log_softmax(const LogSoftmaxTask& task) const {
   for_each_chunk(task.rows, task.out.columns, [&](int32_t row, int32_t first, int32_t end) {

@@ -2,6 +2,8 @@
 
 #include <stdexcept>
 
+#include "cpu/loss_simd.h"
+
 namespace logitcheck::cpu {
 namespace {
 
@@ -12,12 +14,12 @@ std::vector<Isa> detect() {
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
         __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
-      isas.push_back({"avx512", &kAvx512Simd});
+      isas.push_back({"avx512", &kAvx512Simd, &kAvx512LossSimd});
     }
-    isas.push_back({"avx2", &kAvx2Simd});
+    isas.push_back({"avx2", &kAvx2Simd, &kAvx2LossSimd});
   }
 #endif
-  isas.push_back({"portable", &kPortableSimd});
+  isas.push_back({"portable", &kPortableSimd, &kPortableLossSimd});
   return isas;
 }
 

@@ -8,9 +8,12 @@
 
 namespace logitcheck::cpu {
 
+struct LossSimd;
+
 struct Isa {
   std::string name;  // "avx512", "avx2" or "portable"
   const Simd* simd;
+  const LossSimd* losses;
 };
 
 // Fastest first; never empty.

@@ -16,6 +16,11 @@ class CudaBackend final : public Backend {
   void kl_gradient(const KlGradientTask& task) const override;
   void row_sum(const RowSumTask& task) const override;
   void difference(const DifferenceTask& task) const override;
+  void keep(const KeepTask& task) const override;
+  void mass_histogram(const MassHistogramTask& task) const override;
+  void divergence(const DivergenceTask& task) const override;
+  void divergence_gradient(const DivergenceGradientTask& task) const override;
+  void pair_stats_gradient(const PairStatsGradientTask& task) const override;
 
  private:
   int64_t spans_wanted(bool with_top_k) const override;
