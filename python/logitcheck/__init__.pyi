@@ -18,12 +18,15 @@ from logitcheck.generation.result import GenerationResult as GenerationResult
 from logitcheck.golden.check import check_golden as check_golden
 from logitcheck.golden.record import record_golden as record_golden
 from logitcheck.golden.result import GoldenResult as GoldenResult
+from logitcheck.losses import js_divergence as js_divergence
+from logitcheck.losses import kl_divergence as kl_divergence
+from logitcheck.losses import pair_stats as pair_stats
+from logitcheck.losses import total_variation as total_variation
 from logitcheck.ops import Logits as Logits
 from logitcheck.ops import TokenStats as TokenStats
 from logitcheck.ops import VocabShard as VocabShard
 from logitcheck.ops import build_info as build_info
 from logitcheck.ops import entropy as entropy
-from logitcheck.ops import kl_divergence as kl_divergence
 from logitcheck.ops import log_softmax as log_softmax
 from logitcheck.ops import logprobs as logprobs
 from logitcheck.ops import token_stats as token_stats

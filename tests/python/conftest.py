@@ -2,6 +2,7 @@ import importlib.util
 import os
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -104,3 +105,17 @@ def backend(request):
         module.set_cpu_isa(chosen.name)
     yield chosen
     module.set_cpu_isa(before)
+
+
+@pytest.fixture
+def one_rank(tmp_path, monkeypatch):
+    """A default process group. It is also the tensor-parallel group of a stand-in for Megatron."""
+    import torch.distributed as dist
+
+    state = SimpleNamespace(get_tensor_model_parallel_group=lambda: dist.group.WORLD)
+    core = SimpleNamespace(parallel_state=state)
+    monkeypatch.setitem(sys.modules, "megatron.core", core)
+    monkeypatch.setitem(sys.modules, "megatron.core.parallel_state", state)
+    dist.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=0, world_size=1)
+    yield dist.group.WORLD
+    dist.destroy_process_group()

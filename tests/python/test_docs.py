@@ -95,13 +95,6 @@ def names_that_the_pages_take_as_given():
 
 
 @pytest.fixture
-def one_rank(tmp_path):
-    dist.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=0, world_size=1)
-    yield
-    dist.destroy_process_group()
-
-
-@pytest.fixture
 def served():
     model, tokens = TinyModel(), replies.TOKENS
 

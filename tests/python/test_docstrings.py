@@ -46,11 +46,12 @@ def served():
 
 
 @pytest.mark.parametrize("name", [name for name, value in PUBLIC.items() if _examples(value)])
-def test_the_examples_run(name, served, tmp_path, monkeypatch):
+def test_the_examples_run(name, served, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
+    group = request.getfixturevalue("one_rank") if name.startswith(("nemo_rl", "verl")) else None
     for test in _examples(PUBLIC[name]):
         torch.manual_seed(0)
-        test.globs |= {"lc": lc, "torch": torch, **served}
+        test.globs |= {"lc": lc, "torch": torch, "tp_group": group, **served}
         report = []
         runner = doctest.DocTestRunner(
             verbose=False, optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE

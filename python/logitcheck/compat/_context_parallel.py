@@ -57,6 +57,24 @@ class SequenceLayout:
         return in_rank_order.index_select(1, self._positions.flatten().argsort())
 
 
+def joined_sequence(hidden: Tensor, group: Any) -> Tensor:
+    """Undoes Megatron's sequence parallelism, under which a tensor-parallel group splits axis 0."""
+    return _JoinRows.apply(hidden, group)
+
+
+class _JoinRows(torch.autograd.Function):
+    """Backward sums nothing, because a sharded head's gradient of hidden is the ranks' sum already."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, group: Any) -> Tensor:
+        ctx.own = slice(dist.get_rank(group) * len(values), (dist.get_rank(group) + 1) * len(values))
+        return Place.in_group(group, 0).gather(values).flatten(0, 1)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        return upstream[ctx.own], None
+
+
 class _AllGather(torch.autograd.Function):
     """Backward sums over the ranks, so a loss repeated on n of them gives n times the gradient."""
 

@@ -13,8 +13,11 @@ from torch.nn.functional import pad
 from logitcheck import ops
 from logitcheck.ops.arguments import checked_ids, require_float_tensor
 from logitcheck.ops.collectives import UNKNOWN_VOCAB_SIZE, Place, outside_vocabulary
+from logitcheck.ops.filters import filtered, make_filter
 from logitcheck.ops.functional import stats_of
+from logitcheck.ops.logits import checked_head
 from logitcheck.ops.operand import Operand
+from logitcheck.ops.pairs import pair_stats_of
 from logitcheck.ops.results import Query
 from logitcheck.ops.transform import make_transform
 
@@ -24,10 +27,30 @@ def entropy(logits: Tensor, group: Any) -> Tensor:
     return stats_of(_side(logits, group, 0), Query(), False).entropy
 
 
-def logprobs(logits: Tensor, ids: Tensor, group: Any, start: int) -> Tensor:
+def stats(
+    logits: Tensor, ids: Tensor, group: Any, start: int, top_k: int | None = None, top_p: float | None = None
+) -> ops.TokenStats:
     side = _side(logits, group, start)
     ids, one_a_row = checked_ids(ids, side.leading(), logits.device)
+    side = filtered(side, make_filter(top_k, top_p, None, "transformers", UNKNOWN_VOCAB_SIZE))
+    return stats_of(side, Query(ids), one_a_row)
+
+
+def logprobs(logits: Tensor, ids: Tensor, group: Any, start: int, *top_k_and_p: Any) -> Tensor:
+    return cast(Tensor, stats(logits, ids, group, start, *top_k_and_p).logprob)
+
+
+def head_logprobs(hidden: Tensor, weight: Tensor, ids: Tensor, group: Any, start: int) -> Tensor:
+    side = _side(hidden, group, start)._replace(
+        tensors=(hidden, weight), head_dtype=checked_head((hidden, weight))
+    )
+    ids, one_a_row = checked_ids(ids, side.leading(), hidden.device)
     return cast(Tensor, stats_of(side, Query(ids), one_a_row).logprob)
+
+
+def cross_entropy(p: Tensor, q: Tensor, group: Any) -> Tensor:
+    both = pair_stats_of([_side(p, group, 0), _side(q, group, 0)], Query(), False)
+    return both.p.entropy + both.kl
 
 
 def raw_logits(logits: Tensor, ids: Tensor, place: Place | None, start: int) -> Tensor:

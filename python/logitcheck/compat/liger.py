@@ -1,21 +1,65 @@
-"""The helpers of Liger-Kernel's convergence tests. docs/migrating-liger.md shows the move to fingerprints."""
+"""Liger-Kernel's test helpers and its distillation loss. docs/migrating-liger.md shows the next step."""
 
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from logitcheck import ops
+from logitcheck import losses, ops
+from logitcheck.compat._conventions import narrowed
 from logitcheck.ops.arguments import FLOAT_DTYPES
 
-__all__ = ["assert_verbose_allclose", "get_logprobs", "get_topk"]
+__all__ = ["LigerFusedLinearJSD", "assert_verbose_allclose", "get_logprobs", "get_topk"]
 
 _CHUNK_ELEMENTS = 1 << 20
 
 
+class LigerFusedLinearJSD(torch.nn.Module):
+    """The float32 mean of `lc.js_divergence(teacher, student, jsd_beta)` between two LM heads.
+
+    Rows labelled `ignore_index` are never multiplied, and the teacher gets no gradient. Gradients are summed
+    in float32, whatever `accum_dtype` is.
+
+    >>> LigerFusedLinearJSD()(torch.ones(3, 1), torch.eye(2, 1), torch.ones(3, 5), torch.zeros(2, 5), None)
+    tensor(0.0285)
+    """
+
+    def __init__(
+        self,
+        jsd_beta: float = 0.5,
+        ignore_index: int = -100,
+        temperature: float = 1.0,
+        accum_dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.jsd_beta, self.ignore_index = jsd_beta, ignore_index
+        self.temperature, self.accum_dtype = temperature, accum_dtype
+
+    def forward(
+        self,
+        student_input: Tensor,
+        student_weight: Tensor,
+        teacher_input: Tensor,
+        teacher_weight: Tensor,
+        shift_labels: Tensor | None,
+    ) -> Tensor:
+        mask = None if shift_labels is None else shift_labels != self.ignore_index
+        teacher = narrowed(teacher_input.detach()), narrowed(teacher_weight.detach())
+        p = ops.Logits.from_hidden(*teacher, temperature=self.temperature)
+        q = ops.Logits.from_hidden(
+            narrowed(student_input), narrowed(student_weight), mask=mask, temperature=self.temperature
+        )
+        rows = losses.js_divergence(p, q, self.jsd_beta)
+        return rows.sum() / (max(rows.numel(), 1) if mask is None else mask.sum().clamp(min=1))
+
+
 @torch.no_grad()
 def get_logprobs(tensor: Tensor) -> Tensor:
-    """The float32 log-softmax over the last axis."""
+    """The float32 log-softmax over the last axis.
+
+    >>> get_logprobs(torch.zeros(2, dtype=torch.bfloat16))
+    tensor([-0.6931, -0.6931])
+    """
     return ops.log_softmax(tensor if tensor.dtype in FLOAT_DTYPES else tensor.float())
 
 
@@ -24,6 +68,9 @@ def get_topk(tensor: Tensor, k: int = 20) -> torch.return_types.topk:
     """The `k` largest values of each row, as they are, and their ids.
 
     What the kernels do not rank goes to `torch.topk`: other dtypes, and a tensor with NaN or +inf in it.
+
+    >>> get_topk(torch.tensor([1.0, 3.0, 2.0]), 2).indices
+    tensor([1, 2])
     """
     if tensor.dtype in FLOAT_DTYPES:
         stats = ops.token_stats(tensor, top_k=k)
@@ -44,6 +91,11 @@ def assert_verbose_allclose(
     """Raise unless `|tensor1 - tensor2| <= atol + rtol * |tensor2|` everywhere.
 
     NaN matches NaN and an infinity matches itself, as Liger has it; `assert_logits_close` fails on both.
+
+    >>> assert_verbose_allclose(torch.tensor([1.0, 2.0]), torch.tensor([1.0, 2.5]))
+    Traceback (most recent call last):
+    AssertionError: mismatched elements: 1
+    at (1,): tensor1 has 2.0, tensor2 has 2.5
     """
     __tracebackhide__ = True
     if not (rtol >= 0 and atol >= 0):

@@ -1,6 +1,7 @@
 """Checks of single arguments. They run before any collective, so a mistake cannot leave a rank waiting."""
 
 import operator
+from numbers import Real
 from typing import Any
 
 import torch
@@ -30,6 +31,14 @@ def integer(name: str, value: Any) -> int:
     if isinstance(value, bool) or not (isinstance(value, int) or hasattr(value, "__index__")):
         raise TypeError(f"{name} must be an integer, got {value!r}")
     return value if isinstance(value, int) else operator.index(value)
+
+
+def share(name: str, value: Any) -> float:
+    if isinstance(value, bool) or (not isinstance(value, (float, int)) and not isinstance(value, Real)):
+        raise TypeError(f"{name} must be a number, got {type(value).__name__}")
+    if not 0 <= float(value) <= 1:
+        raise ValueError(f"{name} must be between 0 and 1, got {value}")
+    return float(value)
 
 
 def checked_k(k: Any, vocab_size: int) -> int:

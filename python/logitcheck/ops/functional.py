@@ -1,6 +1,6 @@
 """The functions that users call. Results are float32 and ids int64, the same on every rank."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -15,7 +15,9 @@ from logitcheck.ops.autograd import (
 )
 from logitcheck.ops.checking import compare_whole
 from logitcheck.ops.collectives import is_transformed
+from logitcheck.ops.counted import CountedRows
 from logitcheck.ops.dtensors import is_dtensor, like_dtensor
+from logitcheck.ops.filters import without_dropped_gradient
 from logitcheck.ops.func import transformed
 from logitcheck.ops.logits import Logits, LogitsLike, as_logits
 from logitcheck.ops.native import operators
@@ -62,7 +64,11 @@ def token_stats(
             if top_k == 0 and targets is not None:
                 return TokenStats(results[0], results[1], results[2], None, None, None)
             return Query(targets, top_k).named(results)
-    side = as_logits(logits).operand
+    logits = as_logits(logits)
+    if logits.mask is not None:
+        rows = CountedRows(logits)
+        return rows.spread(token_stats(rows.of(logits), rows.of_ids(targets), top_k=top_k, rank=rank))
+    side = logits.operand
     return stats_of(side, *checked_query(side, targets, top_k, rank))
 
 
@@ -82,15 +88,24 @@ def _is_plain(logits: Any, targets: Any) -> bool:
 
 
 def stats_of(side: Operand, query: Query, one_a_row: bool) -> TokenStats:
-    if not is_transformed():
-        return query.named(differentiable_stats([side], query.ids, query.k, query.rank), one_a_row)
-    results = transformed(
-        lambda sides, ids: differentiable_stats(sides, ids, query.k, query.rank),
-        lambda sides, ids, tangents: stats_tangents(sides, tangents, Query(ids, query.k)),
-        [side],
-        query.ids,
-    )
-    return query.named(results, one_a_row)
+    if is_transformed():
+        results = transformed(
+            lambda sides, ids: differentiable_stats(sides, ids, query.k, query.rank),
+            lambda sides, ids, tangents: stats_tangents(sides, tangents, Query(ids, query.k)),
+            [side],
+            query.ids,
+        )
+    else:
+        results = differentiable_stats([side], query.ids, query.k, query.rank)
+    return named_stats(side, query, results, one_a_row)
+
+
+def named_stats(side: Operand, query: Query, results: Iterable[Tensor], one_a_row: bool) -> TokenStats:
+    stats = query.named(results, one_a_row)
+    if not side.is_filtered():
+        return stats
+    logprob, top = (without_dropped_gradient(side, each) for each in (stats.logprob, stats.top_logprobs))
+    return stats._replace(logprob=logprob, top_logprobs=top)
 
 
 def logprobs(logits: LogitsLike, ids: Tensor) -> Tensor:
@@ -145,7 +160,7 @@ def log_softmax(logits: LogitsLike, *, dtype: torch.dtype = torch.float32) -> An
         )
     else:
         pieces = differentiable_log_softmax([side], dtype)
-    data = logits.data
+    pieces, data = [without_dropped_gradient(side, piece) for piece in pieces], logits.data
     if is_dtensor(data):
         padding = side.tensors[0].shape[-1] - pieces[0].shape[-1]
         local = torch.nn.functional.pad(pieces[0], (0, padding), value=-torch.inf) if padding else pieces[0]
@@ -159,12 +174,7 @@ def kl_divergence(p: LogitsLike, q: LogitsLike) -> Tensor:
     >>> lc.kl_divergence(torch.zeros(2), torch.tensor([0.0, 1e-5]))
     tensor(1.2500e-11)
     """
-    sides = checked_pair(as_logits(p), as_logits(q))
-    for side, other in (sides, sides[::-1]):
-        if side.place is None and other.place is not None and needs_gradient(side):
-            raise ValueError(
-                "a whole tensor compared with a sharded one gets no gradient; shard or detach it"
-            )
+    sides = differentiable_pair(as_logits(p), as_logits(q))
     if not is_transformed():
         return differentiable_kl(sides)[0]
     return transformed(
@@ -186,7 +196,7 @@ def pair_stats(
     query, one_a_row = checked_query(sides[0], targets, top_k, rank)
     with torch.no_grad():
         if is_transformed():
-            return _pair_stats_in_parts(p, q, query, one_a_row)
+            return pair_stats_in_parts(p, q, query, one_a_row)
         looks_across = query.k > 0 and sides[0].is_one_tensor() and sides[1].is_one_tensor()
         records, kl, *results = compare_whole(sides, query) if looks_across else reduce_rows(sides, query)
         rest = iter(results)
@@ -201,7 +211,7 @@ def pair_stats(
     return PairStats(kl, p_stats, q_stats, q_at_p_top, p_at_q_top)
 
 
-def _pair_stats_in_parts(p: Logits, q: Logits, query: Query, one_a_row: bool) -> PairStats:
+def pair_stats_in_parts(p: Logits, q: Logits, query: Query, one_a_row: bool) -> PairStats:
     """From the operators that `torch.func` can follow. As in torch, no_grad does not stop forward mode."""
     p_stats, q_stats = (stats_of(side.operand, query, one_a_row) for side in (p, q))
     q_at_p_top = None if p_stats.top_ids is None else logprobs(q, p_stats.top_ids)
@@ -244,6 +254,16 @@ def checked_query(side: Operand, targets: Tensor | None, top_k: int, rank: bool)
     if rank and not one_a_row:
         raise ValueError(f"rank=True needs one target a row, of shape {list(side.leading())}")
     return Query(ids, checked_k(top_k, side.vocab_size), bool(rank)), one_a_row
+
+
+def differentiable_pair(p: Logits, q: Logits) -> list[Operand]:
+    sides = checked_pair(p, q)
+    for side, other in (sides, sides[::-1]):
+        if side.place is None and other.place is not None and needs_gradient(side):
+            raise ValueError(
+                "a whole tensor compared with a sharded one gets no gradient; shard or detach it"
+            )
+    return sides
 
 
 def checked_pair(p: Logits, q: Logits) -> list[Operand]:

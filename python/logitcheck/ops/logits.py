@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from logitcheck.ops.arguments import FLOAT_DTYPES, integer, require_float_tensor
-from logitcheck.ops.collectives import is_traced, is_transformed
-from logitcheck.ops.dtensors import is_dtensor, local_head, vocab_shard
+from logitcheck.ops.collectives import can_raise_on, is_traced, is_transformed
+from logitcheck.ops.dtensors import is_dtensor, local_head, local_part, vocab_shard
+from logitcheck.ops.filters import checked_support, filtered, make_filter, read_kept_rows
 from logitcheck.ops.generated import is_generated, steps_as_positions
 from logitcheck.ops.operand import Operand
 from logitcheck.ops.shards import VocabShard
@@ -27,6 +28,11 @@ class Logits:
         softcap: Bounds the scaled logits. -inf stays -inf.
         temperature: A number, or a tensor with one per row or per sequence: `[B, S]`, `[B]`, `[B, 1, 1]`.
         shard: Says that `data` is this rank's part of a vocabulary split over a process group.
+        top_k, top_p, min_p: A sampler's filters. The tokens that they drop read as -inf, and ties at a
+            threshold are all kept. Each call finds the kept set anew, and it carries no gradient.
+        filter_order: "transformers" applies them in that order, "vllm" puts min-p first, and "sglang" applies
+            each to the whole row.
+        support: The ids that a sampler kept, `[..., K]`, padded with -1. It comes before the filters.
 
     >>> padded = torch.tensor([[0.0, 1.0, 99.0]])
     >>> lc.log_softmax(lc.Logits(padded, vocab_size=2, temperature=0.5))
@@ -42,6 +48,11 @@ class Logits:
         softcap: float | None = None,
         temperature: float | Tensor = 1.0,
         shard: VocabShard | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        min_p: float | None = None,
+        filter_order: str = "transformers",
+        support: Tensor | None = None,
     ) -> None:
         if type(data) is not Tensor and is_generated(data):
             data = steps_as_positions(data)
@@ -50,6 +61,7 @@ class Logits:
             dtensor: Any = data
             data, shard = dtensor.to_local(), vocab_shard(dtensor, dtensor.ndim - 1, shard)
         self._settle(_checked_shards(data), None, vocab_size, scale, softcap, temperature, shard)
+        self._restrict((top_k, top_p, min_p, filter_order), support, None)
 
     @classmethod
     def from_hidden(
@@ -57,17 +69,26 @@ class Logits:
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None = None,
+        mask: Tensor | None = None,
         *,
         vocab_size: int | None = None,
         scale: float | None = 1.0,
         softcap: float | None = None,
         temperature: float | Tensor = 1.0,
         shard: VocabShard | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        min_p: float | None = None,
+        filter_order: str = "transformers",
+        support: Tensor | None = None,
     ) -> "Logits":
         """The logits of an LM head, `hidden @ weight.T + bias`, multiplied one bounded slice at a time.
 
         With `shard`, or a DTensor weight, `weight` and `bias` are this rank's rows and `hidden` is the same
         on all ranks. Under autocast the product has autocast's dtype.
+
+        Rows where `mask` is False are never multiplied, and their results and gradients are 0. A mask on a
+        GPU makes each call wait for the card; one on the CPU does not.
 
         >>> hidden, head = torch.randn(2, 5, 16), torch.nn.Linear(16, 1000)
         >>> lc.entropy(lc.Logits.from_hidden(hidden, head.weight, head.bias)).shape
@@ -76,7 +97,8 @@ class Logits:
         tensors, shard = local_head(hidden, [weight] if bias is None else [weight, bias], _checked(shard))
         logits = object.__new__(cls)
         logits.data = None
-        logits._settle(tensors, _checked_head(tensors), vocab_size, scale, softcap, temperature, shard)
+        logits._settle(tensors, checked_head(tensors), vocab_size, scale, softcap, temperature, shard)
+        logits._restrict((top_k, top_p, min_p, filter_order), support, mask)
         return logits
 
     def _settle(
@@ -93,29 +115,56 @@ class Logits:
         real_size = _real_vocab_size(vocab_size, width, _checked(shard))
         transform = make_transform(scale, softcap, temperature, tensors[0])
         place = None if shard is None else shard._place
-        self.operand = Operand(tensors, head_dtype, real_size, transform, place)
+        self._stored = Operand(tensors, head_dtype, real_size, transform, place)
         self.vocab_size, self.softcap, self.temperature, self.shard = vocab_size, softcap, temperature, shard
+
+    def _restrict(self, settings: tuple[Any, Any, Any, str], support: Any, mask: Any) -> None:
+        self._filter = make_filter(*settings, self._stored.vocab_size)
+        if support is not None:
+            self._stored = self._stored._replace(support=checked_support(support, self._stored))
+        self.mask = None if mask is None else _checked_mask(local_part(mask), self._stored.leading())
+
+    def _at_rows(self, index: tuple[Tensor, ...]) -> "Logits":
+        """Enough of a `Logits` for the operators, with these rows and no mask."""
+        part = object.__new__(Logits)
+        part._stored, part._filter, part.shard, part.mask = (
+            self._stored.rows(index),
+            self._filter,
+            self.shard,
+            None,
+        )
+        return part
+
+    @property
+    def operand(self) -> Operand:
+        """Under a filter this reads the logits, so that no floor can outlive a change to them."""
+        if self.mask is not None:
+            raise ValueError(
+                "from_hidden(mask=) serves token_stats, logprobs, entropy, topk_logprobs, pair_stats and the "
+                "divergences; leave it out here, and give a check its own mask="
+            )
+        return self._stored if self._filter is None else filtered(self._stored, self._filter)
 
     @property
     def scale(self) -> float:
-        return self.operand.transform.scale
+        return self._stored.transform.scale
 
     @property
     def shape(self) -> torch.Size:
         """The leading axes, then the whole vocabulary without padding."""
-        return torch.Size((*self.operand.leading(), self.operand.vocab_size))
+        return torch.Size((*self._stored.leading(), self._stored.vocab_size))
 
     @property
     def dtype(self) -> torch.dtype:
         """That of the least precise shard, or of a head's product."""
-        if self.operand.head_dtype is not None:
-            return self.operand.head_dtype
-        return min((tensor.dtype for tensor in self.operand.tensors), key=FLOAT_DTYPES.index)
+        if self._stored.head_dtype is not None:
+            return self._stored.head_dtype
+        return min((tensor.dtype for tensor in self._stored.tensors), key=FLOAT_DTYPES.index)
 
     @property
     def device(self) -> torch.device:
         """Where results are put."""
-        return self.operand.tensors[0].device
+        return self._stored.tensors[0].device
 
     @property
     def group(self) -> Any:
@@ -128,13 +177,17 @@ class Logits:
     @torch.no_grad()
     def read_rows(self, flat_rows: Tensor) -> Tensor:
         """A few whole rows `[n, V]`, transformed, in float32. A collective under a process group."""
-        side, source = self.operand, source_of(self.operand)
-        flat_rows = flat_rows.to(self.device)
+        side = self.operand
+        source, flat_rows = source_of(side), flat_rows.to(self.device)
         index, outer = [], flat_rows
         for size in reversed(side.leading()[1:]):
             index.append(outer % size)
             outer = outer // size
-        pieces = source.read_rows((outer, *reversed(index)))
+        pieces = (
+            read_kept_rows(side, flat_rows)
+            if side.is_filtered()
+            else source.read_rows((outer, *reversed(index)))
+        )
         rows = torch.cat([piece.to(self.device, torch.float32) for piece in pieces], dim=-1)
         if side.place is not None:
             rows = torch.nn.functional.pad(rows, (source.edges[0], side.vocab_size - source.edges[-1]))
@@ -158,6 +211,16 @@ def _checked(shard: Any) -> VocabShard | None:
     if shard is not None and not isinstance(shard, VocabShard):
         raise TypeError(f"shard must be a VocabShard, got {type(shard).__name__}")
     return shard
+
+
+def _checked_mask(mask: Any, leading: tuple[int, ...]) -> Tensor:
+    if not isinstance(mask, Tensor):
+        raise TypeError(f"mask must be a torch tensor, got {type(mask).__name__}")
+    if tuple(mask.shape) != leading or not leading:
+        raise ValueError(f"mask has shape {list(mask.shape)}, but hidden's rows have shape {list(leading)}")
+    if mask.dtype != torch.bool and can_raise_on(mask) and ((mask != 0) & (mask != 1)).any():
+        raise ValueError("mask must be True (or 1) for the rows that count, and else 0")
+    return mask != 0
 
 
 def _checked_shards(data: Any) -> tuple[Tensor, ...]:
@@ -188,7 +251,7 @@ def _may_be_steps(tensors: Sequence[Tensor]) -> bool:
     return len(storages) > 1 and all(tensor.shape == tensors[0].shape for tensor in tensors)
 
 
-def _checked_head(tensors: Sequence[Tensor]) -> torch.dtype:
+def checked_head(tensors: Sequence[Tensor]) -> torch.dtype:
     """Returns the dtype of the product."""
     hidden, weight = tensors[0], tensors[1]
     for name, tensor in zip(("hidden", "weight", "bias"), tensors, strict=False):

@@ -1,13 +1,13 @@
 """`Operand`: what a `Logits` comes down to once its arguments are checked."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from logitcheck.ops.collectives import Place
-from logitcheck.ops.transform import Transform
+from logitcheck.ops.transform import Block, Transform
 
 
 class Operand(NamedTuple):
@@ -16,12 +16,32 @@ class Operand(NamedTuple):
     vocab_size: int
     transform: Transform
     place: Place | None
+    floors: Tensor | None = None  # float32, one a row: raw logits below it are dropped
+    support: Tensor | None = None  # int64 [..., K]: every other id is dropped
 
     def leading(self) -> tuple[int, ...]:
         return tuple(self.tensors[0].shape[:-1])
 
     def is_one_tensor(self) -> bool:
-        return len(self.tensors) == 1 and self.place is None
+        """Whether the operators can read it as it is."""
+        return len(self.tensors) == 1 and self.place is None and self.floors is None and self.support is None
+
+    def is_filtered(self) -> bool:
+        return self.floors is not None or self.support is not None
+
+    def rows(self, index: Block | tuple[Tensor, ...]) -> "Operand":
+        """Some of the rows. Only an index of tensors makes a copy."""
+
+        def part(tensor: Any) -> Any:
+            if tensor is None or not index:
+                return tensor
+            return tensor[tuple([i.to(tensor.device) if isinstance(i, Tensor) else i for i in index])]
+
+        count = len(self.tensors) if self.head_dtype is None else 1
+        tensors = (*[part(tensor) for tensor in self.tensors[:count]], *self.tensors[count:])
+        transform = Transform(*self.transform[:3], part(self.transform.row_temperatures))
+        per_row = part(self.floors), part(self.support)
+        return Operand(tensors, self.head_dtype, self.vocab_size, transform, self.place, *per_row)
 
     def real_columns(self) -> Tensor:
         """Of an operand that is one tensor."""

@@ -63,6 +63,17 @@ def _gather(sides: Operands, place: Place, words: Tensor) -> Tensor:
     return without_checksums(sides, place.gather(with_checksums(sides, words)), words.shape[-1])
 
 
+def stacked_records(sides: Operands, local: Tensor) -> Tensor:
+    """Every rank's stored records, or this process's alone, along a new first axis."""
+    place = place_of(sides)
+    return local.unsqueeze(0) if place is None else _gather(sides, place, local)
+
+
+def merged_records(sides: Operands, stacked: Tensor, query: Query) -> Tensor:
+    """One stored record for each row."""
+    return _merge(sides, (), stacked, query, finish=False)[0]
+
+
 def pick(sides: Operands, ids: list[Tensor]) -> Tensor:
     """Each side's raw logits at its ids, `[sides, ..., m]`; -inf for padding ids. One collective."""
     (picked,) = local_picks(sides, ids)

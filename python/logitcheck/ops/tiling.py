@@ -6,6 +6,7 @@ from math import prod
 from typing import NamedTuple
 
 from logitcheck.ops.head import HeadSource
+from logitcheck.ops.kept import KeptSource
 from logitcheck.ops.operand import Operand, Operands
 from logitcheck.ops.sources import Source, Tile
 from logitcheck.ops.transform import Block
@@ -26,22 +27,29 @@ class Tiling(NamedTuple):
 
 
 def source_of(side: Operand) -> Source:
-    return Source(side) if side.head_dtype is None else HeadSource(side, side.head_dtype)
+    source = Source(side) if side.head_dtype is None else HeadSource(side, side.head_dtype)
+    return KeptSource(source) if side.is_filtered() else source
 
 
 def tiling_of(sides: Operands, cuts: Sequence[int] = (), max_rows: int | None = None) -> Tiling:
+    return tiling_from([source_of(side) for side in sides], cuts, max_rows)
+
+
+def tiling_from(sources: list[Source], cuts: Sequence[int] = (), max_rows: int | None = None) -> Tiling:
     """A side that is not sharded contributes only the columns that this rank holds of one that is."""
-    sources = [source_of(side) for side in sides]
+    sides = [source.operand for source in sources]
     held = sources[-1 if sides[0].place is None else 0].edges
     edges = sorted(
         edge for edge in {*cuts, *sources[0].edges, *sources[-1].edges} if held[0] <= edge <= held[-1]
     )
-    limits = [rows for rows in (max_rows, sources[0].max_rows, sources[-1].max_rows) if rows is not None]
-    blocks: list[Block] = _row_blocks(sides[0].leading(), min(limits)) if limits else [()]
+    # A head's slices bound a tile already, and it must multiply the same rows together in every pass.
+    limits = [source.max_rows for source in sources if source.operand.head_dtype and source.max_rows]
+    limits = limits or [rows for rows in (max_rows, sources[0].max_rows, sources[-1].max_rows) if rows]
+    blocks: list[Block] = row_blocks(sides[0].leading(), min(limits)) if limits else [()]
     return Tiling(sources, blocks, list(pairwise(edges)) or [(held[0], held[0])])
 
 
-def _row_blocks(leading: tuple[int, ...], max_rows: int) -> list[Block]:
+def row_blocks(leading: tuple[int, ...], max_rows: int) -> list[Block]:
     """Basic indices, so that a block is a view whatever the strides."""
     if prod(leading) <= max_rows:
         return [()]

@@ -19,7 +19,10 @@ _HEAD_DTYPES = (None, torch.bfloat16, torch.float16, torch.float32)
 
 
 def flatten(sides: Operands) -> tuple[Any, ...]:
-    """Sides as the arguments that the schema names. Those that are sharded share one group."""
+    """Sides as the arguments that the schema names. Those that are sharded share one group.
+
+    If a side is filtered, the temperatures are followed by each side's floors and support.
+    """
     tensors: list[Tensor] = []
     transforms: list[float] = []
     sizes: list[int] = []
@@ -30,23 +33,27 @@ def flatten(sides: Operands) -> tuple[Any, ...]:
         sizes += [len(side.tensors), _HEAD_DTYPES.index(side.head_dtype), side.vocab_size]
         sizes += [0, 0] if side.place is None else [side.place.ranks, side.place.offset]
         group = group if side.place is None else side.place.group_name
-    return tensors, [side.transform.row_temperatures for side in sides], transforms, sizes, group
+    per_row = [side.transform.row_temperatures for side in sides]
+    if sides[0].is_filtered() or sides[-1].is_filtered():
+        per_row += [each for side in sides for each in (side.floors, side.support)]
+    return tensors, per_row, transforms, sizes, group
 
 
 def unflatten(
     tensors: Sequence[Tensor],
-    row_temperatures: Sequence[Tensor | None],
+    per_row: Sequence[Tensor | None],
     transforms: Sequence[float],
     sizes: Sequence[int],
     group: str,
 ) -> list[Operand]:
-    sides = []
-    for index, temperatures in enumerate(row_temperatures):
+    sides, kept = [], per_row[len(sizes) // 5 :]
+    for index, temperatures in enumerate(per_row[: len(sizes) // 5]):
         count, dtype, vocab_size, ranks, offset = sizes[5 * index : 5 * index + 5]
         scale, softcap, temperature = transforms[3 * index : 3 * index + 3]
         transform = Transform(scale, softcap, temperature, temperatures)
         place = Place(group, int(ranks), offset) if ranks else None
-        sides.append(Operand(tuple(tensors[:count]), _HEAD_DTYPES[dtype], vocab_size, transform, place))
+        own = kept[2 * index : 2 * index + 2]
+        sides.append(Operand(tuple(tensors[:count]), _HEAD_DTYPES[dtype], vocab_size, transform, place, *own))
         tensors = tensors[count:]
     return sides
 

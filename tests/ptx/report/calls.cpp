@@ -1,6 +1,10 @@
 #include "ptx/report/calls.h"
 
+#include <algorithm>
+
 #include "common/difference.h"
+#include "common/filter.h"
+#include "common/pair_gradients.h"
 #include "cuda/backend.h"
 
 namespace ptx::report {
@@ -95,6 +99,9 @@ struct ScannedPair {
                        table.data()});
   }
 
+  logitcheck::PairPass pass() {
+    return {kRows, p.logits(), q.logits(), {words.data(), kWordsOf<PairRecord>}};
+  }
   Workload workload() const { return {kElements, p.bytes() + q.bytes()}; }
 
   StoredSide p;
@@ -111,6 +118,10 @@ logitcheck::StatsGradientTask gradient_task(Scanned& scanned, const float* upstr
   task.logsumexp_upstream = upstream;
   task.out = out.matrix();
   return task;
+}
+
+logitcheck::Divergence jensen_shannon_or_variation(double beta) {
+  return beta == 0 ? logitcheck::Divergence{} : logitcheck::Divergence{true, logitcheck::JensenShannon(beta)};
 }
 
 }  // namespace
@@ -188,6 +199,70 @@ Workload divergence_gradient(const Side& p, const Side& q) {
                          upstream.data(),
                          p_out.matrix(),
                          q_out.matrix()});
+  return scanned.workload();
+}
+
+Workload keep(const Side& side) {
+  const StoredSide stored(side);
+  WideOutput out(side.dtype);
+  Buffer<float> floors = per_row(10.0F);
+  backend().keep({kRows, stored.logits().values, floors.data(), out.matrix()});
+  return {kElements, stored.bytes()};
+}
+
+Workload mass_histogram(const Side& side) {
+  const StoredSide stored(side);
+  Buffer<float> maxima = per_row(*std::max_element(side.values.begin(), side.values.end()));
+  std::vector<std::int64_t> every_depth;
+  for (int row = 0; row < kRows; ++row) every_depth.insert(every_depth.end(), {0, UINT32_MAX});
+  Buffer<std::int64_t> depths(every_depth, Access::kInput);
+  Buffer<std::int64_t> masses(std::int64_t{kRows} * logitcheck::kBins);
+  backend().mass_histogram(
+      {kRows, stored.logits(), maxima.data(), depths.data(), 32 - logitcheck::kDigitBits, masses.data()});
+  return {kElements, stored.bytes()};
+}
+
+Workload loss(const Side& p, const Side& q, double beta) {
+  ScannedPair scanned(p, q, 0);
+  Buffer<logitcheck::DivergenceSums<double>> sums(kRows);
+  reset_counters();
+  backend().divergence({scanned.pass(), jensen_shannon_or_variation(beta), sums.data()});
+  return scanned.workload();
+}
+
+Workload loss_gradient(const Side& p, const Side& q, double beta, bool to_both) {
+  ScannedPair scanned(p, q, 0);
+  WideOutput p_out(p.dtype);
+  WideOutput q_out(q.dtype);
+  Buffer<logitcheck::DivergenceSums<double>> sums = per_row(logitcheck::DivergenceSums<double>{});
+  Buffer<float> upstream = per_row(1.0F);
+  reset_counters();
+  backend().divergence_gradient({{scanned.pass(),
+                                  {to_both ? p_out.matrix() : logitcheck::OutputMatrix{}},
+                                  {q_out.matrix()},
+                                  upstream.data()},
+                                 jensen_shannon_or_variation(beta),
+                                 sums.data()});
+  return scanned.workload();
+}
+
+Workload pair_stats_gradient(const Side& p, const Side& q, bool to_both) {
+  ScannedPair scanned(p, q, 0);
+  WideOutput p_out(p.dtype);
+  WideOutput q_out(q.dtype);
+  Buffer<std::int64_t> targets = per_row<std::int64_t>(kColumns / 3);
+  Buffer<float> upstream = per_row(1.0F);
+  const float* ones = upstream.data();
+  reset_counters();
+  backend().pair_stats_gradient({{scanned.pass(),
+                                  {p_out.matrix(), 1, targets.data(), ones},
+                                  {to_both ? q_out.matrix() : logitcheck::OutputMatrix{}},
+                                  ones},
+                                 scanned.kl.data(),
+                                 ones,
+                                 ones,
+                                 ones,
+                                 ones});
   return scanned.workload();
 }
 

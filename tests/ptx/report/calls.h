@@ -20,5 +20,14 @@ Workload log_softmax(const Side& side);
 Workload stats_gradient(const Side& side);
 Workload log_softmax_gradient(const Side& side);
 Workload divergence_gradient(const Side& p, const Side& q);
+Workload pair_stats_gradient(const Side& p, const Side& q, bool to_both);
+
+// The same for Jensen-Shannon, or with a beta of 0 for total variation.
+Workload loss(const Side& p, const Side& q, double beta);
+Workload loss_gradient(const Side& p, const Side& q, double beta, bool to_both);
+
+// A filter's passes: the copy, and the first histogram, in which every column counts.
+Workload keep(const Side& side);
+Workload mass_histogram(const Side& side);
 
 }  // namespace ptx::report

@@ -22,6 +22,9 @@ constexpr Budget kFilteredBudget = {48, 2.6};
 constexpr Budget kFingerprintBudget = {20, 1.3, 2, 1, 0.02};
 // The scan, a floor, and the columns above it.
 constexpr Budget kLargeTopBudget = {35, 1.3, 2, 3};
+// One launch, at 20 instructions for each element that it reads.
+constexpr Budget kPassBudget = {20, 2.5, 1};
+constexpr Budget kPairPassBudget = {40, 5, 1};
 
 constexpr int kTop = 20;
 constexpr int kRanges = logitcheck::kMostRanges;
@@ -61,6 +64,16 @@ int print_report() {
       {"KL, top-50 of q over finfo.min", [&] { return divergence({p}, {top_filtered(q, kLowest)}); },
        kFilteredBudget},
       {"top-1024", [&] { return stats({p}, 1024); }, kLargeTopBudget},
+      {"filter, copy", [&] { return keep({p}); }, kPassBudget},
+      {"filter, histogram", [&] { return mass_histogram({p}); }, kPassBudget},
+      {"JS, second pass", [&] { return loss({p}, {q}, 0.5); }, kPairPassBudget},
+      {"total variation, second pass", [&] { return loss({p}, {q}, 0); }, kPairPassBudget},
+      {"gradient of JS", [&] { return loss_gradient({p}, {q}, 0.5, false); }, kPairPassBudget},
+      {"gradient of total variation", [&] { return loss_gradient({p}, {q}, 0, false); }, kPairPassBudget},
+      {"gradient of pair_stats", [&] { return pair_stats_gradient({p}, {q}, false); }, kPairPassBudget},
+      {"gradient of JS, both sides", [&] { return loss_gradient({p}, {q}, 0.5, true); }, kPairPassBudget},
+      {"gradient of pair_stats, both sides", [&] { return pair_stats_gradient({p}, {q}, true); },
+       kPairPassBudget},
       {"logprob + entropy, unaligned", [&] { return stats(unaligned(p)); }},
       {"logprob + entropy, ascending", [&] { return stats({ascending(p)}); }},
       {"logprob + entropy, masked", [&] { return stats({masked(p)}); }},

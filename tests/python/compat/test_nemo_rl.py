@@ -283,11 +283,11 @@ def test_what_is_refused_before_any_collective(group):
         nemo_rl.from_parallel_logits_to_logprobs,
         nemo_rl.from_parallel_logits_to_logprobs_packed_sequences,
     )
-    top_p, top_k = SimpleNamespace(top_k=None, top_p=0.9), SimpleNamespace(top_k=5, top_p=1.0)
+    top_p, top_k = SimpleNamespace(top_k=None, top_p=90), SimpleNamespace(top_k=-5, top_p=1.0)
     offsets = torch.tensor([0, 6])
     for call, error, message in [
-        (lambda: plain(x, target, *own, sampling_params=top_p), NotImplementedError, "top_p=0.9"),
-        (lambda: packed(x, target, offsets, 6, *own, sampling_params=top_k), NotImplementedError, "top_k=5"),
+        (lambda: plain(x, target, *own, sampling_params=top_p), ValueError, "top_p must be between"),
+        (lambda: packed(x, target, offsets, 6, *own, sampling_params=top_k), ValueError, "top_k must be"),
         (lambda: plain(x, target, 0, 7, group), ValueError, "has 8 columns, but its ids run from 0 to 7"),
         (lambda: plain(x[:, :5], target, *own), ValueError, "cover 6 positions, but the logits only 5"),
         (lambda: plain(x[:, :3], target, *own, cp_group=group), ValueError, "multiple of 4, got 6"),

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from logitcheck.compat import trl, verl
-from support import truth
+from support import loss_truth, truth
 from support.objective import trainable
 from support.ranks import collectives, on_ranks
 
@@ -112,10 +112,34 @@ def test_megatrons_group(group, device):
         patch.setitem(sys.modules, "megatron.core.parallel_state", megatron)
         check(verl.vocab_parallel_entropy, true_entropy, whole, device, torch.bfloat16, own)
         check(logprobs, true_logprobs(ids), whole, device, torch.float32, own)
-    assert len(sent) == 2
+        check(verl.vocab_parallel_entropy_with_chunking, true_entropy, whole, device, torch.float32, own)
+    assert len(sent) == 3
 
 
 def test_without_megatron_the_error_says_what_to_use():
     missing = mock.patch.dict(sys.modules, {"megatron.core.parallel_state": None})
     with missing, pytest.raises(ImportError, match=r"megatron-core.*VocabShard"):
         verl.vocab_parallel_entropy(torch.zeros(2, V))
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "slope"),
+    [("k1", -1.609438, 1), ("k2", 1.295145, -1.609438), ("k3", 2.390562, -4), ("k3+", 2.390562, -1.609438)],
+)
+def test_worked_kl_estimates(name, value, slope):
+    logprob = torch.tensor(0.1).log().requires_grad_()
+    estimate = verl.kl_penalty(logprob, torch.tensor(0.5).log(), name)
+    estimate.backward()
+    assert (estimate.item(), logprob.grad.item()) == pytest.approx((value, slope), rel=1e-6)
+
+
+@pytest.mark.parametrize("beta", [0, 0.5, 1])
+def test_masked_columns_and_an_ignored_nan_give_trls_loss_no_nan(device, beta):
+    p, q = truth.model_like(2, 1, 3, V)
+    p[..., 80:] = q[..., 80:] = -torch.inf
+    student, leaf = trainable(q, device), truth.leaf(q)
+    expected = loss_truth.js(truth.log_softmax(p), truth.log_softmax(leaf), beta)[0, 1:].mean()
+    p[0, 0, 0] = torch.nan
+    actual = trl.generalized_jsd_loss(student, p.to(device), torch.tensor([[-100, 1, 2]], device=device), beta)
+    truth.assert_kl(actual, expected)
+    loss_truth.assert_gradients([actual], [expected], [student], [leaf])

@@ -1,0 +1,208 @@
+"""What needs a second read of two sides: Jensen-Shannon, total variation, and `pair_stats`' gradient."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from logitcheck.ops.autograd import _completed, _restore, _save, _sorted_by_id, needs_gradient
+from logitcheck.ops.collectives import is_transformed
+from logitcheck.ops.columnwise import _gradient_shapes
+from logitcheck.ops.filters import without_dropped_gradient
+from logitcheck.ops.func import transformed
+from logitcheck.ops.functional import PairStats, named_stats
+from logitcheck.ops.native import describe, operators
+from logitcheck.ops.operand import Operands, place_of
+from logitcheck.ops.reduction import logprobs_of_picked, pick, reduce_rows
+from logitcheck.ops.results import Query, TokenStats
+from logitcheck.ops.sources import Tile
+from logitcheck.ops.tangents import _over_ranks, _tiles
+from logitcheck.ops.tiling import tiling_of
+from logitcheck.ops.tracing import composite_operator, opaque_operator
+from logitcheck.ops.transform import rows_of
+
+describe("divergence_sums", lambda p, *_: p.new_empty((*p.shape[:-1], 2), dtype=torch.float64))
+describe("divergence_gradient_into", lambda *_: None)
+describe("pair_stats_gradient_into", lambda *_: None)
+
+
+def divergence_of(sides: Operands, beta: float | None) -> Tensor:
+    """Jensen-Shannon for a beta strictly between 0 and 1, and total variation for None."""
+    if beta is not None and beta > 0.5:
+        sides, beta = sides[::-1], 1 - beta
+    if not is_transformed():
+        return differentiable_divergence(sides, beta)[0]
+    return transformed(
+        lambda both, _: differentiable_divergence(both, beta),
+        lambda both, _, tangents: _divergence_tangents(both, tangents, beta),
+        sides,
+    )[0]
+
+
+def pair_stats_of(sides: Operands, query: Query, one_a_row: bool) -> PairStats:
+    """Differentiable by autograd, but not by `torch.func`."""
+    kl, *results = differentiable_pair_stats(sides, query.ids, query.k, query.rank)
+    rest = iter(results)
+    p, q = [named_stats(side, query, rest, one_a_row) for side in sides]
+    if query.k == 0:
+        return PairStats(kl, p, q, None, None)
+    q_at_p_top = without_dropped_gradient(sides[1], results[-2])
+    return PairStats(kl, p, q, q_at_p_top, without_dropped_gradient(sides[0], results[-1]))
+
+
+@composite_operator("float? beta")
+def differentiable_divergence(sides: Operands, beta: float | None) -> list[Tensor]:
+    p, q = sides
+    if needs_gradient(p) or needs_gradient(q):
+        return [_Divergence.apply(sides, beta, *p.tensors, *q.tensors)]
+    return [_sums(sides, beta)[1][..., 0].float()]
+
+
+@composite_operator("Tensor? ids, SymInt k, bool rank")
+def differentiable_pair_stats(sides: Operands, ids: Tensor | None, k: int, rank: bool) -> list[Tensor]:
+    (p, q), query = sides, Query(ids, k, rank)
+    if needs_gradient(p) or needs_gradient(q):
+        return list(_PairStats.apply(sides, query, *p.tensors, *q.tensors))
+    return _pair_results(sides, query)[0][1:]
+
+
+class _Divergence(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, sides: Operands, beta: float | None, *_: Tensor) -> Tensor:
+        records, sums = _sums(sides, beta)
+        _save(ctx, sides, records, sums)
+        ctx.beta = beta
+        return sums[..., 0].float()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        sides, needed, (records, sums) = _restore(ctx)
+        gradients = local_divergence_gradients(sides, needed, ctx.beta, records, sums, upstream.contiguous())
+        return None, None, *_completed(sides, needed, gradients)
+
+
+class _PairStats(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, sides: Operands, query: Query, *_: Tensor) -> tuple[Tensor, ...]:
+        (records, kl, *results), p_top, q_top = _pair_results(sides, query)
+        # A copy, so that callers may mask the result in place.
+        _save(ctx, sides, records, kl.clone(), query.ids, p_top, q_top)
+        ctx.k, ctx.rank = query.k, query.rank
+        ctx.set_materialize_grads(False)
+        return kl, *results
+
+    @staticmethod
+    def backward(ctx: Any, of_kl: Tensor | None, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
+        sides, needed, (records, kl, ids, p_top, q_top) = _restore(ctx)
+        query, rest, zeros = Query(ids, ctx.k, ctx.rank), iter(upstream), torch.zeros_like(kl)
+        of_p, of_q = query.named(rest), query.named(rest)
+        of_q_at_p_top, of_p_at_q_top = next(rest, None), next(rest, None)
+        gradients = local_pair_stats_gradients(
+            sides,
+            needed,
+            records,
+            kl,
+            zeros if of_kl is None else of_kl.contiguous(),
+            *_side_upstream(of_p, zeros, ids, p_top, (q_top, of_p_at_q_top)),
+            *_side_upstream(of_q, zeros, ids, q_top, (p_top, of_q_at_p_top)),
+        )
+        return None, None, *_completed(sides, needed, gradients)
+
+
+def _side_upstream(given: TokenStats, zeros: Tensor, ids: Any, top: Any, across: Any) -> tuple[Any, ...]:
+    lists = ((ids, given.logprob), (top, given.top_logprobs), across)
+    sorted_ids, id_upstream = _sorted_by_id([(i, g) for i, g in lists if g is not None])
+    logsumexp, entropy = (zeros if each is None else each for each in (given.logsumexp, given.entropy))
+    if id_upstream is not None:
+        logsumexp = logsumexp - id_upstream.sum(-1)
+    return logsumexp.contiguous(), entropy.contiguous(), sorted_ids, id_upstream
+
+
+def _pair_results(sides: Operands, query: Query) -> tuple[list[Tensor], Tensor | None, Tensor | None]:
+    """What `reduce_rows` gives, then q at p's top ids and p at q's; and both sides' top ids."""
+    results = reduce_rows(sides, query)
+    rest = iter(results[2:])
+    p_top, q_top = query.named(rest).top_ids, query.named(rest).top_ids
+    if p_top is None or q_top is None:
+        return results, None, None
+    picked = pick(sides, [q_top, p_top])
+    across = [
+        logprobs_of_picked(sides, side, results[0], ids, picked) for side, ids in ((1, p_top), (0, q_top))
+    ]
+    return [*results, *across], p_top, q_top
+
+
+def _sums(sides: Operands, beta: float | None) -> tuple[Tensor, Tensor]:
+    """The records from the first read, and from the second the value with what its gradient needs."""
+    records = reduce_rows(sides, Query(stats=False))[0]
+    (sums,), place = local_divergence_sums(sides, beta, records), place_of(sides)
+    return records, sums if place is None else place.gather(sums).sum(0)
+
+
+def _sum_shapes(sides: Operands, _: float | None, records: Tensor) -> list[Tensor]:
+    return [records.new_empty((*records.shape[:-1], 2), dtype=torch.float64)]
+
+
+@opaque_operator("float? beta, Tensor records", _sum_shapes)
+def local_divergence_sums(sides: Operands, beta: float | None, records: Tensor) -> list[Tensor]:
+    tiling, total = tiling_of(sides), _sum_shapes(sides, beta, records)[0].zero_()
+    for tile in tiling.tiles():
+        arguments = [value for source in tiling.sources for value in source.arguments(tile)]
+        rows = rows_of(records, tile.block, arguments[0].device)
+        total[tile.block].add_(operators.divergence_sums.default(*arguments, rows, beta).to(total))
+    return [total]
+
+
+@opaque_operator("bool[] needed, float? beta, Tensor records, Tensor sums, Tensor upstream", _gradient_shapes)
+def local_divergence_gradients(
+    sides: Operands, needed: Sequence[bool], beta: float | None, *per_row: Tensor
+) -> list[Tensor]:
+    def write(_: Tile, arguments: list[Any], rows: list[Any], outs: list[Any]) -> None:
+        operators.divergence_gradient_into.default(*arguments, *rows, beta, *outs)
+
+    return _pair_gradients(sides, needed, per_row, write)
+
+
+@opaque_operator(
+    "bool[] needed, Tensor records, Tensor kl, Tensor upstream, "
+    "Tensor p_logsumexp_upstream, Tensor p_entropy_upstream, Tensor? p_sorted_ids, Tensor? p_id_upstream, "
+    "Tensor q_logsumexp_upstream, Tensor q_entropy_upstream, Tensor? q_sorted_ids, Tensor? q_id_upstream",
+    _gradient_shapes,
+)
+def local_pair_stats_gradients(sides: Operands, needed: Sequence[bool], *per_row: Any) -> list[Tensor]:
+    def write(tile: Tile, arguments: list[Any], rows: list[Any], outs: list[Any]) -> None:
+        operators.pair_stats_gradient_into.default(*arguments, tile.start, *rows, *outs)
+
+    return _pair_gradients(sides, needed, per_row, write)
+
+
+def _pair_gradients(
+    sides: Operands, needed: Sequence[bool], per_row: Sequence[Tensor | None], write: Callable[..., None]
+) -> list[Tensor]:
+    tiling, count = tiling_of(sides), len(sides[0].tensors)
+    sinks = [
+        source.sink(flags) if any(flags) else None
+        for source, flags in zip(tiling.sources, (needed[:count], needed[count:]), strict=True)
+    ]
+    for tile in tiling.tiles():
+        arguments = [value for source in tiling.sources for value in source.arguments(tile)]
+        outs = [None if sink is None else sink.buffer(tile) for sink in sinks]
+        write(tile, arguments, [rows_of(values, tile.block, arguments[0].device) for values in per_row], outs)
+        for sink, out in zip(sinks, outs, strict=True):
+            if sink is not None and out is not None:
+                sink.absorb(tile, out)
+    return [gradient for sink in sinks if sink is not None for gradient in sink.finish()]
+
+
+def _divergence_tangents(sides: Operands, tangents: Sequence[Tensor], beta: float | None) -> list[Tensor]:
+    records, sums = _sums(sides, beta)
+    total = torch.zeros_like(sums[..., 0], dtype=torch.float32)
+    per_row = records, sums, torch.ones_like(total)
+    for tile, arguments, both in _tiles(sides, tangents):
+        gradients = [torch.empty_like(tangent) for tangent in both]
+        rows = [rows_of(values, tile.block, both[0].device) for values in per_row]
+        operators.divergence_gradient_into.default(*arguments, *rows, beta, *gradients)
+        for gradient, tangent in zip(gradients, both, strict=True):
+            total[tile.block] += gradient.mul_(tangent).sum(-1).to(total.device)
+    return [_over_ranks(sides, total)]
