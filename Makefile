@@ -2,6 +2,9 @@
 PYTHON ?= python3
 BUILD ?= build/cmake
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+# The oldest CUDA that knows sm_100. The wheel holds its runtime, so a newer one would need a newer driver.
+WHEEL_CUDA ?= 12.8
+WHEEL_ARCHS ?= 8.0 9.0 10.0+PTX
 
 BIN := $(CURDIR)/.venv/bin
 # Not exported for gpu-check, which uses the environment that is already there.
@@ -9,10 +12,13 @@ IN_VENV := PATH="$(BIN):$$PATH"
 CMAKE := $(IN_VENV) cmake
 CTEST := $(IN_VENV) ctest --test-dir $(BUILD) --output-on-failure --no-tests=error --parallel $(JOBS)
 PYTEST := $(IN_VENV) pytest -q -rfEs --numprocesses $(JOBS) --maxprocesses 4 --dist loadfile
+TOOLCHAIN := $(CURDIR)/build/toolchain-$(WHEEL_CUDA)
+WHEEL_CXX := $(TOOLCHAIN)/bin/x86_64-conda-linux-gnu-g++
 HAS_CUDA = $(BIN)/python -c 'import sys, logitcheck; sys.exit(not logitcheck.build_info()["cuda_archs"])'
 CXX_SOURCES = $(shell find kernels csrc tests examples -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
-.PHONY: demo test test-cpu test-cuda build build-tests kernel-report install-check gpu-check benchmark lint format clean
+.PHONY: demo test test-cpu test-cuda build build-tests kernel-report wheel install-check gpu-check benchmark \
+  lint format clean
 
 demo: build
 	$(BIN)/logitcheck demo
@@ -32,8 +38,24 @@ kernel-report: .venv/development build
 	$(CMAKE) $(BUILD) -DLOGITCHECK_TESTS=ON
 	$(CMAKE) --build $(BUILD) --parallel $(JOBS) --target kernel-report
 
-install-check: build-tests
-	$(IN_VENV) python tests/install_check.py --build $(BUILD) $(ARGS)
+# By way of the sdist, so that nothing left in this tree gets in. Importing torch loads its libraries.
+wheel: .venv/development $(TOOLCHAIN)/installed
+	rm -rf build/wheel
+	$(IN_VENV) CXX=$(WHEEL_CXX) CUDAHOSTCXX=$(WHEEL_CXX) CUDACXX=$(TOOLCHAIN)/bin/nvcc LOGITCHECK_CUDA=ON \
+	  TORCH_CUDA_ARCH_LIST="$(WHEEL_ARCHS)" MAX_JOBS=$(JOBS) python -m build --no-isolation --outdir build/wheel/raw
+	$(IN_VENV) auditwheel repair --plat manylinux_2_28_x86_64 --only-plat --exclude 'libtorch*.so' \
+	  --wheel-dir build/wheel build/wheel/raw/*.whl
+	mkdir -p dist
+	cp build/wheel/*.whl dist
+
+# The compiler links against glibc 2.28, as torch's wheels do. It must not write its own folder into the module.
+$(TOOLCHAIN)/installed:
+	micromamba create -y -q -p $(TOOLCHAIN) -c conda-forge cuda-nvcc=$(WHEEL_CUDA) gxx_linux-64=12 sysroot_linux-64=2.28
+	sed -i 's/%{!static:-rpath [^}]*}//' $(TOOLCHAIN)/lib/gcc/*/*/specs
+	touch $@
+
+install-check: build-tests wheel
+	$(IN_VENV) python tests/install_check.py --build $(BUILD) --wheel build/wheel/*.whl $(ARGS)
 
 gpu-check:
 	$(PYTHON) tests/gpu_check.py $(ARGS)

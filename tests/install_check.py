@@ -1,6 +1,6 @@
 """Installs logitcheck as users do, into a clean environment outside the checkout, and runs it there.
 
-By default: one wheel under the oldest supported torch and under the installed one, and the CMake package.
+By default: the wheel under the oldest supported torch and under the installed one, and the CMake package.
 """
 
 import argparse
@@ -12,6 +12,7 @@ import sys
 import tempfile
 import venv
 import zipfile
+from importlib.machinery import EXTENSION_SUFFIXES
 from itertools import product
 from pathlib import Path
 
@@ -25,6 +26,7 @@ x = torch.randn(3, 5000, requires_grad=True)
 ours, truth = lc.entropy(x).double(), torch.distributions.Categorical(logits=x.double()).entropy()
 torch.testing.assert_close(ours, truth, atol=2e-5, rtol=0)
 torch.testing.assert_close(*(torch.autograd.grad(each.sum(), x) for each in (ours, truth)))
+assert "PASSED" in lc.compare(x, x.detach()).to_html()
 print("the wheel works under torch", torch.__version__)
 """
 
@@ -39,33 +41,26 @@ def run(*command, cwd, **environment):
 
 
 def check_wheel_contents(wheel):
+    """The package's sources and data, one module, and no library of torch's or path of this machine."""
+    sources = ROOT / "python"
+    files = (file for file in sources.glob("logitcheck/**/*") if file.is_file())
+    wanted = {str(file.relative_to(sources)) for file in files if file.suffix not in (".so", ".pyc")}
     with zipfile.ZipFile(wheel) as archive:
-        assert {"logitcheck/py.typed", "logitcheck/_C.pyi"} <= set(archive.namelist())
+        names = {name for name in archive.namelist() if ".dist-info/" not in name and not name.endswith("/")}
+        assert names ^ wanted == {f"logitcheck/_C{EXTENSION_SUFFIXES[0]}"}, names ^ wanted
         for name, path in product(archive.namelist(), (ROOT, sys.prefix, sys.base_prefix)):
             assert f"{path}/".encode() not in archive.read(name) or path == "/usr", f"{name} holds {path}"
 
 
-def check_one_wheel(build, work, clean):
-    # In the build directory of `make build`, so that nothing is compiled twice.
-    run(
-        sys.executable,
-        "-m",
-        "build",
-        "--wheel",
-        "--no-isolation",
-        "--outdir",
-        work,
-        ROOT,
-        cwd=work,
-        LOGITCHECK_BUILD_DIR=str(build),
-    )
-    (wheel,) = work.glob("*.whl")
+def check_wheel(wheel, work, clean):
     check_wheel_contents(wheel)
     run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", work / "site", wheel, cwd=work)
     print(run(sys.executable, "-c", SMOKE_TEST, work, cwd=work, PYTHONPATH=str(work / "site")))
     run(clean / "pip", "install", "--no-compile", OLDEST_TORCH, wheel, cwd=work)
     print(run(clean / "python", "-c", SMOKE_TEST, work, cwd=work))
     run(clean / "logitcheck", "demo", cwd=work)
+    info = json.loads(run(clean / "logitcheck", "info", "--json", cwd=work))
+    assert {"sm_80", "sm_90", "sm_100"} <= set(info["cuda_archs"]), info
 
 
 def check_cmake_package(build, work):
@@ -99,6 +94,7 @@ def check_source_installs(work, clean):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--build", type=Path, required=True, help="the directory that `make build` filled")
+    parser.add_argument("--wheel", type=Path, required=True, help="the file that `make wheel` built")
     parser.add_argument(
         "--all", action="store_true", help="also an sdist and a git URL, with and without isolation and nvcc"
     )
@@ -107,7 +103,7 @@ def main():
         work = Path(directory).resolve()
         venv.create(work / "clean", with_pip=True)
         check_cmake_package(options.build.resolve(), work)
-        check_one_wheel(options.build.resolve(), work, work / "clean" / "bin")
+        check_wheel(options.wheel.resolve(), work, work / "clean" / "bin")
         if options.all:
             check_source_installs(work, work / "clean" / "bin")
 
