@@ -4,6 +4,7 @@ A gross fault leaves tensors that match nothing, and so do harmless things such 
 They are told apart by trial: the reference's value, put in place of a faulty tensor, mends what follows.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import islice
 from typing import Protocol
@@ -34,24 +35,24 @@ class Rerun(Protocol):
         """Follow again, with these values put in and that call given copies. None if actual crashes."""
 
 
-def find_fault(trail: Trail, rerun: Rerun) -> Fault:
+def find_fault(trail: Trail, rerun: Rerun, aliases: Mapping[str, str]) -> Fault:
     point = trail.failures[0]
     score, record = trail.scores[point.key], point.record
     event: Event | None
     if found := _nan_maker(trail, point) or _overwriter(trail, point, rerun):
         event, culprit = found
     else:
-        point, score, record = _first_wrong(trail, rerun)
+        point, score, record = _first_wrong(trail, rerun, aliases)
         event, culprit = _detacher(trail, point) or (None, _answerable_call(trail, point))
     earlier = [one for one in trail.points[: trail.index[point]] if one.step == point.step]
     agreeing = {one.call.module for one in earlier if one.site.is_result and trail.agrees(one)}
     return Fault(culprit.module, point, score, len(agreeing - {culprit.module}), record, event)
 
 
-def _first_wrong(trail: Trail, rerun: Rerun) -> tuple[Point, Score, Record | None]:
+def _first_wrong(trail: Trail, rerun: Rerun, aliases: Mapping[str, str]) -> tuple[Point, Score, Record | None]:
     failure = point = trail.failures[0]
     score, record = trail.scores[failure.key], failure.record
-    suspects = Suspects(trail, failure)
+    suspects = Suspects(trail, failure, aliases)
     for trial in islice(suspects.trials(), _MOST_TRIALS):
         if (tried := rerun(trial)) and _mends(trial, tried, trail):
             wrong = [key for key in trial if key in tried.scores and not tried.agrees(tried.run.points[key])]
@@ -73,10 +74,11 @@ def _first_wrong(trail: Trail, rerun: Rerun) -> tuple[Point, Score, Record | Non
 
 
 def _mends(trial: Trial, tried: Trail, trail: Trail) -> bool:
-    failure = trail.failures[0]
-    for before in trail.between(trail.run.points[next(iter(trial))], failure):
+    failure, start = trail.failures[0], trail.run.points[next(iter(trial))]
+    known = {*trial.values(), *(point.record for point in trail.points[: trail.index[start]])}
+    for before in trail.between(start, failure):
         now = tried.run.points.get(before.key)
-        is_news = now and (before is failure or now.record not in trial.values())
+        is_news = now and (before is failure or now.record not in known)
         if now and is_news and tried.agrees(now) and not trail.agrees(before):
             return True
     return False

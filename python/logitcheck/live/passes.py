@@ -14,6 +14,7 @@ from logitcheck.live.precision import Precision
 from logitcheck.live.probes.probe import Probe, Step
 from logitcheck.live.scoring import Noise, rms
 from logitcheck.live.side import Values
+from logitcheck.live.stand_ins import StandIns
 from logitcheck.live.subjects import Subjects
 from logitcheck.live.suspects import Trial
 from logitcheck.live.trace.following import Follower, Point
@@ -22,6 +23,7 @@ from logitcheck.live.trace.recording import Stage
 from logitcheck.live.trace.tap import Visitor
 from logitcheck.live.trace.twin import Floors, Twin
 from logitcheck.live.trail import Trail
+from logitcheck.models.insides import is_within
 from logitcheck.tensors.matching import RADIUS
 
 _MOST_RELEASES = 3
@@ -73,7 +75,25 @@ class Pass:
             except Exception:  # a wrong guess may be an index out of range
                 return None
 
-        return find_fault(trail, rerun)
+        fault = find_fault(trail, rerun, self._subjects.aliases)
+        if not (unseen := self._unseen_inside(fault, trail)):
+            return fault
+        stand_ins = StandIns(self._subjects, self.precision.dtype, self._limit * self.precision.coarsest_floor)
+        with stand_ins.replacing(unseen):
+            tried = rerun({})
+        is_mended = tried and fault.point.key in tried.scores and tried.agrees(tried.run.points[fault.point.key])
+        return replace(fault, module=stand_ins.first_wrong) if is_mended and stand_ins.first_wrong else fault
+
+    def _unseen_inside(self, fault: Fault, trail: Trail) -> list[str]:
+        """The modules in the faulty one that gave nothing to compare, and that expected has too."""
+        if self._subjects.is_alone or fault.point.site.is_gradient or fault.event:
+            return []
+        seen = {point.site.module for point in trail.points if point.site.edge == "output"}
+        return [
+            name
+            for name, alias in self._subjects.aliases.items()
+            if alias and name not in seen and name != fault.module and is_within(name, fault.module)
+        ]
 
     def _values(self) -> Values:
         return {}

@@ -7,6 +7,7 @@
 """
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from logitcheck.live.quantisation import quantised_floors
 from logitcheck.live.side import Side, Values
 from logitcheck.live.trace.gradients import Gradients
 from logitcheck.live.trace.twin import shaken
+from logitcheck.live.weights.aliases import module_aliases
 from logitcheck.live.weights.pairing import Pairing
 from logitcheck.models.borrowing import is_plain
 from logitcheck.models.convention import described
@@ -70,6 +72,10 @@ class Subjects:
     def has_twin(self) -> bool:
         """Whether the twin rounds otherwise than the reference does. If not, it has to be shaken."""
         return self._twin_dtype is not None
+
+    @cached_property
+    def aliases(self) -> dict[str, str]:
+        return module_aliases(self.pairing, self.actual.modules, self.expected.modules)
 
     def reference(self) -> Values:
         return self._expected_in(self._reference_dtype)

@@ -17,7 +17,8 @@ _RELATED = 1.0  # a distance; unrelated tensors lie near 1.4
 class Suspects:
     """The points before the failure that hold something else than they seem meant to."""
 
-    def __init__(self, trail: Trail, failure: Point) -> None:
+    def __init__(self, trail: Trail, failure: Point, aliases: Mapping[str, str]) -> None:
+        self._aliases = aliases
         self._trail, self._failure, self._stage = trail, failure, trail.noise.stages[failure.step]
         self._points = [
             point
@@ -75,6 +76,13 @@ class Suspects:
         namesake = self._stage.at.get(point.site)
         if namesake is not None and namesake.width == point.width:
             return [] if namesake is point.record else [namesake]
+        module = self._aliases.get(point.site.module)
+        alias = self._stage.at.get(point.site._replace(module=module)) if module else None
+        if alias is None or alias.width != point.width:
+            return self._guesses_by_value(point, since)
+        return [] if alias is point.record else list(dict.fromkeys([alias, *self._guesses_by_value(point, since)]))
+
+    def _guesses_by_value(self, point: Point, since: int) -> list[Record]:
         given = self._given.get(point.call)
         does_nothing = point.site.is_result and given is not None and given.record is point.record
         if point.record is not None and not does_nothing:
@@ -90,15 +98,17 @@ class Suspects:
             if record.site.is_gradient == point.site.is_gradient and record.site.edge != "weight"
         ]
         alike = [record for record in free if record.site.is_result == point.site.is_result]
+        # What the reference makes from the tensor that this call was given.
+        akin = [one for one in alike if given and given.record and one.source is given.record][:1]
         if point.sample is None:
-            return alike[:1]
+            return akin or [one for one in free[:1] if one.source is None]
         nearest, distance = self._stage.nearest(
             point.site, point.width, point.sample, set(free[: _GUESSES * 4])
         )
         if nearest is not None and distance < _RELATED:
-            return [nearest]
+            return list(dict.fromkeys([nearest, *akin]))
         return list(
-            dict.fromkeys([*alike[: _GUESSES - 1], *free[:1], *self._stage.fused(point.width, since)])
+            dict.fromkeys([*akin, *alike[: _GUESSES - 1], *free[:1], *self._stage.fused(point.width, since)])
         )
 
     def _is_excused(self, point: Point) -> bool:

@@ -111,11 +111,13 @@ class Catalogue:
         yield self._decoding("cached decoding", batch, _DECODE_STEPS)
         padded = self._decoding("cached decoding of a padded batch", self._left_padded(_MEDIUM + 2), 2)
         yield replace(padded, is_optional=self._is_alone)
-        # A cache may have a size of its own, which no config names.
-        is_far_needed = max([0, *self._crossed]) < _EXACT_IN_BFLOAT16 <= self._end - _DECODE_STEPS
-        for position in self._crossed + [_EXACT_IN_BFLOAT16] * is_far_needed:
-            batch = self._batch(1, position + _DECODE_STEPS // 2 + 1)
-            yield self._decoding(f"cached decoding across position {position}", batch, _DECODE_STEPS)
+        lengths = {position: position + _DECODE_STEPS // 2 + 1 for position in self._crossed}
+        # A cache may have a size that no config names, and a prefill of whole tiles a path of its own.
+        if max([0, *self._crossed]) < _EXACT_IN_BFLOAT16 <= self._end - _DECODE_STEPS:
+            lengths[_EXACT_IN_BFLOAT16] = _EXACT_IN_BFLOAT16 + _DECODE_STEPS
+        for position, length in lengths.items():
+            title = f"cached decoding across position {position}"
+            yield self._decoding(title, self._batch(1, length), _DECODE_STEPS)
 
     def _chunked(self) -> Iterator[Probe]:
         batch = self._batch(1, _SHORT)

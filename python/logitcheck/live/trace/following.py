@@ -136,12 +136,11 @@ class Follower(Visitor):
 
     def _match(self, point: Point, rows: Tensor) -> Tensor | None:
         for record, radius in self._counterparts(point, rows):
-            if (
-                record is not None
-                and record.width == point.width
-                and record.is_index != rows.is_floating_point()
-            ):
-                value = record.load().to(rows.device)
+            if record is None or record.width != point.width:
+                continue
+            is_other_kind = record.is_index == rows.is_floating_point()
+            if not is_other_kind or (record.is_index and radius == np.inf):  # positions may be fractions
+                value = record.load().to(rows if is_other_kind else rows.device)
                 errors = row_errors(rows, value, pooled=point.site.is_gradient)
                 if middle(errors) <= radius and (radius == np.inf or not (record.is_index and errors.any())):
                     point.record, point.errors = record, errors
