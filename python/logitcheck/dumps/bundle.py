@@ -12,6 +12,7 @@ from logitcheck.dumps.layout.align import Aligned, align_rows, align_steps, alig
 from logitcheck.dumps.layout.auxiliary import Auxiliary
 from logitcheck.dumps.layout.sequences import TokenPairs
 from logitcheck.dumps.layout.unshard import Assembled
+from logitcheck.dumps.logits import Words
 from logitcheck.dumps.match import Bundle
 from logitcheck.dumps.options import Options
 from logitcheck.dumps.records import BundleResult
@@ -31,6 +32,7 @@ class Context:
     noise: Auxiliary | None
     token_pairs: dict[str, Callable[[int], TokenPairs]]
     """The smart aligner's plan for a micro-batch, by the label of the side that it pairs with the target."""
+    words: Words
 
 
 def compare_bundle(bundle: Bundle, context: Context) -> tuple[BundleResult, Aligned | None]:
@@ -94,7 +96,7 @@ def _compare(bundle: Bundle, context: Context, result: BundleResult) -> Aligned 
     noise = _noise(bundle, actual, aligned.actual.shape, context, notes)
     actual.steps.clear()
     result.compared = expected.kept * aligned.kept[0], actual.kept * aligned.kept[1]
-    judge_tensors(result, aligned, noise, options)
+    judge_tensors(result, aligned, noise, context.words, options)
     assert result.tensors
     result.tensors.replicated_checks = expected.replica_checks + actual.replica_checks
     return aligned

@@ -18,7 +18,13 @@ from logitcheck.checks.comparison import WeakCheckWarning
 from logitcheck.dumps.capture import named_leaves, output_leaves, split_value
 from logitcheck.dumps.read.dims import PARALLEL_AXES, parse_dims
 from logitcheck.dumps.read.index import SEPARATOR, parse_tags
-from logitcheck.dumps.read.names import GRADIENT_PREFIX, HOOK_PREFIX, PARAMETER_PREFIX, layer_in_name
+from logitcheck.dumps.read.names import (
+    GRADIENT_PREFIX,
+    HOOK_PREFIX,
+    INPUTS_KEY,
+    PARAMETER_PREFIX,
+    layer_in_name,
+)
 from logitcheck.errors import reason
 from logitcheck.models.hooks import hooked
 from logitcheck.report.text import some_of
@@ -95,6 +101,7 @@ class Dumper:
         self._calls = self._count = 0
         self._guesses_dims = not parallel
         self._ids_shape: torch.Size | None = None
+        self._unsaved_ids: Tensor | None = None
 
     def __enter__(self) -> "Dumper":
         if self._hooks:
@@ -157,6 +164,9 @@ class Dumper:
         self._calls += 1
         ids = kwargs.get("input_ids", args[0] if args else None)
         self._ids_shape = ids.shape if isinstance(ids, Tensor) and not ids.is_floating_point() else None
+        # One of several ranks may see only a part of the batch.
+        is_whole = self._guesses_dims and self._meta["world_size"] == 1
+        self._unsaved_ids = ids.to("cpu", torch.int64, copy=True) if is_whole and self._ids_shape else None
 
     def _save_inputs(self, module: str, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         for path, leaf in named_leaves(dict(enumerate(args)) | kwargs, "inputs") if self._inputs else ():
@@ -218,6 +228,9 @@ class Dumper:
         meta = tags | self._meta | ({"dims": dims} if dims else {})
         if name == f"{HOOK_PREFIX}output" and getattr(value, "shape", ())[-1:] == (self._vocab_size,):
             meta["is_logits"] = True  # not in the dims, which must fit those of dumps that lack this key
+        if self._unsaved_ids is not None and name.startswith(HOOK_PREFIX):
+            # Not a dump of their own, for which stored runs would have no partner.
+            meta[INPUTS_KEY], self._unsaved_ids = self._unsaved_ids, None
         path = self._directory / filename
         with open(path, "xb") as file:
             try:

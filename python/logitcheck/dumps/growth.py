@@ -14,6 +14,8 @@ from logitcheck.tensors.floor import NOISE_FACTOR
 _JUMP = 1000.0
 # Below this lies float32 rounding, whose growth means nothing.
 _ROUNDING = 1e-10
+# The most by which rounding lifts rel_diff from one bundle to the next.
+_CREEP = 4.0
 _VERDICTS_WORST_FIRST = ("failed", "errored", "passed", "skipped")
 
 
@@ -66,6 +68,15 @@ def find_onset(passing: list[BundleResult]) -> tuple[BundleResult, float] | None
             return bundle, worst
         worst = max(worst or 0.0, bundle.rel_diff)
     return None
+
+
+def may_be_rounding(bundles: list[BundleResult], first: BundleResult) -> bool:
+    """Whether the first divergence is of a narrow dtype, and hardly worse than what passed before it."""
+    before = bundles[: bundles.index(first)]
+    worst = worst_rel_diff(before)
+    if not (worst and first.rel_diff) or _rounding(first) <= _ROUNDING or find_onset(before):
+        return False
+    return worst < first.rel_diff <= _CREEP * worst
 
 
 def _rounding(bundle: BundleResult) -> float:

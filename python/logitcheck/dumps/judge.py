@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from logitcheck.dumps.layout.align import Aligned, extra_leading_axes
-from logitcheck.dumps.logits import LogitSides, vocabulary_axis
+from logitcheck.dumps.logits import LogitSides, Words, vocabulary_axis
 from logitcheck.dumps.options import Options
 from logitcheck.dumps.read.dims import TOKEN_NAMES, find_axis
 from logitcheck.dumps.read.names import is_named_ids
@@ -29,7 +29,9 @@ _SAMPLE_ABOVE = 1e-3
 _CORNER = 5
 
 
-def judge_tensors(result: BundleResult, aligned: Aligned, noise: Tensor | None, options: Options) -> None:
+def judge_tensors(
+    result: BundleResult, aligned: Aligned, noise: Tensor | None, words: Words, options: Options
+) -> None:
     """Fill in `result`: the figures, the gates, and every reason why it fails."""
     rule = rule_for(options.rules, result.name)
     x, y = aligned.expected.to(options.device), aligned.actual.to(options.device)
@@ -56,7 +58,7 @@ def judge_tensors(result: BundleResult, aligned: Aligned, noise: Tensor | None, 
     record = result.tensors = _record(aligned.expected, x, y, verdict, rule, options)
     axis = vocabulary_axis(result.name, aligned.axes, options)
     if axis is not None and LogitSides.fit(y, x, axis):
-        _judge_logits(LogitSides(y, x, noise, axis, aligned.axes), record, verdict, options)
+        _judge_logits(LogitSides(y, x, noise, axis, aligned.axes, words), record, verdict, options)
     assert record.diff
     record.diff.passed = verdict.passed
     if not has_rule:

@@ -1,12 +1,15 @@
 """Which tensors are logits, and the comparison of their distributions."""
 
 from contextlib import suppress
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from logitcheck.checks.comparison import compare
 from logitcheck.checks.result import Comparison
+from logitcheck.checks.top_tokens import Decode
 from logitcheck.dumps.options import Options
 from logitcheck.dumps.read.dims import TOKEN_NAMES, Axes, find_axis
 from logitcheck.dumps.read.index import DumpFile
@@ -16,6 +19,13 @@ from logitcheck.dumps.sides import given_dims
 from logitcheck.errors import InputError, LayoutError
 from logitcheck.ops.arguments import FLOAT_DTYPES
 from logitcheck.verdict.limits import Limits
+
+
+class Words(NamedTuple):
+    """What a report needs to show logits as text."""
+
+    input_ids: Tensor | None
+    decode: Decode | None
 
 
 def vocabulary_axis(name: str, axes: Axes | None, options: Options) -> int | None:
@@ -42,12 +52,20 @@ class LogitSides:
     """A bundle's tensors as `compare` takes them, with the tokens and the vocabulary last."""
 
     def __init__(
-        self, actual: Tensor, expected: Tensor, noise: Tensor | None, axis: int, axes: Axes | None
+        self,
+        actual: Tensor,
+        expected: Tensor,
+        noise: Tensor | None,
+        axis: int,
+        axes: Axes | None,
+        words: Words,
     ) -> None:
         axis, token = axis % actual.ndim, find_axis(axes, *TOKEN_NAMES)
         self._moved = [axis] if token in (None, axis) else [token, axis]
         self._sides = self._arranged(actual), self._arranged(expected)
         self._baseline = None if noise is None else self._arranged(noise)
+        fits = words.input_ids is not None and words.input_ids.shape == self._sides[0].shape[:-1]
+        self._words = words if fits else words._replace(input_ids=None)
 
     @staticmethod
     def fit(actual: Tensor, expected: Tensor, axis: int) -> bool:
@@ -56,11 +74,11 @@ class LogitSides:
         return has_columns and expected.is_floating_point() and actual.is_floating_point()
 
     def compare(self, limits: Limits, *, finite_rows_only: bool = False) -> Comparison:
-        found = compare(*self._sides, baseline=self._baseline, limits=limits)
+        run = partial(compare, *self._sides, baseline=self._baseline, limits=limits, **self._words._asdict())
+        found = run()
         finite = ~found.kl.isnan()
         if finite_rows_only and finite.any() and not finite.all():
-            mask = finite.to(self._sides[0].device)
-            return compare(*self._sides, baseline=self._baseline, limits=limits, mask=mask)
+            return run(mask=finite.to(self._sides[0].device))
         return found
 
     def _arranged(self, tensor: Tensor) -> Tensor:

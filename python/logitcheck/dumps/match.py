@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from logitcheck.dumps.options import Options
 from logitcheck.dumps.read.index import DumpDirectory, DumpFile, grouped
+from logitcheck.dumps.read.names import other_spelling
 
 _RANK_TAGS = ("pp_rank", "tp_rank", "cp_rank", "ep_rank", "etp_rank")
 
@@ -53,10 +54,13 @@ def match_files(expected: DumpDirectory, actual: DumpDirectory, options: Options
     expected_files = in_range(expected.files) if same_steps else expected.files
     actual_files = in_range(actual.files)
     candidates = _grouped(expected_files, shared_keys)
+    actual_names = {file.name for file in actual_files}
 
     def counterpart(file: DumpFile) -> _Key:
         # A side without activation checkpointing has one value for the other's original and recomputed.
         choices = [{}, {"recompute_status": "disabled"}, {"recompute_status": "original"}]
+        if (spelling := other_spelling(file.name)) not in actual_names:
+            choices += [choice | {"name": spelling} for choice in choices]
         tried = [_key(file.tags | choice, shared_keys) for choice in choices]
         return next((key for key in tried if key in candidates), tried[0])
 

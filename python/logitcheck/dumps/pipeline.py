@@ -10,8 +10,10 @@ from logitcheck.dumps.bundle import Context, compare_bundle
 from logitcheck.dumps.by_value import match_by_value
 from logitcheck.dumps.coverage import least_share
 from logitcheck.dumps.experts import note_expert_order
+from logitcheck.dumps.inputs import other_inputs, recorded_inputs
 from logitcheck.dumps.layout.auxiliary import AUXILIARY_NAMES, Auxiliary
 from logitcheck.dumps.layout.sequences import TokenPairs, pair_tokens
+from logitcheck.dumps.logits import Words
 from logitcheck.dumps.match import Bundle, match_files
 from logitcheck.dumps.noise import review_noise, with_noise_files
 from logitcheck.dumps.options import Options
@@ -21,10 +23,10 @@ from logitcheck.dumps.read.index import index_directory
 from logitcheck.dumps.records import BundleResult
 from logitcheck.dumps.result import DumpComparison
 from logitcheck.dumps.review import check_patterns, review_run
-from logitcheck.dumps.tables import make_tables
+from logitcheck.dumps.tables import find_tokenizer, make_tables
 from logitcheck.errors import InputError, prefixed, reason
 from logitcheck.memory import release_freed_memory
-from logitcheck.models.loading import checked_device
+from logitcheck.models.loading import checked_device, token_decoder
 from logitcheck.verdict.notes import Notes
 
 # Releasing after every bundle would make each one fault its pages in anew.
@@ -72,19 +74,26 @@ def run_pipeline(baseline: _Path, target: _Path, options: Options, progress: _Pr
         matches = match_by_value(matches, (x, y), options)
     left_out = AUXILIARY_NAMES if options.aligner == "smart" else frozenset()
     bundles = [bundle for bundle in matches.bundles if bundle.name not in left_out]
+    fed = recorded_inputs(matches.expected_files, options)
+    other_text = other_inputs(fed, recorded_inputs(matches.actual_files, options), "target")
     noise = floor = None
     if options.noise_path is not None:
         noise = index_directory(options.noise_path, notes)
         bundles, files = with_noise_files(bundles, noise, expected, actual, options)
         floor = Auxiliary("noise run", files, options)
+        if cause := other_inputs(fed, recorded_inputs(files, options), "noise run"):
+            notes.warn("noise", cause.message)
     aligned_sides = filter(None, (x, floor)) if options.aligner == "smart" else ()
     plans = {side.label: plan for side in aligned_sides if (plan := _plan_tokens(side, y, notes))}
 
-    compared = _compare_all(bundles, Context(options, x, y, floor, plans), pictures, progress)
+    tokenizer = find_tokenizer(options.tokenizer, (x, y), notes)
+    words = Words(None if fed is None else fed.ids, None if tokenizer is None else token_decoder(tokenizer))
+
+    compared = _compare_all(bundles, Context(options, x, y, floor, plans, words), pictures, progress)
     note_expert_order(compared, (x, y), options)
     results = execution_order([result for _, result in compared])
     pictures.draw_tokens(results)
-    tables = make_tables((x, y), options.tokenizer, notes)
+    tables = make_tables((x, y), tokenizer)
 
     selected = (
         [file for file in files if options.file_filter.search(file.filename)]
@@ -94,7 +103,7 @@ def run_pipeline(baseline: _Path, target: _Path, options: Options, progress: _Pr
     share = least_share(compared, expected_only, options)
     review_noise(results, notes)
     review_run(results, [*chain(*expected_only)], share, options, notes)
-    return DumpComparison(options, expected, actual, noise, tables, results, share, notes)
+    return DumpComparison(options, expected, actual, noise, tables, results, share, notes, other_text)
 
 
 def _compare_all(

@@ -7,7 +7,7 @@ from typing import Any
 
 from logitcheck.dumps.chart import bundle_chart
 from logitcheck.dumps.coverage import Share
-from logitcheck.dumps.growth import find_onset
+from logitcheck.dumps.growth import find_onset, may_be_rounding
 from logitcheck.dumps.options import Options
 from logitcheck.dumps.read.index import DumpDirectory, grouped
 from logitcheck.dumps.records import BundleResult
@@ -17,7 +17,7 @@ from logitcheck.report.blocks import Block, Fields, Text, Verbosity
 from logitcheck.report.strict_json import jsonable
 from logitcheck.report.text import counted
 from logitcheck.verdict.coverage import Coverage
-from logitcheck.verdict.gate import Gate
+from logitcheck.verdict.gate import Cause, Gate
 from logitcheck.verdict.limits import COVERAGE_DEFAULTS, Limits
 from logitcheck.verdict.notes import Notes
 from logitcheck.verdict.result import Result
@@ -48,6 +48,7 @@ class DumpComparison(Result):
     share: Share
     notes: Notes
     """About the run as a whole. It passes if and only if there is no error here."""
+    other_inputs: Cause | None = None
 
     def __post_init__(self) -> None:
         self.given = self.options.given
@@ -56,7 +57,11 @@ class DumpComparison(Result):
         self.gates = self._counting_gates() + self._tightest_gates()
         first = self.first_divergence
         self.causes, self.hints = [], []
-        if first and not self.passed:
+        # Ids that differ explain nothing if the first value agrees, as with a renumbered vocabulary.
+        compared = (bundle for bundle in self.bundles if bundle.kind != "skip")
+        if self.other_inputs and not self.passed and first is next(compared, None):
+            self.causes = [self.other_inputs]
+        elif first and not self.passed:
             self.causes = list(first.causes)
             if first.logits is not None:
                 known = {cause.kind for cause in self.causes}
@@ -98,7 +103,15 @@ class DumpComparison(Result):
 
     @property
     def first_divergence(self) -> BundleResult | None:
-        """The first bundle in execution order whose values were compared and found to differ."""
+        """The first bundle in execution order whose values were compared and found to differ.
+
+        None if the noise run went wrong before that, since nothing after it has a floor to go by.
+        """
+        first = self._first_failure
+        return None if first is None or _fails_by_noise_run(first) else first
+
+    @property
+    def _first_failure(self) -> BundleResult | None:
         differing = [
             bundle
             for bundle in self.bundles
@@ -156,6 +169,7 @@ class DumpComparison(Result):
         if first:
             is_allowed = self.options.may_fail.fullmatch(first.name)
             reasons.append(f"{'allowed to fail' if is_allowed else 'first divergence'}: {first.label}")
+        reasons += [f"likely cause: {cause.message}" for cause in self.causes if cause is self.other_inputs]
         reasons += self._advice()
         return [*blocks, *(Text(reason, depth=1) for reason in reasons), Fields({"summary": self.summary})]
 
@@ -187,8 +201,17 @@ class DumpComparison(Result):
         ]
 
     def _advice(self) -> list[str]:
-        advice = []
-        if self.first_divergence is None and (onset := find_onset(self.bundles)):
+        advice, first = [], self._first_failure
+        if first and _fails_by_noise_run(first):
+            advice.append(f"it is the noise run that leaves the baseline, by {first.label}; mend that first")
+        elif first and self.other_inputs:
+            advice += [] if self.other_inputs in self.causes else [self.other_inputs.message]
+        elif first and self.noise is None and not self.causes and may_be_rounding(self.bundles, first):
+            advice.append(
+                "the error grows to the limit without a leap, as rounding does; to tell, give the baseline's "
+                "model at the target's precision as --noise-path"
+            )
+        elif first is None and (onset := find_onset(self.bundles)):
             advice.append(
                 f"at {onset[0].label} rel_diff leaps from {onset[1]:.2g} to {onset[0].rel_diff:.2g}, more "
                 "than its dtype's rounding; --noise-path or a lower --diff-threshold would judge that"
@@ -235,3 +258,7 @@ class DumpComparison(Result):
             and {"name": first.name, "tags": first.tags, "rel_diff": first.rel_diff},
             **Notes(errors=self.notes.errors).to_fields(),
         }
+
+
+def _fails_by_noise_run(bundle: BundleResult) -> bool:
+    return {note.category for note in bundle.notes.errors} == {"noise"}

@@ -1,6 +1,5 @@
 """The tables of ranks and of input tokens, made from the `input_ids` dumps."""
 
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -11,8 +10,6 @@ from logitcheck.dumps.read.load import Dump
 from logitcheck.errors import InputError, reason
 from logitcheck.verdict.notes import Notes
 
-_Decode = Callable[[list[int]], str]
-
 
 class InputTable(NamedTuple):
     kind: str
@@ -20,16 +17,13 @@ class InputTable(NamedTuple):
     rows: list[dict[str, Any]]
 
 
-def make_tables(sides: tuple[Auxiliary, Auxiliary], tokenizer: str | None, notes: Notes) -> list[InputTable]:
-    dumps = {side: _readable_ids(side) for side in sides}
-    everything = [dump for own in dumps.values() for dump in own]
-    decode = _load_decoder(tokenizer, everything, notes) if everything else None
+def make_tables(sides: tuple[Auxiliary, Auxiliary], tokenizer: Any) -> list[InputTable]:
     tables = []
-    for side, own in dumps.items():
-        if own:
+    for side in sides:
+        if own := _readable_ids(side):
             by_rank = {dump.file.rank: dump for dump in own}
             ranks = [_rank_row(by_rank[rank]) for rank in sorted(by_rank)]
-            label, tokens = side.label, [_token_row(side, dump, decode) for dump in own]
+            label, tokens = side.label, [_token_row(side, dump, tokenizer) for dump in own]
             tables += [InputTable("rank_info", label, ranks), InputTable("input_ids", label, tokens)]
     return tables
 
@@ -46,7 +40,7 @@ def _rank_row(dump: Dump) -> dict[str, Any]:
     return {"rank": dump.file.rank} | {axis: f"{rank}/{size}" for axis, (rank, size) in dump.places.items()}
 
 
-def _token_row(side: Auxiliary, dump: Dump, decode: _Decode | None) -> dict[str, Any]:
+def _token_row(side: Auxiliary, dump: Dump, tokenizer: Any) -> dict[str, Any]:
     ids = dump.value.flatten().tolist()
     positions = None
     with suppress(InputError):
@@ -60,13 +54,14 @@ def _token_row(side: Auxiliary, dump: Dump, decode: _Decode | None) -> dict[str,
         "input_ids": str(ids),
         "positions": positions,
     }
-    if decode:
+    if tokenizer is not None:
         with suppress(Exception):  # ids of another vocabulary, or padding below 0
-            row["decoded_text"] = decode(ids)
+            row["decoded_text"] = str(tokenizer.decode(ids))
     return row
 
 
-def _load_decoder(given: str | None, dumps: list[Dump], notes: Notes) -> _Decode | None:
+def find_tokenizer(given: str | None, sides: tuple[Auxiliary, Auxiliary], notes: Notes) -> Any:
+    dumps = (dump for side in sides for dump in _readable_ids(side))
     name = given or next(filter(None, (dump.meta.get("tokenizer_path") for dump in dumps)), None)
     if name is None:
         return None
@@ -74,10 +69,7 @@ def _load_decoder(given: str | None, dumps: list[Dump], notes: Notes) -> _Decode
         from transformers import AutoTokenizer
 
         # A dump's own word is not enough to start a download.
-        tokenizer = AutoTokenizer.from_pretrained(
-            name, local_files_only=given is None, trust_remote_code=False
-        )
+        return AutoTokenizer.from_pretrained(name, local_files_only=given is None, trust_remote_code=False)
     except Exception as error:
         notes.info("tokenizer", f"ids are not decoded: cannot load the tokenizer {name}: {reason(error)}")
         return None
-    return lambda ids: str(tokenizer.decode(ids))

@@ -79,12 +79,13 @@ class GoldenResult(Result):
             *section(Text(note, label="Note: ") for note in [*wording.cuts(self.records), *self.notes]),
             *wording.details(self.records, verbose),
             *(block for block in overall if not isinstance(block, Fields)),
-            *section(
-                Text(wording.SHORTFALLS[gate.name].format(gate), "failed")
-                for gate in shortfalls
-                if gate.name in wording.SHORTFALLS
-            ),
+            *section(wording.shortfalls(shortfalls)),
             *self._warning_blocks(),
             *self._verdict_blocks(),
+            *(
+                Text(f"likely cause: {cause.message}", depth=1)
+                for cause in self.causes[:1]
+                if not self.passed
+            ),
             Fields({"records": self.records, "comparison": found, "notes": self.notes}),
         ]

@@ -6,14 +6,16 @@ from collections.abc import Iterator
 from logitcheck.golden.records import LogitGaps, RecordResult, TopToken, TopTokens, nan_first
 from logitcheck.report.blocks import Block, Column, Heading, Row, Table, Text
 from logitcheck.report.text import counted, printable
+from logitcheck.verdict.gate import Gate
 
 _RECORDS_LISTED = 20
-SHORTFALLS = {
+_SHORTFALLS = {
     "compared_values": "Only {0.value:.1%} of the vocabulary was compared: a side holds one shard, or a few "
     "values. If that is meant, lower --compared-values ({0.limit:g}).",
     "cut_mass": "The columns that were cut hold up to {0.value:.2g} of a position's probability, so they are "
     "not mere padding. If that is meant, raise --cut-mass ({0.limit:g}).",
 }
+_NAN_IN_CUT = "The columns that were cut hold NaN or +inf, which a softmax would spread over the whole row."
 _FIGURES = ("tokens", "mean KL", "max KL", "at", "top-k")
 
 
@@ -36,6 +38,14 @@ def cuts(records: list[RecordResult]) -> list[str]:
         f"{max(values, key=nan_first):.2g} of a position's probability"
         for (side, width, kept), values in masses.items()
     ]
+
+
+def shortfalls(gates: list[Gate]) -> Iterator[Block]:
+    for gate in gates:
+        if gate.name in _SHORTFALLS:
+            yield Text(
+                _NAN_IN_CUT if math.isnan(gate.value) else _SHORTFALLS[gate.name].format(gate), "failed"
+            )
 
 
 def details(records: list[RecordResult], verbose: bool) -> Iterator[Block]:

@@ -31,9 +31,14 @@ def test_only_negligible_mass_may_be_cut(stored):
         result = lc.check_golden(stored(golden), stored(actual, "actual"), max_kl_div=0.1)
         assert failed_gates(result) == {"cut_mass"}
         assert not result.records[0].passed
-        assert "--cut-mass" in str(result)
+        assert ("hold NaN" if actual.isnan().any() else "--cut-mass") in str(result)
         assert "PASSED" not in str(result)
     assert lc.check_golden(stored(LOGITS), lambda _: padded(15), limits=lc.Limits(cut_mass=1))
+
+
+def test_the_end_of_a_long_report_repeats_the_cause(stored):
+    ending = str(lc.check_golden(stored(LOGITS), lambda _: LOGITS / 0.9)).rpartition("FAILED")[2]
+    assert "temperature 0.9" in ending
 
 
 def test_a_shard_of_the_vocabulary_is_not_the_whole(stored):

@@ -182,6 +182,7 @@ def test_each_failure_of_a_run_has_its_own_card(opened, pytester, monkeypatch):
     """)
     pytester.runpytest_inprocess("-p", "logitcheck.checks.pytest_plugin", "--logitcheck-html", "run.html")
     page = opened((pytester.path / "run.html").read_text(encoding="utf-8"))
-    page.locator(".test > summary").last.press("Enter")
+    for summary in page.locator(".test > summary").all():
+        summary.press("Enter")
     cards = [card.locator("bdi").first.inner_text() for card in page.locator(".card").all()]
     assert (cards, page.locator("u").count()) == ([f'"{MARKUP}"', '"second"'], 0)
