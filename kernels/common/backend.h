@@ -1,5 +1,19 @@
 // The kernels' public interface. It knows no framework, allocates no device memory and never waits
 // for a device. Arguments are trusted: validating them is the caller's job.
+//
+// The entropy of each row of contiguous float32 logits, with every pointer on the back end's device:
+//
+//   ScanSide side;
+//   side.logits.values.data = reinterpret_cast<const char*>(logits);
+//   side.logits.values.dtype = DType::kFloat32;
+//   side.logits.values.columns = columns;
+//   side.logits.values.layout.strides[0] = columns;
+//   Output out;
+//   out.records = records;  // rows * kWordsOf<Record> words
+//   out.results.logsumexp = logsumexp;
+//   out.results.entropy = entropy;
+//   const Query query{rows, columns, /*k=*/0};
+//   backend.scan(query, side, out, workspace);  // backend.scan_workspace_words(query, columns) words
 #pragma once
 
 #include <cstddef>

@@ -1,3 +1,8 @@
+// The kernels on the CPU, with the best instruction set that it has. common/backend.h shows the arguments.
+//
+//   const cpu::CpuBackend backend;
+//   std::vector<Word> workspace(backend.scan_workspace_words(query, columns));
+//   backend.scan(query, side, out, workspace.data());
 #pragma once
 
 #include <functional>

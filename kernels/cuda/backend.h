@@ -1,3 +1,10 @@
+// The kernels on a GPU. common/backend.h shows the arguments.
+//
+//   const cuda::CudaBackend backend(stream);
+//   Word* workspace = nullptr;
+//   cudaMallocAsync(&workspace, sizeof(Word) * backend.scan_workspace_words(query, columns), stream);
+//   backend.scan(query, side, out, workspace);  // returns before the kernels have run
+//   cudaFreeAsync(workspace, stream);
 #pragma once
 
 #include "common/backend.h"

@@ -1,4 +1,8 @@
-// Reductions in a fixed order, so that results do not depend on scheduling.
+// Reductions in a fixed order, so that results do not depend on scheduling. In a block of kThreads:
+//
+//   __shared__ BlockSums<2> sums;
+//   float values[2] = {mass, moment};
+//   if (sums.apply(values) && lane_index() == 0) store(values[0], values[1]);
 #pragma once
 
 #include <cub/block/block_reduce.cuh>
