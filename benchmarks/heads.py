@@ -92,7 +92,9 @@ def main() -> None:
             check(name, loss, beta, heads)
         calls: dict[str, Callable[[], Any]] = {k: partial(step, v, beta, heads) for k, v in losses.items()}
         gradient_bytes = heads[0].nbytes + heads[1].nbytes
-        extra = {name: max(0, peak_bytes(call, device) - gradient_bytes) / MIB for name, call in calls.items()}
+        extra = {
+            name: max(0, peak_bytes(call, device) - gradient_bytes) / MIB for name, call in calls.items()
+        }
         times = seconds_in_turns(calls, device, options.seconds)
         result[title] = {name: {"ms": 1e3 * times[name], "extra_mib": extra[name]} for name in calls}
         for name, time in times.items():

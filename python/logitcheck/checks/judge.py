@@ -122,7 +122,8 @@ def _target_stats(rows: Rows) -> TargetStats | None:
     if not (chosen := rows.counted.numpy() & rows.has_target.numpy()).any():
         return None
     expected, actual = (
-        torch.from_numpy(side.target_logprob.numpy()[chosen]).double() for side in (rows.expected, rows.actual)
+        torch.from_numpy(side.target_logprob.numpy()[chosen]).double()
+        for side in (rows.expected, rows.actual)
     )
     gap = (actual - expected).abs().where(actual != expected, 0)
     return TargetStats(
@@ -140,12 +141,16 @@ def _worst(kl: np.ndarray, counted: np.ndarray, is_broken: np.ndarray) -> np.nda
     if len(rows) > _WORST_POSITIONS:
         values = kl[rows]
         rows = rows[values >= np.partition(values, -_WORST_POSITIONS)[-_WORST_POSITIONS]]
-    return np.concatenate([is_broken.nonzero()[0], rows[(-kl[rows]).argsort(kind="stable")]])[:_WORST_POSITIONS]
+    return np.concatenate([is_broken.nonzero()[0], rows[(-kl[rows]).argsort(kind="stable")]])[
+        :_WORST_POSITIONS
+    ]
 
 
 def _positions(rows: Rows, chosen: np.ndarray, layout: Layout, decode: Decode | None) -> list[Position]:
     found = top_tokens(rows.expected, rows.actual, chosen, decode)
     return [
         Position(row, *layout.place(row), layout.label(row), kl, [] if math.isnan(kl) else tokens)
-        for row, kl, tokens in zip(chosen.tolist(), rows.errors.kl.numpy()[chosen].tolist(), found, strict=True)
+        for row, kl, tokens in zip(
+            chosen.tolist(), rows.errors.kl.numpy()[chosen].tolist(), found, strict=True
+        )
     ]

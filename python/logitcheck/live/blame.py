@@ -49,7 +49,9 @@ def find_fault(trail: Trail, rerun: Rerun, aliases: Mapping[str, str]) -> Fault:
     return Fault(culprit.module, point, score, len(agreeing - {culprit.module}), record, event)
 
 
-def _first_wrong(trail: Trail, rerun: Rerun, aliases: Mapping[str, str]) -> tuple[Point, Score, Record | None]:
+def _first_wrong(
+    trail: Trail, rerun: Rerun, aliases: Mapping[str, str]
+) -> tuple[Point, Score, Record | None]:
     failure = point = trail.failures[0]
     score, record = trail.scores[failure.key], failure.record
     suspects = Suspects(trail, failure, aliases)

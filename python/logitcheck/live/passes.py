@@ -78,10 +78,14 @@ class Pass:
         fault = find_fault(trail, rerun, self._subjects.aliases)
         if not (unseen := self._unseen_inside(fault, trail)):
             return fault
-        stand_ins = StandIns(self._subjects, self.precision.dtype, self._limit * self.precision.coarsest_floor)
+        stand_ins = StandIns(
+            self._subjects, self.precision.dtype, self._limit * self.precision.coarsest_floor
+        )
         with stand_ins.replacing(unseen):
             tried = rerun({})
-        is_mended = tried and fault.point.key in tried.scores and tried.agrees(tried.run.points[fault.point.key])
+        is_mended = (
+            tried and fault.point.key in tried.scores and tried.agrees(tried.run.points[fault.point.key])
+        )
         return replace(fault, module=stand_ins.first_wrong) if is_mended and stand_ins.first_wrong else fault
 
     def _unseen_inside(self, fault: Fault, trail: Trail) -> list[str]:

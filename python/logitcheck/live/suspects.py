@@ -80,7 +80,11 @@ class Suspects:
         alias = self._stage.at.get(point.site._replace(module=module)) if module else None
         if alias is None or alias.width != point.width:
             return self._guesses_by_value(point, since)
-        return [] if alias is point.record else list(dict.fromkeys([alias, *self._guesses_by_value(point, since)]))
+        return (
+            []
+            if alias is point.record
+            else list(dict.fromkeys([alias, *self._guesses_by_value(point, since)]))
+        )
 
     def _guesses_by_value(self, point: Point, since: int) -> list[Record]:
         given = self._given.get(point.call)

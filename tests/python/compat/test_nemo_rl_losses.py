@@ -89,7 +89,9 @@ def test_cross_entropy_and_global_indices(group, device):
 def test_worked_distillation_losses(forward_weight, zero_outside, expected):
     student, ids = trainable(Q, "cpu"), torch.tensor([0, 1])
     given = (each.expand(1, 2, -1) for each in (student, P[ids], ids))
-    q, p, minus_entropy = nemo_rl.get_distillation_topk_logprobs_from_logits(*given, zero_outside, zero_outside)
+    q, p, minus_entropy = nemo_rl.get_distillation_topk_logprobs_from_logits(
+        *given, zero_outside, zero_outside
+    )
     forward, reverse = (p.exp() * (p - q)).sum(), (q.exp() * (q - p)).sum()
     if zero_outside:  # where the teacher's logprob is -100
         reverse = reverse + minus_entropy.sum() - (q.exp() * q).sum() + 100 * (1 - q.exp().sum())
@@ -111,7 +113,9 @@ def test_sharded_distillation(group, device, zero_outside):
 
     def exact(x):
         stats = truth.token_stats(x, top.indices)
-        return (stats.logprob - stats.entropy[..., None] if zero_outside else stats.logprob.log_softmax(-1))[:, :-1]
+        return (stats.logprob - stats.entropy[..., None] if zero_outside else stats.logprob.log_softmax(-1))[
+            :, :-1
+        ]
 
     check(lambda x: ours(x, group.rank(), group), exact, whole, group, device)
     mesh = DeviceMesh.from_group(group, device, mesh_dim_names=("tp",))

@@ -34,7 +34,9 @@ HOMES = {
     liger.LigerFusedLinearJSD: "liger_kernel.transformers.fused_linear_jsd",
 }
 USUAL_HOMES = {trl.__name__: "trl.trainer.utils", verl.__name__: "verl.utils.torch_functional"}
-ADAPTERS = [getattr(peer, name) for peer in (trl, verl) for name in peer.__all__] + [liger.LigerFusedLinearJSD]
+ADAPTERS = [getattr(peer, name) for peer in (trl, verl) for name in peer.__all__] + [
+    liger.LigerFusedLinearJSD
+]
 
 
 def original(adapter):
@@ -61,7 +63,9 @@ def assert_alike(adapter, call, *tensors):
 def test_signatures(adapter):
     def parameters(value):
         functions = (value.__init__, value.forward) if inspect.isclass(value) else (value,)
-        return [[(p.name, p.kind, p.default) for p in inspect.signature(f).parameters.values()] for f in functions]
+        return [
+            [(p.name, p.kind, p.default) for p in inspect.signature(f).parameters.values()] for f in functions
+        ]
 
     assert parameters(adapter) == parameters(original(adapter))
 
@@ -106,7 +110,9 @@ class TestValuesAndGradients:
         assert_alike(trl.generalized_jsd_loss, lambda f, *both: f(*both, labels, **options), *sides)
 
     def test_fused_linear_for_ppo(self, dtype):
-        assert_alike(verl.FusedLinearForPPO, lambda f, *head: f(3)(*head, IDS, 0.8), *exact_head((2, 5), V, dtype)[:2])
+        assert_alike(
+            verl.FusedLinearForPPO, lambda f, *head: f(3)(*head, IDS, 0.8), *exact_head((2, 5), V, dtype)[:2]
+        )
 
     @pytest.mark.parametrize("name", ["kl", "k1", "k1+", "abs", "mse", "k2", "low_var_kl", "k3", "k3+"])
     def test_kl_penalty(self, dtype, name):

@@ -140,6 +140,8 @@ def test_masked_columns_and_an_ignored_nan_give_trls_loss_no_nan(device, beta):
     student, leaf = trainable(q, device), truth.leaf(q)
     expected = loss_truth.js(truth.log_softmax(p), truth.log_softmax(leaf), beta)[0, 1:].mean()
     p[0, 0, 0] = torch.nan
-    actual = trl.generalized_jsd_loss(student, p.to(device), torch.tensor([[-100, 1, 2]], device=device), beta)
+    actual = trl.generalized_jsd_loss(
+        student, p.to(device), torch.tensor([[-100, 1, 2]], device=device), beta
+    )
     truth.assert_kl(actual, expected)
     loss_truth.assert_gradients([actual], [expected], [student], [leaf])

@@ -56,7 +56,9 @@ def test_compiled(group, device):
 @on_ranks(2, nccl_only=True)
 def test_dtensors(group, device):
     mesh, targets = DeviceMesh.from_group(group, device), 60 + truth.random_ids(V - 60, *ROWS)
-    sides = [distribute_tensor(trainable(x, device), mesh, [Shard(2)], src_data_rank=None) for x in whole_pair()]
+    sides = [
+        distribute_tensor(trainable(x, device), mesh, [Shard(2)], src_data_rank=None) for x in whole_pair()
+    ]
     leaves = list(map(truth.leaf, whole_pair()))
     actual = distillation.results(*(partial(lc.Logits, each) for each in sides), targets.to(device))
     check(group, actual, distillation.true_results(*leaves, targets))
@@ -75,7 +77,9 @@ def test_masked_heads(group, device):
 
     tensors, leaves = [trainable(each, device) for each in own(given)], list(map(truth.leaf, given))
     head = partial(lc.Logits.from_hidden, mask=mask, shard=lc.VocabShard.from_widths(group, widths))
-    actual = distillation.results(partial(head, *tensors[:2]), partial(head, *tensors[2:]), targets.to(device))
+    actual = distillation.results(
+        partial(head, *tensors[:2]), partial(head, *tensors[2:]), targets.to(device)
+    )
     expected = distillation.true_results(linear(*leaves[:2]), linear(*leaves[2:]), targets)
     check(group, actual, [each * mask for each in expected])
     for tensor, gradient in zip(tensors, own([leaf.grad for leaf in leaves]), strict=True):

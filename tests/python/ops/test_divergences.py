@@ -197,7 +197,9 @@ def test_pair_stats_has_every_gradient(backend, dtype, width, options):
     p, q = (each[:3] for each in hard_pair(dtype, width))
     q[2] = q[0].masked_fill(p[2].isneginf(), -math.inf)
     (sides, leaves), targets = placed(backend, p, q), torch.tensor([width - 4, -100, width - 9])
-    actual = lc.pair_stats(*(lc.Logits(each, **options) for each in sides), backend(targets), top_k=3, rank=True)
+    actual = lc.pair_stats(
+        *(lc.Logits(each, **options) for each in sides), backend(targets), top_k=3, rank=True
+    )
     logp, logq = (truth.log_softmax(each, **options) for each in leaves)
     of_p, of_q = (truth.token_stats(each, targets, 3, **options) for each in leaves)
     expected = [loss_truth.kl(logp, logq), logq.gather(-1, of_p.top_ids), logp.gather(-1, of_q.top_ids)]
@@ -224,7 +226,9 @@ def test_masked_heads_of_different_widths(backend, monkeypatch):
     with torch.no_grad():
         tensors[0][0, 0] = tensors[2][0, 3] = math.nan
     temperature, rows = backend(torch.linspace(0.7, 1.4, 8).view(2, 4)), []
-    monkeypatch.setattr(torch.nn.functional, "linear", lambda x, *rest: rows.append(len(x)) or linear(x, *rest))
+    monkeypatch.setattr(
+        torch.nn.functional, "linear", lambda x, *rest: rows.append(len(x)) or linear(x, *rest)
+    )
     p = lc.Logits.from_hidden(*tensors[:2], temperature=temperature)
     q = lc.Logits.from_hidden(*tensors[2:], mask=backend(mask), top_p=0.9)
     stats, top = lc.pair_stats(q, p, backend(targets)), lc.topk_logprobs(backend(bias).expand(2, 4, 600), 9)

@@ -65,7 +65,9 @@ def check_stats(logits, whole, tensors, leaves, **options):
 )
 def test_worked_counts(backend, shares, options, counts):
     x = backend(torch.tensor(shares).log())
-    assert [kept_ids(lc.Logits(x, filter_order=each, **options)).sum() for each in loss_truth.ORDERS] == counts
+    assert [
+        kept_ids(lc.Logits(x, filter_order=each, **options)).sum() for each in loss_truth.ORDERS
+    ] == counts
 
 
 def test_worked_replay(backend):

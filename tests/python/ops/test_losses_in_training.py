@@ -71,7 +71,9 @@ def test_torch_func(device):
         lambda f, x: torch.stack(torch.func.grad(lambda *both: f(*both).sum(), (0, 1))(*x[:2])),
     ):
         truth.assert_gradient(transform(ours, placed), transform(exact, doubles))
-    mapped = torch.func.vmap(lambda *row: torch.stack(step(*row)), out_dims=1)(*placed[:2], targets.to(device))
+    mapped = torch.func.vmap(lambda *row: torch.stack(step(*row)), out_dims=1)(
+        *placed[:2], targets.to(device)
+    )
     truth.assert_values(mapped, exact(*doubles[:2]))
 
 

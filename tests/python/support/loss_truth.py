@@ -19,7 +19,9 @@ def filtered(x, filter_order="transformers", support=None, **options):
     transform = {name: value for name, value in options.items() if name not in FILTERS}
     x = x.cpu().double()[..., : options.get("vocab_size")]
     if support is not None:
-        x = x.masked_fill((torch.arange(x.shape[-1])[:, None] != support.cpu()[..., None, :]).all(-1), -math.inf)
+        x = x.masked_fill(
+            (torch.arange(x.shape[-1])[:, None] != support.cpu()[..., None, :]).all(-1), -math.inf
+        )
     result = x
     for name in ORDERS[filter_order]:
         if options.get(name) is not None:

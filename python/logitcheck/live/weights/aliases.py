@@ -26,7 +26,9 @@ def module_aliases(pairing: Pairing, actual: Collection[str], expected: Collecti
         if module in expected or (same_place in expected and all(is_within(one, same_place) for one in held)):
             aliases[module] = module if module in expected else str(same_place)
         elif held:
-            around = next(one for one in outwards(owner_of(min(held))) if all(is_within(w, one) for w in held))
+            around = next(
+                one for one in outwards(owner_of(min(held))) if all(is_within(w, one) for w in held)
+            )
             is_whole = all(is_within(weight, module) for weight in holders[around])
             if is_whole and (around or len(held) == len(sources[""])):
                 aliases[module] = around
