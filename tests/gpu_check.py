@@ -12,6 +12,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -67,6 +68,16 @@ def benchmark(device, figures):
     return "benchmark", python(script, "--device", device, "--json", figures, *flags), {}
 
 
+def heads(device, figures):
+    sizes = [4096, 151936, 2048] if device == "cuda" else [16, 5000, 16]
+    flags = chain(*zip(("--rows", "--vocab-size", "--hidden-size"), sizes, strict=True))
+    script = ROOT / "benchmarks" / "heads.py"
+    return "heads", python(script, "--device", device, "--json", figures, "--seconds", 0.05, *flags), {}
+
+
+BENCHMARKS = {"benchmark": benchmark, "heads": heads}
+
+
 def run_step(name, command, environment):
     print(f"{name} ...", flush=True)
     search_path = os.pathsep.join(filter(None, [str(SITE), os.environ.get("PYTHONPATH")]))
@@ -83,9 +94,9 @@ def run_step(name, command, environment):
         passed, output = done.returncode == 0, done.stdout.strip()
     except OSError as error:
         passed, output = False, str(error)
-    if not passed or name == "benchmark":
+    if not passed or name in BENCHMARKS:
         print(output, flush=True)
-    summary = "" if name == "benchmark" and passed else output.rpartition("\n")[2].strip("= ")
+    summary = "" if name in BENCHMARKS and passed else output.rpartition("\n")[2].strip("= ")
     return {"step": name, "passed": passed, "seconds": round(time.monotonic() - start), "summary": summary}
 
 
@@ -104,13 +115,13 @@ def main():
         options.output = ROOT / "benchmarks" / "results" / f"{card}.json"
     options.output = options.output or SITE.parent / "result.json"
 
-    figures = SITE / "benchmark.json"
+    figures = {name: SITE / f"{name}.json" for name in BENCHMARKS}
     steps = [run_step(*build(device))]
     if steps[0]["passed"]:
         sanitizers = [sanitizer("memcheck"), sanitizer("racecheck")] if device == "cuda" else []
         with ThreadPoolExecutor() as pool:
             steps += pool.map(lambda step: run_step(*step), (tests(device), *sanitizers))
-        steps.append(run_step(*benchmark(device, figures)))
+        steps += [run_step(*step(device, figures[name])) for name, step in BENCHMARKS.items()]
     passed = all(step["passed"] for step in steps)
     commit = (
         subprocess.run(["git", "describe", "--always", "--dirty"], cwd=ROOT, capture_output=True, text=True)
@@ -118,7 +129,7 @@ def main():
         else None
     )
     result = {"commit": commit and commit.stdout.strip(), "passed": passed, "steps": steps}
-    result["benchmark"] = json.loads(figures.read_text()) if figures.exists() else None
+    result |= {name: json.loads(path.read_text()) if path.exists() else None for name, path in figures.items()}
     options.output.parent.mkdir(parents=True, exist_ok=True)
     options.output.write_text(json.dumps(result, indent=1) + "\n")
     print()
