@@ -9,6 +9,7 @@ from torch import Tensor
 from logitcheck.formats.top_logprobs import TopLogprobs
 from logitcheck.ops import Logits, TopK
 from logitcheck.ops.arguments import checked_ids
+from logitcheck.ops.collectives import can_raise_on
 from logitcheck.ops.counted import CountedRows
 from logitcheck.ops.listed import listed_logits
 
@@ -30,7 +31,7 @@ def against_list(logits: Logits, given: List, tail: str, terms: Callable[[Tensor
         )
     own, is_spoiled = listed_logits(logits.operand, ids)
     logprobs = logprobs.double().masked_fill(ids < 0, -math.inf)
-    is_spoiled = is_spoiled | own.isneginf().all(-1) | ~(logprobs < math.inf).all(-1)
+    is_spoiled = is_spoiled | _has_repeats(ids) | own.isneginf().all(-1) | ~(logprobs < math.inf).all(-1)
     logprobs = logprobs.masked_fill(is_spoiled.unsqueeze(-1), 0)
     if tail == "bucket":
         rest = 1 - logprobs.exp().sum(-1, keepdim=True)
@@ -48,6 +49,15 @@ def against_list(logits: Logits, given: List, tail: str, terms: Callable[[Tensor
     # Rounding may leave it below 0, where clamping would also stop the gradient.
     total = total - total.detach().clamp(max=0)
     return total.masked_fill(is_spoiled | (is_empty & ~is_blank), math.nan).float()
+
+
+def _has_repeats(ids: Tensor) -> Tensor:
+    """The rows whose mass would be counted twice, as when lists are padded with id 0."""
+    ordered = ids.sort().values
+    repeats = ((ordered.diff() == 0) & (ordered[..., 1:] >= 0)).any(-1)
+    if can_raise_on(repeats) and repeats.any():
+        raise ValueError("a row of the list holds an id twice; pad short lists with the id -1")
+    return repeats
 
 
 def _entries(given: List, logits: Logits) -> tuple[Tensor, Tensor]:

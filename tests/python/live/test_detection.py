@@ -1,13 +1,17 @@
 """Faults are found and placed, and harmless changes pass. benchmarks/models has the full study."""
 
+import copy
+
 import pytest
 import torch
 from benchmarks.models.families import FAMILIES, on_output, wrap
+from benchmarks.models.mutants import Renamed
 from benchmarks.models.port import Port
 from benchmarks.models.scoring import CHANGES, run_case
 from benchmarks.models.tiny import cast, tiny_model
 
 import logitcheck as lc
+from support.live_models import Plain, plain_pair
 
 
 def changed(family, change, dtype=torch.float32):
@@ -212,3 +216,27 @@ def test_a_bias_that_a_port_lacks_is_the_cause():
     result = lc.check_model(Port(expected), expected, probes="short")
     assert result.module == "blocks.1.mixer.scatter"
     assert "o_proj.bias is missing" in result.causes[0].message
+
+
+class _Experts(torch.nn.Module):
+    """Each expert sees only its own tokens, so none of their tensors has a row for each token."""
+
+    def __init__(self):
+        super().__init__()
+        self.experts = torch.nn.ModuleList(torch.nn.Sequential(*Plain().body[:3]) for _ in range(3))
+
+    def forward(self, hidden):
+        out, choice = torch.zeros_like(hidden), hidden[..., :3].argmax(-1)
+        for index, expert in enumerate(self.experts):
+            out[choice == index] = expert(hidden[choice == index])
+        return out
+
+
+@pytest.mark.parametrize("prefix", ["", "inner."])
+def test_a_fault_inside_an_expert_is_placed_whatever_the_names(prefix):
+    _, expected = plain_pair()
+    expected.body = _Experts()
+    actual = copy.deepcopy(expected)
+    actual.body.experts[1][1].approximate = "tanh"
+    result = lc.check_model(Renamed(actual) if prefix else actual, expected, probes="short")
+    assert result.module == f"{prefix}body.experts.1.1"

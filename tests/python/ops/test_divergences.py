@@ -156,6 +156,14 @@ def test_a_students_tail_far_below_rounding_still_counts(backend, dtype):
     loss_truth.assert_gradients([actual], [expected], [student], [leaf])
 
 
+def test_a_list_that_is_padded_with_a_real_id_is_refused():
+    logprobs = torch.tensor([[0.5, 0.25, 0.0, 0.0]]).log()
+    with pytest.raises(ValueError, match="pad short lists with the id -1"):
+        lc.kl_divergence(TopK(logprobs, torch.tensor([[2, 1, 0, 0]])), torch.zeros(1, 8))
+    padded = lc.kl_divergence(TopK(logprobs, torch.tensor([[2, 1, -1, -1]])), torch.zeros(1, 8))
+    assert padded.item() == pytest.approx(0.5 * math.log(4) + 0.25 * math.log(2) + 0.25 * math.log(1 / 3))
+
+
 def test_lists_at_their_edges(backend):
     p, q = backend(P), backend(Q)
     whole = lc.topk_logprobs(p, 4)
