@@ -6,6 +6,7 @@ The student first learns from the teacher's top 64, as a server would give them,
 """
 
 import sys
+from functools import partial
 from importlib.resources import files
 
 import torch
@@ -34,16 +35,17 @@ def main(name: str = "distilbert/distilgpt2") -> None:
 
     sizes = {"hidden_size": 32, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
     student = LlamaForCausalLM(LlamaConfig(vocab_size=teacher.shape[-1], **sizes))
-    optimizer = torch.optim.Adam(student.parameters(), lr=0.04)
-    for step in range(2 * STEPS):
-        logits = lc.Logits.from_hidden(*head_of(student, ids), mask=mask)
-        kind = "top-64 KL" if step < STEPS else "JS"
-        rows = lc.kl_divergence(top, logits) if step < STEPS else lc.js_divergence(teacher, logits)
-        loss = rows.sum() / mask.sum()
-        print(f"step {step:2}  {kind:9}  {loss.item():.3f}")
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
+    losses = {"top-64 KL": partial(lc.kl_divergence, top), "JS": partial(lc.js_divergence, teacher)}
+    for kind, divergence in losses.items():
+        # Adam's moments from the larger loss would stall the smaller one.
+        optimizer = torch.optim.Adam(student.parameters(), lr=0.02)
+        for step in range(STEPS):
+            logits = lc.Logits.from_hidden(*head_of(student, ids), mask=mask)
+            loss = divergence(logits).sum() / mask.sum()
+            print(f"step {step:2}  {kind:9}  {loss.item():.3f}")
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
 
 
 if __name__ == "__main__":

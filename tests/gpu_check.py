@@ -129,7 +129,9 @@ def main():
         else None
     )
     result = {"commit": commit and commit.stdout.strip(), "passed": passed, "steps": steps}
-    result |= {name: json.loads(path.read_text()) if path.exists() else None for name, path in figures.items()}
+    result |= {
+        name: json.loads(path.read_text()) if path.exists() else None for name, path in figures.items()
+    }
     options.output.parent.mkdir(parents=True, exist_ok=True)
     options.output.write_text(json.dumps(result, indent=1) + "\n")
     print()

@@ -12,6 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", metavar="NAME_OR_DIR", help="a Hugging Face causal language model")
     options.add_trust_remote_code(parser)
     parser.add_argument("--plot", metavar="FILE.png", help="draw the lost cache (also .svg, .pdf)")
+    parser.set_defaults(html=None)
 
 
 def run(args: argparse.Namespace) -> bool:

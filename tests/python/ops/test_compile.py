@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 import logitcheck as lc
 from logitcheck import ops
-from logitcheck.ops import head
+from logitcheck.ops import head, listed, pairs  # noqa: F401  (they register operators)
 from logitcheck.ops.native import operators
 from logitcheck.ops.tracing import flatten
 from support import objective, truth
@@ -234,7 +234,35 @@ def operator_samples(device):
         ).operand
 
     one, pair = flatten(sides(False)[:1]), flatten(sides(False))
+    both, needed = (p, *transform, q, *transform, pair_records), [True, True, False, False, True]
+    sums, maxima = operators.divergence_sums(*both, 0.3), p.amax(-1)
+    depths = torch.tensor([0, 2**32 - 1], device=device).repeat(2, 3, 1)
+    listed = operators.scan(p, None, 1.0, 0.0, 1.0, None, 0, 40, None, 0, False, True)[0]
     return {
+        "keep_into": (p, maxima - 2, p.clone()),
+        "mass_histogram": (p, *transform, maxima, depths, 24),
+        "divergence_sums": (*both, None),
+        "divergence_gradient_into": (*both, sums, per_row, 0.3, p.clone(), None),
+        "pair_stats_gradient_into": (
+            *both[:-1],
+            0,
+            pair_records,
+            kl,
+            per_row,
+            *2 * upstream,
+            p.clone(),
+            None,
+        ),
+        "filter_floors": (*one, 9, 0.8, 0.01, "vllm"),
+        "local_mass_histogram": (*one, maxima, depths, 24),
+        "local_divergence_sums": (*pair, 0.3, pair_records),
+        "local_divergence_gradients": (*pair, needed, 0.3, pair_records, sums, per_row),
+        "local_pair_stats_gradients": (*pair, needed, pair_records, kl, per_row, *2 * upstream),
+        "local_listed_records": (*one, ids),
+        "local_listed_gradients": (*one, needed[:3], listed, per_row, ids, per_row[..., None].double()),
+        "differentiable_divergence": (*flatten(sides(True)), 0.3),
+        "differentiable_pair_stats": (*flatten(sides(True)), ids, 4, True),
+        "differentiable_listed": (*flatten(sides(True)[:1]), ids),
         "scan": (*scan, True),
         "scan_pair": (*scan_pair, True),
         "scan_plain": (p, ids[..., 0].contiguous(), 4, False),
@@ -252,7 +280,7 @@ def operator_samples(device):
         "local_range_masses": (*one, [0, 9, 40]),
         "local_log_softmax": (*flatten(sides(False)[1:]), records, torch.bfloat16),
         "local_stats_gradients": (*one, [True, False, True], [], records, *upstream),
-        "local_kl_gradients": (*pair, [True, True, False, False, True], pair_records, kl, per_row),
+        "local_kl_gradients": (*pair, needed, pair_records, kl, per_row),
         "differentiable_stats": (*flatten(sides(True)[:1]), ids, 4, True),
         "differentiable_log_softmax": (*flatten(sides(True)[1:]), torch.float32),
         "differentiable_kl": flatten(sides(True)),

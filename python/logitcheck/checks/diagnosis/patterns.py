@@ -54,6 +54,8 @@ def input_padding(evidence: Evidence) -> Cause | None:
     lengths, rows = evidence.layout.lengths, evidence.rows
     if len(lengths) < 2 or len(set(lengths)) > 1 or not rows.counted.all():
         return None
+    if any(evidence.layout.positions_of(index).start for index in range(len(lengths))):
+        return None  # continuations of prompts, which nobody pads
     wrong = ~rows.usable
     if not evidence.would_pass(torch.ones_like(evidence.gap, dtype=torch.bool)):
         far = _stands_apart(evidence.gap)
