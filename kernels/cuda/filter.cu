@@ -33,43 +33,61 @@ struct SharedBins {
   static constexpr int32_t kMostColumns = kCopies << 16;
   static_assert(kBins == kThreads);
 
-  struct alignas(16) Words {
-    uint32_t of_bin[kBins][kCopies];
+  // Side by side, so that one address serves both.
+  struct alignas(16) Bin {
+    uint32_t wrapped[kCopies];
+    uint32_t high[kCopies];
   };
-  Words wrapped;
-  Words high;
+  Bin bins[kBins];
 
   // This and take() touch only the bin with the thread's own number.
   LC_DEVICE void clear() {
 #pragma unroll
-    for (int i = 0; i < kCopies / kVectorWords; ++i) *own(wrapped, i) = *own(high, i) = uint4{};
+    for (int i = 0; i < 2 * kCopies / kVectorWords; ++i)
+      reinterpret_cast<uint4*>(&bins[thread_index()])[i] = {};
   }
 
-  LC_DEVICE void add(uint32_t bin, uint32_t weight) {
-    atomicAdd(&wrapped.of_bin[bin][threadIdx.x % kCopies], weight);
-    atomicAdd(&high.of_bin[bin][threadIdx.x % kCopies], weight >> 16);
+  // The address in shared memory of this thread's copy in the first bin.
+  LC_DEVICE uint32_t own_copy() const {
+    return opaque(static_cast<uint32_t>(__cvta_generic_to_shared(&bins[0].wrapped[threadIdx.x % kCopies])));
+  }
+
+  // With atomicAdd(), the compiler would build both addresses anew for each column.
+  static LC_DEVICE void add(uint32_t own_copy, uint32_t bin, uint32_t weight) {
+    asm volatile(
+        "{.reg .u32 at, old; mad.lo.u32 at, %0, %1, %2;"
+        "atom.shared.add.u32 old, [at], %3; atom.shared.add.u32 old, [at+%4], %5;}" ::"r"(bin),
+        "n"(sizeof(Bin)), "r"(own_copy), "r"(weight), "n"(sizeof(Bin::wrapped)), "r"(weight >> 16)
+        : "memory");
   }
 
   LC_DEVICE int64_t take() {
+    const Bin& own = bins[thread_index()];
     int64_t mass = 0;
 #pragma unroll 1
-    for (int copy = 0; copy < kCopies; ++copy) {
-      const uint32_t upper = high.of_bin[thread_index()][copy];
-      mass += (int64_t{upper} << 16) + (wrapped.of_bin[thread_index()][copy] - (upper << 16));
+    for (int i = 0; i < kCopies; ++i) {
+      const int copy = (i + thread_index()) % kCopies;  // or all lanes would read one bank
+      mass += (int64_t{own.high[copy]} << 16) + (own.wrapped[copy] - (own.high[copy] << 16));
     }
     return mass;
   }
-
-  static LC_DEVICE uint4* own(Words& words, int vector) {
-    return reinterpret_cast<uint4*>(words.of_bin[thread_index()]) + vector;
-  }
 };
 
+// depth_of() in two instructions: the sign's copies decide whether the other 31 bits are inverted.
+LC_DEVICE uint32_t quick_depth_of(float value) {
+  const int bits = __float_as_int(value);
+  uint32_t depth;
+  asm("lop3.b32 %0, %1, %2, 0x7fffffff, 0xd2;" : "=r"(depth) : "r"(bits), "r"(bits >> 31));  // a ^ (~b & c)
+  return depth;
+}
+
+template <bool kUsual>
 __global__ __launch_bounds__(kThreads,
                              kResidentBlocks) void mass_histogram_kernel(const MassHistogramTask task) {
   __shared__ SharedBins bins;
-  const Row row = task.logits.values.row(block_index());
+  const Row row = row_of<kUsual>(task.logits.values, block_index());
   const Binning binning(task, block_index());
+  const uint32_t own_copy = bins.own_copy();
   int64_t mass = 0;
   for (int32_t first = 0; first < row.columns; first += SharedBins::kMostColumns) {
     const int32_t end = lesser(first + SharedBins::kMostColumns, row.columns);
@@ -81,13 +99,13 @@ __global__ __launch_bounds__(kThreads,
       tile.load(row, start);
       prefetch<Tile::kColumns>(row, start + Tile::kColumns, row.columns);
       tile.decode(row.dtype);
-      with_flag(binning.transform.is_capped(), [&](auto capped) {
+      with_flag(!kUsual && binning.transform.is_capped(), [&](auto capped) {
 #pragma unroll
         for (int i = 0; i < Tile::kSize; ++i) {
-          const uint32_t distance = depth_of(__float_as_uint(tile[i])) - binning.first;
+          const uint32_t distance = quick_depth_of(tile[i]) - binning.first;
           if (distance > binning.span) continue;
           const float x = capped.value ? task.logits.transform.softcap().of_any(tile[i]) : tile[i];
-          bins.add(distance >> binning.shift, __float2uint_rn(binning.weight(x)));
+          SharedBins::add(own_copy, distance >> binning.shift, __float2uint_rn(binning.weight(x)));
         }
       });
     }
@@ -105,7 +123,8 @@ void CudaBackend::keep(const KeepTask& task) const {
 }
 
 void CudaBackend::mass_histogram(const MassHistogramTask& task) const {
-  launch(mass_histogram_kernel, task.rows, stream_, task);
+  const bool usual = is_usual(task.logits.values) && !task.logits.transform.is_capped();
+  launch(usual ? mass_histogram_kernel<true> : mass_histogram_kernel<false>, task.rows, stream_, task);
 }
 
 }  // namespace logitcheck::cuda

@@ -21,6 +21,20 @@ LC_DEVICE int32_t plain_columns(const Row& row) {
   return row.stride == 1 && misalignment(row.data) == 0 ? row.columns : 0;
 }
 
+// The usual matrix is bfloat16 without a stride, or absent. In a kernel's instance for it, the tests for any
+// other fold away.
+template <class Byte>
+bool is_usual(const BasicMatrix<Byte>& matrix) {
+  return !matrix.data || (matrix.dtype == DType::kBFloat16 && matrix.column_stride == 1);
+}
+
+template <bool kUsual, class Byte>
+LC_DEVICE BasicRow<Byte> row_of(const BasicMatrix<Byte>& matrix, int32_t index) {
+  if constexpr (!kUsual) return matrix.row(index);
+  constexpr DType kDType = DType::kBFloat16;
+  return {matrix.data + matrix.layout.offset(index) * element_bytes(kDType), kDType, matrix.columns, 1};
+}
+
 LC_DEVICE void unpack_vector(const uint4 vector, uint32_t* words) {
   words[0] = vector.x;
   words[1] = vector.y;
@@ -300,6 +314,17 @@ class FloatTile : public TileShape<kGroups, 8> {
     }
   }
 
+  // This and store_plain() are for a whole tile of a bfloat16 row that is aligned and has no stride.
+  LC_DEVICE void load_plain(const char* row, int32_t start) {
+    load_spaced<kGroups>(row + plain_offset(start), words_);
+  }
+
+  LC_DEVICE void store_plain(char* row, int32_t start) const {
+    auto* vectors = reinterpret_cast<uint4*>(row + plain_offset(start));
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) vectors[group * kThreads] = pack_group<BFloat16>(8 * group);
+  }
+
   LC_DEVICE const FloatTile& hidden() const { return *this; }
 
   LC_DEVICE void decode(DType dtype) {
@@ -348,6 +373,10 @@ class FloatTile : public TileShape<kGroups, 8> {
   }
 
  private:
+  static LC_DEVICE uint32_t plain_offset(int32_t start) {
+    return 2 * static_cast<uint32_t>(column(start, 0));
+  }
+
   template <class Format>
   LC_DEVICE void widen() {
 #pragma unroll

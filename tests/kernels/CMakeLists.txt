@@ -3,6 +3,7 @@ add_library(kernel_cases OBJECT
   columnwise_test.cpp
   difference_test.cpp
   fixture.cpp
+  loss_test.cpp
   merge_test.cpp
   pair_test.cpp
   reference.cpp

@@ -118,6 +118,13 @@ int print_report() {
       {"gradient of logprob + entropy", [&] { return stats_gradient({p}); }},
       {"gradient of log-softmax", [&] { return log_softmax_gradient({p}); }},
       {"gradient of KL", [&] { return divergence_gradient({p}, {q}); }},
+      {"filter, histogram, float32", [&] { return mass_histogram(float32(p)); }},
+      {"JS, second pass, float32", [&] { return loss(float32(p), float32(q), 0.5); }},
+      {"total variation, second pass, float32", [&] { return loss(float32(p), float32(q), 0); }},
+      {"gradient of JS, float32", [&] { return loss_gradient(float32(p), float32(q), 0.5, false); }},
+      {"gradient of total variation, float32",
+       [&] { return loss_gradient(float32(p), float32(q), 0, false); }},
+      {"gradient of pair_stats, float32", [&] { return pair_stats_gradient(float32(p), float32(q), false); }},
       {"elementwise difference", [&] { return difference(p, q); }}};
 
   std::cout << "Counts from the PTX executor and ptxas for sm_90, not timings. Rows of " << kColumns

@@ -240,3 +240,7 @@ def test_a_fault_inside_an_expert_is_placed_whatever_the_names(prefix):
     actual.body.experts[1][1].approximate = "tanh"
     result = lc.check_model(Renamed(actual) if prefix else actual, expected, probes="short")
     assert result.module == f"{prefix}body.experts.1.1"
+
+
+def test_a_row_for_a_block_of_tokens_is_not_taken_for_the_decoded_tokens():
+    assert lc.check_model(tiny_model("deepseek_v4"), probes="decode", max_tokens=400)

@@ -7,7 +7,7 @@ import logitcheck as lc
 from logitcheck.ops import pair_stats
 from logitcheck.ops.checking import stats_and_ranges
 from logitcheck.ops.difference import difference
-from support import truth
+from support import loss_truth, truth
 
 WIDTH = 20011  # two segments, unaligned rows and a ragged last tile
 
@@ -59,6 +59,24 @@ def test_log_softmax_and_gradient(backend):
     result.backward(backend(upstream))
     expected.backward(upstream.double())
     truth.assert_gradient(x.grad, exact.grad)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_filters_and_losses(backend, dtype):
+    x, y = rows(dtype), (rows(dtype) + truth.model_like(4, WIDTH, seed=1) / 4).to(dtype)
+    truth.assert_values(
+        lc.log_softmax(lc.Logits(backend(x), top_p=0.9)), loss_truth.log_softmax(x, top_p=0.9)
+    )
+    for ours, exact in (
+        (lc.js_divergence, loss_truth.js),
+        (lc.total_variation, loss_truth.total_variation),
+        (lambda p, q: lc.pair_stats(p, q).kl, loss_truth.kl),
+    ):
+        sides = [backend(each).clone().requires_grad_() for each in (x, y)]
+        leaves = [truth.leaf(each) for each in sides]
+        actual, expected = ours(*sides), exact(*map(truth.log_softmax, leaves))
+        truth.assert_kl(actual, expected)
+        loss_truth.assert_gradients([actual], [expected], sides, leaves)
 
 
 def test_difference(backend):

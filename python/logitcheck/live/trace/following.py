@@ -154,7 +154,9 @@ class Follower(Visitor):
         if site in self._released:
             return
         yield stage.at.get(site), self._radius
-        if rows.is_floating_point():
+        # One row may be a block's and not the token's. The longer call then has no record of this site.
+        may_be_no_token = stage.is_cut_out and len(rows) == 1 and site not in stage.at
+        if rows.is_floating_point() and not may_be_no_token:
             nearest, distance = stage.nearest(site, point.width, signature(rows))
             yield nearest if distance <= 2 * self._radius else None, self._radius
         # The whole backward pass ends at the first module's output, so that gradient must have a counterpart.

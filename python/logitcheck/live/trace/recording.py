@@ -46,6 +46,7 @@ class Stage:
 
     def __init__(self, store: Store, tokens: np.ndarray, cuts: Sequence[Cut] = ()) -> None:
         self.tokens, self._cuts = tokens, cuts
+        self.is_cut_out = False  # of a longer call of the very model that will be followed
         self.records: list[Record] = []
         self.at: dict[Site, Record] = {}
         self.margins: list[tuple[int, np.ndarray]] = []  # of each selection, after so many records
@@ -152,6 +153,8 @@ def regrouped(stages: Sequence[Stage], steps: Sequence[Step], store: Store) -> l
     row_of = {token: row for row, token in enumerate(np.concatenate([stage.tokens for stage in stages]))}
     picks = [torch.tensor([row_of[token] for token in step.tokens]) for step in steps]
     regrouped = [Stage(store, step.tokens) for step in steps]
+    for stage in regrouped:
+        stage.is_cut_out = True
     orders: dict[int, int] = {}
     for site, first in stages[0].at.items():
         records = [stage.at[site] for stage in stages if site in stage.at]

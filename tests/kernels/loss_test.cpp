@@ -1,0 +1,176 @@
+#include <algorithm>
+#include <cstring>
+
+#include "columnwise_fixture.h"
+#include "common/filter.h"
+#include "common/pair_gradients.h"
+
+namespace logitcheck::test {
+namespace {
+
+// A divergence of one row, and its derivatives by each side's transformed logits. Beta 0 is total variation.
+struct ReferenceLoss {
+  double value = 0;
+  Values by_p;
+  Values by_q;
+
+  ReferenceLoss(const Reference& p, const Reference& q, double beta) {
+    double p_mean = 0;
+    double q_mean = 0;
+    for (size_t i = 0; i < p.logprobs.size(); ++i) {
+      const double a = p.probability(i);
+      const double b = q.probability(i);
+      const double mixture = beta * a + (1 - beta) * b;
+      const double half = a > b ? 0.5 : -0.5;
+      by_p.push_back(a == 0 ? 0 : a * (beta == 0 ? half : beta * std::log(a / mixture)));
+      by_q.push_back(b == 0 ? 0 : b * (beta == 0 ? -half : (1 - beta) * std::log(b / mixture)));
+      p_mean += by_p.back();
+      q_mean += by_q.back();
+    }
+    value = p_mean + q_mean;
+    for (size_t i = 0; i < by_p.size(); ++i) {
+      by_p[i] -= p.probability(i) * p_mean;
+      by_q[i] -= q.probability(i) * q_mean;
+    }
+  }
+};
+
+class LossTest : public ColumnwiseTest {
+ protected:
+  static constexpr float kUpstream[] = {1, -0.7f, 0};
+
+  // The second side is `y`, untransformed. `kl` gets the forward pass's.
+  static PairGradientPass pass_of(const HostTensor& x, const HostTensor& y, const Options& options,
+                                  const Layouts& layouts, const float** kl = nullptr) {
+    PairGradientPass pair;
+    pair.rows = 3;
+    pair.p = place(x, options, layouts.in);
+    pair.q = place(y);
+    const PairStats forward = scan_pair(pair.p, pair.q, 3);
+    pair.records = {input(forward.records), kWordsOf<PairRecord>};
+    pair.upstream = input(std::vector<float>(kUpstream, kUpstream + 3));
+    // One side's output is left out in turn.
+    if (x.dtype != DType::kFloat16) pair.to_p.out = output_matrix(x.dtype, 3, x.columns(), layouts.out);
+    if (x.dtype != DType::kFloat32) pair.to_q.out = output_matrix(y.dtype, 3, x.columns());
+    if (kl) *kl = input(forward.kl);
+    return pair;
+  }
+
+  static void check_divergence(double beta) {
+    for_each_case([&](const HostTensor& x, const Options& options, const Layouts& layouts) {
+      const HostTensor y = with_noise(x, x.dtype, 0.5);
+      const PairGradientPass pair = pass_of(x, y, options, layouts);
+      const Divergence divergence = beta == 0 ? Divergence{} : Divergence{true, JensenShannon(beta)};
+      auto* sums = output<DivergenceSums<double>>(3);
+      backend().divergence({static_cast<const PairPass&>(pair), divergence, sums});
+      const auto found = fetch(sums, 3);
+      const auto p = references(x, options);
+      const auto q = references(y, {});
+      const ReferenceLoss truth[] = {{p[0], q[0], beta}, {p[1], q[1], beta}};
+      for (int row = 0; row < 2; ++row) EXPECT_TRUE(is_within(found[row].value, truth[row].value, 0, 1e-4));
+      EXPECT_TRUE(std::isnan(found[2].value));
+
+      backend().divergence_gradient({pair, divergence, input(found)});
+      expect_columns(pair.to_p.out, 2e-5, 0, [&](int row, int i) {
+        return row == 2 ? 0 : kUpstream[row] * truth[row].by_p[i] * p[row].slopes[i];
+      });
+      expect_columns(pair.to_q.out, 2e-5, 0, [&](int row, int i) {
+        return row == 2 ? 0 : kUpstream[row] * truth[row].by_q[i] * q[row].slopes[i];
+      });
+    });
+  }
+};
+
+ON_EVERY_RIG(Loss, LossTest);
+
+TEST_P(Loss, JensenShannonAndItsGradient) { check_divergence(0.3); }
+TEST_P(Loss, JensenShannonAtASmallBeta) { check_divergence(0.01); }
+TEST_P(Loss, TotalVariationAndItsGradient) { check_divergence(0); }
+
+TEST_P(Loss, PairStatsGradient) {
+  for_each_case([](const HostTensor& x, const Options& options, const Layouts& layouts) {
+    const HostTensor y = with_noise(x, x.dtype, 0.5);
+    const std::vector<float> logsumexp = {0.75f, -2, 0};
+    const std::vector<float> entropy = {1, -0.5f, 0};
+    const std::vector<int64_t> ids = {0, x.columns() - 1, -100};
+    PairStatsGradientTask task;
+    task.pair = pass_of(x, y, options, layouts, &task.kl);
+    task.pair.to_q = {task.pair.to_q.out, 1, input(ids), input(logsumexp)};
+    task.p_logsumexp_upstream = task.q_entropy_upstream = input(logsumexp);
+    task.p_entropy_upstream = task.q_logsumexp_upstream = input(entropy);
+    backend().pair_stats_gradient(task);
+    const auto p = references(x, options);
+    const auto q = references(y, {});
+    const double kl[] = {reference_kl(p[0], q[0]), reference_kl(p[1], q[1])};
+    const auto own = [](const Reference& side, int i, double of_logsumexp, double of_entropy) {
+      return side.probability(i) * (of_logsumexp - of_entropy * (side.logprobs[i] + side.entropy));
+    };
+    expect_columns(task.pair.to_p.out, 2e-5, 0, [&](int row, int i) {
+      if (row == 2 || p[row].slopes[i] == 0) return 0.0;
+      const double pull = p[row].probability(i) * (p[row].logprobs[i] - q[row].logprobs[i] - kl[row]);
+      return (kUpstream[row] * pull + own(p[row], i, logsumexp[row], entropy[row])) * p[row].slopes[i];
+    });
+    expect_columns(task.pair.to_q.out, 2e-5, 0, [&](int row, int i) {
+      if (row == 2 || q[row].slopes[i] == 0) return 0.0;
+      const double push = kUpstream[row] * (q[row].probability(i) - p[row].probability(i));
+      return push + own(q[row], i, entropy[row], logsumexp[row]) + (i == ids[row] ? logsumexp[row] : 0);
+    });
+  });
+}
+
+TEST_P(Loss, KeepMasksWhatIsBelowTheFloor) {
+  for_each_case([](const HostTensor& x, const Options& /*options*/, const Layouts& layouts) {
+    const std::vector<float> floors = {static_cast<float>(x.rows[0][3]), -kInfinity, 2};
+    const KeepTask task{3, place(x, {}, layouts.in).values, input(floors),
+                        output_matrix(x.dtype, 3, x.columns(), layouts.out)};
+    backend().keep(task);
+    expect_columns(task.out, 0, 0, [&](int row, int i) {
+      return x.rows[row][i] < floors[row] ? -kInfinity : x.rows[row][i];
+    });
+  });
+}
+
+// The rank of a float among all, from the top.
+int64_t place_from_top(double value) {
+  const auto size = static_cast<float>(std::abs(value));
+  uint32_t bits = 0;
+  std::memcpy(&bits, &size, sizeof bits);
+  return std::signbit(value) ? (int64_t{1} << 31) + bits : INT32_MAX - int64_t{bits};
+}
+
+TEST_P(Loss, MassHistogram) {
+  for_each_case([](const HostTensor& x, const Options& options, const Layouts& layouts) {
+    std::vector<float> maxima(2);
+    for (int row = 0; row < 2; ++row) {
+      maxima[row] = static_cast<float>(*std::max_element(x.rows[row].begin(), x.rows[row].end()));
+    }
+    // The second row's bins start at its max, and the last ones are cut off.
+    const std::vector<int64_t> depths = {0, UINT32_MAX, place_from_top(maxima[1]), place_from_top(-1)};
+    const MassHistogramTask task{2,  place(x, options, layouts.in), input(maxima), input(depths),
+                                 24, output<int64_t>(2 * kBins)};
+    backend().mass_histogram(task);
+    const auto found = fetch(task.masses, 2 * kBins);
+    const auto truth = references(x, options);
+    for (size_t row = 0; row < 2; ++row) {
+      const double top = *std::max_element(truth[row].logprobs.begin(), truth[row].logprobs.end());
+      Values masses(kBins);
+      Values counts(kBins);
+      for (int i = 0; i < x.columns(); ++i) {
+        const int64_t depth = place_from_top(x.rows[row][i]);
+        if (depth > depths[2 * row + 1]) continue;
+        const int64_t bin = (depth - depths[2 * row]) >> 24;
+        masses[bin] += std::exp(truth[row].logprobs[i] - top) * 0x1p31;
+        ++counts[bin];
+      }
+      for (int bin = 0; bin < kBins; ++bin) {
+        // Each weight is rounded to an integer.
+        ASSERT_TRUE(is_within(static_cast<double>(found[row * kBins + bin]), masses[bin], counts[bin] / 2,
+                              1e-5 + options.floor()))
+            << "row " << row << ", bin " << bin;
+      }
+    }
+  });
+}
+
+}  // namespace
+}  // namespace logitcheck::test
