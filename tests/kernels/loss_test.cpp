@@ -46,7 +46,8 @@ class LossTest : public ColumnwiseTest {
     pair.rows = 3;
     pair.p = place(x, options, layouts.in);
     pair.q = place(y);
-    const PairStats forward = scan_pair(pair.p, pair.q, 3);
+    const Ask entropies;
+    const PairStats forward = scan_pair(pair.p, pair.q, 3, kl ? &entropies : nullptr);
     pair.records = {input(forward.records), kWordsOf<PairRecord>};
     pair.upstream = input(std::vector<float>(kUpstream, kUpstream + 3));
     // One side's output is left out in turn.
