@@ -8,6 +8,7 @@ The student first learns from the teacher's top 64, as a server would give them,
 import sys
 from functools import partial
 from importlib.resources import files
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,7 +20,7 @@ TEXT = (files("logitcheck") / "models" / "long_prompt.txt").read_text(encoding="
 BATCH, LENGTH, PROMPT, STEPS = 2, 48, 16, 15
 
 
-def head_of(model: torch.nn.Module, ids: Tensor) -> tuple[Tensor, Tensor]:
+def head_of(model: Any, ids: Tensor) -> tuple[Tensor, Tensor]:
     """The last hidden states, and the weight that makes logits of them."""
     return model.base_model(ids).last_hidden_state, model.get_output_embeddings().weight
 
@@ -33,8 +34,14 @@ def main(name: str = "distilbert/distilgpt2") -> None:
     teacher = lc.Logits.from_hidden(*head_of(model, ids))
     top = lc.topk_logprobs(teacher, 64)
 
-    sizes = {"hidden_size": 32, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
-    student = LlamaForCausalLM(LlamaConfig(vocab_size=teacher.shape[-1], **sizes))
+    config = LlamaConfig(
+        vocab_size=teacher.shape[-1],
+        hidden_size=32,
+        intermediate_size=128,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+    )
+    student = LlamaForCausalLM(config)
     losses = {"top-64 KL": partial(lc.kl_divergence, top), "JS": partial(lc.js_divergence, teacher)}
     for kind, divergence in losses.items():
         # Adam's moments from the larger loss would stall the smaller one.

@@ -1,4 +1,4 @@
-"""GRPO steps on rollouts that were sampled with top-p, with a trainer that scores what the engine sampled from.
+"""GRPO steps on rollouts sampled with top-p, with a trainer that scores what the engine sampled from.
 
 The engine is a bfloat16 copy of the policy, so it may put a token on the other side of the threshold. The
 trainer therefore replays the engine's kept sets. A second monitor shows what scoring whole rows would do.

@@ -81,7 +81,7 @@ def main() -> None:
 
     expected(torch.tensor([[1, 2]]))  # so that the weights are read from the disk
     _, plain_seconds, plain_peak = measured(lambda: plain_passes(expected, tokenizer, options.probes))
-    print(f"float32 weights {4 * expected.num_parameters() / _MIB:.0f} MiB")
+    print(f"float32 weights {4 * sum(weight.numel() for weight in expected.parameters()) / _MIB:.0f} MiB")
     print(f"plain passes: {plain_seconds:.1f} s, {plain_peak:.0f} MiB")
     layer, verdicts = actual.model.layers[len(actual.model.layers) // 2], []
     for title, factor in (("faithful", 1), ("attention scale 1.02", 1.02)):

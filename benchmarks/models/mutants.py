@@ -50,7 +50,11 @@ def mutations(node: ast.AST) -> Iterator[tuple[str, Any]]:
     """Fields of the node, each with a wrong value for it."""
     if isinstance(node, ast.BinOp | ast.AugAssign) and type(node.op) in _OPERATORS:
         yield "op", _OPERATORS[type(node.op)]()
-    if isinstance(node, ast.Constant) and type(node.value) in (int, float):
+    if (
+        isinstance(node, ast.Constant)
+        and isinstance(node.value, int | float)
+        and type(node.value) is not bool
+    ):
         yield "value", node.value + 1 if type(node.value) is int else node.value * 1.1
     if isinstance(node, ast.Call) and len(node.args) > 1:
         yield "args", [node.args[1], node.args[0], *node.args[2:]]

@@ -41,7 +41,7 @@ def _tensor(column: np.ndarray) -> Tensor:
 
 def _tops(side: SideColumns) -> Tops:
     as_ints = side._replace(top_ids=side.top_ids.view(np.int32))
-    return Tops(*map(_tensor, as_ints), other_known=_tensor(np.ones(side.top_ids.shape, bool)))
+    return Tops(*map(_tensor, (*as_ints, np.ones(side.top_ids.shape, bool))))
 
 
 def _errors(columns: Columns) -> Errors:

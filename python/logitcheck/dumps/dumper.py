@@ -163,10 +163,13 @@ class Dumper:
     def _start_step(self, _: str, __: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._calls += 1
         ids = kwargs.get("input_ids", args[0] if args else None)
-        self._ids_shape = ids.shape if isinstance(ids, Tensor) and not ids.is_floating_point() else None
+        ids = ids if isinstance(ids, Tensor) and not ids.is_floating_point() else None
+        self._ids_shape = None if ids is None else ids.shape
         # One of several ranks may see only a part of the batch.
         is_whole = self._guesses_dims and self._meta["world_size"] == 1
-        self._unsaved_ids = ids.to("cpu", torch.int64, copy=True) if is_whole and self._ids_shape else None
+        self._unsaved_ids = None
+        if is_whole and ids is not None and ids.ndim:
+            self._unsaved_ids = ids.to("cpu", torch.int64, copy=True)
 
     def _save_inputs(self, module: str, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         for path, leaf in named_leaves(dict(enumerate(args)) | kwargs, "inputs") if self._inputs else ():
@@ -225,7 +228,7 @@ class Dumper:
             raise ValueError(f"{name}: with its tags the file name is over {_MAX_FILENAME_BYTES} bytes")
         if isinstance(value, Tensor):
             value = value.detach().to("cpu", copy=True)  # a view would drag its whole storage along
-        meta = tags | self._meta | ({"dims": dims} if dims else {})
+        meta: dict[str, Any] = tags | self._meta | ({"dims": dims} if dims else {})
         if name == f"{HOOK_PREFIX}output" and getattr(value, "shape", ())[-1:] == (self._vocab_size,):
             meta["is_logits"] = True  # not in the dims, which must fit those of dumps that lack this key
         if self._unsaved_ids is not None and name.startswith(HOOK_PREFIX):

@@ -47,7 +47,7 @@ def original(adapter):
 
 
 def assert_alike(adapter, call, *tensors):
-    """`call(function, *tensors)` gives the same dtypes, values and gradients with the adapter as with theirs."""
+    """`call(function, *tensors)` gives the same dtypes, values and gradients with ours and theirs."""
     outcomes = []
     for function in (adapter, original(adapter)):
         leaves = [trainable(each, "cpu") for each in tensors]

@@ -237,7 +237,7 @@ def operator_samples(device):
     both, needed = (p, *transform, q, *transform, pair_records), [True, True, False, False, True]
     sums, maxima = operators.divergence_sums(*both, 0.3), p.amax(-1)
     depths = torch.tensor([0, 2**32 - 1], device=device).repeat(2, 3, 1)
-    listed = operators.scan(p, None, 1.0, 0.0, 1.0, None, 0, 40, None, 0, False, True)[0]
+    plain = operators.scan(p, None, 1.0, 0.0, 1.0, None, 0, 40, None, 0, False, True)[0]
     return {
         "keep_into": (p, maxima - 2, p.clone()),
         "mass_histogram": (p, *transform, maxima, depths, 24),
@@ -259,7 +259,7 @@ def operator_samples(device):
         "local_divergence_gradients": (*pair, needed, 0.3, pair_records, sums, per_row),
         "local_pair_stats_gradients": (*pair, needed, pair_records, kl, per_row, *2 * upstream),
         "local_listed_records": (*one, ids),
-        "local_listed_gradients": (*one, needed[:3], listed, per_row, ids, per_row[..., None].double()),
+        "local_listed_gradients": (*one, needed[:3], plain, per_row, ids, per_row[..., None].double()),
         "differentiable_divergence": (*flatten(sides(True)), 0.3),
         "differentiable_pair_stats": (*flatten(sides(True)), ids, 4, True),
         "differentiable_listed": (*flatten(sides(True)[:1]), ids),

@@ -125,7 +125,7 @@ def routing(evidence: Evidence) -> Cause | None:
     if kl.median() > MILD["max_kl"] or not _LEAST_FLIP < gap.median() <= MILD["logprob_gap"]:
         return None
     # Any other fault tips routers too, and also shows in the rows where it tips none.
-    if rows.errors.kl.median() > _LIKE_THE_BASELINE * max(rows.baseline.kl.median(), NEGLIGIBLE_KL):
+    if rows.errors.kl.median() > _LIKE_THE_BASELINE * max(float(rows.baseline.kl.median()), NEGLIGIBLE_KL):
         return None
     neighbours = int((flipped[1:] & flipped[:-1]).sum())
     crowded = int(evidence.position[flipped].bincount().max())

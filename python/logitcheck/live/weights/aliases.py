@@ -8,7 +8,7 @@ from logitcheck.models.insides import is_within, outwards, owner_of
 
 
 def module_aliases(pairing: Pairing, actual: Collection[str], expected: Collection[str]) -> dict[str, str]:
-    """By name in actual, outer modules first. An alias is a guess: the two may draw their boundaries apart."""
+    """By name in actual, outer modules first. An alias is a guess: the two may have other boundaries."""
     sources: dict[str, set[str]] = defaultdict(set)  # expected's weights that a module of actual holds
     holders: dict[str, set[str]] = defaultdict(set)  # actual's weights that a module of expected holds
     for name, pair in pairing.pairs.items():
@@ -23,8 +23,10 @@ def module_aliases(pairing: Pairing, actual: Collection[str], expected: Collecti
         parent, _, last = module.rpartition(".")
         same_place = f"{aliases[parent]}.{last}".lstrip(".") if parent in aliases else None
         held = sources[module]
-        if module in expected or (same_place in expected and all(is_within(one, same_place) for one in held)):
-            aliases[module] = module if module in expected else str(same_place)
+        if module in expected:
+            aliases[module] = module
+        elif same_place and same_place in expected and all(is_within(one, same_place) for one in held):
+            aliases[module] = same_place
         elif held:
             around = next(
                 one for one in outwards(owner_of(min(held))) if all(is_within(w, one) for w in held)
