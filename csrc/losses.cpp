@@ -117,17 +117,15 @@ std::string upstream_schema(const std::string& side) {
 STABLE_TORCH_LIBRARY_FRAGMENT(logitcheck, library) {
   const std::string pair = "(Tensor p, " + transform_schema("p_") + "Tensor q, " + transform_schema("q_");
   const std::string outs = "Tensor(a!)? p_out, Tensor(b!)? q_out) -> ()";
-  for (const std::string& schema : {
-           "mass_histogram(Tensor logits, " + transform_schema() +
-               "Tensor maxima, Tensor depths, int shift) -> Tensor",
-           "divergence_sums" + pair + "Tensor records, float? beta) -> Tensor",
-           "divergence_gradient_into" + pair + "Tensor records, Tensor sums, Tensor upstream, float? beta, " +
-               outs,
-           "pair_stats_gradient_into" + pair + "SymInt column_offset, Tensor records, Tensor kl, " +
-               "Tensor upstream, " + upstream_schema("p_") + upstream_schema("q_") + outs,
-       }) {
-    library.def(schema.c_str());
-  }
+  const std::string schemas[] = {"mass_histogram(Tensor logits, " + transform_schema() +
+                                     "Tensor maxima, Tensor depths, int shift) -> Tensor",
+                                 "divergence_sums" + pair + "Tensor records, float? beta) -> Tensor",
+                                 "divergence_gradient_into" + pair +
+                                     "Tensor records, Tensor sums, Tensor upstream, float? beta, " + outs,
+                                 "pair_stats_gradient_into" + pair +
+                                     "SymInt column_offset, Tensor records, Tensor kl, Tensor upstream, " +
+                                     upstream_schema("p_") + upstream_schema("q_") + outs};
+  for (const std::string& schema : schemas) library.def(schema.c_str());
   library.def("keep_into(Tensor logits, Tensor floors, Tensor(a!) out) -> ()");
 }
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 # Version 22 is the first that parses CUDA 13.
 CLANG_TIDY = shutil.which("clang-tidy-22") or "clang-tidy"
+TESTS = Path(__file__).resolve().parent
 
 
 def clang_flags(entry):
@@ -26,6 +27,9 @@ def clang_flags(entry):
         toolkit = Path(next(word for word in words if word.endswith("nvcc"))).resolve().parent.parent
         flags += ["-xcuda", "--cuda-device-only", "--cuda-gpu-arch=sm_90", f"--cuda-path={toolkit}"]
         flags += ["-isystem", str(toolkit / "include" / "cccl")]
+    if Path(entry["file"]).is_relative_to(TESTS):
+        # Following every path through GoogleTest's macros takes minutes a file.
+        flags += ["-Xclang", "-analyzer-config", "-Xclang", "mode=shallow,max-nodes=10000"]
     return flags
 
 

@@ -69,18 +69,26 @@ class _Causes(NamedTuple):
     named: int  # of those, the bugs that have a kind
     right: int
     unnamed: list[Case]
+    vague: list[Case]
     wrong: list[Case]
+
+
+def _is_vague(cause: str | None, kind: str | None) -> bool:
+    """`localized` says only which rows are wrong, and `non_finite` that a filter's tokens are -inf."""
+    return cause == "localized" or (cause, kind) == ("non_finite", "filter")
 
 
 def _score(rule: str, bugs: Sequence[Case]) -> _Causes:
     caught = [case for case in bugs if not case.passed[rule]]
     named = [case for case in caught if case.kind is not None]
+    others = [case for case in caught if case.first_cause[rule] not in (None, case.kind)]
     return _Causes(
         caught=len(caught),
         named=len(named),
         right=sum(case.first_cause[rule] == case.kind for case in named),
         unnamed=[case for case in named if case.first_cause[rule] is None],
-        wrong=[case for case in caught if case.first_cause[rule] not in (None, case.kind)],
+        vague=[case for case in others if _is_vague(case.first_cause[rule], case.kind)],
+        wrong=[case for case in others if not _is_vague(case.first_cause[rule], case.kind)],
     )
 
 
@@ -99,21 +107,24 @@ def score_table(cases: Sequence[Case]) -> str:
     bugs = [case for case in cases if case.is_bug and _stands_out(case, harmless)]
     faint = [case for case in cases if case.is_bug and case not in bugs]
     lines = [
-        f"| Check | Missed of {len(bugs)} | False alarms of {len(harmless)} | Right cause | Wrong cause |",
-        "|---|---|---|---|---|",
+        f"| Check | Missed of {len(bugs)} | False alarms of {len(harmless)} | Right cause | Vague | Wrong |",
+        "|---|---|---|---|---|---|",
     ]
     notes = [_listed("Within the noise, not counted", faint)]
     for rule in cases[0].passed:
         missed = [case for case in bugs if case.passed[rule]]
         alarms = [case for case in harmless if not case.passed[rule]]
-        causes = " | "
+        causes = " | | "
         if rule in cases[0].first_cause:
             found = _score(rule, bugs)
-            causes = f"{found.right} of {found.named} | {len(found.wrong)} of {found.caught}"
+            causes = (
+                f"{found.right} of {found.named} | {len(found.vague)} | {len(found.wrong)} of {found.caught}"
+            )
             mistakes = {
                 "missed": missed,
                 "false alarms": alarms,
                 "no cause": found.unnamed,
+                "vague cause": found.vague,
                 "wrong cause": found.wrong,
             }
             notes += [_listed(f"{rule}; {title}", found) for title, found in mistakes.items()]

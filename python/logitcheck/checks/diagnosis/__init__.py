@@ -7,6 +7,8 @@ from logitcheck.checks.diagnosis.penalty import penalty
 from logitcheck.checks.diagnosis.position import position
 from logitcheck.verdict.gate import Cause
 
+# The share of the error that a penalty may leave beside a pattern of rows: it fits much with its many ids.
+_CLEAR_PENALTY = 0.05
 _UNEXPLAINED = (
     "No known cause explains this: it is not the order of rows or columns, a scale, a softcap, a sampler, "
     "padding, a few places or the rounding of the logits. Compare the layers' outputs next."
@@ -48,7 +50,9 @@ def _in_the_values(evidence: Evidence, has_infinite_kl: bool) -> list[Cause]:
     )
     if findings := [found for test in hypotheses if (found := test(evidence))]:
         # Each explains nearly all of the error, so only one is true: a softcap can pass for a temperature.
-        return [min(findings, key=lambda found: found.left).cause]
+        best = min(findings, key=lambda found: found.left)
+        if best.cause.kind != "penalty" or best.left < _CLEAR_PENALTY or not _meanings(evidence):
+            return [best.cause]
     missing = [non_finite.missing_mass(evidence)] if has_infinite_kl else []
     if cause := sampling_filter(evidence):
         scale = values.scale(evidence, is_filtered=True)
@@ -60,11 +64,14 @@ def _in_the_places(evidence: Evidence) -> list[Cause]:
     """What the pattern of the wrong rows means, and then where they are."""
     if not evidence.has_top_tokens:
         return _found(places.localized(evidence))
-    meanings = _found(patterns.input_padding(evidence), patterns.fill(evidence))
     return [
-        *(meanings or _found(position(evidence) or patterns.routing(evidence))),
+        *(_meanings(evidence) or _found(position(evidence) or patterns.routing(evidence))),
         *_found(places.localized(evidence)),
     ]
+
+
+def _meanings(evidence: Evidence) -> list[Cause]:
+    return _found(patterns.input_padding(evidence), patterns.fill(evidence))
 
 
 def _found(*causes: Cause | None) -> list[Cause]:

@@ -21,6 +21,7 @@ MOST_LEFT = 0.25  # of the error, after undoing a cause
 _FEW_ROWS, _MOST_LEFT_ON_FEW_ROWS = 16, 0.05  # so few can be fitted by chance
 _MOST_LEFT_WITHIN_LIMIT = 0.5  # enough when what is left is the noise that the limits allow
 NEGLIGIBLE_KL = 1e-11
+LIKE_THE_BASELINE = 2.0  # times its KL
 _NEGLIGIBLE_GAP = 2e-5
 _TOP_TOKEN_ROWS = 2048
 
@@ -81,12 +82,17 @@ class Evidence:
         return all(side.top_ids[:, 0].max() >= 0 for side in (self.usable.actual, self.usable.expected))
 
     def holds_the_error(self, chosen: Tensor) -> bool:
-        """Whether the usable rows that are not chosen pass, or have little of the error."""
-        kl = self.usable.errors.kl.double()
+        """Whether the usable rows that are not chosen pass, are like the baseline's, or have little of the error."""
+        kl, baseline = self.usable.errors.kl.double(), self.usable.baseline
         return (
             bool(chosen.all())
             or self.would_pass(~chosen)
             or bool(kl[~chosen].sum() < kl.sum() * MOST_LEFT / 5)
+            # Too many outliers among the chosen cost the others their allowance.
+            or (
+                baseline is not None
+                and bool(kl[~chosen].sum() <= LIKE_THE_BASELINE * baseline.kl[~chosen].sum())
+            )
         )
 
     def sample_mean(self, values: Tensor) -> float:

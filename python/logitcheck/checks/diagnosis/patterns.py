@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from logitcheck.checks.diagnosis.evidence import NEGLIGIBLE_KL, Evidence
+from logitcheck.checks.diagnosis.evidence import LIKE_THE_BASELINE, NEGLIGIBLE_KL, Evidence
 from logitcheck.checks.noise import MILD, outliers
 from logitcheck.checks.rows import Tops
 from logitcheck.report.text import counted, number, some_of
@@ -15,7 +15,8 @@ _CONTRAST = 6.0  # in the gap, between padding and the other rows
 _CLEAN_EDGE = 0.1  # the share of the wrong rows that may lie off the pattern
 _FEWEST_ROWS_FOR_ROUTING, _MOST_ROUTED = 32, 0.1
 _FEWEST_FLIPS_IN_FLOAT32, _MORE_FLIPS = 5, 2
-_LIKE_THE_BASELINE = 2.0
+_GROSS_KL = 1.0  # a row that another expert hardly ever explains
+_FEWEST_TO_SHOW_A_SPREAD, _LEAST_SPREAD = 8, 0.15  # of the positions, between the quartiles
 _LEAST_FLIP = 0.05  # another expert moves a logprob by more, whatever the dtype
 
 
@@ -26,7 +27,7 @@ def fill(evidence: Evidence) -> Cause | None:
         ("actual", rows.actual, rows.expected),
         ("expected", rows.expected, rows.actual),
     ):
-        filled = _is_constant(own) & ~_is_constant(other)
+        filled = _is_constant(own, evidence.vocab_size) & ~_is_constant(other, evidence.vocab_size)
         if (count := int(filled.sum())) < 2 or not evidence.holds_the_error(filled):
             continue
         sequences = evidence.sequence[filled].unique().tolist()
@@ -41,12 +42,14 @@ def fill(evidence: Evidence) -> Cause | None:
     return None
 
 
-def _is_constant(side: Tops) -> Tensor:
+def _is_constant(side: Tops, vocab_size: int) -> Tensor:
     first = side.top_logprobs[:, 0]
     is_listed = side.top_ids >= 0
     are_equal = ((side.top_logprobs == first[:, None]) | ~is_listed).all(-1)
-    # Equal top tokens could be a tie. The entropy, where it is known, shows that no id is less likely.
-    return are_equal & (is_listed.sum(-1) > 1) & ~((side.entropy + first).abs() > 1e-4)
+    # Equal top tokens could be a tie. The entropy shows that no id is less likely, and else their small share.
+    is_flat = (side.entropy + first).abs() <= 1e-4
+    is_small = first <= -math.log(max(vocab_size / 2, 1))
+    return are_equal & (is_listed.sum(-1) > 1) & torch.where(side.entropy.isnan(), is_small, is_flat)
 
 
 def input_padding(evidence: Evidence) -> Cause | None:
@@ -125,11 +128,9 @@ def routing(evidence: Evidence) -> Cause | None:
     if kl.median() > MILD["max_kl"] or not _LEAST_FLIP < gap.median() <= MILD["logprob_gap"]:
         return None
     # Any other fault tips routers too, and also shows in the rows where it tips none.
-    if rows.errors.kl.median() > _LIKE_THE_BASELINE * max(float(rows.baseline.kl.median()), NEGLIGIBLE_KL):
+    if rows.errors.kl.median() > LIKE_THE_BASELINE * max(float(rows.baseline.kl.median()), NEGLIGIBLE_KL):
         return None
-    neighbours = int((flipped[1:] & flipped[:-1]).sum())
-    crowded = int(evidence.position[flipped].bincount().max())
-    if neighbours > count / 3 or crowded > max(count / 2, 1) or not evidence.would_pass(~flipped):
+    if kl.max() > _GROSS_KL or not _are_scattered(evidence, flipped) or not evidence.would_pass(~flipped):
         return None
     message = (
         f"{counted(count, 'scattered token')} of {len(flipped):,} {'is' if count == 1 else 'are'} far above "
@@ -139,3 +140,15 @@ def routing(evidence: Evidence) -> Cause | None:
         "outlier_rows=."
     )
     return Cause("routing", message, {"rows": count, "baseline_rows": usual, "max_kl": float(kl.max())})
+
+
+def _are_scattered(evidence: Evidence, chosen: Tensor) -> bool:
+    """Not side by side, at one position, or in one stretch of positions, as behind a window."""
+    positions = evidence.position[chosen]
+    count, neighbours = len(positions), int((chosen[1:] & chosen[:-1]).sum())
+    if neighbours > count / 3 or int(positions.bincount().max()) > max(count / 2, 1):
+        return False
+    ordered = positions.sort().values
+    spread = int(ordered[3 * count // 4] - ordered[count // 4])
+    span = int(evidence.position.max() - evidence.position.min())
+    return count < _FEWEST_TO_SHOW_A_SPREAD or spread >= _LEAST_SPREAD * span

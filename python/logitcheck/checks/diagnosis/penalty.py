@@ -116,7 +116,7 @@ def _law(plain: Tensor, drop: Tensor, lowered: Tensor) -> tuple[str, Tensor, dic
     }
     errors = {key: float((law[lowered] - fall).abs().mean()) for key, (_, law) in laws.items()}
     key = min(errors, key=errors.__getitem__)
-    if fits[key] >= _FITTING[key]:
+    if fits[key] >= _FITTING[key] and laws[key][0] > 0:
         size, law = laws[key]
         return f"a {key.replace('_', ' ')} of {size:.3g}", law, {key: size}
     return "a frequency penalty", laws["presence_penalty"][1], {}

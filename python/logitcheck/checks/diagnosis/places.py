@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from logitcheck.checks.diagnosis.evidence import MOST_LEFT, NEGLIGIBLE_KL, Evidence
+from logitcheck.checks.noise import MILD
 from logitcheck.report.text import counted, number
 from logitcheck.verdict.gate import Cause
 
@@ -32,6 +33,8 @@ def localized(evidence: Evidence) -> Cause | None:
                 continue
             if evidence.would_pass(~inside):
                 verb, rest = "is confined to", "which pass"
+            elif regions is _few_rows and evidence.usable.baseline is not None and bad.max() < MILD["max_kl"]:
+                continue  # a fault in all rows also tips a router or two
             elif bad.mean() > _STARK_CONTRAST * good.mean() and good.sum() < MOST_LEFT * kl.sum():
                 verb, rest = "is mostly in", "which fail too"
             else:
@@ -88,6 +91,8 @@ def steps(evidence: Evidence, kl: Tensor) -> Iterator[tuple[int, bool]]:
     early = level[: max(split // 2, _STEP_WINDOW)]
     while split > len(early) and level[split - 1] > early.max() + math.log(1.5):
         split -= 1
+    if split < 2 * _STEP_WINDOW and not evidence.would_pass(group < split):
+        return  # the first tokens of a text are dull, and show little of any fault
     if step > math.log(CONTRAST) or split >= max(len(early) + _STEP_WINDOW, len(ids) // 4):
         yield int(ids[split]), True
 
