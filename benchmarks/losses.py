@@ -142,7 +142,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=1024)
     parser.add_argument("--vocab-size", type=int, default=151936)
     parser.add_argument("--hidden-size", type=int, default=512)
-    parser.add_argument("--turns", type=int, default=3)
+    parser.add_argument("--turns", type=int, default=5)
     options = parser.parse_args()
     reuse_freed_memory()
     torch.set_num_threads(1)

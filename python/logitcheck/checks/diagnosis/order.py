@@ -16,6 +16,7 @@ from logitcheck.report.text import counted, some_of
 _LARGEST_SHIFT = 64
 _MOST_SEQUENCES = 1024
 _POSITIONS_MATCHED = 64
+_MOST_LEFT_IN_LISTS = 0.02
 
 
 def misplaced_rows(evidence: Evidence) -> Finding | None:
@@ -108,4 +109,9 @@ def _tested(
         float(top_token_kl(p.top_ids, p.top_logprobs, q.top_ids, q.top_logprobs).mean())
         for p in (evidence.rows.expected[mine], evidence.rows.expected[theirs])
     )
+    # Short lists that share no token bound the KL so loosely that a wrong order may seem to help.
+    if evidence.setting.lists and after > max(
+        _MOST_LEFT_IN_LISTS * before, evidence.rule.limits.get("mean_kl", 0)
+    ):
+        return None
     return evidence.finding(kind, claim, before, after, on_top_tokens=True, **facts)
