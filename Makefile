@@ -11,7 +11,8 @@ BIN := $(CURDIR)/.venv/bin
 IN_VENV := PATH="$(BIN):$$PATH"
 CMAKE := $(IN_VENV) cmake
 CTEST := $(IN_VENV) ctest --test-dir $(BUILD) --output-on-failure --no-tests=error --parallel $(JOBS)
-PYTEST := $(IN_VENV) pytest -q -rfEs --numprocesses $(JOBS) --maxprocesses 4 --dist loadfile
+# One thread a worker: torch's idle threads spin, and would take the other workers' cores.
+PYTEST := $(IN_VENV) OMP_NUM_THREADS=1 pytest -q -rfEs --numprocesses $(JOBS) --maxprocesses 4 --dist loadfile
 TOOLCHAIN := $(CURDIR)/build/toolchain-$(WHEEL_CUDA)
 WHEEL_CXX := $(TOOLCHAIN)/bin/x86_64-conda-linux-gnu-g++
 HAS_CUDA = $(BIN)/python -c 'import sys, logitcheck; sys.exit(not logitcheck.build_info()["cuda_archs"])'

@@ -82,7 +82,7 @@ class Evidence:
         return all(side.top_ids[:, 0].max() >= 0 for side in (self.usable.actual, self.usable.expected))
 
     def holds_the_error(self, chosen: Tensor) -> bool:
-        """Whether the usable rows that are not chosen pass, are like the baseline's, or have little of the error."""
+        """Whether the other usable rows pass, are like the baseline's, or have little of the error."""
         kl, baseline = self.usable.errors.kl.double(), self.usable.baseline
         return (
             bool(chosen.all())

@@ -46,7 +46,7 @@ def _is_constant(side: Tops, vocab_size: int) -> Tensor:
     first = side.top_logprobs[:, 0]
     is_listed = side.top_ids >= 0
     are_equal = ((side.top_logprobs == first[:, None]) | ~is_listed).all(-1)
-    # Equal top tokens could be a tie. The entropy shows that no id is less likely, and else their small share.
+    # Equal top tokens could be a tie. The entropy, or else their small share, shows that all ids are equal.
     is_flat = (side.entropy + first).abs() <= 1e-4
     is_small = first <= -math.log(max(vocab_size / 2, 1))
     return are_equal & (is_listed.sum(-1) > 1) & torch.where(side.entropy.isnan(), is_small, is_flat)
