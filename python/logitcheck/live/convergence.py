@@ -1,7 +1,7 @@
 """A convergence test in one call: train both models alike, and compare what they have become."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,30 +13,40 @@ from torch import Tensor, nn
 from logitcheck.checks.comparison import ComparisonStream, warn_of_blind_spots
 from logitcheck.checks.result import Comparison
 from logitcheck.errors import InputError
+from logitcheck.live.first_gradients import Sketches, actual_sketches, expected_sketches, gradient_gate
 from logitcheck.live.probes.landmarks import landmarks_of
 from logitcheck.live.probes.probe import Batch
 from logitcheck.live.probes.tokens import Tokens, special_tokens
 from logitcheck.live.side import Side, Values
 from logitcheck.live.subjects import Subjects
+from logitcheck.live.trace.ties import Ties
 from logitcheck.live.trace.twin import shaken
+from logitcheck.live.whole_run import widened
 from logitcheck.models.borrowing import borrowed, differentiable
 from logitcheck.models.convention import checked_logits
 from logitcheck.models.hooks import hooked
 from logitcheck.models.loading import token_decoder
+from logitcheck.report.text import counted, printable
 from logitcheck.verdict.gate import Gate
 from logitcheck.verdict.limits import Limits
 
 MakeOptimizer = Callable[[list[Tensor]], torch.optim.Optimizer]
+_Sketcher = Callable[[Mapping[str, Tensor]], Sketches]
 
 _SEQUENCES, _LENGTH = 6, 24
 _IGNORED = -100
 _LOSS_NOISE_FACTOR = 4.0
 # One element in so many moves by its last bit, which is as much as rounding all of them once.
 _SHAKEN_ONE_IN = 16
+_DROPOUT = "Training draws random numbers, as dropout does, and their noise hides small faults."
+_NEXT = (
+    "check_model(actual, expected) can name the module. If that passes, look at the loss and training mode."
+)
 
 
 class _Run(NamedTuple):
     losses: Tensor
+    first_gradients: Sketches
     logits: Tensor  # for the held-out batch
     is_random: bool
 
@@ -57,8 +67,9 @@ def check_convergence(
     limits: Limits | None = None,
     **named_limits: Any,
 ) -> Comparison:
-    """Train copies of both models for `steps` at actual's dtype, and compare their losses and final logits.
+    """Train copies of both models for `steps` at actual's dtype, and compare how they learn.
 
+    The first gradients, the losses and the final logits are judged.
     The baseline is a third run: expected again, with its rounding disturbed. The models stay as they are.
 
     >>> import copy
@@ -91,21 +102,34 @@ def check_convergence(
     # AdamW's usual epsilon is 0 in float16.
     epsilon = 1e-4 if subjects.actual.dtype == torch.float16 else 1e-8
     course = _Course(data, optimizer or partial(torch.optim.AdamW, lr=learning_rate, eps=epsilon))
-    ours = course.run(subjects.actual, {}, seed)
-    theirs = course.run(subjects.expected, subjects.twin(), seed)
+    ours = course.run(subjects.actual, {}, partial(actual_sketches, subjects.gradients), seed)
+    stock = partial(course.run, subjects.expected, sketch=partial(expected_sketches, subjects.gradients))
+    theirs = stock(subjects.twin(), seed=seed)
     # Two implementations need not draw the same dropout, so the baseline draws another.
-    baseline = course.run(subjects.expected, subjects.twin(), seed + theirs.is_random, shakes=True)
+    baseline = stock(subjects.twin(), seed=seed + theirs.is_random, shakes=True)
 
     last = data[-1]
-    sides = [run.logits.to(ours.logits.device) for run in (ours, theirs, baseline)]
+    width = max(ours.logits.shape[-1], theirs.logits.shape[-1])
+    sides = [widened(run.logits, width, ours.logits.device) for run in (ours, theirs, baseline)]
     mask, targets = last.counted.to(ours.logits.device), _targets(last).to(ours.logits.device)
     stream.add(sides[0], sides[1], baseline=sides[2], mask=mask, targets=targets)
     floor = max(_loss_gap(baseline, theirs), subjects.precision.least_floor)
-    gate = Gate("loss_gap", _loss_gap(ours, theirs), _LOSS_NOISE_FACTOR * floor)
+    gates = [Gate("loss_gap", _loss_gap(ours, theirs), _LOSS_NOISE_FACTOR * floor)]
+    routes = _routes(subjects.expected, last)
+    sketches = (run.first_gradients for run in (ours, theirs, baseline))
+    may_flip = routes and subjects.precision.dtype != torch.float32
+    warnings = [_DROPOUT] * theirs.is_random
+    if gate := gradient_gate(subjects.gradients, *sketches, may_flip=may_flip):
+        gates.append(gate)
+    if unpaired := [name for name in subjects.actual.weights if not subjects.gradients.candidates(name)]:
+        warnings.append(
+            f"The gradients of {counted(len(unpaired), 'weight')}, such as {printable(unpaired[0])}, were "
+            "not compared: expected has no single counterpart with the same values."
+        )
     decode = token_decoder(tokenizer) if hasattr(tokenizer, "decode") else None
-    comparison = stream.finish(last.ids.shape, extra_gates=[gate], input_ids=last.ids, decode=decode)
-    dropout = ["Training draws random numbers, as dropout does, and their noise hides small faults."]
-    return replace(comparison, warnings=[*comparison.warnings, *dropout * theirs.is_random])
+    comparison = stream.finish(last.ids.shape, extra_gates=gates, input_ids=last.ids, decode=decode)
+    comparison = replace(comparison, warnings=[*comparison.warnings, *warnings])
+    return comparison if comparison.passed else _explained(comparison, gates, routes)
 
 
 def assert_converges_alike(actual: nn.Module, expected: nn.Module, **options: Any) -> None:
@@ -127,7 +151,7 @@ class _Course:
     batches: Sequence[Batch]
     make_optimizer: MakeOptimizer
 
-    def run(self, side: Side, values: Values, seed: int, *, shakes: bool = False) -> _Run:
+    def run(self, side: Side, values: Values, sketch: _Sketcher, seed: int, *, shakes: bool = False) -> _Run:
         weights = list(side.weights.values())
         trained = [weight for weight in weights if weight.requires_grad] or weights
         start = {**values, **{weight: values.get(weight, weight).detach().clone() for weight in weights}}
@@ -146,12 +170,41 @@ class _Course:
             for batch in self.batches[:-1]:
                 losses.append(_loss(side, batch))
                 losses[-1].backward()
+                if len(losses) == 1:
+                    first_gradients = sketch(_gradients(side))
                 optimizer.step()
                 optimizer.zero_grad()
             is_random = not torch.equal(state, _random_state(side.device))
             with borrowed(side.model, {}), torch.no_grad():
                 logits = _logits(side, self.batches[-1])
-        return _Run(torch.stack(losses).detach().double().cpu(), logits, is_random)
+        return _Run(torch.stack(losses).detach().double().cpu(), first_gradients, logits, is_random)
+
+
+def _gradients(side: Side) -> dict[str, Tensor]:
+    return {
+        name: weight.new_zeros(()).expand_as(weight) if weight.grad is None else weight.grad
+        for name, weight in side.weights.items()
+        if weight.requires_grad
+    }
+
+
+def _routes(side: Side, batch: Batch) -> bool:
+    """Whether the model picks among scores for each token, as a mixture of experts does."""
+    margins: list[object] = []
+    with Ties(batch.whole()[0], margins.append):
+        side.run(batch.whole(), {})
+    return bool(margins)
+
+
+def _explained(comparison: Comparison, training_gates: Sequence[Gate], routes: bool) -> Comparison:
+    """Without the causes that fit the logits, but that the training rules out."""
+    names = {gate.name for gate in training_gates}
+    if all(gate.name in names for gate in comparison.failures):
+        return replace(comparison, causes=[], hints=[_NEXT])
+    is_real = not all(gate.passed for gate in training_gates)
+    ruled_out = {"precision": is_real, "routing": is_real or not routes}
+    causes = [cause for cause in comparison.causes if not ruled_out.get(cause.kind)]
+    return replace(comparison, causes=causes, hints=[*comparison.hints, _NEXT])
 
 
 def _logits(side: Side, batch: Batch) -> Tensor:

@@ -51,6 +51,8 @@ class LogitJudge:
         else:
             comparison, gate = self._against_twin(compared, recording)
             gates = [gate, *(gate for gate in comparison.gates if gate.name in _ALWAYS)]
+        if not any(stage.margins for stage in recording.reference):  # the model has no router
+            comparison = replace(comparison, causes=[c for c in comparison.causes if c.kind != "routing"])
         return WholeRun(comparison, [replace(gate, where=probe.title) for gate in gates])
 
     def _against_twin(
@@ -85,11 +87,11 @@ class LogitJudge:
     def _compared(
         self, probe: Probe, actual: Tensor, expected: Tensor, baseline: Tensor | None = None, **options: Any
     ) -> Comparison:
-        widened = partial(_widened, width=max(actual.shape[-1], expected.shape[-1]), device=actual.device)
+        wide = partial(widened, width=max(actual.shape[-1], expected.shape[-1]), device=actual.device)
         return compare(
-            widened(actual),
-            widened(expected),
-            baseline=None if baseline is None else widened(baseline),
+            wide(actual),
+            wide(expected),
+            baseline=None if baseline is None else wide(baseline),
             mask=probe.counted.to(actual.device),
             input_ids=probe.ids,
             decode=self._decode,
@@ -97,7 +99,7 @@ class LogitJudge:
         )
 
 
-def _widened(logits: Tensor, width: int, device: torch.device) -> Tensor:
+def widened(logits: Tensor, width: int, device: torch.device) -> Tensor:
     """A padded vocabulary is harmless only if the padding has no mass."""
     logits = logits.to(device, torch.float32 if logits.dtype == torch.float64 else logits.dtype)
     missing = width - logits.shape[-1]

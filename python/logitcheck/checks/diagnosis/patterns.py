@@ -135,9 +135,9 @@ def routing(evidence: Evidence) -> Cause | None:
     message = (
         f"{counted(count, 'scattered token')} of {len(flipped):,} {'is' if count == 1 else 'are'} far above "
         f"the rounding noise (KL up to {number(float(kl.max()))}), against {usual} in the baseline, and all "
-        "others are within it. In a mixture of experts, those went to other experts. Rounding alone does "
-        "that to a few: compare more tokens, so that the baseline shows how many, or allow them with "
-        "outlier_rows=."
+        "others are within it. In a dense model that is a fault. In a mixture of experts, those went to "
+        "other experts. Rounding alone does that to a few: compare more tokens, so that the baseline shows "
+        "how many, or allow them with outlier_rows=."
     )
     return Cause("routing", message, {"rows": count, "baseline_rows": usual, "max_kl": float(kl.max())})
 
