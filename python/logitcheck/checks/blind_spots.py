@@ -11,8 +11,8 @@ from logitcheck.checks.measure import Setting
 from logitcheck.checks.noise import ENOUGH_ROWS, USELESS_FLOOR
 from logitcheck.checks.rows import Errors, Rows
 from logitcheck.formats.arrays import LOGIT_DTYPES
-from logitcheck.report.text import counted
-from logitcheck.verdict.limits import Limits, least_precise
+from logitcheck.report.text import counted, number
+from logitcheck.verdict.limits import PROFILES, Limits, least_precise
 
 _FLAT_ENTROPY = 0.9  # of log(V)
 _LOW_COVERAGE = 0.5
@@ -43,6 +43,16 @@ def blind_spots(setting: Setting, usable: Rows, limits: Limits) -> Iterator[str]
         )
     if usable.baseline is not None:
         yield from _of_the_baseline(setting, usable, usable.baseline, limits)
+    elif setting.lists and not limits and least_precise(setting.dtypes.values()) == "bfloat16":
+        yield from _of_a_guessed_precision(usable.errors.statistics["mean_kl"])
+
+
+def _of_a_guessed_precision(mean_kl: float) -> Iterator[str]:
+    if PROFILES["float16"]["mean_kl"] < mean_kl <= PROFILES["bfloat16"]["mean_kl"]:
+        yield (
+            f"A mean KL of {number(mean_kl)} is allowed because a list is taken to come from bfloat16. "
+            "A wrong rotary base can be as small. Give a baseline, or the profile of the server's precision."
+        )
 
 
 def _is_sorted(usable: Rows) -> bool:

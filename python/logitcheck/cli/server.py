@@ -31,7 +31,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     server.add_argument("--model", metavar="NAME", help="as the server knows it, if it has several")
     options.add_top_k(server, "asked for")
     options.add_model_options(parser)
-    limits = parser.add_argument_group("limits", "With none given, the baseline decides, or else bfloat16's.")
+    limits = parser.add_argument_group(
+        "limits", "With none given, the reference in bfloat16 is the baseline."
+    )
     options.add_profile(limits)
     limits.add_argument(
         "--baseline-dtype", choices=_DTYPES, help="the reference in this dtype sets the limits"
@@ -50,8 +52,12 @@ def _models(args: argparse.Namespace) -> dict[str, Any]:
 
     loading = {"trust_remote_code": args.trust_remote_code, **options.model_options(args)}
     models = {"reference": load_model(args.reference, **loading)}
-    if args.baseline_dtype is not None:
-        models["baseline"] = load_model(args.reference, **loading | {"dtype": args.baseline_dtype})
+    dtype = args.baseline_dtype
+    if dtype is None and all(getattr(args, name) is None for name in ("profile", *_LIMITS)):
+        # Most servers compute in bfloat16, whose profile is wide enough to pass a wrong rotary base.
+        dtype = "float32" if args.dtype == "bfloat16" else "bfloat16"
+    if dtype is not None:
+        models["baseline"] = load_model(args.reference, **loading | {"dtype": dtype})
     return models
 
 

@@ -244,3 +244,13 @@ def test_a_list_rules_no_cause_out():
     result = lc.compare(FORMS["chosen"](EXPECTED.roll(1, 0)), EXPECTED)
     assert result.causes == []
     assert "cannot rule one out" in result.hints[0]
+
+
+@pytest.mark.parametrize(
+    ("size", "options", "warns"),
+    [(0.05, {}, True), (0.002, {}, False), (0.05, {"profile": "bfloat16"}, False)],
+)
+def test_a_pass_that_rests_on_a_guessed_precision_says_so(size, options, warns):
+    result = lc.compare(listed(noisy(EXPECTED, size), 20, dtype=torch.bfloat16), EXPECTED, **options)
+    assert result.passed
+    assert any("taken to come from bfloat16" in warning for warning in result.warnings) == warns

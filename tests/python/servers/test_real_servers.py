@@ -112,6 +112,14 @@ def test_what_it_generates_passes_although_it_skips_pieces_of_characters(f16, re
     )
 
 
+@pytest.mark.parametrize(("flags", "has_baseline"), [([], True), (["--profile", "float16"], False)])
+def test_the_command_makes_a_baseline_unless_it_is_given_limits(f16, flags, has_baseline):
+    options = ["--api-key", KEY, "--prompt", "Once upon", "--max-tokens", 6, "--json"]
+    outcome = run("server", f16, "--reference", MODEL, *options, *flags)
+    assert outcome.status == 0
+    assert ("baseline_mean_kl" in {gate["name"] for gate in outcome.json["gates"]}) == has_baseline
+
+
 def test_it_is_within_its_own_noise(gguf):
     with llama_server(gguf("Q8_0")) as url:
         noise = lc.measure_noise(lc.Server(url, concurrency=2), ["Once upon"], max_tokens=6)
