@@ -3,7 +3,7 @@ set(LOGITCHECK_KERNELS_DIR ${CMAKE_CURRENT_SOURCE_DIR} CACHE INTERNAL "")
 # A function, because the tests build the library once more with sanitizers. ARGN are further flags.
 function(logitcheck_add_cpu_kernels name)
   set(sources common/backend.cpp cpu/backend.cpp cpu/candidates.cpp cpu/columnwise.cpp cpu/isa.cpp
-      cpu/difference.cpp cpu/losses.cpp cpu/merge.cpp cpu/scan.cpp)
+      cpu/difference.cpp cpu/floored.cpp cpu/losses.cpp cpu/merge.cpp cpu/scan.cpp)
   set(simd_sources cpu/loss_simd.cpp cpu/simd.cpp)
   list(TRANSFORM sources PREPEND ${LOGITCHECK_KERNELS_DIR}/)
   list(TRANSFORM simd_sources PREPEND ${LOGITCHECK_KERNELS_DIR}/)

@@ -13,9 +13,10 @@ from torch import Tensor
 
 from logitcheck import ops
 from logitcheck.checks.fingerprint import LogitsSide, as_side
-from logitcheck.formats.llama_cpp import BaseRows, Floored
+from logitcheck.formats.llama_cpp import BaseRows
 from logitcheck.formats.top_logprobs import TopLogprobs
 from logitcheck.memory import release_freed_memory
+from logitcheck.ops.floored import Floored
 
 BYTES_A_LOGIT = 32  # that a base file's rows need at the most, while they are compared
 
@@ -44,19 +45,17 @@ def comparable(sides: Mapping[str, Any]) -> dict[str, Any]:
     others = {role: as_side(side) for role, side in sides.items() if role not in stored}
     if any(side.whole is None for side in others.values()):
         return {**sides, **{role: listed(rows) for role, rows in stored.items()}}
-    floored = {role: rows.decode() for role, rows in stored.items()}
+    floored = {role: Floored(*rows.read()) for role, rows in stored.items()}
     logprobs = {role: _logprobs(side.whole) for role, side in others.items()}
-    if len(floored) > 1 or "baseline" in floored:
-        logprobs |= {role: _with_tail_spread(rows) for role, rows in floored.items()}
+    if "actual" in floored and "expected" in floored:
+        logprobs["actual"] = floored["actual"].with_tail_spread()  # for the ids that both hide
     for role, other in (("expected", "actual"), ("actual", "expected"), ("baseline", "expected")):
         if role in floored:
-            rows = floored[role]
-            logprobs[role] = torch.where(rows.is_hidden, logprobs[other].fmin(rows.floor), rows.logprobs)
+            logprobs[role] = floored[role].nearest_to(logprobs[other])
     dtypes = dict.fromkeys(floored, _DTYPE)
-    if "baseline" in sides and (rows_expected := floored.get("expected")):
+    if "baseline" in sides and "expected" in floored:
         # Expected now has actual's tail. A baseline that paid for differing from that would excuse too much.
-        is_unseen = rows_expected.is_hidden & (logprobs["baseline"] <= rows_expected.floor)
-        logprobs["baseline"] = logprobs["expected"].where(is_unseen, logprobs["baseline"])
+        logprobs["baseline"] = floored["expected"].copy_unseen(logprobs["baseline"], logprobs["expected"])
         dtypes.setdefault("baseline", others["baseline"].dtype if "baseline" in others else _DTYPE)
     device = next((side.whole.device for side in others.values()), "cpu")
     return {**sides, **{role: _as_side(logprobs[role].to(device), dtype) for role, dtype in dtypes.items()}}
@@ -64,8 +63,7 @@ def comparable(sides: Mapping[str, Any]) -> dict[str, Any]:
 
 def listed(rows: BaseRows) -> TopLogprobs:
     """The likeliest tokens and the next one of the text, where those are above the floor."""
-    floored, targets = rows.decode(), rows.targets()
-    known = floored.logprobs.masked_fill(floored.is_hidden, -math.inf)
+    known, targets = Floored(*rows.read()).known(), rows.targets()
     top_logprobs, top_ids = known.topk(min(_LISTED, known.shape[-1]))
     values = known.gather(-1, targets[:, None])[:, 0]
     return TopLogprobs(
@@ -84,10 +82,3 @@ def _logprobs(logits: ops.Logits) -> Tensor:
 
 def _as_side(logprobs: Tensor, dtype: torch.dtype) -> LogitsSide:
     return LogitsSide(ops.Logits(logprobs), logprobs.shape[:-1], logprobs.shape[-1], dtype, ())
-
-
-def _with_tail_spread(rows: Floored) -> Tensor:
-    """A stand-in for the ids that two files both hide: equal shares of the mass that is left."""
-    left = 1 - rows.logprobs.exp().masked_fill_(rows.is_hidden, 0).sum(-1, keepdim=True)
-    share = (left / rows.is_hidden.sum(-1, keepdim=True)).clamp(min=1e-30).log()
-    return torch.where(rows.is_hidden, share.fmin(rows.floor), rows.logprobs)

@@ -15,6 +15,9 @@ from logitcheck.formats.streams import looks_like_safetensors
 BASE_MAGIC = b"_logits_"
 FLOOR_NOTE = "a base file keeps no logprob more than 16 below a row's largest, so the KL is a lower bound"
 
+# The codes, and for each row its step, its floor, and whether code 0 hides lower values.
+StoredRows = tuple[Tensor, Tensor, Tensor, Tensor]
+
 _HEADER = struct.Struct("=8s3i")
 _ROW_HEADER = 4  # two float32, counted in codes
 _LARGEST_CODE = 65535
@@ -67,17 +70,16 @@ class BaseFile:
         following = [token for chunk in chunks for token in self.tokens(chunk)[self.first + 1 :]]
         return torch.tensor(following[rows.start % self.scored :][: len(rows)])
 
-    def decode(self, rows: range) -> "Floored":
+    def read(self, rows: range) -> StoredRows:
         words = np.fromfile(
             self.path, np.uint16, len(rows) * self._row_words, offset=self._row_offset(rows.start)
         )
         words = words.reshape(len(rows), self._row_words)
-        scale, lowest = torch.from_numpy(words[:, :_ROW_HEADER].copy().view(np.float32)).split(1, dim=1)
+        heads = torch.from_numpy(words[:, :_ROW_HEADER].copy().view(np.float32))
+        steps, floors = (column.contiguous() for column in heads.split(1, dim=1))
         codes = torch.from_numpy(words)[:, _ROW_HEADER : _ROW_HEADER + self.vocab_size]
-        logprobs = codes.float()
         # A row that spans less than the depth has its true minimum at code 0.
-        is_hidden = (logprobs == 0) & (scale * _LARGEST_CODE > _DEPTH - 1e-3)
-        return Floored(logprobs.mul_(scale).add_(lowest), is_hidden, lowest)
+        return codes, steps, floors, steps * _LARGEST_CODE > _DEPTH - 1e-3
 
     @property
     def _row_words(self) -> int:
@@ -88,15 +90,6 @@ class BaseFile:
 
     def _row_offset(self, row: int) -> int:
         return self._token_offset(self.chunks) + 2 * self._row_words * row
-
-
-@dataclass(frozen=True)
-class Floored:
-    """Logprobs `[rows, V]`. Of those that are hidden, it is known only that they are at most the `floor`."""
-
-    logprobs: Tensor  # the floor, where hidden
-    is_hidden: Tensor
-    floor: Tensor  # [rows, 1]
 
 
 @dataclass(frozen=True)
@@ -113,8 +106,8 @@ class BaseRows:
     def __getitem__(self, rows: slice) -> "BaseRows":
         return replace(self, rows=self.rows[rows])
 
-    def decode(self) -> Floored:
-        return self.file.decode(self.rows)
+    def read(self) -> StoredRows:
+        return self.file.read(self.rows)
 
     def targets(self) -> Tensor:
         return self.file.targets(self.rows)

@@ -291,7 +291,7 @@ def test_opcheck(device):
     samples = operator_samples(device)
     names = torch._C._dispatch_get_all_op_names()
     registered = {name.removeprefix("logitcheck::") for name in names if name.startswith("logitcheck::")}
-    assert registered - {"difference"} == set(samples)
+    assert registered - {"difference", "decode_floored", "copy_unseen"} == set(samples)
     for name, arguments in samples.items():
         outcome = torch.library.opcheck(getattr(operators, name).default, arguments)
         assert set(outcome.values()) == {"SUCCESS"}

@@ -10,6 +10,7 @@ import logitcheck as lc
 from logitcheck.formats.llama_cpp import BaseFile
 from logitcheck.models.loading import load_model, load_tokenizer
 from logitcheck.models.prompts import LONG_PROMPT
+from logitcheck.ops.floored import Floored
 from support.commands import run
 from support.real_servers import MODEL, call, llama_server, ollama, program
 
@@ -157,12 +158,12 @@ def test_rank_agrees_with_llama_perplexity(perplexity):
             for name in ("Mean    KLD", "Mean PPL(Q)", "Same top p")
         }
         # Its sum takes half a code's step at first order, and leaves out the ids below the floor.
-        is_below = BaseFile.open(base).rows(0, 124).decode().logprobs <= -16
-        masses = [
-            BaseFile.open(path).rows(0, 124).decode().logprobs.double().exp().masked_fill(is_below, 0).sum()
-            / 124
+        stored = [
+            Floored(*BaseFile.open(path).rows(0, 124).read())
             for path in (base, perplexity.base(ours["name"]))
         ]
+        logprobs = [rows.nearest_to(rows.floors).double() for rows in stored]
+        masses = [each.exp().masked_fill(logprobs[0] <= -16, 0).sum() / 124 for each in logprobs]
         rounding = 8 / 65535 + abs(float(masses[0] - masses[1]))
         assert ours["mean_kl"] == pytest.approx(theirs["Mean    KLD"], abs=rounding)
         assert ours["perplexity"] == pytest.approx(theirs["Mean PPL(Q)"], rel=1e-3)
