@@ -1,21 +1,14 @@
 #include "cpu/floored.h"
 
-#include <cstring>
+#include "common/portable.h"
 
 namespace logitcheck::cpu {
 namespace {
 
 // By masks, since the compiler leaves a loop that chooses between floats scalar, and its branch is random.
 float choose(bool condition, float if_true, float if_false) {
-  uint32_t first = 0;
-  uint32_t second = 0;
-  std::memcpy(&first, &if_true, sizeof first);
-  std::memcpy(&second, &if_false, sizeof second);
   const uint32_t mask = -static_cast<uint32_t>(condition);
-  const uint32_t bits = (first & mask) | (second & ~mask);
-  float chosen = 0;
-  std::memcpy(&chosen, &bits, sizeof chosen);
-  return chosen;
+  return bit_cast<float>((bit_cast<uint32_t>(if_true) & mask) | (bit_cast<uint32_t>(if_false) & ~mask));
 }
 
 int32_t hidden_code(const FlooredRow& row) { return row.hides ? 0 : -1; }
@@ -27,7 +20,7 @@ int64_t decode_with(FlooredRow row, Guess guess, float* out) {
   int64_t count = 0;
   for (int64_t column = 0; column < row.columns; ++column) {
     const int32_t code = row.codes[column];
-    const float nearest = choose(guess(column) < row.floor, guess(column), row.floor);
+    const float nearest = lesser(row.floor, guess(column));
     out[column] = choose(code == hidden, nearest, static_cast<float>(code) * row.step + row.floor);
     count += static_cast<int32_t>(code == hidden);
   }
