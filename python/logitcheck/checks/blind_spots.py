@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from logitcheck.checks.diagnosis.precision import holds_only
+from logitcheck.checks.gates import profile_limits
 from logitcheck.checks.measure import Setting
 from logitcheck.checks.noise import ENOUGH_ROWS, USELESS_FLOOR
 from logitcheck.checks.rows import Errors, Rows
@@ -44,11 +45,12 @@ def blind_spots(setting: Setting, usable: Rows, limits: Limits) -> Iterator[str]
     if usable.baseline is not None:
         yield from _of_the_baseline(setting, usable, usable.baseline, limits)
     elif setting.lists and not limits and least_precise(setting.dtypes.values()) == "bfloat16":
-        yield from _of_a_guessed_precision(usable.errors.statistics["mean_kl"])
+        yield from _of_a_guessed_precision(usable)
 
 
-def _of_a_guessed_precision(mean_kl: float) -> Iterator[str]:
-    if PROFILES["float16"]["mean_kl"] < mean_kl <= PROFILES["bfloat16"]["mean_kl"]:
+def _of_a_guessed_precision(usable: Rows) -> Iterator[str]:
+    mean_kl = usable.errors.statistics["mean_kl"]
+    if PROFILES["float16"]["mean_kl"] < mean_kl <= profile_limits("bfloat16", usable)["mean_kl"]:
         yield (
             f"A mean KL of {number(mean_kl)} is allowed because a list is taken to come from bfloat16. "
             "A wrong rotary base can be as small. Give a baseline, or the profile of the server's precision."
