@@ -39,6 +39,7 @@ _LOSS_NOISE_FACTOR = 4.0
 # One element in so many moves by its last bit, which is as much as rounding all of them once.
 _SHAKEN_ONE_IN = 16
 _DROPOUT = "Training draws random numbers, as dropout does, and their noise hides small faults."
+_NO_GRADIENTS = "No gradient was compared, so one that is only scaled would pass."
 _NEXT = (
     "check_model(actual, expected) can name the module. If that passes, look at the loss and training mode."
 )
@@ -121,6 +122,8 @@ def check_convergence(
     warnings = [_DROPOUT] * theirs.is_random
     if gate := gradient_gate(subjects.gradients, *sketches, may_flip=may_flip):
         gates.append(gate)
+    else:
+        warnings.append(_NO_GRADIENTS)
     if unpaired := [name for name in subjects.actual.weights if not subjects.gradients.candidates(name)]:
         warnings.append(
             f"The gradients of {counted(len(unpaired), 'weight')}, such as {printable(unpaired[0])}, were "

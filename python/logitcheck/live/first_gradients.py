@@ -33,7 +33,7 @@ def expected_sketches(gradients: Gradients, found: Mapping[str, Tensor]) -> Sket
 def gradient_gate(
     gradients: Gradients, ours: Sketches, theirs: Sketches, baseline: Sketches, *, may_flip: bool
 ) -> Gate | None:
-    """For the weight that is nearest to its limit; None if no weights pair."""
+    """For the weight that is nearest to its limit; None if none can be judged."""
     least = _LEAST_LIMIT_WITH_FLIPS if may_flip else _LEAST_LIMIT
     gates = []
     for name, sketch in ours.items():
@@ -54,4 +54,5 @@ def gradient_gate(
 
 def _gap(sketch: Tensor, expected: Tensor) -> float:
     size = max(float(sketch.double().norm()), float(expected.double().norm()))
-    return float((sketch - expected).double().norm()) / size if size else 0.0
+    difference = float((sketch - expected).double().norm())
+    return difference / size if size else difference  # 0, unless expected is NaN

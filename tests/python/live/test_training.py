@@ -84,6 +84,21 @@ def test_scattered_tokens_are_routing_only_in_a_model_with_a_router(model_type, 
     assert ("routing" in [cause.kind for cause in result.causes]) == routes
 
 
+def test_a_gradient_of_nan_does_not_match_one_of_zeros():
+    actual, expected = plain_pair()
+    for model, value in ((actual, 0.0), (expected, math.nan)):
+        model.register_forward_hook(lambda _, __, logits, value=value: with_scaled_gradient(logits, value))
+    assert "gradient_gap" in {gate.name for gate in lc.check_convergence(actual, expected, steps=1).failures}
+
+
+def test_comparing_no_gradient_is_said():
+    actual, expected = plain_pair()
+    for model, trained in ((actual, 0), (expected, -1)):
+        list(model.requires_grad_(False).parameters())[trained].requires_grad_()
+    warnings = lc.check_convergence(actual, expected, steps=1).warnings
+    assert any("No gradient was compared" in warning for warning in warnings)
+
+
 def test_a_run_that_ends_in_nan_fails():
     assert not lc.check_convergence(
         *plain_pair(), optimizer=lambda weights: torch.optim.SGD(weights, math.inf)
