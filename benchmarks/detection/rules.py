@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import logitcheck as lc
-from logitcheck.checks.lists import as_list
+from logitcheck.logits.lists import as_list
 
 
 @dataclass

@@ -13,11 +13,11 @@ from typing import Any
 import torch
 
 import logitcheck as lc
-from logitcheck.live.probes.catalogue import Catalogue, chosen_probes
-from logitcheck.live.probes.landmarks import landmarks_of
-from logitcheck.live.probes.tokens import Tokens
-from logitcheck.live.side import Side
-from logitcheck.models.loading import load_model, load_tokenizer
+from logitcheck.checks.live.probes.catalogue import Catalogue, chosen_probes
+from logitcheck.checks.live.probes.landmarks import landmarks_of
+from logitcheck.checks.live.probes.tokens import Tokens
+from logitcheck.checks.live.side import Side
+from logitcheck.runners.models.loading import load_model, load_tokenizer
 
 from .tiny import cast
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import transformers
 
-from logitcheck.models.building import cast_weights
+from logitcheck.runners.models.building import cast_weights
 
 VOCABULARY = 211
 WINDOW = 48

@@ -1,1 +1,1 @@
-"""Verdicts: comparisons, their limits and causes, fingerprints and the training-loop monitor."""
+"""One file or folder for each question. A check picks inputs, calls what is below, and returns a `Result`."""

@@ -78,10 +78,10 @@ def _reading(args: argparse.Namespace, side: str) -> dict[str, float]:
 
 
 def run(args: argparse.Namespace) -> bool:
-    from logitcheck.files.comparison import compare_files
+    from logitcheck.checks.files.comparison import compare_files
     from logitcheck.formats.locations import locate
-    from logitcheck.models.loading import load_tokenizer, token_decoder
     from logitcheck.report.terminal import progress_bar
+    from logitcheck.runners.models.loading import load_tokenizer, token_decoder
 
     if args.baseline is None and any(
         getattr(args, f"baseline_{name}") is not None for name in _READING_OPTIONS

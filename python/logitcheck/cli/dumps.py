@@ -10,8 +10,8 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from logitcheck.checks.dumps.presets import GROUPINGS, PRESETS, TOKEN_ALIGNERS
 from logitcheck.cli.options import add_html, write_html
-from logitcheck.dumps.presets import GROUPINGS, PRESETS, TOKEN_ALIGNERS
 from logitcheck.errors import InputError, reason
 from logitcheck.formats.atomic import atomic_path, refuse_overwrite
 from logitcheck.report.text import printable
@@ -82,8 +82,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> bool:
-    from logitcheck.dumps.options import Options
-    from logitcheck.dumps.pipeline import run_pipeline
+    from logitcheck.checks.dumps.options import Options
+    from logitcheck.checks.dumps.pipeline import run_pipeline
     from logitcheck.report.strict_json import to_json
     from logitcheck.report.terminal import print_report, progress_bar
 

@@ -77,7 +77,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _tokenizer(args: argparse.Namespace) -> Any:
-    from logitcheck.models.loading import load_tokenizer
+    from logitcheck.runners.models.loading import load_tokenizer
 
     if args.tokenizer is not None:
         return load_tokenizer(args.tokenizer, trust_remote_code=args.trust_remote_code)
@@ -89,8 +89,8 @@ def _tokenizer(args: argparse.Namespace) -> Any:
 
 
 def _candidate(args: argparse.Namespace, tokenizer: Any) -> Any:
-    from logitcheck.models.calling import import_callable
-    from logitcheck.models.loading import load_model
+    from logitcheck.runners.models.calling import import_callable
+    from logitcheck.runners.models.loading import load_model
 
     if server := flagged_server(args, tokenizer):
         return server
@@ -102,9 +102,9 @@ def _candidate(args: argparse.Namespace, tokenizer: Any) -> Any:
 
 
 def run(args: argparse.Namespace) -> bool:
-    from logitcheck.golden.check import check_golden
-    from logitcheck.models.loading import token_decoder
+    from logitcheck.checks.golden.check import check_golden
     from logitcheck.report.terminal import progress_bar
+    from logitcheck.runners.models.loading import token_decoder
 
     ways = [args.actual, args.callable, args.model if args.server is None else args.server]
     if sum(way is not None for way in ways) != 1:

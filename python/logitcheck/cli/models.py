@@ -49,11 +49,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> bool:
-    from logitcheck.live.check import check_model
-    from logitcheck.live.probes.catalogue import chosen_probes
-    from logitcheck.models.building import build_model, find_tokenizer
-    from logitcheck.models.loading import load_tokenizer
+    from logitcheck.checks.live.check import check_model
+    from logitcheck.checks.live.probes.catalogue import chosen_probes
     from logitcheck.report.terminal import progress_bar
+    from logitcheck.runners.models.building import build_model, find_tokenizer
+    from logitcheck.runners.models.loading import load_tokenizer
 
     settings = {side: {name: getattr(args, f"{side}_{name}") for name in _SETTINGS} for side in _SIDES}
     sources = {"actual": args.actual}

@@ -56,7 +56,7 @@ def _model(spec: str) -> tuple[str, str | None]:
 
 
 def _open(args: argparse.Namespace, spec: str, tokenizer: Any) -> Any:
-    from logitcheck.models.loading import load_model
+    from logitcheck.runners.models.loading import load_model
 
     if _kind(spec) == "file":
         return spec
@@ -70,7 +70,7 @@ def _open(args: argparse.Namespace, spec: str, tokenizer: Any) -> Any:
 
 def _tokenizer(args: argparse.Namespace, specs: list[str]) -> Any:
     """The first model's, if a text needs one."""
-    from logitcheck.models.loading import load_tokenizer
+    from logitcheck.runners.models.loading import load_tokenizer
 
     models = [_model(spec)[0] for spec in specs if _kind(spec) == "model" and args.text is not None]
     name = args.tokenizer or next(iter(models), None)
@@ -78,10 +78,10 @@ def _tokenizer(args: argparse.Namespace, specs: list[str]) -> Any:
 
 
 def run(args: argparse.Namespace) -> bool:
-    from logitcheck.ranking.check import rank
-    from logitcheck.ranking.text import TextChunks
+    from logitcheck.checks.rank.check import rank
+    from logitcheck.checks.rank.text import TextChunks
     from logitcheck.report.terminal import progress_bar
-    from logitcheck.servers.server import Server
+    from logitcheck.runners.servers.server import Server
     from logitcheck.verdict.limits import Limits
 
     specs, names = [args.reference, *args.candidates], args.names or args.candidates

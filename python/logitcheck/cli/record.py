@@ -30,13 +30,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> bool:
     from rich.filesize import decimal
 
-    from logitcheck.checks.comparison import WeakCheckWarning
+    from logitcheck.checks.golden.record import record_golden, writes_fingerprints
     from logitcheck.formats.atomic import refuse_overwrite
     from logitcheck.formats.prompts import read_prompts
-    from logitcheck.golden.record import record_golden, writes_fingerprints
-    from logitcheck.models.loading import load_model, load_tokenizer
+    from logitcheck.logits.comparison import WeakCheckWarning
     from logitcheck.report.terminal import progress_bar
     from logitcheck.report.text import counted, printable
+    from logitcheck.runners.models.loading import load_model, load_tokenizer
 
     if args.model is None and args.server is None:
         raise InputError("one of --model and --server is required (see logitcheck record --help)")

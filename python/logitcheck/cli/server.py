@@ -48,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _models(args: argparse.Namespace) -> dict[str, Any]:
-    from logitcheck.models.loading import load_model
+    from logitcheck.runners.models.loading import load_model
 
     loading = {"trust_remote_code": args.trust_remote_code, **options.model_options(args)}
     models = {"reference": load_model(args.reference, **loading)}
@@ -62,11 +62,11 @@ def _models(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def run(args: argparse.Namespace) -> bool:
+    from logitcheck.checks.generation.check import check_generation
+    from logitcheck.checks.generation.noise import measure_noise
     from logitcheck.formats.prompts import read_prompts
-    from logitcheck.generation.check import check_generation
-    from logitcheck.generation.noise import measure_noise
-    from logitcheck.models.loading import load_tokenizer, token_decoder
     from logitcheck.report.terminal import progress_bar
+    from logitcheck.runners.models.loading import load_tokenizer, token_decoder
     from logitcheck.verdict.limits import Limits
     from logitcheck.verdict.result import Result
 

@@ -7,7 +7,7 @@ from logitcheck.cli import options
 from logitcheck.errors import InputError
 
 if TYPE_CHECKING:
-    from logitcheck.servers.server import Server
+    from logitcheck.runners.servers.server import Server
 
 _APIS = ("vllm", "sglang", "llama.cpp", "tgi", "ollama", "openai")
 _OPTIONS = ("api", "api_key", "timeout", "concurrency")
@@ -27,7 +27,7 @@ def connect(
 ) -> "Server":
     """A server that answers and has the model, so that nothing long is begun in vain."""
     from logitcheck.formats.arrays import LOGIT_DTYPES
-    from logitcheck.servers.server import Server
+    from logitcheck.runners.servers.server import Server
 
     given = {name: getattr(args, name) for name in _OPTIONS}
     given["dtype"] = dtype and LOGIT_DTYPES[dtype]

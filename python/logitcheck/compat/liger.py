@@ -5,8 +5,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from logitcheck import losses, ops
+from logitcheck import ops
 from logitcheck.compat._conventions import narrowed
+from logitcheck.logits import losses
 from logitcheck.ops.arguments import FLOAT_DTYPES
 
 __all__ = ["LigerFusedLinearJSD", "assert_verbose_allclose", "get_logprobs", "get_topk"]

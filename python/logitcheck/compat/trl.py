@@ -8,9 +8,10 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from logitcheck import losses, ops
+from logitcheck import ops
 from logitcheck.compat._conventions import in_dtype_of, narrowed, strict_ids, strict_logprobs
-from logitcheck.losses.terms import js_terms
+from logitcheck.logits import losses
+from logitcheck.logits.losses.terms import js_terms
 
 __all__ = [
     "entropy_from_logits",

@@ -11,7 +11,7 @@ from torch import Tensor
 from logitcheck import ops
 from logitcheck.compat import _vocab_parallel
 from logitcheck.compat._conventions import in_dtype_of, narrowed, strict_ids, strict_logprobs
-from logitcheck.losses.terms import kl_terms
+from logitcheck.logits.losses.terms import kl_terms
 
 __all__ = [
     "FusedLinearForPPO",

@@ -10,17 +10,17 @@ from unittest.mock import patch
 
 import torch
 
-from logitcheck.checks.comparison import compare
-from logitcheck.checks.result import Comparison
+from logitcheck.checks.live.check import check_model
 from logitcheck.demo import tiny_model
-from logitcheck.live.check import check_model
-from logitcheck.models.calling import call_for_logits, context_length
-from logitcheck.models.loading import load_model, load_tokenizer, token_decoder
-from logitcheck.models.prompts import LONG_PROMPT
+from logitcheck.logits.comparison import compare
+from logitcheck.logits.result import Comparison
 from logitcheck.ops import build_info
 from logitcheck.report.blocks import Block, Heading, Text
 from logitcheck.report.plot import plot_blocks
 from logitcheck.report.terminal import print_report, progress_bar
+from logitcheck.runners.models.calling import call_for_logits, context_length
+from logitcheck.runners.models.loading import load_model, load_tokenizer, token_decoder
+from logitcheck.runners.models.prompts import LONG_PROMPT
 
 _TINY_SEQUENCES = 4
 _PRETRAINED_TOKENS = 96

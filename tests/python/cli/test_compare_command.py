@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 import logitcheck as lc
-from logitcheck.files import comparison as compare_files
+from logitcheck.checks.files import comparison as compare_files
 from support.commands import run
 from support.model_like import peaked_logits, true_kl
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from logitcheck.dumps.read.dims import Split, parse_dims
-from logitcheck.dumps.read.overrides import read_override_config
+from logitcheck.checks.dumps.read.dims import Split, parse_dims
+from logitcheck.checks.dumps.read.overrides import read_override_config
 from support.dump_runs import is_exact
 from support.model_like import noise
 

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import logitcheck as lc
-from logitcheck.dumps.read.index import parse_tags
+from logitcheck.checks.dumps.read.index import parse_tags
 from support.dump_runs import is_exact
 from support.model_like import noise
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import logitcheck as lc
-from logitcheck.dumps.read.index import parse_tags
+from logitcheck.checks.dumps.read.index import parse_tags
 from support.dump_runs import Run, is_exact
 from support.model_like import noise
 

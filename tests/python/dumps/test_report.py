@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import torch
 
-from logitcheck.dumps import sides
+from logitcheck.checks.dumps import sides
 from logitcheck.report.terminal import print_report
 from support.dump_runs import rel_diff, said
 from support.model_like import noise

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from logitcheck.dumps.thresholds import parse_rules
+from logitcheck.checks.dumps.thresholds import parse_rules
 from support.dump_runs import is_exact, rel_diff, said
 from support.model_like import noise, peaked_logits, true_kl
 

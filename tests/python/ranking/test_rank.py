@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import logitcheck as lc
-from logitcheck.ranking import intervals
-from logitcheck.ranking.text import TextChunks
+from logitcheck.checks.rank import intervals
+from logitcheck.checks.rank.text import TextChunks
 from support.base_files import write_base_file
 from support.commands import run
 from support.model_like import noisy, true_kl

@@ -52,7 +52,7 @@ def test_the_commands_keep_their_statuses_and_json_keys(tmp_path):
 
 def test_the_entry_points_load():
     points = distribution("logitcheck").entry_points
-    assert {point.value for point in points} == {"logitcheck.cli:main", "logitcheck.checks.pytest_plugin"}
+    assert {point.value for point in points} == {"logitcheck.cli:main", "logitcheck.testing.plugin"}
     assert all(point.load() for point in points)
 
 

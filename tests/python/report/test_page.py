@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import logitcheck as lc
-from logitcheck.models.loading import token_decoder
 from logitcheck.report.blocks import Chart, Heading, Passages, Point, Text
 from logitcheck.report.page.render import page
+from logitcheck.runners.models.loading import token_decoder
 from support import pages, replies
 from support.commands import golden_records, run, write_json_lines
 from support.dump_runs import Runs
@@ -191,7 +191,7 @@ def test_passes():
 def test_pytest_writes_one_page_for_a_run(pytester, monkeypatch, workers):
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     pytester.makepyfile(test_it=TESTS)
-    options = ["-p", "logitcheck.checks.pytest_plugin", "--logitcheck-html"]
+    options = ["-p", "logitcheck.testing.plugin", "--logitcheck-html"]
     parallel = ["-p", pytest.importorskip("xdist.plugin").__name__, "-n", workers] if workers else []
     outcome = pytester.runpytest_inprocess(*options, "out/run.html", "--junitxml", "j.xml", *parallel)
     outcome.assert_outcomes(failed=5, xfailed=1, passed=1)

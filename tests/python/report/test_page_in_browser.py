@@ -180,7 +180,7 @@ def test_each_failure_of_a_run_has_its_own_card(opened, pytester, monkeypatch):
         def test_port(name):
             lc.assert_logits_close(ACTUAL, EXPECTED, decode=lambda _: name)
     """)
-    pytester.runpytest_inprocess("-p", "logitcheck.checks.pytest_plugin", "--logitcheck-html", "run.html")
+    pytester.runpytest_inprocess("-p", "logitcheck.testing.plugin", "--logitcheck-html", "run.html")
     page = opened((pytester.path / "run.html").read_text(encoding="utf-8"))
     for summary in page.locator(".test > summary").all():
         summary.press("Enter")

@@ -8,9 +8,9 @@ import torch
 
 import logitcheck as lc
 from logitcheck.formats.llama_cpp import BaseFile
-from logitcheck.models.loading import load_model, load_tokenizer
-from logitcheck.models.prompts import LONG_PROMPT
 from logitcheck.ops.floored import Floored
+from logitcheck.runners.models.loading import load_model, load_tokenizer
+from logitcheck.runners.models.prompts import LONG_PROMPT
 from support.commands import run
 from support.real_servers import MODEL, call, llama_server, ollama, program
 

@@ -5,8 +5,8 @@ import math
 import pytest
 import torch
 
-from logitcheck.tensors.judge import judge
-from logitcheck.tensors.rule import Rule
+from logitcheck.replay.tensors.judge import judge
+from logitcheck.replay.tensors.rule import Rule
 from support.dump_runs import rel_diff
 from support.model_like import noise, noisy
 

@@ -1,0 +1,281 @@
+"""Writing dumps from any PyTorch model, in the format that SGLang's dumper uses."""
+
+import hashlib
+import os
+import pickle
+import re
+import warnings
+from collections.abc import Mapping
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from logitcheck.checks.dumps.capture import named_leaves, output_leaves, split_value
+from logitcheck.checks.dumps.read.dims import PARALLEL_AXES, parse_dims
+from logitcheck.checks.dumps.read.index import SEPARATOR, parse_tags
+from logitcheck.checks.dumps.read.names import (
+    GRADIENT_PREFIX,
+    HOOK_PREFIX,
+    INPUTS_KEY,
+    PARAMETER_PREFIX,
+    layer_in_name,
+)
+from logitcheck.errors import reason
+from logitcheck.logits.comparison import WeakCheckWarning
+from logitcheck.report.text import some_of
+from logitcheck.runners.models.hooks import hooked
+
+_MAX_FILENAME_BYTES = 255
+_MAX_NAME_BYTES = 140
+_RESERVED_TAGS = frozenset({"step", "rank", "dump_index", "name", "duplicate_index", "recompute_status"})
+
+
+class Dumper:
+    """Saves the outputs of a model's modules while the `with` block runs, for `logitcheck dumps`.
+
+    Each call of `model` is one step. `directory` must hold no dumps from this rank yet. Without a
+    model, only what is given to `dump` is saved, and `step` starts the next step.
+
+    Outputs may be tensors, arrays, containers, dataclasses or objects with public attributes. They get
+    SGLang's names, `non_intrusive__MODULE.output`. `unrecorded` lists what could not be looked into, and the
+    block ends with a warning for anything there but a cache.
+
+    Args:
+        modules: a regex, searched in each module's dotted name; the model's own name is empty.
+        inputs: also save each module's tensor arguments.
+        gradients: also save the gradient of each saved tensor, if backward runs inside the block.
+        parameter_gradients: also save the `.grad` of those modules' parameters after each backward pass,
+            as `grad__param__NAME`; zeros for one that backward never reached.
+        dims: from a regex to a dims string; the first that is found in a value's name applies. Otherwise,
+            without `parallel`, an `output.logits` gets `b s v`, and a vector for each input id `b s h`.
+        parallel: this process's place in the layout, such as `{"tp": (rank, size)}`. All ranks write to one
+            directory.
+
+    >>> model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU())
+    >>> with lc.Dumper(model, "run", modules="^0$") as dumper:
+    ...     dumper.dump("total", model(torch.ones(2, 4)).sum())
+    >>> [bundle.label for bundle in lc.compare_dumps("run", "run").bundles]
+    ['0.output', 'total']
+    """
+
+    def __init__(
+        self,
+        model: nn.Module | None,
+        directory: str | os.PathLike[str],
+        *,
+        modules: str = "",
+        inputs: bool = False,
+        gradients: bool = False,
+        parameter_gradients: bool = False,
+        dims: Mapping[str, str] | None = None,
+        parallel: Mapping[str, tuple[int, int]] | None = None,
+    ) -> None:
+        self._model, self._directory = model, Path(directory)
+        self._modules = _selected_modules(model, modules, inputs or parameter_gradients)
+        self._parameters = {
+            name: parameter
+            for name, parameter in (
+                model.named_parameters() if model is not None and parameter_gradients else ()
+            )
+            if name.rpartition(".")[0] in self._modules
+        }
+        self._vocab_size = None if model is None or parallel else _vocab_size(model)
+        self._awaiting_gradient: dict[str, nn.Parameter] = {}
+        self.unrecorded: dict[str, str] = {}
+        """What could not be saved, with its class or the reason."""
+        self._inputs, self._gradients = inputs, gradients
+        self._dims = [(re.compile(pattern), parse_dims(text).text) for pattern, text in (dims or {}).items()]
+        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        self._rank = torch.distributed.get_rank() if distributed else 0
+        world_size = torch.distributed.get_world_size() if distributed else 1
+        self._meta = {"world_rank": self._rank, "world_size": world_size}
+        for axis, (rank, size) in (parallel or {}).items():
+            if axis not in (*PARALLEL_AXES, "pp") or not 0 <= rank < size:
+                raise ValueError(f"parallel: {axis}={(rank, size)} is not a parallel axis with (rank, size)")
+            self._meta |= {f"{axis}_rank": int(rank), f"{axis}_size": int(size)}
+        self._hooks: ExitStack | None = None
+        self._calls = self._count = 0
+        self._guesses_dims = not parallel
+        self._ids_shape: torch.Size | None = None
+        self._unsaved_ids: Tensor | None = None
+
+    def __enter__(self) -> "Dumper":
+        if self._hooks:
+            raise RuntimeError("this Dumper is already in use")
+        self._directory.mkdir(parents=True, exist_ok=True)
+        ranks = (parse_tags(file.name).get("rank") for file in self._directory.glob("*.pt"))
+        if not self._count and str(self._rank) in ranks:
+            raise FileExistsError(f"{self._directory} already holds dumps, which would mix with this run's")
+        self._hooks = ExitStack()
+        self._hooks.enter_context(hooked({} if self._model is None else {"": self._model}, self._start_step))
+        self._hooks.enter_context(hooked(self._modules, self._save_inputs, self._save_output))
+        self._awaiting_gradient = {name: own for name, own in self._parameters.items() if own.requires_grad}
+        for name, parameter in self._awaiting_gradient.items():
+            self._hooks.enter_context(
+                parameter.register_post_accumulate_grad_hook(partial(self._save_gradient, name))
+            )
+        return self
+
+    def __exit__(self, failure: object = None, *_: object) -> None:
+        hooks, self._hooks = self._hooks, None
+        if hooks:
+            hooks.close()
+        if failure is None:
+            self._save_absent_gradients()
+            self._warn_of_unrecorded()
+
+    def step(self) -> None:
+        """Start the next step, where there is no model whose calls would."""
+        self._calls = max(self._calls, 1) + 1
+
+    def dump(self, name: str, value: Any, /, *, dims: str | None = None, **tags: str | int) -> None:
+        """Save one more value, in the step of the model's latest call.
+
+        An array is saved as a tensor, and an output object as each of its tensors, under `name.field`.
+        """
+        if not self._hooks:
+            raise RuntimeError("dump() belongs inside the Dumper's with block")
+        if not isinstance(name, str):
+            raise TypeError(f"dump() takes a name and then a value, but the name is a {type(name).__name__}")
+        for key in tags:
+            if key in _RESERVED_TAGS or _file_safe(key) != key or "=" in key:
+                raise ValueError(f"{key!r} cannot be used as a tag")
+        for own, part in split_value(name, value):
+            fitting = dims if own == name or (dims and len(parse_dims(dims).axes) == part.ndim) else None
+            guessed = self._guessed_dims("output.logits", part) if own == f"{name}.logits" else None
+            self._dump(own, part, fitting or self._given_dims(own) or guessed, tags)
+
+    def _dump(self, name: str, value: Any, dims: str | None, tags: Mapping[str, Any]) -> None:
+        if dims and isinstance(value, Tensor) and len(parse_dims(dims).axes) != value.ndim:
+            raise ValueError(f"{name}: dims {dims!r} do not fit shape {list(value.shape)}")
+        step = max(self._calls - 1, 0)
+        tags = {key: tag if type(tag) in (int, str) else str(tag) for key, tag in tags.items()}
+        self._write(step, name, dims, tags, value)
+        if self._hooks and self._gradients and isinstance(value, Tensor) and value.requires_grad:
+            self._hooks.enter_context(
+                value.register_hook(partial(self._write, step, GRADIENT_PREFIX + name, dims, tags))
+            )
+
+    def _start_step(self, _: str, __: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._calls += 1
+        ids = kwargs.get("input_ids", args[0] if args else None)
+        ids = ids if isinstance(ids, Tensor) and not ids.is_floating_point() else None
+        self._ids_shape = None if ids is None else ids.shape
+        # One of several ranks may see only a part of the batch.
+        is_whole = self._guesses_dims and self._meta["world_size"] == 1
+        self._unsaved_ids = None
+        if is_whole and ids is not None and ids.ndim:
+            self._unsaved_ids = ids.to("cpu", torch.int64, copy=True)
+
+    def _save_inputs(self, module: str, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        for path, leaf in named_leaves(dict(enumerate(args)) | kwargs, "inputs") if self._inputs else ():
+            if isinstance(leaf, Tensor):
+                self._save(module, path, leaf)
+
+    def _save_output(self, module: str, _: nn.Module, __: object, output: Any) -> None:
+        for path, leaf in output_leaves(output):
+            if isinstance(leaf, Tensor):
+                self._save(module, path, leaf)
+            else:
+                self.unrecorded[f"{module}.{path}".lstrip(".")] = type(leaf).__name__
+
+    def _save(self, module: str, path: str, tensor: Tensor) -> None:
+        name = f"{HOOK_PREFIX}{module}.{path}" if module else HOOK_PREFIX + path
+        self._dump(
+            name, tensor, self._given_dims(name) or self._guessed_dims(path, tensor), _layer_tag(module)
+        )
+
+    def _save_gradient(self, name: str, parameter: Tensor) -> None:
+        self._awaiting_gradient.pop(name, None)
+        gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.detach()
+        full_name = GRADIENT_PREFIX + PARAMETER_PREFIX + name
+        self._dump(full_name, gradient, self._given_dims(full_name), _layer_tag(name))
+
+    def _save_absent_gradients(self) -> None:
+        """Backward never reached these parameters. Zeros fail where a missing file would only warn."""
+        absent, self._awaiting_gradient = self._awaiting_gradient, {}
+        if len(absent) < sum(parameter.requires_grad for parameter in self._parameters.values()):
+            for name, parameter in absent.items():
+                self._save_gradient(name, parameter)
+        elif self._parameters:
+            self.unrecorded["the parameters' gradients"] = "no backward pass reached them"
+
+    def _warn_of_unrecorded(self) -> None:
+        # A cache is state, which the next step's outputs show.
+        lost = [f"{name} ({why})" for name, why in self.unrecorded.items() if not why.endswith("Cache")]
+        if lost:
+            warnings.warn(f"the Dumper could not record {some_of(lost)}", WeakCheckWarning, stacklevel=3)
+
+    def _given_dims(self, name: str) -> str | None:
+        return next((text for pattern, text in self._dims if pattern.search(name)), None)
+
+    def _guessed_dims(self, path: str, tensor: Tensor) -> str | None:
+        """Logits, and whatever has a vector for each input id."""
+        last = "v" if path == "output.logits" else "h"
+        if self._guesses_dims and (last == "v" or tensor.shape[:-1] == self._ids_shape):
+            return {2: f"t {last}", 3: f"b s {last}"}.get(tensor.ndim)
+        return None
+
+    def _write(self, step: int, name: str, dims: str | None, tags: dict[str, str | int], value: Any) -> None:
+        self._count += 1
+        tags = {"step": step, "rank": self._rank, "dump_index": self._count, "name": name, **tags}
+        filename = SEPARATOR.join(f"{key}={_file_safe(str(tag))}" for key, tag in tags.items()) + ".pt"
+        if len(filename.encode()) > _MAX_FILENAME_BYTES:
+            raise ValueError(f"{name}: with its tags the file name is over {_MAX_FILENAME_BYTES} bytes")
+        if isinstance(value, Tensor):
+            value = value.detach().to("cpu", copy=True)  # a view would drag its whole storage along
+        meta: dict[str, Any] = tags | self._meta | ({"dims": dims} if dims else {})
+        if name == f"{HOOK_PREFIX}output" and getattr(value, "shape", ())[-1:] == (self._vocab_size,):
+            meta["is_logits"] = True  # not in the dims, which must fit those of dumps that lack this key
+        if self._unsaved_ids is not None and name.startswith(HOOK_PREFIX):
+            # Not a dump of their own, for which stored runs would have no partner.
+            meta[INPUTS_KEY], self._unsaved_ids = self._unsaved_ids, None
+        path = self._directory / filename
+        with open(path, "xb") as file:
+            try:
+                torch.save({"value": value, "meta": meta}, file)
+            except (pickle.PicklingError, AttributeError, TypeError) as error:
+                path.unlink()
+                raise TypeError(
+                    f"{name}: a {type(value).__name__} cannot be saved ({reason(error)})"
+                ) from error
+
+
+def _selected_modules(model: nn.Module | None, pattern: str, is_needed: bool) -> dict[str, nn.Module]:
+    if model is None:
+        if pattern or is_needed:
+            raise ValueError("modules, inputs and parameter_gradients need a model")
+        return {}
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"model must be a torch.nn.Module, or None to use dump() alone, not {type(model).__name__}"
+        )
+    modules = {name: module for name, module in model.named_modules() if re.search(pattern, name)}
+    if not modules:
+        raise ValueError(f"modules={pattern!r} is found in no module's name")
+    return modules
+
+
+def _vocab_size(model: nn.Module) -> int | None:
+    """The rows of the largest embedding, unless hidden states could have that width too."""
+    tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
+    size = max((table.num_embeddings for table in tables), default=None)
+    return None if any(table.embedding_dim == size for table in tables) else size
+
+
+def _layer_tag(name: str) -> dict[str, int]:
+    layer = layer_in_name(name)
+    return {} if layer is None else {"layer_id": layer}
+
+
+def _file_safe(text: str) -> str:
+    """`text` as it will read back from a file name, and as distinct as it was."""
+    safe = re.sub(r"[/\\%\x00-\x1f]|_(?=__|$)", lambda match: f"%{ord(match[0]):02X}", text)
+    if len(safe.encode()) <= _MAX_NAME_BYTES:
+        return safe
+    end = safe.encode()[-(_MAX_NAME_BYTES - 13) :].decode(errors="ignore")
+    return f"{hashlib.sha256(text.encode()).hexdigest()[:12]}~{end}"

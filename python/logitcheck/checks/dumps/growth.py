@@ -1,0 +1,88 @@
+"""How the error grows along the execution order, in few enough rows to read."""
+
+import math
+from dataclasses import dataclass
+from itertools import groupby
+
+import torch
+
+from logitcheck.checks.dumps.order import is_gradient, layer_of
+from logitcheck.checks.dumps.records import BundleResult
+from logitcheck.replay.tensors.floor import NOISE_FACTOR
+
+# rel_diff is quadratic, so this is a thirtyfold rise in the size of the errors.
+_JUMP = 1000.0
+# Below this lies float32 rounding, whose growth means nothing.
+_ROUNDING = 1e-10
+# The most by which rounding lifts rel_diff from one bundle to the next.
+_CREEP = 4.0
+_VERDICTS_WORST_FIRST = ("failed", "errored", "passed", "skipped")
+
+
+@dataclass(frozen=True)
+class GrowthRow:
+    label: str
+    bundles: list[BundleResult]
+
+    @property
+    def verdict(self) -> str:
+        return min((bundle.verdict for bundle in self.bundles), key=_VERDICTS_WORST_FIRST.index)
+
+    @property
+    def rel_diff(self) -> float | None:
+        return worst_rel_diff(self.bundles)
+
+
+def worst_rel_diff(bundles: list[BundleResult]) -> float | None:
+    values = [bundle.rel_diff for bundle in bundles if bundle.rel_diff is not None]
+    return math.nan if any(map(math.isnan, values)) else max(values, default=None)
+
+
+def rows_by_layer(bundles: list[BundleResult]) -> list[GrowthRow]:
+    """A row for each run of bundles in one layer, and for each bundle outside the layers."""
+    rows = []
+    for (layer, backward, step), run in groupby(
+        bundles, lambda bundle: (layer_of(bundle), is_gradient(bundle), bundle.tags.get("step"))
+    ):
+        if layer is None:
+            rows += rows_by_bundle(list(run))
+        else:
+            label = (
+                f"layer {layer}{' backward' if backward else ''}{'' if step is None else f' [step={step}]'}"
+            )
+            rows.append(GrowthRow(label, list(run)))
+    return rows
+
+
+def rows_by_bundle(bundles: list[BundleResult]) -> list[GrowthRow]:
+    return [GrowthRow(bundle.label, [bundle]) for bundle in bundles]
+
+
+def find_onset(passing: list[BundleResult]) -> tuple[BundleResult, float] | None:
+    """Where the error first leaps, though within the limit, and the worst before it."""
+    worst = None
+    for bundle in passing:
+        if bundle.rel_diff is None:
+            continue
+        if worst is not None and bundle.rel_diff > max(_JUMP * worst, _rounding(bundle)):
+            return bundle, worst
+        worst = max(worst or 0.0, bundle.rel_diff)
+    return None
+
+
+def may_be_rounding(bundles: list[BundleResult], first: BundleResult) -> bool:
+    """Whether the first divergence is of a narrow dtype, and hardly worse than what passed before it."""
+    before = bundles[: bundles.index(first)]
+    worst = worst_rel_diff(before)
+    if not (worst and first.rel_diff) or _rounding(first) <= _ROUNDING or find_onset(before):
+        return False
+    return worst < first.rel_diff <= _CREEP * worst
+
+
+def _rounding(bundle: BundleResult) -> float:
+    """The rel_diff that this bundle's dtypes, or its noise run, explain."""
+    assert bundle.tensors
+    sides, noise = (bundle.tensors.baseline, bundle.tensors.target), bundle.tensors.noise
+    dtypes = [getattr(torch, side.dtype.removeprefix("torch.")) for side in sides]
+    steps = [torch.finfo(dtype).eps ** 2 for dtype in dtypes if dtype.is_floating_point]
+    return max(_ROUNDING, NOISE_FACTOR**2 * noise.rel_diff if noise else 0, *steps)

@@ -1,0 +1,85 @@
+"""Grouping the two sides' files into bundles: the files that together hold one value."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from logitcheck.checks.dumps.options import Options
+from logitcheck.checks.dumps.read.index import DumpDirectory, DumpFile, grouped
+from logitcheck.checks.dumps.read.names import other_spelling
+
+_RANK_TAGS = ("pp_rank", "tp_rank", "cp_rank", "ep_rank", "etp_rank")
+
+_Key = tuple[str | int | None, ...]
+
+
+@dataclass(frozen=True)
+class Bundle:
+    tags: dict[str, str | int]
+    expected: list[DumpFile]
+    actual: list[DumpFile]
+    noise: list[DumpFile] = field(default_factory=list)
+    paired_by: str = "name"  # or, under --match-by-value, "value", "role" or "place"
+
+    @property
+    def name(self) -> str:
+        return self.actual[0].name
+
+
+@dataclass(frozen=True)
+class Matches:
+    bundles: list[Bundle]
+    expected_only: list[list[DumpFile]]  # the files of each value, whatever the filter
+    expected_files: list[DumpFile]
+    """Expected's files within the step range, whatever the filter; likewise `actual_files`."""
+    actual_files: list[DumpFile]
+
+
+def match_files(expected: DumpDirectory, actual: DumpDirectory, options: Options) -> Matches:
+    """One bundle for each distinct key among the selected target files, in order of first appearance."""
+    skipped = set(options.skipped_keys)
+    if "rank" in skipped:
+        skipped.update(_RANK_TAGS)
+    keys = [tag for tag in actual.tag_names if tag not in skipped]
+    expected_tags = expected.tag_names
+    shared_keys = [key for key in keys if key in expected_tags]
+
+    def in_range(files: list[DumpFile]) -> list[DumpFile]:
+        return [file for file in files if options.start_step <= file.step <= options.end_step]
+
+    def selected(files: list[DumpFile]) -> list[DumpFile]:
+        return [file for file in files if options.file_filter.search(file.filename)]
+
+    # Where the sides hold different steps, the range is there to skip the target's warm-up.
+    same_steps = "step" in keys or expected.steps == actual.steps
+    expected_files = in_range(expected.files) if same_steps else expected.files
+    actual_files = in_range(actual.files)
+    candidates = _grouped(expected_files, shared_keys)
+    actual_names = {file.name for file in actual_files}
+
+    def counterpart(file: DumpFile) -> _Key:
+        # A side without activation checkpointing has one value for the other's original and recomputed.
+        choices = [{}, {"recompute_status": "disabled"}, {"recompute_status": "original"}]
+        if (spelling := other_spelling(file.name)) not in actual_names:
+            choices += [choice | {"name": spelling} for choice in choices]
+        tried = [_key(file.tags | choice, shared_keys) for choice in choices]
+        return next((key for key in tried if key in candidates), tried[0])
+
+    bundles = [
+        Bundle(
+            {key: files[0].tags[key] for key in keys if key in files[0].tags and key != "name"},
+            candidates.get(counterpart(files[0]), []),
+            files,
+        )
+        for files in _grouped(selected(actual_files), keys).values()
+    ]
+    wanted = {counterpart(files[0]) for files in _grouped(actual_files, keys).values()}
+    unwanted = [files for key, files in candidates.items() if key not in wanted]
+    return Matches(bundles, unwanted, expected_files, actual_files)
+
+
+def _key(tags: dict[str, str | int], keys: list[str]) -> _Key:
+    return tuple(tags.get(key) for key in keys)
+
+
+def _grouped(files: Iterable[DumpFile], keys: list[str]) -> dict[_Key, list[DumpFile]]:
+    return grouped(files, lambda file: _key(file.tags, keys))

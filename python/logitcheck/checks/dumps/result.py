@@ -1,0 +1,264 @@
+"""What a comparison of two dump directories found, and its JSON Lines records."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from logitcheck.checks.dumps.chart import bundle_chart
+from logitcheck.checks.dumps.coverage import Share
+from logitcheck.checks.dumps.growth import find_onset, may_be_rounding
+from logitcheck.checks.dumps.options import Options
+from logitcheck.checks.dumps.read.index import DumpDirectory, grouped
+from logitcheck.checks.dumps.records import BundleResult
+from logitcheck.checks.dumps.tables import InputTable
+from logitcheck.checks.dumps.wording import Wording
+from logitcheck.report.blocks import Block, Fields, Text, Verbosity
+from logitcheck.report.strict_json import jsonable
+from logitcheck.report.text import counted
+from logitcheck.verdict.coverage import Coverage
+from logitcheck.verdict.gate import Cause, Gate
+from logitcheck.verdict.limits import COVERAGE_DEFAULTS, Limits
+from logitcheck.verdict.notes import Notes
+from logitcheck.verdict.result import Result
+
+_VERDICTS = ("passed", "failed", "skipped", "errored")
+
+
+@dataclass(eq=False, repr=False)
+class DumpComparison(Result):
+    """The result of `compare_dumps`. `str()` gives the report.
+
+    Each of `bundles` has `name`, `tags`, `verdict`, `rel_diff`, `messages`, `gates`, `causes`,
+    `baseline_name`, `paired_by` and `logits` (a `Comparison` or None). The run's `causes` are those of the
+    first divergence, and its `gates` name the bundle nearest to each limit.
+
+    >>> with lc.Dumper(None, "run") as dumper:
+    ...     dumper.dump("hidden", torch.randn(4, 8))
+    >>> lc.compare_dumps("run", "run").summary
+    {'total': 1, 'passed': 1, 'failed': 0, 'skipped': 0, 'errored': 0}
+    """
+
+    options: Options
+    baseline: DumpDirectory
+    target: DumpDirectory
+    noise: DumpDirectory | None
+    tables: list[InputTable]
+    bundles: list[BundleResult]  # in execution order
+    share: Share
+    notes: Notes
+    """About the run as a whole. It passes if and only if there is no error here."""
+    other_inputs: Cause | None = None
+
+    def __post_init__(self) -> None:
+        self.given = self.options.given
+        may_fail = self.options.may_fail.fullmatch
+        self._binding = [b for b in self.bundles if b.verdict == "passed" or not may_fail(b.name)]
+        self.gates = self._counting_gates() + self._tightest_gates()
+        first = self.first_divergence
+        self.causes, self.hints = [], []
+        # Ids that differ explain nothing if the first value agrees, as with a renumbered vocabulary.
+        compared = (bundle for bundle in self.bundles if bundle.kind != "skip")
+        if self.other_inputs and not self.passed and first is next(compared, None):
+            self.causes = [self.other_inputs]
+        elif first and not self.passed:
+            self.causes = list(first.causes)
+            if first.logits is not None:
+                known = {cause.kind for cause in self.causes}
+                self.causes += [cause for cause in first.logits.causes if cause.kind not in known]
+                self.hints = list(first.logits.hints)
+        self.hints += self._advice()
+        self.warnings = [note.message for note in self.notes.warnings]
+        self.warnings += [f"{b.label}: {note.message}" for b in self.bundles for note in b.notes.warnings]
+
+    @property
+    def coverage(self) -> Coverage:
+        compared = [b for b in self.bundles if b.verdict in ("passed", "failed") and not b.is_empty]
+        limits = {gate.name for b in compared for gate in b.gates}
+        has_equalities = any(b.kind == "non_tensor" for b in compared)
+        return Coverage(rows=len(compared), limits=len(limits) + has_equalities, values=self.share.value)
+
+    @property
+    def parts(self) -> list[Result]:
+        """The comparisons of logits, but for those that are allowed to fail."""
+        return [bundle.logits for bundle in self._binding if bundle.logits is not None]
+
+    @property
+    def limits(self) -> Limits:
+        """What the caller could give to get this run. Predicates and a floor's own limits are in `gates`."""
+        options, has_noise = self.options, self.noise is not None
+        limits = (
+            dict(options.logit_limits(has_noise)) if any(b.logits is not None for b in self.bundles) else {}
+        )
+        if options.has_threshold or not has_noise:
+            limits["rel_diff"] = options.rules[0][1].threshold
+        if has_noise:
+            limits["noise_factor"] = self.given.noise_factor
+        return Limits(**limits, compared_values=self.given.compared_values)
+
+    @property
+    def summary(self) -> dict[str, int]:
+        counts = Counter(bundle.verdict for bundle in self.bundles)
+        return {"total": len(self.bundles), **{verdict: counts[verdict] for verdict in _VERDICTS}}
+
+    @property
+    def first_divergence(self) -> BundleResult | None:
+        """The first bundle in execution order whose values were compared and found to differ.
+
+        None if the noise run went wrong before that, since nothing after it has a floor to go by.
+        """
+        first = self._first_failure
+        return None if first is None or _fails_by_noise_run(first) else first
+
+    @property
+    def _first_failure(self) -> BundleResult | None:
+        differing = [
+            bundle
+            for bundle in self.bundles
+            if bundle.kind in ("comparison", "non_tensor")
+            and any(note.category != "unreadable" for note in bundle.notes.errors)
+        ]
+        unexpected = (bundle for bundle in differing if not self.options.may_fail.fullmatch(bundle.name))
+        return next(unexpected, differing[0] if differing else None)
+
+    @property
+    def headline(self) -> str:
+        (_, total), *counts = self.summary.items()
+        parts = ", ".join(f"{count:,} {verdict}" for verdict, count in counts if count or verdict == "passed")
+        return f"{'PASSED' if self.passed else 'FAILED'}: {counted(total, 'bundle')}; {parts}"
+
+    def records(self) -> list[dict[str, Any]]:
+        """The JSON Lines report: config, tables, bundles by the target's rank and dump_index, summary.
+
+        Every record has `errors`, `warnings` and `infos`, which are lists of `{kind, category, message}`, and
+        a `type`:
+
+        - `config`: the options in force, under `config`.
+        - `rank_info`, `input_ids`: a `label` and `rows`, if `input_ids` was dumped.
+        - `warning`: messages about the run as a whole.
+        - `comparison`: `baseline` and `target` (`shape`, `dtype`, `stats`, `sample`), `unified_shape`,
+          `shape_mismatch`, `diff`, `replicated_checks`, `logits` and `noise`; for float32 against bfloat16,
+          `diff_downcast` and `downcast_dtype`. `stats` is over the finite elements, and counts the others.
+          Percentiles of over 32,768 elements come from a fixed sample, and `percentiles_exact` says so.
+        - `non_tensor`: `baseline_value`, `target_value`, `baseline_type`, `target_type`, `values_equal`.
+        - `skip`: `reason` (`not_in_baseline`, `no_dims`, `no_parallel_axis` or `unreadable`),
+          `available_side`, `available_bundle_info`.
+        - `comparison_error`: `exception_type`, `exception_message`, `traceback_str`.
+        - `summary`, always last: the five counts, `compared_values`, `verdict`, `first_divergence`.
+
+        A bundle's record also has `name`, `tags`, `verdict`, `execution_index`, `location.step`,
+        `baseline_name`, `paired_by` and `causes`. NaN and infinity are None, as readers of SGLang's reports
+        expect. Inside `logits`, which is a `Comparison`'s own JSON, they are strings.
+        """
+        return jsonable(list(self._records()), non_finite=lambda _: None)
+
+    def to_dict(self) -> dict[str, Any]:
+        return super().to_dict() | {"records": self.records()}
+
+    def blocks(self, verbosity: Verbosity = "normal") -> list[Block]:
+        first = self.first_divergence
+        words = Wording(self.bundles, first, verbosity == "verbose")
+        blocks = [
+            words.directories({"baseline": self.baseline, "target": self.target, "noise": self.noise}),
+            *words.first_divergence(),
+        ]
+        if verbosity != "minimal":
+            blocks += [*words.growth(), *words.other_bundles(), *words.tables(self.tables)]
+        blocks += words.notes(self.notes, with_infos=verbosity != "minimal") + self._verdict_blocks()
+        reasons = [note.message for note in self.notes.errors if note.category not in ("failed", "errored")]
+        if first:
+            is_allowed = self.options.may_fail.fullmatch(first.name)
+            reasons.append(f"{'allowed to fail' if is_allowed else 'first divergence'}: {first.label}")
+        reasons += [f"likely cause: {cause.message}" for cause in self.causes if cause is self.other_inputs]
+        reasons += self._advice()
+        return [*blocks, *(Text(reason, depth=1) for reason in reasons), Fields({"summary": self.summary})]
+
+    def figures(self) -> list[Block]:
+        logits = [(bundle.logits, bundle.label) for bundle in self.bundles if bundle.logits is not None]
+        worst = sorted(logits, key=lambda pair: -pair[0].tightest.usage)[:1]
+        figures = [figure for found, label in worst for figure in found.figures(f"Tensor: {label}.")]
+        return [*bundle_chart(self.bundles, self.first_divergence), *figures]
+
+    def _counting_gates(self) -> list[Gate]:
+        """One for each kind of error in `notes`, so that the gates hold if and only if it has none."""
+        counts = Counter(note.category for note in self.notes.errors)
+        verdicts = Counter(bundle.verdict for bundle in self._binding)
+        least = self.given.get("compared_values", COVERAGE_DEFAULTS["compared_values"])
+        gates = [
+            Gate("failed_bundles", verdicts["failed"], 0),
+            Gate("errored_bundles", self.summary["errored"], 0),
+            Gate("compared_values", self.share.value, least, at_least=True),
+        ]
+        counted_above = "failed", "errored", "compared_values"
+        return gates + [Gate(name, count, 0) for name, count in counts.items() if name not in counted_above]
+
+    def _tightest_gates(self) -> list[Gate]:
+        """For each figure, the bundle that came nearest to its limit, or went furthest past it."""
+        gates = grouped(((gate, b) for b in self._binding for gate in b.gates), lambda pair: pair[0].name)
+        tightest = (max(own, key=lambda pair: pair[0].usage) for own in gates.values())
+        return [
+            replace(gate, where=f"{bundle.label} {gate.where or ''}".strip()) for gate, bundle in tightest
+        ]
+
+    def _advice(self) -> list[str]:
+        advice, first = [], self._first_failure
+        if first and _fails_by_noise_run(first):
+            advice.append(f"it is the noise run that leaves the baseline, by {first.label}; mend that first")
+        elif first and self.other_inputs:
+            advice += [] if self.other_inputs in self.causes else [self.other_inputs.message]
+        elif first and self.noise is None and not self.causes and may_be_rounding(self.bundles, first):
+            advice.append(
+                "the error grows to the limit without a leap, as rounding does; to tell, give the baseline's "
+                "model at the target's precision as --noise-path"
+            )
+        elif first is None and (onset := find_onset(self.bundles)):
+            advice.append(
+                f"at {onset[0].label} rel_diff leaps from {onset[1]:.2g} to {onset[0].rel_diff:.2g}, more "
+                "than its dtype's rounding; --noise-path or a lower --diff-threshold would judge that"
+            )
+        has_lone_targets = any(bundle.baseline_name is None for bundle in self.bundles)
+        has_lone_baselines = any(note.category == "baseline_only" for note in self.notes.warnings)
+        if has_lone_targets and has_lone_baselines and not self.options.match_by_value:
+            advice.append(
+                "each side has names that the other lacks; --match-by-value pairs tensors by what they hold"
+            )
+        return advice
+
+    def _records(self) -> Iterator[dict[str, Any]]:
+        quiet = Notes().to_fields()
+        paths = {"baseline_path": str(self.baseline.path), "target_path": str(self.target.path)}
+        yield {"type": "config", "config": paths | self.options.to_dict(), **quiet}
+        for table in self.tables:
+            yield {"type": table.kind, "label": table.label, "rows": table.rows, **quiet}
+        if self.notes.warnings or self.notes.infos:
+            yield {"type": "warning", **self.notes.to_fields(), "errors": []}
+        for index, bundle in sorted(
+            enumerate(self.bundles), key=lambda pair: (pair[1].first_file.rank, pair[1].first_file.dump_index)
+        ):
+            yield {
+                "type": bundle.kind,
+                "name": bundle.name,
+                "baseline_name": bundle.baseline_name,
+                "paired_by": bundle.paired_by,
+                "tags": bundle.tags,
+                "verdict": bundle.verdict,
+                "execution_index": index,
+                "location": {"step": bundle.steps[0] if len(bundle.steps) == 1 else None},
+                **(vars(bundle.tensors) if bundle.tensors else bundle.fields),
+                "causes": bundle.causes,
+                **bundle.notes.to_fields(),
+            }
+        first = self.first_divergence
+        yield {
+            "type": "summary",
+            **self.summary,
+            "compared_values": self.share.value,
+            "verdict": "passed" if self.passed else "failed",
+            "first_divergence": first
+            and {"name": first.name, "tags": first.tags, "rel_diff": first.rel_diff},
+            **Notes(errors=self.notes.errors).to_fields(),
+        }
+
+
+def _fails_by_noise_run(bundle: BundleResult) -> bool:
+    return {note.category for note in bundle.notes.errors} == {"noise"}

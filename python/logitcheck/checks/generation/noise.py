@@ -1,0 +1,165 @@
+"""A server against itself: how much its logprobs move with nothing changed but the way they are asked for."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from itertools import cycle
+from typing import Any
+
+from logitcheck.checks.generation.prompts import Continuation, Prompt, continuation, encoded
+from logitcheck.errors import InputError, as_input_error
+from logitcheck.formats.top_logprobs import TopLogprobs
+from logitcheck.logits.comparison import ComparisonStream
+from logitcheck.logits.result import Comparison
+from logitcheck.report.blocks import Block, Column, Fields, Row, Table, Text, Verbosity, section
+from logitcheck.report.text import number
+from logitcheck.runners.servers.server import Server
+from logitcheck.verdict.coverage import Coverage
+from logitcheck.verdict.gate import Gate
+from logitcheck.verdict.limits import PROFILES, Limits
+from logitcheck.verdict.result import Result
+
+# As with a baseline: two maxima differ far more than two means do.
+_HEADROOM = {"mean_kl": 3.0, "max_kl": 12.0, "logprob_gap": 3.0}
+_LOAD_TOKENS = 8
+
+
+@dataclass(eq=False, repr=False)
+class NoiseFloor(Result):
+    """`runs` has each way of asking against a prefill on the idle server. All must keep within the limits."""
+
+    runs: dict[str, Comparison]
+
+    def __post_init__(self) -> None:
+        worst: dict[str, Gate] = {}
+        for name, run in self.runs.items():
+            for gate in run.gates:
+                if gate.name not in worst or gate.usage > worst[gate.name].usage:
+                    worst[gate.name] = replace(gate, where=", ".join(filter(None, [name, gate.where])))
+        self.gates = list(worst.values())
+        self.causes = [cause for run in self.runs.values() for cause in run.causes][:1]
+        self.warnings = list(dict.fromkeys(warning for run in self.runs.values() for warning in run.warnings))
+        self.hints, self.given = [], next(iter(self.runs.values())).given
+
+    @property
+    def coverage(self) -> Coverage:
+        return min((run.coverage for run in self.runs.values()), key=lambda coverage: coverage.values)
+
+    @property
+    def floor(self) -> dict[str, float]:
+        """The largest of each statistic over the runs."""
+        return {name: max(_statistics(run)[name] for run in self.runs.values()) for name in _HEADROOM}
+
+    @property
+    def suggested_limits(self) -> Limits:
+        """For checking this server against a recording of itself, as after an upgrade."""
+        least = PROFILES["float32"]
+        return Limits(
+            **{name: max(least[name], _HEADROOM[name] * value) for name, value in self.floor.items()}
+        )
+
+    def figures(self) -> list[Block]:
+        name, run = max(self.runs.items(), key=lambda pair: pair[1].tightest.usage)
+        return run.figures(f"This is the noisiest run, {name}.")
+
+    def blocks(self, verbosity: Verbosity = "normal") -> list[Block]:
+        columns = [
+            Column("run"),
+            *(Column(name, True) for name in ("tokens", "mean KL", "max KL", "logprob gap")),
+        ]
+        rows = [
+            Row([name, str(run.tokens), *map(number, _statistics(run).values())], "" if run else "failed")
+            for name, run in self.runs.items()
+        ]
+        suggested = self.suggested_limits if self.passed else None
+        advice = ", ".join(f"{name} {number(limit)}" for name, limit in (suggested or {}).items())
+        return [
+            *self._verdict_blocks(),
+            *self._cause_blocks(),
+            *section([Table(columns, rows)], "Against a prefill on the idle server; KL is a lower bound"),
+            *section([Text(f"Limits for this server against itself: {advice}.")] * self.passed),
+            *self._gate_blocks(),
+            *self._warning_blocks(),
+            Fields({"runs": self.runs, "floor": self.floor, "suggested_limits": suggested}),
+        ]
+
+
+def measure_noise(
+    server: Server,
+    prompts: Sequence[Any] | None = None,
+    *,
+    max_tokens: int = 32,
+    top_k: int = 20,
+    decode: Callable[[int], str] | None = None,
+    limits: Limits | None = None,
+    progress: Callable[[int, int], None] | None = None,
+) -> NoiseFloor:
+    """Get the logprobs of the same tokens by prefill and by decoding, each alone and under load.
+
+    The load is `server.concurrency - 1` other requests at a time. Prompts are as in `check_generation`.
+
+    >>> server = lc.Server(url)
+    >>> limits = lc.measure_noise(server, [token_ids], max_tokens=16).suggested_limits
+    >>> lc.compare(server.score(token_ids), server.score(token_ids), limits=limits).passed
+    True
+    """
+    if server.concurrency < 2:
+        raise InputError("putting a server under load needs a concurrency of at least 2")
+    names = ("prefill", "prefill under load", "decode", "decode under load")
+    streams = {name: ComparisonStream(top_k=max(top_k, 1), limits=limits) for name in names}
+    texts: dict[str, list[Continuation]] = {name: [] for name in names}
+    given = encoded(server, prompts)
+
+    def prefill(text: Continuation) -> TopLogprobs:
+        return server.score(text.tokens, top_k, start=text.positions.start, reuse_cache=False)
+
+    for index, prompt in enumerate(given):
+        alone = continuation(server, prompt, max_tokens, top_k)
+        expected, again = prefill(alone), prefill(alone)
+        with _under_load(server, given):
+            loaded, loaded_prefill = continuation(server, prompt, max_tokens, top_k), prefill(alone)
+        runs = alone._replace(top=again), alone._replace(top=loaded_prefill), alone, loaded
+        for name, text in zip(names, runs, strict=True):
+            streams[name].add(text.top, expected if text.tokens == alone.tokens else prefill(text))
+            texts[name].append(text)
+        if progress is not None:
+            progress(index + 1, len(given))
+    with as_input_error():
+        return NoiseFloor({name: _finished(streams[name], texts[name], decode) for name in names})
+
+
+def _finished(
+    stream: ComparisonStream, texts: list[Continuation], decode: Callable[[int], str] | None
+) -> Comparison:
+    return stream.finish(
+        lengths=[len(text.top) for text in texts],
+        first_positions=[text.positions.start for text in texts],
+        input_ids=[text.tokens for text in texts],
+        decode=decode,
+    )
+
+
+def _statistics(run: Comparison) -> dict[str, float]:
+    return {"mean_kl": run.mean_kl, "max_kl": run.max_kl, "logprob_gap": float(run.logprob_gap.max())}
+
+
+@contextmanager
+def _under_load(server: Server, prompts: list[Prompt]) -> Iterator[None]:
+    """Requests of unequal lengths, so that the batches keep changing. A failure among them is raised."""
+    is_done = threading.Event()
+
+    def keep_busy(worker: int) -> None:
+        for prompt in cycle([*prompts[worker % len(prompts) :], *prompts]):
+            server.generate(prompt.tokens, _LOAD_TOKENS + worker, 1)
+            if is_done.is_set():
+                return
+
+    with ThreadPoolExecutor(server.concurrency - 1) as pool:
+        outcomes = pool.map(keep_busy, range(server.concurrency - 1))
+        try:
+            yield
+        finally:
+            is_done.set()
+        list(outcomes)

@@ -1,0 +1,46 @@
+"""Prompts as token ids, and what a server writes after them."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from logitcheck.errors import InputError
+from logitcheck.formats.top_logprobs import TopLogprobs
+from logitcheck.runners.models.prompts import SHORT_PROMPTS
+from logitcheck.runners.servers.server import Server
+
+
+class Prompt(NamedTuple):
+    text: str | None
+    tokens: list[int]
+
+
+class Continuation(NamedTuple):
+    tokens: list[int]  # with the prompt's
+    top: TopLogprobs  # a row for each new token
+    is_cut: bool  # at a token whose id could not be told
+
+    @property
+    def positions(self) -> range:
+        return range(len(self.tokens) - len(self.top) - 1, len(self.tokens) - 1)
+
+
+def encoded(server: Server, prompts: Sequence[Any] | None) -> list[Prompt]:
+    """Each prompt is a text or a sequence of ids."""
+    if isinstance(prompts, str) or (prompts is not None and not len(prompts)):
+        raise InputError("prompts must be a list of one or more texts or lists of ids")
+    return [
+        Prompt(prompt, server.encode(prompt))
+        if isinstance(prompt, str)
+        else Prompt(None, [*map(int, prompt)])
+        for prompt in (SHORT_PROMPTS if prompts is None else prompts)
+    ]
+
+
+def continuation(server: Server, prompt: Prompt, max_tokens: int, top_k: int) -> Continuation:
+    top = server.generate(prompt.tokens, max_tokens, top_k)
+    assert top.targets is not None
+    new = top.targets.tolist()
+    known = new[: new.index(-1)] if -1 in new else new
+    if not known:
+        raise InputError(f"{server.url}: the id of the first generated token cannot be told from its text")
+    return Continuation([*prompt.tokens, *known], top[: len(known)], len(known) < len(new))

@@ -1,0 +1,1 @@
+"""Measuring, judging and diagnosing two sides' logits; the training-loop monitor; and the losses."""

@@ -1,0 +1,156 @@
+"""From measured rows to a `Comparison`. On a few rows NumPy is several times as fast as torch."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from logitcheck.logits import gates as gating
+from logitcheck.logits.blind_spots import blind_spots
+from logitcheck.logits.diagnosis import diagnose
+from logitcheck.logits.diagnosis.evidence import Evidence
+from logitcheck.logits.excerpt import Excerpt
+from logitcheck.logits.layout import Layout
+from logitcheck.logits.list_gates import blank_rows, omissions, target_gates
+from logitcheck.logits.measure import Setting
+from logitcheck.logits.result import Comparison, Position, TargetStats
+from logitcheck.logits.rows import Rows, Sample
+from logitcheck.logits.top_tokens import Decode, top_tokens
+from logitcheck.verdict.gate import Cause, Gate
+from logitcheck.verdict.limits import LOGIT_LIMITS, STATISTICS, Limits
+
+_WORST_POSITIONS = 5
+
+
+def judge(
+    setting: Setting,
+    rows: Rows,
+    layout: Layout,
+    limits: Limits,
+    get_sample: Callable[[], Sample | None],
+    decode: Decode | None,
+    extra_gates: Sequence[Gate] = (),
+    input_ids: Any = None,
+) -> Comparison:
+    """`get_sample` is called only on a failure."""
+    counted = rows.counted.numpy()
+    tokens = int(np.count_nonzero(counted))
+    if not tokens and blank_rows(rows):
+        raise ValueError("a side has no logprob for any row, so there is nothing to compare")
+    if not tokens:
+        raise ValueError("the mask selects no rows, so there is nothing to compare")
+    (usable_rows,) = rows.usable.numpy().nonzero()
+    usable = rows if len(usable_rows) == len(counted) else rows[torch.from_numpy(usable_rows)]
+    rule = gating.choose_rule(limits, setting, usable, has_other_gates=bool(extra_gates))
+    measured = gating.error_gates(usable.errors, rule.limits) if len(usable_rows) else []
+    measured += target_gates(usable, rule, limits)
+    gates = [
+        *(_located(gate, usable, usable_rows, layout) for gate in measured),
+        *gating.standing_gates(tokens, usable, limits),
+        *extra_gates,
+    ]
+    causes: list[Cause] = []
+    hints: list[str] = []
+    if not all(gate.passed for gate in gates):
+        finite_rows_fail = not all(gate.passed for gate in (*measured, *extra_gates))
+        evidence = Evidence(setting, rows, layout, rule, get_sample)
+        causes, hints = diagnose(evidence, finite_rows_fail)
+
+    def per_row(values: torch.Tensor) -> torch.Tensor:
+        return torch.from_numpy(np.where(counted, values.numpy(), np.float32(0)).reshape(layout.shape))
+
+    kl = rows.errors.kl.numpy()
+    is_broken = counted & np.isnan(kl)
+    if is_broken.any():
+        statistics: dict[str, Any] = dict.fromkeys(STATISTICS, math.nan)
+    else:
+        statistics = (usable.errors if len(usable_rows) == tokens else rows.errors[rows.counted]).statistics
+    floor = rows.baseline
+    return Comparison(
+        gates=gates,
+        causes=causes,
+        warnings=[
+            *rule.warnings,
+            *blind_spots(setting, usable, limits),
+            *omissions(rows),
+            *limits.unmeasured(LOGIT_LIMITS),
+        ],
+        hints=hints,
+        notes=list(setting.notes),
+        tokens=tokens,
+        vocab_size=setting.vocab_size,
+        dtypes=setting.dtypes,
+        profile=rule.profile,
+        noise_factor=rule.noise_factor,
+        **{name: value for name, value in statistics.items() if name.endswith("_kl")},
+        top1_agreement=_top1_agreement(rows, counted, is_broken),
+        is_lower_bound=setting.is_lower_bound,
+        covered_mass=None if usable.covered_mass is None else float(usable.covered_mass.mean()),
+        targets=_target_stats(rows),
+        worst=_positions(rows, _worst(kl, counted, is_broken), layout, decode),
+        kl=per_row(rows.errors.kl),
+        logprob_gap=per_row(rows.errors.logprob_gap),
+        baseline_kl=None if floor is None else per_row(floor.kl),
+        mask=rows.counted.reshape(layout.shape),
+        lengths=layout.lengths,
+        layout=layout,
+        excerpt=Excerpt(rows, layout, decode, input_ids),
+        given=limits,
+        blank_rows=blank_rows(rows),
+    )
+
+
+def _located(gate: Gate, usable: Rows, usable_rows: np.ndarray, layout: Layout) -> Gate:
+    if gate.name not in ("max_kl", "logprob_gap"):
+        return gate
+    errors = usable.errors
+    index = (errors.kl if gate.name == "max_kl" else errors.logprob_gap).numpy().argmax()
+    token = "" if gate.name == "max_kl" else f", token id {errors.gap_token.numpy()[index]}"
+    return Gate(gate.name, gate.value, gate.limit, layout.label(int(usable_rows[index])) + token)
+
+
+def _top1_agreement(rows: Rows, counted: np.ndarray, is_broken: np.ndarray) -> float:
+    expected, actual = (side.top_ids.numpy()[:, 0] for side in (rows.expected, rows.actual))
+    known = counted & (np.minimum(expected, actual) >= 0)
+    agreeing, total = np.count_nonzero(known & (expected == actual) & ~is_broken), np.count_nonzero(known)
+    return float(agreeing / total) if total else math.nan
+
+
+def _target_stats(rows: Rows) -> TargetStats | None:
+    if not (chosen := rows.counted.numpy() & rows.has_target.numpy()).any():
+        return None
+    expected, actual = (
+        torch.from_numpy(side.target_logprob.numpy()[chosen]).double()
+        for side in (rows.expected, rows.actual)
+    )
+    gap = (actual - expected).abs().where(actual != expected, 0)
+    return TargetStats(
+        count=len(gap),
+        expected_perplexity=float((-expected.mean()).exp()),
+        actual_perplexity=float((-actual.mean()).exp()),
+        mean_logprob_gap=float(gap.mean()),
+        max_logprob_gap=float(gap.max()),
+    )
+
+
+def _worst(kl: np.ndarray, counted: np.ndarray, is_broken: np.ndarray) -> np.ndarray:
+    """Broken rows, then the largest KLs. Equal ones stay in order."""
+    (rows,) = (counted & ~is_broken).nonzero()
+    if len(rows) > _WORST_POSITIONS:
+        values = kl[rows]
+        rows = rows[values >= np.partition(values, -_WORST_POSITIONS)[-_WORST_POSITIONS]]
+    return np.concatenate([is_broken.nonzero()[0], rows[(-kl[rows]).argsort(kind="stable")]])[
+        :_WORST_POSITIONS
+    ]
+
+
+def _positions(rows: Rows, chosen: np.ndarray, layout: Layout, decode: Decode | None) -> list[Position]:
+    found = top_tokens(rows.expected, rows.actual, chosen, decode)
+    return [
+        Position(row, *layout.place(row), layout.label(row), kl, [] if math.isnan(kl) else tokens)
+        for row, kl, tokens in zip(
+            chosen.tolist(), rows.errors.kl.numpy()[chosen].tolist(), found, strict=True
+        )
+    ]

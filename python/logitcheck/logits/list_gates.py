@@ -1,0 +1,52 @@
+"""What a verdict adds when a side is a bare list of logprobs, as a server gives them."""
+
+import math
+
+from logitcheck.logits.gates import Rule
+from logitcheck.logits.rows import Errors, Rows
+from logitcheck.report.text import counted
+from logitcheck.verdict.gate import Gate
+from logitcheck.verdict.limits import Limits
+
+_ENOUGH_TARGETS = 16
+_TYPICAL_GAP = 1 / 8  # of the largest that a profile allows
+_GAP_HEADROOM = 1.5
+_LEAST_GAP = 2e-4
+
+
+def blank_rows(rows: Rows) -> int:
+    return 0 if rows.is_blank is None else int(rows.is_blank.sum())
+
+
+def omissions(rows: Rows) -> list[str]:
+    blank, lost = blank_rows(rows), 0 if rows.left_out is None else int(rows.left_out.sum())
+    found = []
+    if blank:
+        found.append(f"A side has no logprob at all for {counted(blank, 'row')}, which went unchecked.")
+    if lost:
+        found.append(f"The lists had {counted(lost, 'token')} with no value or no certain id, now left out.")
+    return found
+
+
+def target_gates(usable: Rows, rule: Rule, limits: Limits) -> list[Gate]:
+    """An unlikely target adds nothing to the KL bound, and the limit on the largest gap is wide."""
+    gap, floor = (_mean_target_gap(errors) for errors in (usable.errors, usable.baseline))
+    limit = limits.get("mean_target_gap")
+    if gap is None:
+        if limit is not None and len(usable.counted) >= _ENOUGH_TARGETS:
+            raise ValueError(
+                f"mean_target_gap needs a list with the logprobs of {_ENOUGH_TARGETS} or more targets"
+            )
+        return []
+    derived = [] if rule.profile is None else [_TYPICAL_GAP * rule.limits.get("logprob_gap", math.inf)]
+    if floor is not None and rule.noise_factor is not None:
+        # The factor is one on the KL, which grows as the square of a gap.
+        derived.append(max(_GAP_HEADROOM * math.sqrt(rule.noise_factor) * floor, _LEAST_GAP))
+    limit = min(derived, default=math.inf) if limit is None else limit
+    return [Gate("mean_target_gap", gap, limit)] if limit < math.inf else []
+
+
+def _mean_target_gap(errors: Errors | None) -> float | None:
+    if errors is None or errors.target_gap is None or (~errors.target_gap.isnan()).sum() < _ENOUGH_TARGETS:
+        return None
+    return float(errors.target_gap.double().nanmean())

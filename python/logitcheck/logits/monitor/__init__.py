@@ -1,0 +1,141 @@
+"""Watching the gap between a trainer's and a rollout engine's logprobs for the sampled tokens."""
+
+import threading
+import warnings
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from logitcheck import ops
+from logitcheck.formats.arrays import as_tensor, logits_in
+from logitcheck.logits.comparison import WeakCheckWarning
+from logitcheck.logits.inputs import read_logits
+from logitcheck.logits.monitor.result import LIMITS, MonitorResult, judge, metric_limits
+from logitcheck.logits.monitor.totals import batch_totals, metrics_of, no_totals
+from logitcheck.ops.generated import is_generated
+from logitcheck.verdict.limits import Limits
+
+# One for all monitors, so that a monitor can be pickled. It is held for two additions.
+_ADDING = threading.Lock()
+
+
+class MismatchMonitor:
+    """Accumulates how far a trainer's logprobs are from the rollout engine's. See docs/training.md.
+
+    It keeps float64 sums and counts on the inputs' device, so the metrics do not depend on how the
+    sequences are split into micro-batches or over ranks.
+
+    >>> monitor, rollout = lc.MismatchMonitor(), -torch.rand(4, 64)
+    >>> monitor.update(rollout + 0.001 * torch.randn(4, 64), rollout)
+    >>> monitor.result().passed, monitor.compute()["token_count"]
+    (True, 256.0)
+    """
+
+    def __init__(self) -> None:
+        self._totals: tuple[Tensor, Tensor] | None = None  # sums and maxima
+
+    def reset(self) -> None:
+        """Forget everything seen so far."""
+        self._totals = None
+
+    @torch.no_grad()
+    def update(
+        self, trainer_logprobs: Any, rollout_logprobs: Any, mask: Any = None, *, targets: Any = None
+    ) -> None:
+        """Add whole sequences `[..., positions]`, from any thread, without waiting for the device.
+
+        `mask` is True (or 1) for the tokens that count, and may select none. A side may also be a `Logits` or
+        a model's output, which is scored at `targets`; an output of `generate()` brings those itself.
+        """
+        given = {"trainer_logprobs": trainer_logprobs, "rollout_logprobs": rollout_logprobs}
+        generated = next(filter(is_generated, given.values()), None)
+        batch = {name: _as_logprobs(name, side, targets, generated) for name, side in given.items()}
+        trainer, rollout, mask = _checked_batch(batch if mask is None else batch | {"mask": mask})
+        if not mask.numel():
+            return
+        sums, maxima = (torch.stack(list(totals.values())) for totals in batch_totals(trainer, rollout, mask))
+        with _ADDING:
+            if self._totals is not None:
+                sums, maxima = self._totals[0] + sums, torch.maximum(self._totals[1], maxima)
+            self._totals = sums, maxima
+
+    def compute(self, group: "dist.ProcessGroup | None" = None) -> dict[str, float]:
+        """The metrics as plain floats, for any logger. Means over no tokens are NaN.
+
+        With a `group`, every rank in it must call this, and all get the metrics of all their tokens.
+        Tokens with a non-finite logprob or a sentinel are left out of the means, and counted.
+        """
+        return metrics_of(self._gathered(group))
+
+    def result(
+        self, group: "dist.ProcessGroup | None" = None, *, limits: Limits | None = None, **named_limits: Any
+    ) -> MonitorResult:
+        """The verdict: no metric is past its limit, and every value was a logprob.
+
+        Limits take the metrics' names and bound their size, except that `rollout_is_eff_sample_size` is a
+        least value. With none given, the defaults in docs/training.md apply.
+        """
+        given = Limits.given(LIMITS, limits, **named_limits)
+        on_metrics = metric_limits(given)  # refused before the collective
+        return judge(self._gathered(group), on_metrics, given)
+
+    def check(self, group: "dist.ProcessGroup | None" = None, **limits: Any) -> dict[str, float]:
+        """Raise an AssertionError with the report unless `result` passes. Returns the metrics."""
+        __tracebackhide__ = True
+        result = self.result(group, **limits)
+        if not result.passed:
+            raise AssertionError(str(result))
+        for message in result.warnings:
+            warnings.warn(message, WeakCheckWarning, stacklevel=2)
+        return result.metrics
+
+    def _gathered(self, group: "dist.ProcessGroup | None") -> dict[str, float]:
+        names = list(no_totals())
+        state = (
+            torch.cat(self._totals)
+            if self._totals
+            else torch.zeros(len(names), dtype=torch.float64, device="cpu")
+        )
+        states = [state]
+        if group is not None:
+            # A rank that saw no tokens has no device of its own, and NCCL takes no CPU tensors.
+            state = state.cuda() if dist.get_backend(group) == "nccl" else state.cpu()
+            states = [torch.empty_like(state) for _ in range(dist.get_world_size(group))]
+            dist.all_gather(states, state, group=group)
+        by_name = zip(names, torch.stack(states, 1).tolist(), strict=True)
+        totals = {name: max(values) if name.startswith("max_") else sum(values) for name, values in by_name}
+        if totals["stray_mask"]:
+            raise ValueError("a mask given to update held values other than 0 and 1")
+        return totals
+
+
+def _as_logprobs(name: str, side: Any, targets: Any, generated: Any) -> Any:
+    if not (isinstance(side, ops.Logits) or is_generated(side) or logits_in(side) is not side):
+        return side
+    logits = read_logits(side)[0]
+    if targets is None and generated is None:
+        raise TypeError(f"{name} holds logits: give the sampled ids as targets=")
+    ids = generated.sequences[:, -logits.shape[-2] :] if targets is None else as_tensor(targets)
+    return ops.logprobs(logits, ids.to(logits.device))
+
+
+def _checked_batch(given: dict[str, Any]) -> tuple[Tensor, Tensor, Tensor]:
+    """The trainer's and the rollout's logprobs and the mask. Arrays go to the device of the tensors."""
+    home, device = next(((name, x.device) for name, x in given.items() if isinstance(x, Tensor)), ("", "cpu"))
+    tensors = {name: x if isinstance(x, Tensor) else as_tensor(x) for name, x in given.items()}
+    trainer = tensors["trainer_logprobs"]
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{name} must be a tensor or an array, not {type(tensor).__name__}")
+        if name != "mask" and not tensor.is_floating_point():
+            raise TypeError(f"{name} must hold floats, not {tensor.dtype}")
+        if tensor.shape != trainer.shape:
+            raise ValueError(
+                f"{name} has shape {list(tensor.shape)}, but trainer_logprobs has {list(trainer.shape)}"
+            )
+        if tensor is given[name] and tensor.device != device:
+            raise ValueError(f"{name} is on {tensor.device}, but {home} is on {device}")
+    trainer, rollout, *mask = (tensor.to(device) for tensor in tensors.values())
+    return trainer, rollout, mask[0] if mask else torch.ones_like(trainer, dtype=torch.bool)

@@ -1,0 +1,103 @@
+"""The verdict on a monitor's sums."""
+
+import math
+from dataclasses import dataclass, field
+
+from logitcheck.logits.monitor.causes import diagnose, trainers_filter, wrong_values
+from logitcheck.logits.monitor.totals import Totals, metrics_of
+from logitcheck.report.blocks import Block, Fields, Text, Verbosity, section
+from logitcheck.report.text import counted
+from logitcheck.verdict.coverage import Coverage
+from logitcheck.verdict.gate import Cause, Gate
+from logitcheck.verdict.limits import MONITOR_DEFAULTS, MONITOR_LIMITS, MONITOR_SHARES, PROFILES, Limits
+from logitcheck.verdict.result import Result
+
+# The limits on logits that a metric estimates.
+_METRIC_OF = {"mean_kl": "k3_kl", "logprob_gap": "logprob_abs_diff_max"}
+LIMITS = (*MONITOR_LIMITS, *MONITOR_SHARES, "compared_values", "profile", *_METRIC_OF, "logprob_atol")
+_HIGHER_IS_BETTER = "rollout_is_eff_sample_size"
+# A limit from here on holds for any logprobs.
+_NO_LIMIT = {"rollout_probs_diff_mean": 1.0, "rollout_probs_diff_max": 1.0, _HIGHER_IS_BETTER: 0.0}
+_COUNTED = {
+    "non_finite_count": "with a NaN or infinite logprob",
+    "sentinel_share": "with a sentinel such as -9999 for a logprob",
+    "outside_support_share": "outside the trainer's support",
+}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class MonitorResult(Result):
+    """The verdict on all the tokens that a monitor has seen. `metrics` are those of `compute`."""
+
+    gates: list[Gate]
+    causes: list[Cause]
+    warnings: list[str]
+    hints: list[str]
+    metrics: dict[str, float]
+    seen: int  # the tokens that the masks chose
+    given: Limits = field(default_factory=Limits)
+
+    @property
+    def coverage(self) -> Coverage:
+        tokens = int(self.metrics["token_count"])
+        return Coverage(tokens, sum(gate.name in MONITOR_LIMITS for gate in self.gates), tokens / self.seen)
+
+    def blocks(self, verbosity: Verbosity = "normal") -> list[Block]:
+        scope = counted(self.seen, "token")
+        title = f"trainer and rollout logprobs {'agree' if self.passed else 'differ'}, over {scope}"
+        checked = section((Text(self._in_words(gate), depth=1) for gate in self.gates), title)
+        rest = [*self._cause_blocks(), *self._warning_blocks(), Fields({"metrics": self.metrics})]
+        return [*self._verdict_blocks(), *checked, *rest]
+
+    def _in_words(self, gate: Gate) -> str:
+        bound = "least" if gate.at_least else "most"
+        words = f"{gate.name} is {gate.value:.4g}; the {bound} allowed is {gate.limit:g}"
+        if gate.name not in _COUNTED:
+            return words
+        count = int(self.metrics[gate.name.replace("_share", "_count")])
+        return f"{counted(count, 'token')} {_COUNTED[gate.name]}: {words}"
+
+
+def metric_limits(given: Limits) -> dict[str, float]:
+    """The limit on each metric, or the defaults."""
+    limits = {"k3_kl": PROFILES[given.profile]["mean_kl"]} if given.profile else {}
+    limits |= {metric: given[name] for name, metric in _METRIC_OF.items() if name in given}
+    limits |= {name: limit for name, limit in given.items() if name in MONITOR_LIMITS}
+    binding = {name: limit for name, limit in (limits or MONITOR_DEFAULTS).items() if _can_fail(name, limit)}
+    if not binding:
+        raise ValueError(
+            f"no logprobs could break the limits on {', '.join(limits)}, so nothing would be checked"
+        )
+    return binding
+
+
+def judge(totals: Totals, limits: dict[str, float], given: Limits) -> MonitorResult:
+    if not totals["chosen"]:
+        raise ValueError("the monitor has seen no tokens, so there is nothing to check")
+    metrics, causes, hints = metrics_of(totals), wrong_values(totals), list[str]()
+    gates = [
+        Gate(name, metrics[name], limit, at_least=name == _HIGHER_IS_BETTER)
+        for name, limit in limits.items()
+        if totals["tokens"]
+    ]
+    counts = {"non_finite_count": int(totals["non_finite"]), "kinds_of_wrong_value": len(causes)}
+    if not causes and not all(gate.passed for gate in gates):
+        causes, hints = diagnose(totals)
+    gates[:0] = [Gate(name, count, 0) for name, count in counts.items() if count]
+    gates += [
+        Gate(name, metrics[name], given.get(name, most))
+        for name, most in MONITOR_SHARES.items()
+        if metrics[name]
+    ]
+    # A wild gap, such as a shift, also throws tokens out of a filter.
+    is_explained = any(cause.kind != "one-sided bias" for cause in causes)
+    if not is_explained and any(gate.name == "outside_support_share" and not gate.passed for gate in gates):
+        causes, hints = [trainers_filter(totals), *causes], []
+    warnings = given.unmeasured(LIMITS)
+    if totals["tokens"] and not totals["rollout^2"] + totals["log_ratio^2"]:
+        warnings.append("Every logprob is 0 on both sides, as if never written, so nothing was learnt.")
+    return MonitorResult(gates, causes, warnings, hints, metrics, int(totals["chosen"]), given)
+
+
+def _can_fail(name: str, limit: float) -> bool:
+    return limit > _NO_LIMIT[name] if name == _HIGHER_IS_BETTER else limit < _NO_LIMIT.get(name, math.inf)

@@ -1,5 +1,0 @@
-"""The divergences that trainers minimise, between logits and against a teacher's top k."""
-
-from logitcheck.losses.divergences import js_divergence, kl_divergence, pair_stats, total_variation
-
-__all__ = ["js_divergence", "kl_divergence", "pair_stats", "total_variation"]

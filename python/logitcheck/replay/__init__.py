@@ -1,0 +1,1 @@
+"""Replaying a torch reference along a trace: match, measure floors, blame, and find the line."""

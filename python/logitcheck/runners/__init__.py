@@ -1,0 +1,1 @@
+"""The ways to run a model. Nothing above this package knows a framework."""

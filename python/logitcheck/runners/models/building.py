@@ -1,0 +1,62 @@
+"""A model from the command line: a Hugging Face name or folder, or a function of the user's."""
+
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import nn
+
+from logitcheck.errors import InputError
+from logitcheck.formats.arrays import LOGIT_DTYPES
+from logitcheck.runners.models.borrowing import is_plain
+from logitcheck.runners.models.calling import import_callable
+from logitcheck.runners.models.convention import described
+from logitcheck.runners.models.loading import checked_device, load_model, load_tokenizer
+
+
+def build_model(
+    source: str, *, dtype: str | None, device: str | None, attention: str | None, trust_remote_code: bool
+) -> nn.Module:
+    if not _is_function(source):
+        return load_model(
+            source,
+            dtype=dtype or "float32",
+            device=device or "cpu",
+            attention=attention,
+            trust_remote_code=trust_remote_code,
+        )
+    function = import_callable(source)
+    try:
+        model = function if isinstance(function, nn.Module) else function()
+        if attention is not None:
+            model.set_attn_implementation(attention)  # type: ignore[operator]
+    except Exception as error:
+        raise InputError(f"{source}: cannot build the model: {described(error)}") from error
+    if not isinstance(model, nn.Module):
+        raise InputError(f"{source}: it returned a {type(model).__name__}, not a torch.nn.Module")
+    if dtype is not None:
+        cast_weights(model, LOGIT_DTYPES[dtype])
+    return model if device is None else model.to(checked_device(device))
+
+
+def cast_weights(model: nn.Module, dtype: torch.dtype) -> None:
+    """Like `model.to(dtype)`, except for vectors among the buffers, such as rotary frequencies."""
+    for tensor in filter(
+        is_plain, [*model.parameters(), *(held for held in model.buffers() if held.ndim > 1)]
+    ):
+        tensor.data = tensor.data.to(dtype)
+
+
+def find_tokenizer(sources: Iterable[str], *, trust_remote_code: bool) -> Any:
+    """That of the first Hugging Face model which has one, or None."""
+    for source in sources:
+        if not _is_function(source):
+            with suppress(InputError):
+                return load_tokenizer(source, trust_remote_code=trust_remote_code)
+    return None
+
+
+def _is_function(source: str) -> bool:
+    return ":" in source and not os.path.isdir(source)

@@ -1,0 +1,74 @@
+"""What the engines have in common: scoring a sequence whole, or by one request a prefix."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from logitcheck.errors import InputError
+from logitcheck.formats.responses.reply import Entry, Reply, Step
+from logitcheck.formats.responses.shapes import read_replies
+from logitcheck.runners.servers.connection import Connection
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """A request for the rows from `start` on. Row i predicts `tokens[i + 1]`."""
+
+    tokens: list[int]
+    start: int
+    top_k: int
+    reuse_cache: bool
+
+
+@dataclass(frozen=True)
+class Engine(ABC):
+    connection: Connection
+    model: str | None
+    tokenizer: Any
+    concurrency: int
+
+    owner: ClassVar[str | None] = None  # its `owned_by` in /v1/models
+    needs_model: ClassVar[bool] = False
+    scores_every_row: ClassVar[bool] = True
+    signatures: ClassVar[dict[str, str]] = {}  # paths that only it serves, with a key of each reply
+
+    @abstractmethod
+    def score(self, job: Scoring) -> Iterator[Step]:
+        """One step a row."""
+
+    @abstractmethod
+    def generate(self, prompt: list[int], max_tokens: int, top_k: int) -> Reply:
+        """Greedily, and without the penalties that a server may apply by default."""
+
+    def tokenize(self, text: str) -> list[int]:
+        """With the special tokens that the model adds."""
+        raise InputError("this kind of server does not tokenize; give a tokenizer")
+
+    def detokenize(self, tokens: list[int]) -> str | None:
+        """None if this kind of server does not."""
+        return None
+
+    def _reply(self, path: str, body: dict[str, Any], prompt_length: int, may_fail: bool = False) -> Reply:
+        replies = read_replies(self.connection.ask(path, body, may_fail=may_fail))
+        if len(replies) > 1:
+            raise InputError(f"the reply has {len(replies)} sequences where one was sent")
+        if replies[0].prompt_length not in (None, prompt_length):
+            raise InputError(
+                f"the server read {replies[0].prompt_length} tokens where {prompt_length} were sent: "
+                "it cuts the prompt, or has another tokenizer"
+            )
+        return replies[0]
+
+    def _by_prefix(self, job: Scoring, step_at: Callable[[int], Step]) -> Iterator[Step]:
+        """`step_at` takes a prefix's length. The first failure cancels the requests that still wait."""
+        with ThreadPoolExecutor(self.concurrency) as pool:
+            yield from pool.map(step_at, range(job.start + 1, len(job.tokens)))
+
+
+def listed_only(reply: Reply, target: int) -> Step:
+    """The first generated step, as a score of `target`, which the server may not have chosen."""
+    if not reply.generated:  # it ended the text, or chose a piece of a character
+        return Step(Entry(target), [])
+    return Step(Entry(target), reply.generated[0].top)

@@ -1,0 +1,134 @@
+"""The engines that take token ids."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, ClassVar
+
+from logitcheck.errors import InputError
+from logitcheck.formats.responses.reply import Entry, Reply, Step
+from logitcheck.runners.servers.connection import Refusal
+from logitcheck.runners.servers.engine import Engine, Scoring, listed_only
+
+_FORCING_BIAS = 1000
+_WIDENING = 32
+
+
+class OpenAi(Engine):
+    """Any server of the legacy completions."""
+
+    needs_model = True
+
+    def score(self, job: Scoring) -> Iterator[Step]:
+        reply = self._complete(job.tokens, max_tokens=0, echo=True, logprobs=job.top_k)
+        if reply.default_part == "prompt":
+            return iter(reply.steps("prompt")[job.start :])
+
+        def step_at(length: int) -> Step:
+            return listed_only(self.generate(job.tokens[:length], 1, job.top_k), job.tokens[length])
+
+        return self._by_prefix(job, step_at)
+
+    def generate(self, prompt: list[int], max_tokens: int, top_k: int) -> Reply:
+        return self._complete(prompt, max_tokens=max_tokens, logprobs=top_k)
+
+    def _complete(self, prompt: list[int], **options: Any) -> Reply:
+        body = {"model": self.model, "prompt": prompt, "temperature": 0, **options}
+        return self._reply("/v1/completions", body, len(prompt))
+
+
+class Vllm(OpenAi):
+    owner = "vllm"
+    signatures: ClassVar = {"/version": "version"}
+
+    def score(self, job: Scoring) -> Iterator[Step]:
+        reply = self._complete(job.tokens, max_tokens=1, prompt_logprobs=job.top_k, return_token_ids=True)
+        return iter(reply.steps("prompt")[job.start :])
+
+    def generate(self, prompt: list[int], max_tokens: int, top_k: int) -> Reply:
+        return self._complete(
+            prompt,
+            max_tokens=max_tokens,
+            logprobs=top_k,
+            return_tokens_as_token_ids=True,
+            repetition_penalty=1,
+        )
+
+    def tokenize(self, text: str) -> list[int]:
+        return self.connection.ask("/tokenize", {"model": self.model, "prompt": text})["tokens"]
+
+    def detokenize(self, tokens: list[int]) -> str:
+        return self.connection.ask("/detokenize", {"model": self.model, "tokens": tokens})["prompt"]
+
+
+class SgLang(Engine):
+    owner = "sglang"
+    signatures: ClassVar = {"/model_info": "model_path", "/get_model_info": "model_path"}
+
+    def score(self, job: Scoring) -> Iterator[Step]:
+        return iter(self._run(job.tokens, 0, job.top_k, job.start).steps("prompt"))
+
+    def generate(self, prompt: list[int], max_tokens: int, top_k: int) -> Reply:
+        return self._run(prompt, max_tokens, top_k, -1)
+
+    def tokenize(self, text: str) -> list[int]:
+        return self.connection.ask("/tokenize", {"prompt": text})["tokens"]
+
+    def detokenize(self, tokens: list[int]) -> str:
+        return self.connection.ask("/detokenize", {"tokens": tokens, "skip_special_tokens": False})["text"]
+
+    def _run(self, prompt: list[int], max_tokens: int, top_k: int, start: int) -> Reply:
+        body = {
+            "input_ids": prompt,
+            "sampling_params": {"max_new_tokens": max_tokens, "temperature": 0, "repetition_penalty": 1},
+            "return_logprob": True,
+            "logprob_start_len": start,
+            "top_logprobs_num": top_k,
+        }
+        return self._reply("/generate", body, len(prompt))
+
+
+class LlamaCpp(Engine):
+    owner = "llamacpp"
+    signatures: ClassVar = {"/props": "default_generation_settings"}
+
+    def score(self, job: Scoring) -> Iterator[Step]:
+        # One at a time: each prefix then costs one token, where parallel slots would each compute them all.
+        return (self._step(job, length) for length in range(job.start + 1, len(job.tokens)))
+
+    def generate(self, prompt: list[int], max_tokens: int, top_k: int) -> Reply:
+        penalties = {"repeat_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0, "dry_multiplier": 0}
+        return self._complete(prompt, False, n_predict=max_tokens, n_probs=max(top_k, 1), **penalties)
+
+    def tokenize(self, text: str) -> list[int]:
+        body = {"model": self.model, "content": text, "add_special": True}
+        return self.connection.ask("/tokenize", body)["tokens"]
+
+    def detokenize(self, tokens: list[int]) -> str:
+        return self.connection.ask("/detokenize", {"model": self.model, "tokens": tokens})["content"]
+
+    def _step(self, job: Scoring, length: int) -> Step:
+        """A forced token is reported with its logprob from before the bias, however unlikely it is."""
+        target, top_k = job.tokens[length], max(job.top_k, 1)
+
+        def forcing(token: int | str, count: int) -> Step | None:
+            options = {"logit_bias": [[token, _FORCING_BIAS]], "cache_prompt": job.reuse_cache}
+            steps = self._complete(
+                job.tokens[:length], token == target, n_predict=1, n_probs=count, **options
+            ).generated
+            return steps[0] if steps and steps[0].top else None
+
+        with suppress(Refusal):
+            if (step := forcing(target, top_k)) and step.chosen.token == target:
+                return step
+        # The start of a character gets no entry, and its end an error. Force a letter, and read further down.
+        count = top_k
+        while step := forcing("a", count):
+            found = next((entry for entry in step.top if entry.token == target), None)
+            if found or len(step.top) < count:
+                return Step(found or Entry(target), step.top[:top_k])
+            count *= _WIDENING
+        raise InputError(f"the reply for position {length - 1} has no logprobs")
+
+    def _complete(self, prompt: list[int], may_fail: bool, **options: Any) -> Reply:
+        body = {"model": self.model, "prompt": prompt, "temperature": 0, "return_tokens": True, **options}
+        return self._reply("/completion", body, len(prompt), may_fail)
