@@ -69,7 +69,9 @@ def read_golden(
             return
         if head.startswith(_TENSOR_FILE_MAGICS):
             raise InputError(f"{name}: a tensor file has no token ids; check it with logitcheck compare")
-        cursor = None if head.startswith(_PICKLE_MAGIC) else JsonStream(as_text(stream))
+        cursor = (
+            None if head.startswith(_PICKLE_MAGIC) else JsonStream(cleanup.enter_context(as_text(stream)))
+        )
         fields = _json_fields(cursor, live_key) if cursor else _pickled_fields(stream, live_key)
         for index in count():
             try:

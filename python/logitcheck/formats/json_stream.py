@@ -17,6 +17,7 @@ _BLOCK_CHARS = 2**20
 _LONGEST_LITERAL = 16
 # Files joined with `cat` have byte-order marks in the middle; editors leave odd spaces and Ctrl-Z.
 _SPACE = re.compile(r"[\s\ufeff\u200b\x1a]*")
+_OPEN_STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*\\?', re.DOTALL)
 _NESTED_ARRAY = re.compile(r"\[\s*\[")
 
 
@@ -78,7 +79,7 @@ class JsonStream:
             try:
                 value, end = self._decoder.raw_decode(self._buffer, self._at)
             except json.JSONDecodeError as error:
-                at_cut = error.pos >= safe_end or error.msg.startswith("Unterminated string")
+                at_cut = error.pos >= safe_end or _OPEN_STRING.fullmatch(self._buffer, error.pos)
                 if at_cut and self._read_more():
                     continue
                 self._at = error.pos

@@ -23,9 +23,6 @@ def read_prompts(path: str | os.PathLike[str]) -> list[str]:
     for number, line in enumerate(lines, 1):
         if "\0" in line:
             raise InputError(f"{path}: line {number} has a NUL character; save the file as UTF-8 text")
-        # A guess at the encoding would record other tokens than the user means.
-        if not is_unicode(line):
-            raise InputError(f"{path}: line {number} is not UTF-8 text; save the file as UTF-8")
     if Path(path).name.lower().removesuffix(".gz").endswith(JSON_SUFFIXES):
         cursor = JsonStream(io.StringIO(text))
         try:
@@ -37,15 +34,6 @@ def read_prompts(path: str | os.PathLike[str]) -> list[str]:
     if not prompts:
         raise InputError(f"{path}: the file holds no prompts")
     return prompts
-
-
-def is_unicode(text: str) -> bool:
-    """False if `text` holds lone surrogates, which is how undecodable bytes arrive."""
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        return False
-    return True
 
 
 def _json_prompts(cursor: JsonStream) -> Iterator[str]:

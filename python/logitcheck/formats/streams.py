@@ -1,8 +1,8 @@
 """Opening a file as people save it: gzipped or not, in any Unicode encoding that marks itself."""
 
-import codecs
 import gzip
 import io
+import json
 import os
 import shutil
 import tempfile
@@ -15,11 +15,7 @@ from logitcheck.errors import InputError, reason
 
 _GZIP_MAGIC = b"\x1f\x8b"
 _LFS_POINTER = b"version https://git-lfs"
-# UTF-32 comes first because its little-endian mark starts with UTF-16's.
-_MARKS = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-)
+_QUOTED_BYTES = 20
 
 
 def _open(path: str | os.PathLike[str]) -> io.BufferedReader:
@@ -47,11 +43,16 @@ def open_bytes(path: str | os.PathLike[str]) -> Iterator[io.BufferedReader]:
             raise InputError(f"{path}: the gzip data is truncated or damaged") from error
 
 
-def as_text(stream: io.BufferedReader) -> io.TextIOWrapper:
-    """Text with every kind of line ending as "\\n". Bytes that are not UTF-8 become lone surrogates."""
-    head = stream.peek()
-    encoding = next((name for marks, name in _MARKS if head.startswith(marks)), "utf-8-sig")
-    return io.TextIOWrapper(stream, encoding, "surrogateescape" if encoding == "utf-8-sig" else "replace")
+@contextmanager
+def as_text(stream: io.BufferedReader) -> Iterator[io.TextIOWrapper]:
+    """Text with every kind of line ending as "\\n". The encoding is UTF-8, UTF-16 or UTF-32, as for JSON."""
+    name = stream.name
+    try:
+        with io.TextIOWrapper(stream, json.detect_encoding(stream.peek())) as text:
+            yield text
+    except UnicodeDecodeError as error:
+        near = error.object[max(0, error.start - _QUOTED_BYTES) : error.end + _QUOTED_BYTES]
+        raise InputError(f"{name}: not UTF-8 text near {near!r}; save the file as UTF-8") from error
 
 
 def looks_like_safetensors(head: bytes) -> bool:

@@ -2,10 +2,9 @@
 
 import os
 import pickle
-import re
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -62,20 +61,24 @@ def load_torch_file(path: str | os.PathLike[str], *, trust_pickle: bool = False)
                 os.fspath(path), map_location="cpu", weights_only=not trust_pickle, mmap=magic == _ZIP_MAGIC
             )
     except Exception as error:  # a damaged pickle can raise nearly anything
-        needed = re.search(r"GLOBAL (\S+)|but got <class '([^']+)'>", str(error))
-        if isinstance(error, pickle.UnpicklingError) and needed:
+        if isinstance(error, pickle.UnpicklingError) and not trust_pickle:
             raise UnsafeFileError(
-                f"{path}: loading it would run code ({needed[1] or needed[2]}); "
-                "only tensors, NumPy arrays and plain containers are read"
+                f"{path}: {_refused(path)}; only tensors, NumPy arrays and plain containers are read"
             ) from error
-        if "unable to mmap" in str(error):
-            raise InputError(
-                f"{path}: torch cannot map a file that is larger than memory; save it as .safetensors"
-            ) from error
-        raise InputError(f"{path}: truncated, damaged or not written by torch.save") from error
+        raise InputError(
+            f"{path}: truncated, damaged, larger than memory or not written by torch.save ({reason(error)})"
+        ) from error
     with prefixed(path):
         refuse_repetition(loaded)
     return loaded
+
+
+def _refused(path: str | os.PathLike[str]) -> str:
+    # The listing fails on a damaged file, and misses NumPy arrays of objects.
+    with _numpy_allowed(), suppress(Exception):
+        if names := torch.serialization.get_unsafe_globals_in_checkpoint(path):
+            return f"loading it would run code ({', '.join(sorted(names))})"
+    return "it is damaged, or loading it would run code"
 
 
 @contextmanager

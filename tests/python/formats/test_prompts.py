@@ -17,6 +17,7 @@ PROMPTS = ["Où est le café?", '[1, 2] is a "list"']
         TEXT.rstrip().encode("utf-8-sig"),
         TEXT.replace("\n", "\r\n").encode("utf-16"),
         TEXT.encode("utf-32"),
+        TEXT.encode("utf-16-le"),
         TEXT.replace("\n", "\r").encode(),
         TEXT.replace("\n", " \n\n \n").encode(),
         gzip.compress(TEXT.encode()),
@@ -41,10 +42,13 @@ def test_json_keeps_prompts_exactly(tmp_path, name, text):
     [
         ("p.txt", b"", "empty"),
         ("p.txt", b" \n\n", "no prompts"),
-        ("p.txt", "fine\ncafé".encode("latin1"), "line 2 is not UTF-8"),
-        ("p.txt", "no mark".encode("utf-16-le"), "line 1 has a NUL"),
+        ("p.txt", "fine\ncafé\n".encode("latin1"), r"not UTF-8 text near .*caf\\xe9"),
+        ("p.txt", "cut".encode("utf-16")[:-1], "not UTF-8 text"),
+        ("p.txt", b"fine\nbin\0ary", "line 2 has a NUL"),
         ("p.jsonl", b'"fine"\n{"question": "x"}', 'line 2: .*"prompt"'),
         ("p.json", b'["one", "tw', "truncated"),
+        ("p.json", rb'["one", "a \"long\" text, which is cut far from its start', "truncated"),
+        ("p.jsonl", b'{"prompt": "one" "a comma is missing": 1}', "expected valid JSON"),
         ("p.txt", b"x" * 101, "limit of 100"),
     ],
 )

@@ -112,6 +112,7 @@ def test_keys(opened):
         (lambda file: pickle.dump(ARRAY, file), "a plain pickle"),
         (lambda file: np.save(file, {"logits": ARRAY}), "would run code"),
         (lambda file: torch.save(argparse.Namespace(logits=LOGITS), file), r"would run code \(argparse"),
+        (lambda file: torch.save(np.array([{}]), file), "would run code"),
     ],
 )
 def test_refusals(opened, write, cause):

@@ -1,5 +1,6 @@
 """Telling from its content what kind of side a file is."""
 
+import json
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from typing import Any
@@ -19,7 +20,7 @@ from logitcheck.formats.llama_cpp import (
 from logitcheck.formats.locations import Location
 from logitcheck.formats.responses.reply import PARTS
 from logitcheck.formats.stored_tensor import StoredTensor, open_tensor
-from logitcheck.formats.streams import as_text, looks_like_safetensors, mappable_path, open_bytes
+from logitcheck.formats.streams import looks_like_safetensors, mappable_path
 
 _HEAD_BYTES = 4096
 
@@ -56,7 +57,7 @@ def _unsharded_side(
         with prefixed(name):
             base = BaseFile.open(path)
         return BaseFileSide(base, name, reading)
-    if is_list_file(path) or _looks_like_json(path, head):
+    if is_list_file(path) or _looks_like_json(head):
         # --key applies to every side, and may be meant for another.
         records = read_golden(path, name=name, tokenizer=tokenizer, part=key if key in PARTS else None)
         with closing(records):
@@ -64,6 +65,6 @@ def _unsharded_side(
     return None
 
 
-def _looks_like_json(path: str, head: bytes) -> bool:
-    with open_bytes(path) as stream, as_text(stream) as text:
-        return not looks_like_safetensors(head) and text.read(_HEAD_BYTES).lstrip().startswith(("{", "["))
+def _looks_like_json(head: bytes) -> bool:
+    text = head.decode(json.detect_encoding(head), "replace")
+    return not looks_like_safetensors(head) and text.lstrip().startswith(("{", "["))

@@ -1,6 +1,7 @@
 """Recording a model's logits as a golden file."""
 
 import os
+import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from logitcheck.formats.golden_fingerprints import write_fingerprint_records
 from logitcheck.formats.golden_jsonl import write_jsonl_records
 from logitcheck.formats.golden_lists import write_list_records
 from logitcheck.formats.golden_record import one_sequence
-from logitcheck.formats.prompts import JSON_SUFFIXES, is_unicode
+from logitcheck.formats.prompts import JSON_SUFFIXES
 from logitcheck.logits.comparison import WeakCheckWarning
 from logitcheck.logits.fingerprint import fingerprint
 from logitcheck.runners.models.calling import call_for_logits, context_length, text_config
@@ -18,6 +19,7 @@ from logitcheck.runners.models.prompts import LONG_PROMPT, SHORT_PROMPTS, attent
 from logitcheck.runners.models.scoring import Scorer
 from logitcheck.runners.servers.server import Server
 
+_SURROGATE = re.compile("[\ud800-\udfff]")  # half of a character, which a JSON escape can spell
 _PAST_THE_WINDOW = 64
 # Of a default prompt: 4 GB in memory as float32, or a file of 3 GB.
 _MOST_LOGITS_TO_REDUCE, _MOST_LOGITS_AS_TEXT = 2**30, 2**28
@@ -98,7 +100,7 @@ def _encode(prompts: Sequence[str], tokenizer: Any) -> list[tuple[str, list[int]
         raise InputError("prompts must be a list of one or more strings")
     encoded = []
     for index, prompt in enumerate(prompts):
-        if not is_unicode(prompt):
+        if _SURROGATE.search(prompt):
             raise InputError(f"prompt {index} is not valid Unicode")
         if not (tokens := list(tokenizer.encode(prompt))):
             raise InputError(f"prompt {index} has no tokens")

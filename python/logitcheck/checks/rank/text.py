@@ -6,7 +6,6 @@ from array import array
 from collections.abc import Callable, Iterator
 
 from logitcheck.errors import InputError
-from logitcheck.formats.prompts import is_unicode
 from logitcheck.formats.streams import as_text, open_bytes
 
 _BLOCK_CHARS = 2**15  # a tokenizer needs some hundred bytes a character
@@ -47,8 +46,8 @@ def _blocks(path: str | os.PathLike[str]) -> Iterator[str]:
     with open_bytes(path) as stream, as_text(stream) as reader:
         held = reader.read(_BLOCK_CHARS).lstrip()
         while True:
-            if "\0" in held or not is_unicode(held):
-                raise InputError(f"{path}: this is not UTF-8 text; save the file as UTF-8")
+            if "\0" in held:
+                raise InputError(f"{path}: the text has a NUL character; save the file as UTF-8 text")
             if not (more := reader.read(_BLOCK_CHARS)):
                 yield held.rstrip().removesuffix("\x1a").rstrip()
                 return
