@@ -78,6 +78,13 @@ class Place(NamedTuple):
         return gathered[:, :-2].reshape(self.ranks, *words.shape).contiguous(), ends[-1] * fits
 
 
+def device_of(group: "dist.ProcessGroup") -> str:
+    """A kind of device whose tensors the group can send: the CPU if it can, which NCCL alone cannot."""
+    # Not by the back end's name, which is "undefined" after a plain init_process_group().
+    kinds = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
+    return "cpu" if "cpu" in kinds else kinds[0]
+
+
 def outside_vocabulary(ids: Tensor, vocab_size: Tensor | int) -> Tensor:
     """Marks the ids whose results must be NaN. As with the operators, on CPU they are an error instead."""
     outside = ids >= vocab_size

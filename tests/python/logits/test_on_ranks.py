@@ -24,6 +24,36 @@ def test_the_monitor_joins_ranks_in_one_collective(group, device):
         own.check(group)
 
 
+@pytest.mark.parametrize(
+    ("named", "accelerator", "sent_from"),
+    [
+        (None, None, "cpu"),
+        (None, "cuda", "cuda"),
+        ("cuda:gloo", "cuda", "cuda"),
+        ("cuda:gloo,cpu:gloo", "cuda", "cpu"),
+        ("gloo", "cuda", "cpu"),
+    ],
+)
+def test_the_monitor_sends_from_a_device_that_the_group_serves(
+    named, accelerator, sent_from, tmp_path, monkeypatch
+):
+    """gloo stands in for NCCL, which a plain `init_process_group()` picks for CUDA tensors alone."""
+    monkeypatch.setitem(dist.Backend.default_device_backend_map, "cuda", "gloo")
+    with monkeypatch.context() as patch:
+        for module, name in (torch.accelerator, "current_accelerator"), (torch._C, "_get_accelerator"):
+            patch.setattr(module, name, lambda **_: torch.device(accelerator or "cpu"))
+        dist.init_process_group(named, init_method=f"file://{tmp_path}/store", rank=0, world_size=1)
+    monitor, moves = lc.MismatchMonitor(), []
+    monitor.update(-torch.ones(2, 3), -torch.ones(2, 3))
+    monkeypatch.setattr(torch.Tensor, "to", lambda tensor, device: moves.append(device) or tensor)
+    monkeypatch.setattr(dist, "all_gather", lambda states, state, group: states[0].copy_(state))
+    try:
+        assert monitor.compute(dist.group.WORLD)["token_count"] == 6
+    finally:
+        dist.destroy_process_group()
+    assert moves == [sent_from]
+
+
 @on_ranks(2)
 def test_a_diagnosis_on_shards_is_that_of_whole_logits(group, device):
     widths = (100, 156)

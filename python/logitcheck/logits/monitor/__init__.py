@@ -14,6 +14,7 @@ from logitcheck.logits.comparison import WeakCheckWarning
 from logitcheck.logits.inputs import read_logits
 from logitcheck.logits.monitor.result import LIMITS, MonitorResult, judge, metric_limits
 from logitcheck.logits.monitor.totals import batch_totals, metrics_of, no_totals
+from logitcheck.ops.collectives import device_of
 from logitcheck.ops.generated import is_generated
 from logitcheck.verdict.limits import Limits
 
@@ -100,8 +101,8 @@ class MismatchMonitor:
         )
         states = [state]
         if group is not None:
-            # A rank that saw no tokens has no device of its own, and NCCL takes no CPU tensors.
-            state = state.cuda() if dist.get_backend(group) == "nccl" else state.cpu()
+            # The group picks the device: a rank that saw no tokens has none of its own.
+            state = state.to(device_of(group))
             states = [torch.empty_like(state) for _ in range(dist.get_world_size(group))]
             dist.all_gather(states, state, group=group)
         by_name = zip(names, torch.stack(states, 1).tolist(), strict=True)
