@@ -20,7 +20,6 @@ from logitcheck.logits.comparison import compare as compare
 from logitcheck.logits.fingerprint import fingerprint as fingerprint
 from logitcheck.logits.losses import js_divergence as js_divergence
 from logitcheck.logits.losses import kl_divergence as kl_divergence
-from logitcheck.logits.losses import pair_stats as pair_stats
 from logitcheck.logits.losses import total_variation as total_variation
 from logitcheck.logits.monitor import MismatchMonitor as MismatchMonitor
 from logitcheck.logits.result import Comparison as Comparison
@@ -31,6 +30,7 @@ from logitcheck.ops import build_info as build_info
 from logitcheck.ops import entropy as entropy
 from logitcheck.ops import log_softmax as log_softmax
 from logitcheck.ops import logprobs as logprobs
+from logitcheck.ops import pair_stats as pair_stats
 from logitcheck.ops import token_stats as token_stats
 from logitcheck.ops import topk_logprobs as topk_logprobs
 from logitcheck.runners.servers.server import Server as Server

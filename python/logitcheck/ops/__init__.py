@@ -1,19 +1,18 @@
 """The fused operators and their functional API. Importing this registers `torch.ops.logitcheck`."""
 
 from logitcheck.ops.functional import (
-    PairStats,
     TopK,
     entropy,
     kl_divergence,
     log_softmax,
     logprobs,
-    pair_stats,
     range_logprobs,
     token_stats,
     topk_logprobs,
 )
 from logitcheck.ops.logits import Logits, LogitsLike, as_logits
 from logitcheck.ops.native import build_info
+from logitcheck.ops.pairs import PairStats, pair_stats
 from logitcheck.ops.results import TokenStats
 from logitcheck.ops.shards import VocabShard
 

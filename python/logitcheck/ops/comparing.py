@@ -11,9 +11,10 @@ from torch import Tensor
 
 from logitcheck.ops.across import Across
 from logitcheck.ops.checking import compare_whole
-from logitcheck.ops.functional import PairStats, checked_pair, checked_query
+from logitcheck.ops.functional import checked_pair, checked_query
 from logitcheck.ops.logits import Logits
 from logitcheck.ops.operand import Operands
+from logitcheck.ops.pairs import PairStats
 from logitcheck.ops.reduction import logprobs_of_picked, reduce_rows
 from logitcheck.ops.results import Query
 

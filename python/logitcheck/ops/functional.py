@@ -13,7 +13,6 @@ from logitcheck.ops.autograd import (
     differentiable_stats,
     needs_gradient,
 )
-from logitcheck.ops.checking import compare_whole
 from logitcheck.ops.collectives import is_transformed
 from logitcheck.ops.counted import CountedRows
 from logitcheck.ops.dtensors import is_dtensor, like_dtensor
@@ -22,7 +21,7 @@ from logitcheck.ops.func import transformed
 from logitcheck.ops.logits import Logits, LogitsLike, as_logits
 from logitcheck.ops.native import operators
 from logitcheck.ops.operand import Operand
-from logitcheck.ops.reduction import local_range_masses, logprobs_of_picked, pick, reduce_rows
+from logitcheck.ops.reduction import local_range_masses
 from logitcheck.ops.results import Query, TokenStats
 from logitcheck.ops.tangents import kl_tangents, log_softmax_tangents, stats_tangents
 
@@ -32,14 +31,6 @@ _scan_plain = operators.scan_plain.default
 class TopK(NamedTuple):
     values: Tensor
     indices: Tensor
-
-
-class PairStats(NamedTuple):
-    kl: Tensor
-    p: TokenStats
-    q: TokenStats
-    q_at_p_top: Tensor | None  # q's logprobs of p's top ids
-    p_at_q_top: Tensor | None
 
 
 def token_stats(
@@ -180,43 +171,6 @@ def kl_divergence(p: LogitsLike, q: LogitsLike) -> Tensor:
     return transformed(
         lambda both, _: differentiable_kl(both), lambda both, _, t: kl_tangents(both, t), sides
     )[0]
-
-
-def pair_stats(
-    p: LogitsLike, q: LogitsLike, targets: Tensor | None = None, *, top_k: int = 0, rank: bool = False
-) -> PairStats:
-    """KL(p || q) with both sides' `token_stats`, from one read of each. It has no gradient.
-
-    >>> both = lc.ops.pair_stats(torch.tensor([2.0, 0.0]), torch.tensor([0.0, 1.0]), top_k=1)
-    >>> both.p.top_ids, both.q.top_ids, both.q_at_p_top
-    (tensor([0]), tensor([1]), tensor([-1.3133]))
-    """
-    p, q = as_logits(p), as_logits(q)
-    sides = checked_pair(p, q)
-    query, one_a_row = checked_query(sides[0], targets, top_k, rank)
-    with torch.no_grad():
-        if is_transformed():
-            return pair_stats_in_parts(p, q, query, one_a_row)
-        looks_across = query.k > 0 and sides[0].is_one_tensor() and sides[1].is_one_tensor()
-        records, kl, *results = compare_whole(sides, query) if looks_across else reduce_rows(sides, query)
-        rest = iter(results)
-        p_stats, q_stats = query.named(rest, one_a_row), query.named(rest, one_a_row)
-        if p_stats.top_ids is None or q_stats.top_ids is None:
-            return PairStats(kl, p_stats, q_stats, None, None)
-        if looks_across:
-            return PairStats(kl, p_stats, q_stats, next(rest), next(rest))
-        picked = pick(sides, [q_stats.top_ids, p_stats.top_ids])
-        p_at_q_top = logprobs_of_picked(sides, 0, records, q_stats.top_ids, picked)
-        q_at_p_top = logprobs_of_picked(sides, 1, records, p_stats.top_ids, picked)
-    return PairStats(kl, p_stats, q_stats, q_at_p_top, p_at_q_top)
-
-
-def pair_stats_in_parts(p: Logits, q: Logits, query: Query, one_a_row: bool) -> PairStats:
-    """From the operators that `torch.func` can follow. As in torch, no_grad does not stop forward mode."""
-    p_stats, q_stats = (stats_of(side.operand, query, one_a_row) for side in (p, q))
-    q_at_p_top = None if p_stats.top_ids is None else logprobs(q, p_stats.top_ids)
-    p_at_q_top = None if q_stats.top_ids is None else logprobs(p, q_stats.top_ids)
-    return PairStats(kl_divergence(p, q), p_stats, q_stats, q_at_p_top, p_at_q_top)
 
 
 @torch.no_grad()

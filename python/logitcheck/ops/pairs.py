@@ -1,17 +1,28 @@
-"""What needs a second read of two sides: Jensen-Shannon, total variation, and `pair_stats`' gradient."""
+"""What reads two sides together, beyond KL: Jensen-Shannon, total variation and `pair_stats`."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from logitcheck.ops.autograd import _completed, _restore, _save, _sorted_by_id, needs_gradient
+from logitcheck.ops.checking import compare_whole
 from logitcheck.ops.collectives import is_transformed
 from logitcheck.ops.columnwise import _gradient_shapes
+from logitcheck.ops.counted import CountedRows
 from logitcheck.ops.filters import without_dropped_gradient
 from logitcheck.ops.func import transformed
-from logitcheck.ops.functional import PairStats, named_stats
+from logitcheck.ops.functional import (
+    TopK,
+    checked_query,
+    differentiable_pair,
+    kl_divergence,
+    logprobs,
+    named_stats,
+    stats_of,
+)
+from logitcheck.ops.logits import Logits, LogitsLike, as_logits
 from logitcheck.ops.native import describe, operators
 from logitcheck.ops.operand import Operands, place_of
 from logitcheck.ops.reduction import logprobs_of_picked, pick, reduce_rows
@@ -27,6 +38,14 @@ describe("divergence_gradient_into", lambda *_: None)
 describe("pair_stats_gradient_into", lambda *_: None)
 
 
+class PairStats(NamedTuple):
+    kl: Tensor
+    p: TokenStats
+    q: TokenStats
+    q_at_p_top: Tensor | None  # q's logprobs of p's top ids
+    p_at_q_top: Tensor | None
+
+
 def divergence_of(sides: Operands, beta: float | None) -> Tensor:
     """Jensen-Shannon for a beta strictly between 0 and 1, and total variation for None."""
     if beta is not None and beta > 0.5:
@@ -38,6 +57,38 @@ def divergence_of(sides: Operands, beta: float | None) -> Tensor:
         lambda both, _, tangents: _divergence_tangents(both, tangents, beta),
         sides,
     )[0]
+
+
+def pair_stats(
+    p: LogitsLike, q: LogitsLike, targets: Tensor | None = None, *, top_k: int = 0, rank: bool = False
+) -> PairStats:
+    """KL(p || q) with both sides' `token_stats`, from one read. Backward is one more, whatever the loss uses.
+
+    >>> policy = torch.tensor([[0.5, 0.5]]).log().requires_grad_()
+    >>> stats = lc.pair_stats(policy, torch.tensor([[0.2, 0.8]]).log(), torch.tensor([0]))
+    >>> (-stats.p.logprob - 0.01 * stats.p.entropy + 0.1 * stats.kl).sum().backward()
+    >>> policy.grad
+    tensor([[-0.4653,  0.4653]])
+    """
+    if any(isinstance(side, TopK) or hasattr(side, "logprobs") for side in (p, q)):
+        raise TypeError("pair_stats needs logits on both sides; kl_divergence takes a list of logprobs")
+    p, q = as_logits(p), as_logits(q)
+    if p.mask is not None or q.mask is not None:
+        rows = CountedRows(p, q)
+        return rows.spread(pair_stats(rows.of(p), rows.of(q), rows.of_ids(targets), top_k=top_k, rank=rank))
+    sides = differentiable_pair(p, q)
+    query, one_a_row = checked_query(sides[0], targets, top_k, rank)
+    if is_transformed():
+        return _pair_stats_in_parts(p, q, query, one_a_row)
+    return pair_stats_of(sides, query, one_a_row)
+
+
+def _pair_stats_in_parts(p: Logits, q: Logits, query: Query, one_a_row: bool) -> PairStats:
+    """From the operators that `torch.func` can follow."""
+    p_stats, q_stats = (stats_of(side.operand, query, one_a_row) for side in (p, q))
+    q_at_p_top = None if p_stats.top_ids is None else logprobs(q, p_stats.top_ids)
+    p_at_q_top = None if q_stats.top_ids is None else logprobs(p, q_stats.top_ids)
+    return PairStats(kl_divergence(p, q), p_stats, q_stats, q_at_p_top, p_at_q_top)
 
 
 def pair_stats_of(sides: Operands, query: Query, one_a_row: bool) -> PairStats:
@@ -121,11 +172,12 @@ def _side_upstream(given: TokenStats, zeros: Tensor, ids: Any, top: Any, across:
 
 def _pair_results(sides: Operands, query: Query) -> tuple[list[Tensor], Tensor | None, Tensor | None]:
     """What `reduce_rows` gives, then q at p's top ids and p at q's; and both sides' top ids."""
-    results = reduce_rows(sides, query)
+    is_fused = query.k > 0 and sides[0].is_one_tensor() and sides[1].is_one_tensor()
+    results = compare_whole(sides, query)[:-1] if is_fused else reduce_rows(sides, query)
     rest = iter(results[2:])
     p_top, q_top = query.named(rest).top_ids, query.named(rest).top_ids
-    if p_top is None or q_top is None:
-        return results, None, None
+    if is_fused or p_top is None or q_top is None:
+        return results, p_top, q_top
     picked = pick(sides, [q_top, p_top])
     across = [
         logprobs_of_picked(sides, side, results[0], ids, picked) for side, ids in ((1, p_top), (0, q_top))

@@ -111,7 +111,7 @@ def test_a_filtered_side_has_finite_tangents():
     assert_all_close([pushed], [expected])
 
 
-def test_the_operators_without_gradients():
+def test_pair_stats_and_ranges_under_transforms():
     p, q = truth.model_like(4, 2, 50), truth.model_like(4, 2, 50, seed=1)
     direct = ops.pair_stats(p, q, top_k=3)
     mapped = vmap(lambda a, b: [(both := ops.pair_stats(a, b, top_k=3)).kl, both.q_at_p_top])(p, q)

@@ -1,5 +1,5 @@
 """The divergences that trainers minimise, between logits and against a teacher's top k."""
 
-from logitcheck.logits.losses.divergences import js_divergence, kl_divergence, pair_stats, total_variation
+from logitcheck.logits.losses.divergences import js_divergence, kl_divergence, total_variation
 
-__all__ = ["js_divergence", "kl_divergence", "pair_stats", "total_variation"]
+__all__ = ["js_divergence", "kl_divergence", "total_variation"]

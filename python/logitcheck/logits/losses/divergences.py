@@ -10,12 +10,11 @@ from logitcheck import ops
 from logitcheck.formats.top_logprobs import TopLogprobs
 from logitcheck.logits.losses.lists import List, against_list
 from logitcheck.logits.losses.terms import js_terms, kl_terms, total_variation_terms
-from logitcheck.ops import LogitsLike, PairStats, TopK, as_logits
+from logitcheck.ops import LogitsLike, TopK, as_logits
 from logitcheck.ops.arguments import share
-from logitcheck.ops.collectives import is_transformed
 from logitcheck.ops.counted import CountedRows
-from logitcheck.ops.functional import checked_query, differentiable_pair, pair_stats_in_parts
-from logitcheck.ops.pairs import divergence_of, pair_stats_of
+from logitcheck.ops.functional import differentiable_pair
+from logitcheck.ops.pairs import divergence_of
 
 Side = LogitsLike | List
 
@@ -61,30 +60,6 @@ def total_variation(p: Side, q: Side, *, tail: str = "bucket") -> Tensor:
     tensor(0.3000)
     """
     return _divergence(p, q, tail, partial(_fused, beta=None), total_variation_terms)
-
-
-def pair_stats(
-    p: LogitsLike, q: LogitsLike, targets: Tensor | None = None, *, top_k: int = 0, rank: bool = False
-) -> PairStats:
-    """KL(p || q) with both sides' `token_stats`, from one read. Backward is one more, whatever the loss uses.
-
-    >>> policy = torch.tensor([[0.5, 0.5]]).log().requires_grad_()
-    >>> stats = lc.pair_stats(policy, torch.tensor([[0.2, 0.8]]).log(), torch.tensor([0]))
-    >>> (-stats.p.logprob - 0.01 * stats.p.entropy + 0.1 * stats.kl).sum().backward()
-    >>> policy.grad
-    tensor([[-0.4653,  0.4653]])
-    """
-    if isinstance(p, (TopLogprobs, TopK)) or isinstance(q, (TopLogprobs, TopK)):
-        raise TypeError("pair_stats needs logits on both sides; kl_divergence takes a list of logprobs")
-    p, q = as_logits(p), as_logits(q)
-    if p.mask is not None or q.mask is not None:
-        rows = CountedRows(p, q)
-        return rows.spread(pair_stats(rows.of(p), rows.of(q), rows.of_ids(targets), top_k=top_k, rank=rank))
-    sides = differentiable_pair(p, q)
-    query, one_a_row = checked_query(sides[0], targets, top_k, rank)
-    if is_transformed():
-        return pair_stats_in_parts(p, q, query, one_a_row)
-    return pair_stats_of(sides, query, one_a_row)
 
 
 def _divergence(
