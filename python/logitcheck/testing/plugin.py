@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +44,7 @@ class LogitGolden:
         self._update: bool = request.config.getoption("logitcheck_update")
         beside, setting = request.path.parent, request.config.getini("logitcheck_golden_dir")
         root = Path(os.path.abspath(beside / setting))
-        self._folder = self._unqualified_folder = root / request.path.stem
+        self._folder = self._old_folder = root / request.path.stem
         if not root.is_relative_to(beside):  # other folders' tests may share it, under the same file name
             parts = Path(os.path.relpath(beside, request.config.rootpath)).parts
             self._folder = root.joinpath(*(part.replace("..", "_up") for part in parts), request.path.stem)
@@ -64,8 +65,9 @@ class LogitGolden:
             pytest.fail("logit_golden was called twice in one test: give each call its own name=")
         self._used.add(name)
         path = self._path(name)
-        if not (self._update or path.exists()) and (self._unqualified_folder / path.name).exists():
-            path = self._unqualified_folder / path.name  # recorded before shared folders had subfolders
+        if not (self._update or path.exists()) and (old := self._old_folder / path.name).exists():
+            Fingerprint.load(old).save(path)  # not moved: tests of one name in other folders may need it too
+            warnings.warn(f"copied the golden {old} to {path}: keep that, and delete the first", stacklevel=2)
         if not self._update and not path.exists():
             self._note(name, "FAILED: no golden", float("inf"))
             pytest.fail(f"there is no golden at {path}\nRecord it with: pytest --logitcheck-update")

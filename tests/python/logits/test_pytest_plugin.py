@@ -116,5 +116,27 @@ def test_tests_of_one_name_in_two_folders_get_a_golden_each(run, pytester):
         "goldens/b/test_model",
     }
 
-    (pytester.path / "goldens/a/test_model").rename(pytester.path / "goldens/test_model")  # as first released
-    run("a", "b").assert_outcomes(passed=2)
+
+def test_a_golden_without_its_tests_folder_is_migrated_once(run, pytester):
+    pytester.makeini("[pytest]\nlogitcheck_golden_dir = ../goldens\naddopts = --import-mode=importlib")
+    pytester.makepyfile(**{f"{name}/test_model": SHARED.format(seed=0) for name in "ab"})
+    run("a", "--logitcheck-update").assert_outcomes(passed=1)
+    (pytester.path / "goldens/a/test_model").rename(pytester.path / "goldens/test_model")
+    ((old, content),) = goldens(pytester).items()
+
+    migrating = run("a", "b")
+    migrating.assert_outcomes(passed=2, warnings=2)
+    migrating.stdout.fnmatch_lines(["*copied the golden *goldens/test_model/* to *goldens/a/test_model/*"])
+    assert goldens(pytester)[old] == content
+
+    (pytester.path / old).unlink()
+    run("a", "b").assert_outcomes(passed=2, warnings=0)
+
+
+def test_a_migration_copies_the_golden_and_not_todays_logits(run, pytester):
+    pytester.makeini("[pytest]\nlogitcheck_golden_dir = ../goldens\naddopts = --import-mode=importlib")
+    pytester.makepyfile(**{f"{name}/test_model": SHARED.format(seed=seed) for seed, name in enumerate("ab")})
+    run("a", "--logitcheck-update").assert_outcomes(passed=1)
+    (pytester.path / "goldens/a/test_model").rename(pytester.path / "goldens/test_model")
+    for _ in range(2):
+        run("b").assert_outcomes(failed=1)
