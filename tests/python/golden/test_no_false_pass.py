@@ -7,7 +7,7 @@ import transformers
 import logitcheck as lc
 from support.commands import run, write_json_lines
 from support.model_like import failed_gates, model_like, noisy
-from support.surface import TOKENIZER
+from support.stored_model import TOKENIZER
 
 LOGITS = model_like(40, 800)
 
