@@ -2,23 +2,19 @@
 
 import json
 import os
-import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
-from logitcheck.errors import InputError, reason
+from logitcheck.errors import prefixed
 from logitcheck.formats.arrays import LOGIT_DTYPES, dtype_name
-from logitcheck.formats.atomic import atomic_path
+from logitcheck.formats.checked_file import FileFormat
 from logitcheck.formats.side import Sketch
 
-FORMAT_VERSION = 1
-_FORMAT_NAME = "logitcheck.fingerprint"
+FINGERPRINT_FILE = FileFormat("logitcheck.fingerprint", 1, "a fingerprint")
 NOTES_KEY = "logitcheck.notes"  # in the metadata
 
 # Each tensor's dtype, and whether it has one more axis than the rows do.
@@ -154,38 +150,27 @@ class Fingerprint:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a safetensors file, which appears whole or not at all."""
-        tensors = {name: tensor.contiguous().clone() for name, tensor in self._tensors().items()}
         header = {
-            "format": _FORMAT_NAME,
-            "version": str(FORMAT_VERSION),
             "vocab_size": str(self.vocab_size),
             "dtype": dtype_name(self.dtype),
             "metadata": json.dumps(dict(self.metadata), sort_keys=True),
         }
-        with atomic_path(path) as temporary:
-            save_file(tensors, temporary, {**header, "crc32": checksum(header, tensors)})
+        FINGERPRINT_FILE.save(path, header, self._tensors())
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Fingerprint":
         """Read what `save` wrote. A damaged, newer or foreign file is a ValueError that says which."""
-        open(path, "rb").close()  # for Python's own errors about missing files, folders and permissions
-        try:
-            with safe_open(path, "pt") as file:
-                header = file.metadata() or {}
-                _check_format(path, header)
-                tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-            if header.pop("crc32") != checksum(header, tensors):
-                raise ValueError("its checksum does not match its contents")
+
+        def build(header: Mapping[str, str], **tensors: Any) -> Fingerprint:
             return Fingerprint(
                 vocab_size=int(header["vocab_size"]),
                 dtype=LOGIT_DTYPES[header["dtype"]],
                 metadata=dict(json.loads(header["metadata"])),
                 **tensors,
             )
-        except InputError:
-            raise
-        except (SafetensorError, KeyError, TypeError, ValueError) as error:
-            raise InputError(f"{path}: damaged, or not a fingerprint: {_damage(path, error)}") from error
+
+        with prefixed(path):
+            return FINGERPRINT_FILE.load(path, build)
 
     def _tensors(self) -> dict[str, Tensor]:
         return {name: tensor for name in _TENSORS if (tensor := getattr(self, name)) is not None}
@@ -193,38 +178,3 @@ class Fingerprint:
     def _map(self, change: Callable[[Tensor], Tensor]) -> "Fingerprint":
         changed: dict[str, Any] = {name: change(tensor) for name, tensor in self._tensors().items()}
         return replace(self, **changed)
-
-
-def is_fingerprint_file(path: str | os.PathLike[str]) -> bool:
-    """Whether the file's header says that it holds a fingerprint, of any version."""
-    try:
-        with safe_open(path, "np") as file:  # "pt" maps the file writable, which a huge one cannot be
-            return (file.metadata() or {}).get("format") == _FORMAT_NAME
-    except (SafetensorError, OSError):
-        return False
-
-
-def _check_format(path: str | os.PathLike[str], header: Mapping[str, str]) -> None:
-    if header.get("format") != _FORMAT_NAME:
-        raise InputError(f"{path}: a safetensors file, but not a fingerprint")
-    version = int(header["version"])
-    if version > FORMAT_VERSION:
-        raise InputError(
-            f"{path}: fingerprint format {version} is newer than this logitcheck reads "
-            f"(up to {FORMAT_VERSION}); upgrade logitcheck"
-        )
-
-
-def checksum(header: Mapping[str, str], tensors: Mapping[str, Tensor]) -> str:
-    shapes = {name: list(tensor.shape) for name, tensor in tensors.items()}
-    crc = zlib.crc32(json.dumps([header, shapes], sort_keys=True).encode())
-    for name in sorted(tensors):
-        crc = zlib.crc32(tensors[name].reshape(-1).view(torch.uint8).numpy().data, crc)
-    return f"{crc:08x}"
-
-
-def _damage(path: str | os.PathLike[str], error: Exception) -> str:
-    with open(path, "rb") as file:
-        if file.read(23) == b"version https://git-lfs":
-            return "it is a Git LFS pointer; run `git lfs pull`"
-    return f"it lacks a valid {error}" if isinstance(error, KeyError) else reason(error)

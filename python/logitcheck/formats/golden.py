@@ -28,7 +28,7 @@ from logitcheck.formats.golden_record import (
     stack_rows,
 )
 from logitcheck.formats.json_stream import JsonStream
-from logitcheck.formats.list_file import is_list_file
+from logitcheck.formats.list_file import LIST_FILE
 from logitcheck.formats.llama_cpp import (
     BASE_MAGIC,
     FLOOR_NOTE,
@@ -91,7 +91,7 @@ def _mapped_records(
     path: str, name: str | os.PathLike[str], head: bytes, find_bos: Callable[[], int | None] | None
 ) -> Iterator[GoldenRecord]:
     """Of the uncompressed file `path`, which the user calls `name`."""
-    if looks_like_safetensors(head) and not is_list_file(path):
+    if looks_like_safetensors(head) and not LIST_FILE.matches(path):
         yield from read_fingerprint_records(path, name)
         return
     with prefixed(name):

@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 
 from logitcheck.errors import InputError, as_input_error
-from logitcheck.formats.fingerprint import Fingerprint, is_fingerprint_file
+from logitcheck.formats.fingerprint import FINGERPRINT_FILE, Fingerprint
 from logitcheck.formats.golden_record import GoldenRecord
 
 _CONTENTS_KEY = "records"
@@ -30,7 +30,7 @@ def write_fingerprint_records(
 
 def read_fingerprint_records(path: str, name: object) -> Iterator[GoldenRecord]:
     """The records of the uncompressed file `path`, which messages call `name`."""
-    if not is_fingerprint_file(path):
+    if not FINGERPRINT_FILE.matches(path):
         raise InputError(
             f"{name}: not a fingerprint file, or a truncated one; for plain tensors use logitcheck compare"
         )

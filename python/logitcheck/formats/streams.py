@@ -14,7 +14,7 @@ from typing import IO, cast
 from logitcheck.errors import InputError, reason
 
 _GZIP_MAGIC = b"\x1f\x8b"
-_LFS_POINTER = b"version https://git-lfs"
+LFS_POINTER = b"version https://git-lfs"
 _QUOTED_BYTES = 20
 
 
@@ -36,7 +36,7 @@ def open_bytes(path: str | os.PathLike[str]) -> Iterator[io.BufferedReader]:
             head = stream.peek()
             if not head:
                 raise InputError(f"{path}: the file is empty")
-            if head.startswith(_LFS_POINTER):
+            if head.startswith(LFS_POINTER):
                 raise InputError(f"{path}: this is a Git LFS pointer, not the data; run git lfs pull")
             yield stream
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:

@@ -10,7 +10,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import logitcheck as lc
-from logitcheck.formats.fingerprint import is_fingerprint_file
+from logitcheck.formats.fingerprint import FINGERPRINT_FILE
 from support.model_like import model_like, noisy, true_kl
 
 LOGITS = model_like(3, 8, 2048)
@@ -188,7 +188,7 @@ def test_a_file_gives_back_everything(tmp_path, index):
     taken = replace(lc.fingerprint(logits, targets=TARGETS), tokens=TARGETS, metadata={"prompt": "é\n\x00"})
     assert (~taken.finite).nonzero().tolist() == [[1, 2]]
     taken[index].save(tmp_path / "new" / "f")
-    assert is_fingerprint_file(tmp_path / "new" / "f")
+    assert FINGERPRINT_FILE.matches(tmp_path / "new" / "f")
     assert_same(taken[index], lc.Fingerprint.load(tmp_path / "new" / "f"))
 
 
@@ -222,7 +222,7 @@ def test_every_damaged_byte_is_noticed(saved):
 )
 def test_a_cut_or_replaced_file_is_refused(saved, change, message):
     saved.write_bytes(change(saved.read_bytes()))
-    assert not is_fingerprint_file(saved)
+    assert not FINGERPRINT_FILE.matches(saved)
     with pytest.raises(ValueError, match=message):
         lc.Fingerprint.load(saved)
 
@@ -233,7 +233,7 @@ def test_newer_and_foreign_files_are_told_apart(saved, tmp_path):
     with pytest.raises(ValueError, match=r"format 2 is newer.*upgrade"):
         lc.Fingerprint.load(tmp_path / "newer")
     save_file({"logits": LOGITS}, tmp_path / "plain")
-    assert not is_fingerprint_file(tmp_path / "plain")
+    assert not FINGERPRINT_FILE.matches(tmp_path / "plain")
     with pytest.raises(ValueError, match="but not a fingerprint"):
         lc.Fingerprint.load(tmp_path / "plain")
     with pytest.raises(FileNotFoundError):
@@ -246,7 +246,7 @@ def test_a_failed_save_keeps_the_old_file(saved, monkeypatch):
         raise OSError("no space left")
 
     before = saved.read_bytes()
-    monkeypatch.setattr("logitcheck.formats.fingerprint.save_file", fill_the_disk)
+    monkeypatch.setattr("logitcheck.formats.checked_file.save_file", fill_the_disk)
     with pytest.raises(OSError, match="no space"):
         lc.fingerprint(LOGITS * 2).save(saved)
     assert saved.read_bytes() == before

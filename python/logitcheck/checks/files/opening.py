@@ -7,9 +7,9 @@ from typing import Any
 
 from logitcheck.checks.files.sides import BaseFileSide, FingerprintSide, ListSide, StoredSide, TensorSide
 from logitcheck.errors import InputError, as_input_error, prefixed
-from logitcheck.formats.fingerprint import Fingerprint, is_fingerprint_file
+from logitcheck.formats.fingerprint import FINGERPRINT_FILE, Fingerprint
 from logitcheck.formats.golden import read_golden
-from logitcheck.formats.list_file import is_list_file
+from logitcheck.formats.list_file import LIST_FILE
 from logitcheck.formats.llama_cpp import (
     BASE_MAGIC,
     BaseFile,
@@ -50,14 +50,14 @@ def _unsharded_side(
     path: str, location: Location, head: bytes, reading: Mapping[str, Any], tokenizer: Any
 ) -> StoredSide | None:
     name, key = location
-    if is_fingerprint_file(path):
+    if FINGERPRINT_FILE.matches(path):
         with as_input_error():
             return FingerprintSide(Fingerprint.load(path), name, reading)
     if head.startswith(BASE_MAGIC):
         with prefixed(name):
             base = BaseFile.open(path)
         return BaseFileSide(base, name, reading)
-    if is_list_file(path) or _looks_like_json(head):
+    if LIST_FILE.matches(path) or _looks_like_json(head):
         # --key applies to every side, and may be meant for another.
         records = read_golden(path, name=name, tokenizer=tokenizer, part=key if key in PARTS else None)
         with closing(records):
