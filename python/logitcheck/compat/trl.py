@@ -73,6 +73,7 @@ def generalized_jsd_loss(
     """`lc.js_divergence(teacher, student, beta)` over the rows not labelled -100, reduced as TRL does.
 
     Any reduction but "batchmean", "sum" and "mean" gives a term for every token, and so builds whole tensors.
+    The result is float32.
 
     >>> generalized_jsd_loss(torch.tensor([[[0.0, 1.0]]]), torch.tensor([[[1.0, 0.0]]]))
     tensor(0.1109)
@@ -85,7 +86,7 @@ def generalized_jsd_loss(
         )
     if num_items_in_batch is None and reduction not in ("batchmean", "sum", "mean"):
         terms = js_terms(ops.log_softmax(p), ops.log_softmax(q), beta)
-        return in_dtype_of(student_logits, terms if counted is None else terms[counted])
+        return terms if counted is None else terms[counted]
     rows = losses.js_divergence(p, q, beta)
     total = (rows if counted is None else rows.where(counted, 0)).sum()
     if num_items_in_batch is not None:
@@ -94,4 +95,4 @@ def generalized_jsd_loss(
         total = total / (max(q.shape[0], 1) if counted is None else counted.sum().clamp(min=1))
     elif reduction == "mean":
         total = total / ((rows.numel() if counted is None else counted.sum()) * q.shape[-1])
-    return in_dtype_of(student_logits, total)
+    return total
