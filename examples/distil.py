@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, Llama
 
 import logitcheck as lc
 
-TEXT = (files("logitcheck") / "models" / "long_prompt.txt").read_text(encoding="utf-8")
+TEXT = (files("logitcheck") / "runners" / "models" / "long_prompt.txt").read_text(encoding="utf-8")
 BATCH, LENGTH, PROMPT, STEPS = 2, 48, 16, 15
 
 
