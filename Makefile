@@ -2,6 +2,8 @@
 PYTHON ?= python3
 BUILD ?= build/cmake
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+# Given to CMake on every run, so that its cache never keeps what `make demo` chose.
+LOGITCHECK_CUDA ?= AUTO
 # The oldest CUDA that knows sm_100. The wheel holds its runtime, so a newer one would need a newer driver.
 WHEEL_CUDA ?= 12.8
 WHEEL_ARCHS ?= 8.0 9.0 10.0+PTX
@@ -16,24 +18,30 @@ PYTEST := $(IN_VENV) OMP_NUM_THREADS=1 pytest -q -rfEs --numprocesses $(JOBS) --
 TOOLCHAIN := $(CURDIR)/build/toolchain-$(WHEEL_CUDA)
 WHEEL_CXX := $(TOOLCHAIN)/bin/x86_64-conda-linux-gnu-g++
 HAS_CUDA = $(BIN)/python -c 'import sys, logitcheck; sys.exit(not logitcheck.build_info()["cuda_archs"])'
+HAS_CARD = $(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'
 CXX_SOURCES = $(shell find kernels csrc tests examples -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
-.PHONY: demo test test-cpu test-cuda build build-tests kernel-report wheel install-check gpu-check benchmark \
+.PHONY: demo test test-slow test-all build build-tests kernel-report wheel install-check gpu-check benchmark \
   lint format clean
 
-demo: build
+# CUDA is most of the build, so it is left out unless there is a card to use it, or it is already built.
+demo: .venv/tools
+	@if [ -e $(BUILD)/kernels/liblogitcheck_cuda.a ] || $(HAS_CARD); then $(MAKE) build; \
+	  else $(MAKE) build LOGITCHECK_CUDA=$${LOGITCHECK_CUDA:-OFF}; fi
 	$(BIN)/logitcheck demo
 
-test: test-cpu
-	@if $(HAS_CUDA); then $(MAKE) test-cuda; else echo "nvcc was not found: the CUDA kernels are not tested"; fi
+test: build-tests
+	$(CTEST) --label-exclude slow
+	$(PYTEST) -m 'not slow'
+	@if $(HAS_CUDA); then \
+	  $(PYTEST) --emulated-module $(BUILD)/emulated tests/python/ops tests/python/dumps/test_difference.py; \
+	else echo "This build has no CUDA: its kernels are not tested"; fi
 
-test-cpu: build-tests
-	$(CTEST) --label-regex cpu
-	$(PYTEST)
+test-slow: build-tests
+	$(CTEST) --label-regex slow
+	$(PYTEST) -m slow
 
-test-cuda: build-tests
-	$(CTEST) --label-regex 'cuda|gpu'
-	$(PYTEST) --emulated-module $(BUILD)/emulated tests/python/ops tests/python/dumps/test_difference.py
+test-all: test test-slow
 
 kernel-report: .venv/development build
 	$(CMAKE) $(BUILD) -DLOGITCHECK_TESTS=ON
@@ -79,7 +87,7 @@ format: .venv/development
 
 build: .venv/installed
 	$(CMAKE) -S . -B $(BUILD) -G Ninja -DPython_EXECUTABLE=$(BIN)/python \
-	  -DTORCH_CUDA_ARCH_LIST="$(TORCH_CUDA_ARCH_LIST)"
+	  -DLOGITCHECK_CUDA=$(LOGITCHECK_CUDA) -DTORCH_CUDA_ARCH_LIST="$(TORCH_CUDA_ARCH_LIST)"
 	$(CMAKE) --build $(BUILD) --parallel $(JOBS) --target _C
 	$(CMAKE) --install $(BUILD) --component python --prefix python/logitcheck
 
@@ -90,12 +98,16 @@ build-tests: .venv/development build
 # Prints a list of requirements from pyproject.toml.
 requirements = $(BIN)/python -c 'import tomli; p = tomli.load(open("pyproject.toml", "rb")); print(*$(1), sep="\n")'
 
-.venv/installed: pyproject.toml setup.py
+.venv/tools: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --upgrade pip tomli
 	$(call requirements,p["build-system"]["requires"]) > .venv/build.txt
 	$(BIN)/pip install --requirement .venv/build.txt
-	$(IN_VENV) LOGITCHECK_BUILD_DIR=$(BUILD) MAX_JOBS=$(JOBS) pip install --no-build-isolation --editable .
+	touch $@
+
+.venv/installed: .venv/tools setup.py
+	$(IN_VENV) LOGITCHECK_CUDA=$(LOGITCHECK_CUDA) LOGITCHECK_BUILD_DIR=$(BUILD) MAX_JOBS=$(JOBS) \
+	  pip install --no-build-isolation --editable .
 	touch $@
 
 .venv/development: .venv/installed

@@ -26,6 +26,7 @@ add_kernel_test(kernels_cpu cpu rig_cpu.cpp logitcheck_cpu)
 set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
 logitcheck_add_cpu_kernels(logitcheck_cpu_sanitized -O1 -g1 ${sanitizers})
 add_kernel_test(kernels_cpu_sanitized cpu rig_cpu.cpp logitcheck_cpu_sanitized ${sanitizers})
+set_property(TEST kernels_cpu_sanitized APPEND PROPERTY LABELS slow)
 
 foreach(isa Portable Avx2 Avx512)
   if(TARGET logitcheck_cpu_${isa})

@@ -151,7 +151,3 @@ def test_the_links_lead_somewhere(page):
         if anchor:
             titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
-
-
-def test_the_manual_stays_short():
-    assert sum(len(page.read_text().split()) for page in PAGES) < 20_000

@@ -23,6 +23,7 @@ def mended(source, diff):
     return source.replace(wrong, right)
 
 
+@pytest.mark.slow
 @pytest.mark.pretrained
 def test_each_step_finds_what_the_page_says(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sys, "path", [str(ROOT / "examples"), *sys.path])

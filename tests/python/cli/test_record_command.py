@@ -142,6 +142,7 @@ def test_missing_transformers_names_the_extra(model, monkeypatch):
     assert "logitcheck[hf]" in run("record", "--model", model, "-o", "g.jsonl").refusal
 
 
+@pytest.mark.slow
 @pytest.mark.pretrained
 def test_a_pretrained_model_passes_its_other_attention_and_a_sabotaged_copy_fails(tmp_path):
     name, golden = "distilbert/distilgpt2", tmp_path / "golden.safetensors"

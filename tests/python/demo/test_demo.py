@@ -65,6 +65,7 @@ def test_the_demo_fails_when_a_verdict_is_wrong(tiny, monkeypatch, fault):
     assert run("demo").status == 1
 
 
+@pytest.mark.slow
 @pytest.mark.pretrained
 def test_the_demo_on_a_pretrained_model_agrees_with_float64(monkeypatch):
     judged = []

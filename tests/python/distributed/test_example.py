@@ -11,6 +11,7 @@ import torch
 EXAMPLE = Path(__file__).parents[3] / "examples/tensor_parallel_training.py"
 
 
+@pytest.mark.slow
 def test_the_tensor_parallel_example_learns(device):
     environment = os.environ | {
         "GLOO_SOCKET_IFNAME": "lo",

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import pytest
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard, distribute_tensor
@@ -47,6 +48,7 @@ def test_uneven_shards(group, device):
     check_shards(group, device, lambda step: step)
 
 
+@pytest.mark.slow
 @on_ranks(2, nccl_only=True)
 def test_compiled(group, device):
     torch.compiler.reset()

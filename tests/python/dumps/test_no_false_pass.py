@@ -12,8 +12,9 @@ import torch
 
 import logitcheck as lc
 from support.dump_runs import Run
+from support.slow import mostly_slow
 
-SEEDS = range(*map(int, os.environ.get("LOGITCHECK_SEEDS", "0:100").split(":")))
+SEEDS = mostly_slow(range(*map(int, os.environ.get("LOGITCHECK_SEEDS", "0:100").split(":"))))
 PLACES = ["token", "channel", "bundle", "shard", "step"]
 KINDS = ["unrelated", "mirrored", "constant", "amplified", "nan"]
 

@@ -8,6 +8,7 @@ import transformers
 import logitcheck as lc
 from logitcheck.runners.models.prompts import LONG_PROMPT
 from support.model_like import kinds, model_like, noisy, top_k, top_p, true_kl
+from support.slow import mostly_slow
 
 V = 1024
 EXPECTED = model_like(4, 32, V)
@@ -233,7 +234,7 @@ def test_tiny_vocabularies_are_diagnosed_without_error(vocab_size, form):
 
 
 @both_forms
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("fault", mostly_slow(FAULTS))
 def test_the_report_does_not_depend_on_the_default_dtype_or_device(fault, form):
     actual, expected, *_ = FAULTS[fault]
     usual = str(lc.compare(form(actual), form(expected), baseline=form(expected.half())))
@@ -301,6 +302,7 @@ def test_padding_that_is_nan_is_named():
     assert kinds(lc.compare(actual, EXPECTED)) == ["non_finite", "input_padding"]
 
 
+@pytest.mark.slow
 @pytest.mark.pretrained
 def test_a_real_model_at_a_temperature_near_1():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -6,6 +6,7 @@ import pytest
 ROOT = Path(__file__).parents[3]
 
 
+@pytest.mark.slow
 def test_the_convergence_example_passes_and_catches_its_bug():
     pytest.importorskip("transformers")
     example = runpy.run_path(str(ROOT / "examples" / "test_convergence.py"))
@@ -32,6 +33,7 @@ def test_the_grpo_example_learns_and_passes_the_monitor_only_with_the_filter(cap
     assert "one-sided bias" in report
 
 
+@pytest.mark.slow
 @pytest.mark.pretrained
 def test_the_distillation_example_lowers_both_losses(capsys):
     pytest.importorskip("transformers")

@@ -114,6 +114,7 @@ def run_mini_model():
     return run
 
 
+@pytest.mark.slow
 def test_the_guides_change_fails_gelu_for_silu_and_passes_a_fused_norm(run_mini_model):
     def fused(norm, x):
         return torch.nn.functional.rms_norm(x.float(), x.shape[-1:], norm.weight.float(), 1e-6).to(x.dtype)

@@ -94,6 +94,7 @@ def test_a_temperature_that_changes(as_given):
     assert as_given is float or counter.frame_count == 1
 
 
+@pytest.mark.slow
 def test_inductor_with_a_head(device):
     check_step(compiled(step_of("head"), "inductor"), "head", (2, 6), device)
 

@@ -54,6 +54,7 @@ def test_a_peaked_tensor_against_itself(backend):
     assert lc.kl_divergence(x, x.clone()).tolist() == [0, 0, 0, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.large
 def test_more_than_two_to_the_31_elements(backend):
     # Rows that are never written cost a CPU no memory.

@@ -136,6 +136,7 @@ def test_shades_are_legible_and_differ_in_more_than_colour(opened, scheme, actua
         assert (paper / ink if scheme == "light" else ink / paper) > 4.5  # WCAG's AA
 
 
+@pytest.mark.slow
 def test_a_million_tokens_show_the_worst_and_say_so(opened):
     expected = model_like(2000, 500, 8)
     actual = noisy(expected, 0.01)

@@ -14,7 +14,7 @@ from logitcheck.runners.models.prompts import LONG_PROMPT
 from support.commands import run
 from support.real_servers import MODEL, call, llama_server, ollama, program
 
-pytestmark = pytest.mark.pretrained
+pytestmark = [pytest.mark.pretrained, pytest.mark.slow]
 
 # It has tokens that end inside a character, and the one that ends a text.
 TEXT = (
