@@ -1,0 +1,116 @@
+"""Reading any tensor as a matrix: with a row for each token where it has token axes, whatever their order."""
+
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+_NARROWEST_ROW = 32  # of a tensor without token axes; the error of a few values says little
+
+
+@dataclass(frozen=True, eq=False)
+class Grid:
+    """The tokens of one call of a model. Both tensors are `[batch, length]`."""
+
+    places: Tensor  # a number that the token has in every call that sees it; -1 if it is not judged
+    positions: Tensor  # in its sequence
+    past: int = 0  # how many tokens the cache holds
+    is_thinned: bool = False  # real tokens are left out, to keep within the budget for activations
+    _layouts: dict[torch.Size, "Layout | None"] = field(default_factory=dict, init=False, repr=False)
+
+    @classmethod
+    def of(cls, counted: Tensor, past: int = 0) -> "Grid":
+        """`counted` marks the real tokens, with those in the cache or without."""
+        length = counted.shape[1] - past
+        places = torch.arange(counted.numel(), device="cpu").view(counted.shape).where(counted, -1)
+        return cls(places[:, -length:], (counted.cumsum(-1) - 1).clamp(min=0)[:, -length:], past)
+
+    @cached_property
+    def judged(self) -> Tensor | None:
+        """The flat indices of the tokens that count, or None if all do."""
+        counts = self.places.flatten() >= 0
+        return None if counts.all() else counts.nonzero()[:, 0]
+
+    @cached_property
+    def count(self) -> int:
+        return self.places.numel() if self.judged is None else len(self.judged)
+
+    def of_judged(self, values: Tensor) -> Tensor:
+        return values[self.places >= 0]
+
+
+@dataclass(frozen=True)
+class Layout:
+    axes: tuple[int, ...]  # those that run over the rows
+    grid: Grid | None = None  # None if the rows are not tokens
+    # "shared": one sequence stands for all, as in a rotary table. "packed": the padding is left out.
+    form: Literal["whole", "shared", "packed"] = "whole"
+
+    def rows(self, tensor: Tensor) -> Tensor:
+        """The rows that are judged. They may share the tensor's memory."""
+        rows = self._matrix(self._leading(tensor.detach()))
+        if self.grid and self.form == "shared":
+            return rows.repeat(len(self.grid.places), 1)
+        return rows if (judged := self._judged()) is None else rows[judged.to(rows.device)]
+
+    def write(self, tensor: Tensor, rows: Tensor) -> None:
+        """Padding keeps its values: they were not compared, so they must not be taken over."""
+        target = self._leading(tensor.detach())
+        if self.grid and self.form == "shared":
+            rows = rows[: self.grid.places.shape[1]]
+        elif (judged := self._judged()) is not None:
+            rows = self._matrix(target).index_copy(0, judged.to(target.device), rows.to(target))
+        target.copy_(rows.reshape(target.shape))
+
+    def _judged(self) -> Tensor | None:
+        return self.grid.judged if self.grid and self.form == "whole" else None
+
+    def _leading(self, tensor: Tensor) -> Tensor:
+        front = tuple(range(len(self.axes)))
+        return tensor if self.axes == front else tensor.movedim(self.axes, front)
+
+    def _matrix(self, tensor: Tensor) -> Tensor:
+        return tensor.reshape(math.prod(tensor.shape[: len(self.axes)]), -1)
+
+
+def layout_of(shape: torch.Size, grid: Grid | None) -> Layout | None:
+    """None for what is not worth keeping: masks and attention weights, which grow with the length squared."""
+    if grid is None:
+        return plain_layout(shape) if shape.numel() else None
+    if shape not in grid._layouts:
+        grid._layouts[shape] = _layout_in(shape, grid) if shape.numel() else None
+    return grid._layouts[shape]
+
+
+def plain_layout(shape: torch.Size) -> Layout:
+    leading = max(len(shape) - 1, 0)
+    while leading and math.prod(shape[leading:]) < _NARROWEST_ROW:
+        leading -= 1
+    return Layout(tuple(range(leading)))
+
+
+def _layout_in(shape: torch.Size, grid: Grid) -> Layout | None:
+    batch, length = grid.places.shape
+    is_hidden_state = len(shape) == 3 and shape[0] == batch
+    if len(shape) > 2 and shape[-2:] == (length, grid.past + length) and not is_hidden_state:
+        return None
+    if len(shape) > 1:
+        if shape[0] == batch and length in shape[1:]:
+            return Layout((0, shape.index(length, 1)), grid)
+        if shape[:2] == (length, batch):
+            return Layout((1, 0), grid)
+        # With one token a sequence, a whole cache also has a leading axis of this size.
+        if shape[0] == batch * length and (length > 1 or len(shape) < 4):
+            return Layout((0,), grid)
+        if shape[:2] == (1, batch * length):
+            return Layout((0, 1), grid)
+        if grid.judged is None and shape[:2] == (1, length):
+            return Layout((0, 1), grid, "shared")
+        if grid.judged is None and shape[0] == length and len(shape) == 2:
+            return Layout((0,), grid, "shared")
+        if shape[0] == grid.count and grid.judged is not None and not grid.is_thinned:
+            return Layout((0,), grid, "packed")
+    return None if grid.is_thinned else plain_layout(shape)

@@ -1,0 +1,15 @@
+"""Dotted names of modules and weights."""
+
+
+def is_within(name: str, outer: str) -> bool:
+    """Whether `name` is `outer` or lies inside it."""
+    return not outer or name == outer or name.startswith(f"{outer}.")
+
+
+def owner_of(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def outwards(name: str) -> list[str]:
+    """The name, that of its owner, and so on up to the model's, which is empty."""
+    return [name, *outwards(owner_of(name))] if name else [""]

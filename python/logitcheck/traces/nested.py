@@ -1,0 +1,58 @@
+"""The values inside a module's arguments and outputs, each with its dotted path."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import fields, is_dataclass
+from types import SimpleNamespace
+from typing import Any
+
+from torch import Tensor
+from torch.utils._pytree import keystr, tree_flatten_with_path
+
+
+def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """What is inside containers, dataclasses and namespaces. Any other object, such as a cache, is a leaf."""
+    for own, leaf in _flattened(value, path, (dict, list, tuple))[0]:
+        if (members := members_of(leaf)) is None:
+            yield own, leaf
+        else:
+            yield from leaves(members, own)
+
+
+def tensors_in(value: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
+    return ((own, leaf) for own, leaf in leaves(value, path) if isinstance(leaf, Tensor))
+
+
+def mapped(value: Any, path: str, function: Callable[[str, Tensor], Tensor]) -> Any:
+    """`value` with the function applied to the tensors in its tuples; `value` itself if none changes.
+
+    Lists and dicts are left alone: to rebuild one would lose a module's writes to it, as to a cache.
+    """
+    if isinstance(value, Tensor):
+        return function(path, value)
+    if not isinstance(value, tuple):
+        return value
+    found, structure = _flattened(value, path, (tuple,))
+    items = [function(own, leaf) if isinstance(leaf, Tensor) else leaf for own, leaf in found]
+    is_same = all(item is leaf for item, (_, leaf) in zip(items, found, strict=True))
+    return value if is_same else structure.unflatten(items)
+
+
+def members_of(value: Any) -> dict[Any, Any] | None:
+    """The named parts of a mapping, a dataclass or a namespace."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    if is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name, None) for field in fields(value)}
+    return dict(vars(value)) if isinstance(value, SimpleNamespace) else None
+
+
+def _flattened(value: Any, path: str, kinds: tuple[type, ...]) -> tuple[list[tuple[str, Any]], Any]:
+    def is_leaf(item: Any) -> bool:
+        return type(item) not in kinds and not isinstance(item, tuple)
+
+    found, structure = tree_flatten_with_path(value, is_leaf)
+    return [(".".join(filter(None, [path, *map(_word, keys)])), leaf) for keys, leaf in found], structure
+
+
+def _word(key: Any) -> str:
+    return str(key.key) if hasattr(key, "key") else keystr((key,)).strip(".[]")

@@ -1,0 +1,120 @@
+"""Seeing every call of a model's modules, and every tensor that enters or leaves one."""
+
+import inspect
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._C import DisableTorchFunction
+from torch.overrides import TorchFunctionMode
+
+from logitcheck.traces.nested import mapped
+from logitcheck.traces.recording import Call, Edge, Site
+
+Run = Callable[..., Any]
+Around = Callable[[str, nn.Module, Run, tuple[Any, ...], dict[str, Any]], Any]
+
+
+@contextmanager
+def intercepted(modules: Mapping[str, nn.Module], around: Around) -> Iterator[None]:
+    """Make each module's call `around(name, module, run, args, kwargs)`, where `run` is the call as it was.
+
+    These are no hooks. A module's own hooks count as part of it, and torch takes its fused paths as before.
+    """
+
+    def call(name: str, module: nn.Module, run: Run, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return run(*args, **kwargs)
+        return around(name, module, run, args, kwargs)
+
+    swapped = []
+    try:
+        for name, module in modules.items():
+            held = vars(module)
+            attribute = "_compiled_call_impl" if held.get("_compiled_call_impl") else "_call_impl"
+            swapped.append((held, attribute, held.get(attribute)))
+            held[attribute] = partial(call, name, module, getattr(module, attribute))
+        yield
+    finally:
+        for held, attribute, before in swapped:
+            held.pop(attribute, None)
+            held.update({attribute: before} if before else {})
+
+
+class Watcher(TorchFunctionMode):
+    """Give `around` to `intercepted`, and run the model inside `model_call`.
+
+    A subclass overrides `visit`, or `enter` and `leave`. Entered as a context, it also sees each operation.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.stack: list[Call] = []  # empty outside the model's call, as when checkpointing runs modules again
+        self._repeats: Counter[str] = Counter()
+
+    @contextmanager
+    def model_call(self) -> Iterator[Call]:
+        self._repeats.clear()
+        self.stack.append(Call(""))
+        try:
+            yield self.stack[0]
+        finally:
+            self.stack.clear()
+
+    def around(
+        self, name: str, module: nn.Module, run: Run, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        if not self.stack:
+            return run(*args, **kwargs)
+        call = Call(name, self._repeats[name], self.stack[-1])
+        self._repeats[name] += 1
+        with DisableTorchFunction():
+            args, kwargs = self.enter(call, module, args, kwargs)
+        self.stack.append(call)
+        try:
+            output = run(*args, **kwargs)
+        finally:
+            self.stack.pop()
+        with DisableTorchFunction():
+            return self.leave(call, output)
+
+    def enter(
+        self, call: Call, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """An argument has its parameter's name, whether it is given by name or by position."""
+        visit, names = partial(self._visit_slot, call, "input"), _parameter_names(type(module))
+        return (
+            tuple(mapped(one, names.get(index) or str(index), visit) for index, one in enumerate(args)),
+            {name: mapped(one, name, visit) for name, one in kwargs.items()},
+        )
+
+    def leave(self, call: Call, output: Any) -> Any:
+        visit = partial(self._visit_slot, call, "output")
+        if isinstance(output, dict):
+            for name, part in list(output.items()):
+                if (visited := mapped(part, str(name), visit)) is not part:
+                    output[name] = visited
+            return output
+        return mapped(output, "0" if isinstance(output, Tensor) else "", visit)  # as the first of a tuple
+
+    def visit(self, site: Site, call: Call, tensor: Tensor) -> Tensor:
+        """The model goes on with what this returns."""
+        return tensor
+
+    def _visit_slot(self, call: Call, edge: Edge, slot: str, tensor: Tensor) -> Tensor:
+        return self.visit(Site(call.module, call.repeat, edge, slot), call, tensor)
+
+
+def version_of(tensor: Tensor) -> int:
+    """Grows with every write in place that goes through torch."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+@cache
+def _parameter_names(kind: type[nn.Module]) -> dict[int, str]:
+    code = getattr(inspect.unwrap(inspect.getattr_static(kind, "forward")), "__code__", None)
+    return dict(enumerate(code.co_varnames[1 : code.co_argcount])) if code else {}
