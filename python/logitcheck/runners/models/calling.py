@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from logitcheck.errors import InputError, reason
-from logitcheck.formats.arrays import as_tensor, logits_in
+from logitcheck.formats.arrays import as_tensor
+from logitcheck.traces.outputs import named_parts
 
 Implementation = Callable[..., Any]
 
@@ -46,10 +47,12 @@ def call_for_logits(implementation: Implementation, tokens: list[int]) -> torch.
     else:
         with torch.no_grad():
             output = implementation(list(tokens))
-    output = as_tensor(logits_in(output))
-    if not isinstance(output, torch.Tensor):
+    parts = named_parts(output, has_cache=True, has_loss=True)
+    # Not just any first output: one that has another name, such as `last_hidden_state`, is no logits.
+    logits = as_tensor(parts.get("logits", parts.get("0")))
+    if not isinstance(logits, torch.Tensor):
         raise InputError(f"it returned a {type(output).__name__}, not a torch, NumPy or JAX array of logits")
-    return output.detach()
+    return logits.detach()
 
 
 def text_config(model: object) -> Any:
