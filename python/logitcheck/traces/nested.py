@@ -8,14 +8,20 @@ from typing import Any
 from torch import Tensor
 from torch.utils._pytree import keystr, tree_flatten_with_path
 
+Opener = Callable[[Any], dict[Any, Any] | None]
 
-def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """What is inside containers, dataclasses and namespaces. Any other object, such as a cache, is a leaf."""
-    for own, leaf in _flattened(value, path, (dict, list, tuple))[0]:
-        if (members := members_of(leaf)) is None:
+
+def leaves(value: Any, path: str = "", opened: Opener | None = None) -> Iterator[tuple[str, Any]]:
+    """What is inside containers, dataclasses and namespaces. Any other object, such as a cache, is a leaf.
+
+    `opened` takes the place of `members_of`, and may name the parts of a named tuple otherwise.
+    """
+    opened = opened or members_of
+    for own, leaf in _flattened(value, path, (dict, list, tuple), opened)[0]:
+        if (members := opened(leaf)) is None:
             yield own, leaf
         else:
-            yield from leaves(members, own)
+            yield from leaves(members, own, opened)
 
 
 def tensors_in(value: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
@@ -46,9 +52,11 @@ def members_of(value: Any) -> dict[Any, Any] | None:
     return dict(vars(value)) if isinstance(value, SimpleNamespace) else None
 
 
-def _flattened(value: Any, path: str, kinds: tuple[type, ...]) -> tuple[list[tuple[str, Any]], Any]:
+def _flattened(
+    value: Any, path: str, kinds: tuple[type, ...], opened: Opener = members_of
+) -> tuple[list[tuple[str, Any]], Any]:
     def is_leaf(item: Any) -> bool:
-        return type(item) not in kinds and not isinstance(item, tuple)
+        return type(item) not in kinds and (not isinstance(item, tuple) or opened(item) is not None)
 
     found, structure = tree_flatten_with_path(value, is_leaf)
     return [(".".join(filter(None, [path, *map(_word, keys)])), leaf) for keys, leaf in found], structure
