@@ -2,6 +2,7 @@
 
 import copy
 import runpy
+from collections import namedtuple
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
@@ -57,6 +58,23 @@ def test_a_changed_weight_and_its_gradients_are_found(tmp_path):
     result = lc.compare_dumps(tmp_path / "good", tmp_path / "bad")
     assert result.first_divergence.label == "layers.1.0.output"
     assert (result.bundles[-1].label, result.bundles[-1].verdict) == ("grad__layers.0.0.output", "failed")
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_the_modules_of_a_compiled_model_are_dumped(tmp_path):
+    model = Model()
+    for name, call in ("eager", model), ("compiled", torch.compile(model, backend="eager")):
+        with lc.Dumper(model, tmp_path / name):
+            call(noise(4, 8))
+    assert lc.compare_dumps(tmp_path / "eager", tmp_path / "compiled", strict=True).summary["passed"] == 10
+
+
+def test_the_modules_of_a_layer_that_torch_would_fuse_are_dumped(tmp_path):
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval()
+    with torch.no_grad(), lc.Dumper(layer, tmp_path):
+        layer(noise(1, 4, 8))
+    assert "linear1.output" in names_in(tmp_path)
 
 
 def test_a_prefill_matches_decoding_token_by_token(tmp_path):
@@ -138,6 +156,9 @@ class Record:
     extra: object = None
 
 
+Pair = namedtuple("Pair", "first second")
+
+
 class Plain:
     def __init__(self, logits):
         self.logits = logits
@@ -166,6 +187,9 @@ def names_in(directory):
         (lambda x: SimpleNamespace(logits=x.numpy(), note="text"), ["output.logits"]),
         (lambda x: Record(x, [Record(x)]), ["output.logits", "output.extra.0.logits"]),
         (lambda x: (x, Record(x)), ["output", "output.1.logits"]),
+        (lambda x: [Pair(x, Pair(None, x)), ()], ["output.0.0", "output.0.1.1"]),
+        (lambda x: Pair(None, x), ["output"]),
+        (lambda x: x[None].max(0)[:1], ["output"]),
     ],
 )
 def test_outputs_of_any_class_are_recorded(tmp_path, wrap, names):

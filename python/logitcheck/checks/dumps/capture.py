@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map
 
 from logitcheck.errors import InputError
 from logitcheck.formats.arrays import as_tensor
-from logitcheck.runners.models.hooks import leaves_in
+from logitcheck.traces.nested import leaves, members_of
 
 _PLAIN = (str, bytes, int, float, complex, type(None), np.generic)
 _CONTAINERS = (list, tuple, dict, OrderedDict)
@@ -18,14 +19,14 @@ _CONTAINERS = (list, tuple, dict, OrderedDict)
 
 def named_leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
     """Every tensor or array as a tensor, and every object that may hide some as it is."""
-    for own, leaf in leaves_in(value, path):
+    for own, leaf in leaves(value, path, _members):
         if not isinstance(leaf, _PLAIN):
             yield own, _as_saved(leaf)
 
 
 def output_leaves(output: Any) -> Iterator[tuple[str, Any]]:
     """As `named_leaves`. An output of a class of its own is looked into as well."""
-    bare = [own for own, leaf in leaves_in(output, "output", in_records=False) if isinstance(leaf, Tensor)]
+    bare = [own for own, leaf in leaves(output, "output", _items) if isinstance(leaf, Tensor)]
     # One library returns a tensor where another returns (tensor, None): give both the same name.
     only = bare[0] if len(bare) == 1 and not isinstance(output, Mapping) else None
     for own, leaf in named_leaves(_opened(output), "output"):
@@ -34,11 +35,20 @@ def output_leaves(output: Any) -> Iterator[tuple[str, Any]]:
 
 def split_value(name: str, value: Any) -> list[tuple[str, Any]]:
     """An output object as its tensors. Anything else stays one value, with arrays turned into tensors."""
-    if type(value) not in _CONTAINERS:
-        value = _as_saved(value)
-        found = [pair for pair in named_leaves(_opened(value), name) if isinstance(pair[1], Tensor)]
-        return found or [(name, value)]
-    return [(name, _with_tensors(value))]
+    value = tree_map(_as_saved, value, is_leaf=lambda part: type(part) not in _CONTAINERS)
+    parts = () if type(value) in _CONTAINERS else named_leaves(_opened(value), name)
+    return [pair for pair in parts if isinstance(pair[1], Tensor)] or [(name, value)]
+
+
+def _items(value: Any) -> dict[Any, Any] | None:
+    """A named tuple's are numbered, so that they pair with a plain tuple's."""
+    if isinstance(value, list | tuple):
+        return dict(enumerate(value))
+    return dict(value) if isinstance(value, Mapping) else None
+
+
+def _members(value: Any) -> dict[Any, Any] | None:
+    return _items(value) if isinstance(value, list | tuple) else members_of(value)
 
 
 def _opened(value: Any) -> Any:
@@ -48,14 +58,6 @@ def _opened(value: Any) -> Any:
     names = [*getattr(value, "__dict__", ()), *getattr(value, "__slots__", ())]
     public = {name: getattr(value, name, None) for name in names if not name.startswith("_")}
     return public if any(isinstance(leaf, Tensor) for _, leaf in named_leaves(public, "")) else value
-
-
-def _with_tensors(value: Any) -> Any:
-    if type(value) not in _CONTAINERS:
-        return _as_saved(value)
-    if isinstance(value, dict):
-        return {key: _with_tensors(item) for key, item in value.items()}
-    return type(value)(map(_with_tensors, value))
 
 
 def _as_saved(value: Any) -> Any:

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from logitcheck.checks.dumps.capture import named_leaves, output_leaves, split_value
 from logitcheck.checks.dumps.read.dims import PARALLEL_AXES, parse_dims
 from logitcheck.checks.dumps.read.index import SEPARATOR, parse_tags
+from logitcheck.checks.dumps.read.meshes import local_piece
 from logitcheck.checks.dumps.read.names import (
     GRADIENT_PREFIX,
     HOOK_PREFIX,
@@ -24,10 +25,9 @@ from logitcheck.checks.dumps.read.names import (
     PARAMETER_PREFIX,
     layer_in_name,
 )
-from logitcheck.errors import reason
+from logitcheck.errors import InputError, reason
 from logitcheck.logits.comparison import WeakCheckWarning
 from logitcheck.report.text import some_of
-from logitcheck.runners.models.hooks import hooked
 
 _MAX_FILENAME_BYTES = 255
 _MAX_NAME_BYTES = 140
@@ -42,7 +42,8 @@ class Dumper:
 
     Outputs may be tensors, arrays, containers, dataclasses or objects with public attributes. They get
     SGLang's names, `non_intrusive__MODULE.output`. `unrecorded` lists what could not be looked into, and the
-    block ends with a warning for anything there but a cache.
+    block ends with a warning for anything there but a cache. Of a DTensor each rank saves its own piece, and
+    where that belongs.
 
     Args:
         modules: a regex, searched in each module's dotted name; the model's own name is empty.
@@ -111,13 +112,16 @@ class Dumper:
         if not self._count and str(self._rank) in ranks:
             raise FileExistsError(f"{self._directory} already holds dumps, which would mix with this run's")
         self._hooks = ExitStack()
-        self._hooks.enter_context(hooked({} if self._model is None else {"": self._model}, self._start_step))
-        self._hooks.enter_context(hooked(self._modules, self._save_inputs, self._save_output))
+        # Hooks, since code that torch has compiled or fused never makes the calls that `intercepted` sees.
+        keep = self._hooks.enter_context
+        if self._model is not None:
+            keep(self._model.register_forward_pre_hook(self._start_step, with_kwargs=True))
+        for name, module in self._modules.items():
+            keep(module.register_forward_pre_hook(partial(self._save_inputs, name), with_kwargs=True))
+            keep(module.register_forward_hook(partial(self._save_output, name)))
         self._awaiting_gradient = {name: own for name, own in self._parameters.items() if own.requires_grad}
         for name, parameter in self._awaiting_gradient.items():
-            self._hooks.enter_context(
-                parameter.register_post_accumulate_grad_hook(partial(self._save_gradient, name))
-            )
+            keep(parameter.register_post_accumulate_grad_hook(partial(self._save_gradient, name)))
         return self
 
     def __exit__(self, failure: object = None, *_: object) -> None:
@@ -160,7 +164,7 @@ class Dumper:
                 value.register_hook(partial(self._write, step, GRADIENT_PREFIX + name, dims, tags))
             )
 
-    def _start_step(self, _: str, __: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _start_step(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._calls += 1
         ids = kwargs.get("input_ids", args[0] if args else None)
         ids = ids if isinstance(ids, Tensor) and not ids.is_floating_point() else None
@@ -169,7 +173,7 @@ class Dumper:
         is_whole = self._guesses_dims and self._meta["world_size"] == 1
         self._unsaved_ids = None
         if is_whole and ids is not None and ids.ndim:
-            self._unsaved_ids = ids.to("cpu", torch.int64, copy=True)
+            self._unsaved_ids = local_piece(ids)[0].to("cpu", torch.int64, copy=True)
 
     def _save_inputs(self, module: str, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         for path, leaf in named_leaves(dict(enumerate(args)) | kwargs, "inputs") if self._inputs else ():
@@ -221,6 +225,12 @@ class Dumper:
         return None
 
     def _write(self, step: int, name: str, dims: str | None, tags: dict[str, str | int], value: Any) -> None:
+        is_logits = name == f"{HOOK_PREFIX}output" and getattr(value, "shape", ())[-1:] == (self._vocab_size,)
+        try:
+            value, placed = local_piece(value)
+        except InputError as error:
+            self.unrecorded[name.replace(HOOK_PREFIX, "", 1)] = str(error)
+            return
         self._count += 1
         tags = {"step": step, "rank": self._rank, "dump_index": self._count, "name": name, **tags}
         filename = SEPARATOR.join(f"{key}={_file_safe(str(tag))}" for key, tag in tags.items()) + ".pt"
@@ -228,8 +238,8 @@ class Dumper:
             raise ValueError(f"{name}: with its tags the file name is over {_MAX_FILENAME_BYTES} bytes")
         if isinstance(value, Tensor):
             value = value.detach().to("cpu", copy=True)  # a view would drag its whole storage along
-        meta: dict[str, Any] = tags | self._meta | ({"dims": dims} if dims else {})
-        if name == f"{HOOK_PREFIX}output" and getattr(value, "shape", ())[-1:] == (self._vocab_size,):
+        meta: dict[str, Any] = tags | self._meta | placed | ({"dims": dims} if dims else {})
+        if is_logits:
             meta["is_logits"] = True  # not in the dims, which must fit those of dumps that lack this key
         if self._unsaved_ids is not None and name.startswith(HOOK_PREFIX):
             # Not a dump of their own, for which stored runs would have no partner.

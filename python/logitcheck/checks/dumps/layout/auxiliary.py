@@ -66,7 +66,8 @@ class Auxiliary:
             packed = first.value.ndim == 1 or self.value_beside(first, "cu_seqlens_q")
             dims = parse_dims("b " * (first.value.ndim - 1) + f"{'t' if packed else 's'}[cp:zigzag]")
         notes = Notes()
-        side = unshard_side(self.label, dumps if dims else dumps[:1], dims, self.lengths_of, notes)
+        needed = dumps if dims or first.mesh else dumps[:1]
+        side = unshard_side(self.label, needed, dims, self.lengths_of, notes)
         if notes.errors:
             raise LayoutError(f"{first.file.name}: {notes.errors[0].message}")
         whole = side.steps.get(first.file.step, first.value)

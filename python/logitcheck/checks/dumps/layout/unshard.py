@@ -70,6 +70,8 @@ def data_parallel_groups(dumps: list[Dump], dims: Dims | None) -> list[list[Dump
     if dims and axis in (*dims.replicated, *(split.axis for split in dims.splits)):
         return [dumps]
     groups = list(group_dumps(dumps, lambda dump: dump.place(axis).rank).values())
+    if len(dumps) >= dumps[0].mesh_size > len(groups[0]):
+        return [dumps]  # the mesh lies across the data-parallel ranks, as FSDP's does
     busy = [group for group in groups if any(map(_holds_data, group))]
     for split in dims.splits if dims and len(busy) > 1 else ():
         # Megatron lays expert parallelism across the data-parallel ranks, so that none holds a whole.
@@ -105,7 +107,7 @@ def _check_rank_of_dims(dumps: list[Dump], dims: Dims | None) -> None:
 
 
 def _is_joinable(dumps: list[Dump], dims: Dims | None) -> bool:
-    if len(dumps) == 1:
+    if len(dumps) <= dumps[0].mesh_size:
         return True
     if dumps[0].ambiguous:
         raise LayoutError("the files hold both SGLang's and Megatron's parallel info; only one can apply")
@@ -129,7 +131,8 @@ def _unshard(
     side: Assembled, dumps: list[Dump], dims: Dims | None, lengths_of: LengthsOf, notes: Notes
 ) -> Tensor:
     first = dumps[0]
-    splits = [split for split in dims.splits if first.place(split.axis).size > 1] if dims else []
+    given = [split for split in dims.splits if not _is_in_mesh(dumps, split.axis)] if dims else []
+    splits = [split for split in first.mesh_splits + given if first.place(split.axis).size > 1]
     if splits and _is_one_rank(dumps):
         side.lone_shard_of = " x ".join(f"{split.axis} {first.place(split.axis).size}" for split in splits)
         splits = []
@@ -144,7 +147,7 @@ def _unshard(
         pieces[ranks], checks = check_replicas(side.label, members, group_index, notes)
         side.replica_checks += checks
     for split, size in zip(splits, sizes, strict=True):
-        packed = dims is not None and dims.axes[split.position] == ("t",)
+        packed = dims is not None and split in given and dims.axes[split.position] == ("t",)
         lengths = lengths_of(first, split) if packed else None
         if packed and split.zigzag and lengths is None:
             raise LayoutError("zigzag on t needs the step's sequence lengths: dump cu_seqlens_q or seq_lens")
@@ -154,6 +157,12 @@ def _unshard(
             if ranks[0] == 0
         }
     return pieces[()]
+
+
+def _is_in_mesh(dumps: list[Dump], axis: str) -> bool:
+    """Whether the ranks of this axis hold one DTensor, whose own placements then say how it is split."""
+    alike = group_dumps(dumps, lambda dump: tuple(dump.place(own).rank for own in dump.mesh)).values()
+    return len(_ranks_on(dumps, axis)) > 1 and all(len(_ranks_on(own, axis)) == 1 for own in alike)
 
 
 def _axis_size(dumps: list[Dump], axis: str) -> int:

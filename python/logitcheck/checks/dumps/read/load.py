@@ -1,5 +1,6 @@
 """Reading one dump file: its value, and where in the parallel layout it came from."""
 
+import math
 import numbers
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -9,9 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from logitcheck.checks.dumps.read.dims import Dims, parse_dims
+from logitcheck.checks.dumps.read.dims import Dims, Split, parse_dims
 from logitcheck.checks.dumps.read.index import DumpFile, grouped
-from logitcheck.errors import InputError, LayoutError
+from logitcheck.checks.dumps.read.meshes import PLACEMENTS_KEY, local_piece, mesh_axis
+from logitcheck.errors import InputError, LayoutError, prefixed
 from logitcheck.formats.torch_file import UnsafeFileError, load_torch_file
 
 FRAMEWORKS = ("sglang", "megatron")
@@ -37,6 +39,25 @@ class Dump:
             raise LayoutError(f"dims must be a string, not {text!r}")
         return None if text is None else parse_dims(text)
 
+    @property
+    def mesh(self) -> dict[str, int | str]:
+        """For a piece of a DTensor, its placement on each axis of the mesh."""
+        placements = self.meta.get(PLACEMENTS_KEY) if mesh_axis(0) in self.places else None
+        return {mesh_axis(index): where for index, where in enumerate(placements or ())}
+
+    @property
+    def mesh_splits(self) -> list[Split]:
+        """In the order in which to undo them."""
+        return [
+            Split(0, axis, partial=True) if where == "partial" else Split(int(where), axis)
+            for axis, where in reversed(self.mesh.items())
+            if where != "replicate"
+        ]
+
+    @property
+    def mesh_size(self) -> int:
+        return math.prod(self.place(axis).size for axis in self.mesh)
+
     def place(self, axis: str) -> Place:
         return self.places.get(axis, Place(0, 1))
 
@@ -51,7 +72,9 @@ def load_dump(file: DumpFile, *, trust_pickle: bool) -> Dump:
         raise UnsafeFileError(f"{error}; pass --trust-pickle if you trust the file") from error
     if not (isinstance(saved, dict) and "value" in saved):
         saved = {"value": saved}
-    meta = saved["meta"] if isinstance(saved.get("meta"), Mapping) else {}
+    with prefixed(file.path):
+        value, placed = local_piece(saved["value"])
+    meta = {**saved["meta"], **placed} if isinstance(saved.get("meta"), Mapping) else placed
     infos = [meta.get(f"{framework}_parallel_info") for framework in FRAMEWORKS]
     usable = [
         info
@@ -59,7 +82,7 @@ def load_dump(file: DumpFile, *, trust_pickle: bool) -> Dump:
         if info and isinstance(info, Mapping) and not any(str(key).endswith("_error") for key in info)
     ]
     places = _places(meta) | (_places(usable[0]) if usable else {})
-    return Dump(file, _as_tensor(saved["value"]), meta, places, len(usable) > 1)
+    return Dump(file, _as_tensor(value), meta, places, len(usable) > 1)
 
 
 def group_dumps(dumps: Iterable[Dump], key: Callable[[Dump], Any]) -> dict[Any, list[Dump]]:
