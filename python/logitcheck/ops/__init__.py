@@ -3,7 +3,6 @@
 from logitcheck.ops.functional import (
     TopK,
     entropy,
-    kl_divergence,
     log_softmax,
     logprobs,
     range_logprobs,
@@ -26,7 +25,6 @@ __all__ = [
     "as_logits",
     "build_info",
     "entropy",
-    "kl_divergence",
     "log_softmax",
     "logprobs",
     "pair_stats",

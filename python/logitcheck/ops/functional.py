@@ -159,13 +159,8 @@ def log_softmax(logits: LogitsLike, *, dtype: torch.dtype = torch.float32) -> An
     return pieces if isinstance(data, (list, tuple)) else pieces[0]
 
 
-def kl_divergence(p: LogitsLike, q: LogitsLike) -> Tensor:
-    """KL(p || q) for each row, in nats, from raw logits. Accurate down to 1e-12, and never negative.
-
-    >>> lc.kl_divergence(torch.zeros(2), torch.tensor([0.0, 1e-5]))
-    tensor(1.2500e-11)
-    """
-    sides = differentiable_pair(as_logits(p), as_logits(q))
+def kl_of(p: Logits, q: Logits) -> Tensor:
+    sides = differentiable_pair(p, q)
     if not is_transformed():
         return differentiable_kl(sides)[0]
     return transformed(

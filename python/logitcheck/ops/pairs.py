@@ -17,7 +17,7 @@ from logitcheck.ops.functional import (
     TopK,
     checked_query,
     differentiable_pair,
-    kl_divergence,
+    kl_of,
     logprobs,
     named_stats,
     stats_of,
@@ -88,7 +88,7 @@ def _pair_stats_in_parts(p: Logits, q: Logits, query: Query, one_a_row: bool) ->
     p_stats, q_stats = (stats_of(side.operand, query, one_a_row) for side in (p, q))
     q_at_p_top = None if p_stats.top_ids is None else logprobs(q, p_stats.top_ids)
     p_at_q_top = None if q_stats.top_ids is None else logprobs(p, q_stats.top_ids)
-    return PairStats(kl_divergence(p, q), p_stats, q_stats, q_at_p_top, p_at_q_top)
+    return PairStats(kl_of(p, q), p_stats, q_stats, q_at_p_top, p_at_q_top)
 
 
 def pair_stats_of(sides: Operands, query: Query, one_a_row: bool) -> PairStats:

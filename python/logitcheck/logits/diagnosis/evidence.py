@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from logitcheck import ops
 from logitcheck.logits.gates import Rule, error_gates
 from logitcheck.logits.layout import Layout
+from logitcheck.logits.losses import kl_divergence
 from logitcheck.logits.measure import Setting
 from logitcheck.logits.rows import Rows, Sample
 from logitcheck.logits.sampling import sample_weights, spread
@@ -100,7 +100,7 @@ class Evidence:
 
     def sample_kl(self, expected: Any, actual: Any) -> float:
         """The mean KL that all rows would have, going by these versions of the sampled ones."""
-        return self.sample_mean(ops.kl_divergence(expected, actual))
+        return self.sample_mean(kl_divergence(expected, actual))
 
     def would_pass(self, chosen: Tensor) -> bool:
         """Whether these of the usable rows are within the limits."""

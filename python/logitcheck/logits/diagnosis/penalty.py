@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from logitcheck import ops
 from logitcheck.logits.diagnosis.evidence import Evidence, Finding
+from logitcheck.logits.losses import kl_divergence
 from logitcheck.report.text import counted
 
 _MASKED = -5000.0
@@ -77,7 +77,7 @@ def _on_side(evidence: Evidence, entries: _Entries, name: str) -> Finding | None
 
     def mean_kl(changed: Tensor) -> float:
         pair = (plain, changed) if name == "actual" else (changed, plain)
-        kl = ops.kl_divergence(*(side.nan_to_num(-math.inf) for side in pair))
+        kl = kl_divergence(*(side.nan_to_num(-math.inf) for side in pair))
         return float(kl.nanmean()) if evidence.setting.is_lower_bound else evidence.sample_mean(kl)
 
     undone = own + drop.where(lowered, 0)

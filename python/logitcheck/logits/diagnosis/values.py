@@ -11,6 +11,7 @@ from torch import Tensor
 
 from logitcheck import ops
 from logitcheck.logits.diagnosis.evidence import Evidence, Finding
+from logitcheck.logits.losses import kl_divergence
 from logitcheck.report.text import number
 
 _MASKED = -5000.0  # a logprob below this comes from a mask, which is not scaled
@@ -42,7 +43,7 @@ class _TopLogits(NamedTuple):
     def kl(self, expected: Tensor, actual: Tensor) -> float:
         """The part of the mean KL that lies among the known tokens."""
         p, q = (logits.float().where(self.known, -torch.inf) for logits in (expected, actual))
-        return float((ops.kl_divergence(p, q) * self.mass).mean())
+        return float((kl_divergence(p, q) * self.mass).mean())
 
 
 def scale(evidence: Evidence, *, is_filtered: bool = False) -> Finding | None:

@@ -13,7 +13,7 @@ from logitcheck.logits.losses.terms import js_terms, kl_terms, total_variation_t
 from logitcheck.ops import LogitsLike, TopK, as_logits
 from logitcheck.ops.arguments import share
 from logitcheck.ops.counted import CountedRows
-from logitcheck.ops.functional import differentiable_pair
+from logitcheck.ops.functional import differentiable_pair, kl_of
 from logitcheck.ops.pairs import divergence_of
 
 Side = LogitsLike | List
@@ -33,7 +33,7 @@ def kl_divergence(p: Side, q: Side, *, tail: str = "bucket") -> Tensor:
     >>> lc.kl_divergence(lc.topk_logprobs(teacher, 2), student)
     tensor(0.6758)
     """
-    return _divergence(p, q, tail, ops.kl_divergence, kl_terms)
+    return _divergence(p, q, tail, kl_of, kl_terms)
 
 
 def js_divergence(p: Side, q: Side, beta: float = 0.5, *, tail: str = "bucket") -> Tensor:
