@@ -24,6 +24,7 @@ class Rule:
     profile: str | None
     noise_factor: float | None
     warnings: Sequence[str] = ()
+    excused: Sequence[int] = ()  # of the usable rows
 
 
 def choose_rule(limits: Limits, setting: Setting, usable: Rows, has_other_gates: bool) -> Rule:
@@ -44,9 +45,9 @@ def choose_rule(limits: Limits, setting: Setting, usable: Rows, has_other_gates:
         if not fixed and not has_other_gates:
             raise ValueError("every limit is infinite, so nothing would be checked")
         return Rule(fixed, profile, None)
-    noise, factor, warnings = noise_limits(usable.errors, usable.baseline, limits)
+    noise, factor, warnings, excused = noise_limits(usable.errors, usable.baseline, limits)
     stricter = {name: limit for name, limit in fixed.items() if not limit > noise.get(name, math.inf)}
-    return Rule(noise | stricter, profile, factor, warnings)
+    return Rule(noise | stricter, profile, factor, warnings, excused)
 
 
 def profile_limits(profile: str, usable: Rows) -> dict[str, float]:

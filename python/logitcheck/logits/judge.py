@@ -99,6 +99,7 @@ def judge(
         excerpt=Excerpt(rows, layout, decode, input_ids),
         given=limits,
         blank_rows=blank_rows(rows),
+        excused_rows=usable_rows[list(rule.excused)].tolist(),
     )
 
 

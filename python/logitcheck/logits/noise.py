@@ -5,6 +5,7 @@ the baseline, or a token for which a mixture of experts chose another expert. Ou
 floor. They only earn the side under test about as many outliers of its own.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -36,6 +37,7 @@ class Noise(NamedTuple):
     limits: dict[str, float]
     factor: float
     warnings: list[str]
+    excused: Sequence[int] = ()  # the outliers of the side under test, for which the limits were raised
 
 
 def outliers(errors: Errors) -> Tensor:
@@ -74,16 +76,19 @@ def noise_limits(actual: Errors, baseline: Errors, given: Limits) -> Noise:
         allowed, ceilings = given.outlier_rows, dict(MILD)
     elif len(flips.kl) < _A_HABIT:
         ceilings = {name: min(ceilings[name], most) for name, most in MILD.items()}
-    own = actual[(actual.kl > limits["max_kl"]) | (actual.logprob_gap > limits["logprob_gap"])]
-    if 0 < len(own.kl) <= allowed:
-        limits |= {name: max(limits[name], ceilings[name]) for name in ("max_kl", "logprob_gap")}
-        limits["mean_kl"] += float(own.kl.clamp(max=limits["max_kl"]).sum()) / rows
+    is_far = (actual.kl > limits["max_kl"]) | (actual.logprob_gap > limits["logprob_gap"])
+    if not 0 < int(is_far.sum()) <= allowed:
+        return Noise(limits, factor, warnings)
+    limits |= {name: max(limits[name], ceilings[name]) for name in ("max_kl", "logprob_gap")}
+    is_far &= (actual.kl <= limits["max_kl"]) & (actual.logprob_gap <= limits["logprob_gap"])
+    if excused := is_far.nonzero()[:, 0].tolist():
+        limits["mean_kl"] += float(actual.kl[is_far].sum()) / rows
         warnings.append(
-            f"Actual has {counted(len(own.kl), 'row')} far above the rounding noise, and the baseline "
+            f"Actual has {counted(len(excused), 'row')} far above the rounding noise, and the baseline "
             f"{len(flips.kl)}, as when a mixture of experts routes a token otherwise. A fault in so few "
             "rows would pass."
         )
-    return Noise(limits, factor, warnings)
+    return Noise(limits, factor, warnings, excused)
 
 
 def _times(floor: Errors, factor: float, most_kl: float) -> dict[str, float]:

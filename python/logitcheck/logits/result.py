@@ -96,6 +96,7 @@ class Comparison(Result):
     notes: list[str] = field(default_factory=list)  # what reading the sides changed
     given: Limits = field(default_factory=Limits)  # by the caller
     blank_rows: int = 0  # that would count, had a list any logprob for them
+    excused_rows: list[int] = field(default_factory=list)  # outliers that were allowed, by flat index
 
     @property
     def coverage(self) -> Coverage:
@@ -159,6 +160,8 @@ class Comparison(Result):
         masked = self.mask.numel() - self.tokens
         scope = counted(self.tokens, "token") + (f" ({masked} more masked)" if masked else "")
         yield "Compared", scope + (f", vocabulary {self.vocab_size}" if self.vocab_size else "")
+        if self.excused_rows:
+            yield "Excused", f"{counted(len(self.excused_rows), 'outlier')}, held to wider limits"
         yield "Dtypes", ", ".join(f"{side} {dtype}" for side, dtype in self.dtypes.items())
         yield from (("Note", note) for note in self.notes)
         quantiles = {"mean": self.mean_kl, "median": self.median_kl, "p99": self.p99_kl, "max": self.max_kl}

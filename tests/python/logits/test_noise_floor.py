@@ -39,17 +39,36 @@ def test_flips_pass_where_the_baseline_flips_as_often(form):
     result = lc.compare(form(run(1, flips=9)), form(EXPECTED), baseline=form(run(2, flips=4)))
     assert result.passed
     assert "routes a token otherwise" in result.warnings[0]
+    far = (run(1, flips=9) != run(1)).any(-1).flatten().nonzero()[:, 0].tolist()
+    assert result.excused_rows == result.to_dict()["excused_rows"] == far
+    assert "9 outliers, held to wider limits" in str(result)
     assert lc.compare(form(run(1, flips=9)), form(EXPECTED), limits=result.limits)
 
 
 @both_forms
-@pytest.mark.parametrize(("own", "usual"), [(1, 0), (4, 1), (30, 3)])
+@pytest.mark.parametrize(("own", "usual"), [(4, 1), (30, 3)])
 def test_more_flips_are_routing(form, own, usual):
     sides = form(run(1, flips=own)), form(EXPECTED)
     result = lc.compare(*sides, baseline=form(run(2, flips=usual)))
     assert not result.passed
     assert kinds(result)[0] == "routing"
     assert lc.compare(*sides, baseline=form(run(2, flips=usual)), outlier_rows=own)
+
+
+@both_forms
+def test_without_outliers_in_the_baseline_none_is_excused_or_called_routing(form):
+    sides = form(run(1, flips=1)), form(EXPECTED)
+    result = lc.compare(*sides, baseline=form(run(2)))
+    assert (result.passed, result.excused_rows, kinds(result)) == (False, [], ["localized"])
+    allowed = lc.compare(*sides, baseline=form(run(2)), outlier_rows=1)
+    assert (allowed.passed, allowed.excused_rows) == (True, [result.worst[0].row])
+
+
+def test_a_row_beyond_the_baselines_outliers_is_not_excused_among_them():
+    actual = run(1, flips=3)
+    actual[2, 50] = actual[2, 49]
+    result = lc.compare(actual, EXPECTED, baseline=run(2, flips=4))
+    assert (result.passed, len(result.excused_rows), result.worst[0].row) == (False, 3, 2 * 128 + 50)
 
 
 def test_a_garbled_row_is_neither_routing_nor_an_outlier_to_allow():

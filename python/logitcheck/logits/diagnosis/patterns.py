@@ -14,7 +14,7 @@ from logitcheck.verdict.gate import Cause
 _CONTRAST = 6.0  # in the gap, between padding and the other rows
 _CLEAN_EDGE = 0.1  # the share of the wrong rows that may lie off the pattern
 _FEWEST_ROWS_FOR_ROUTING, _MOST_ROUTED = 32, 0.1
-_FEWEST_FLIPS_IN_FLOAT32, _MORE_FLIPS = 5, 2
+_MORE_FLIPS = 2
 _GROSS_KL = 1.0  # a row that another expert hardly ever explains
 _FEWEST_TO_SHOW_A_SPREAD, _LEAST_SPREAD = 8, 0.15  # of the positions, between the quartiles
 _LEAST_FLIP = 0.05  # another expert moves a logprob by more, whatever the dtype
@@ -115,14 +115,9 @@ def routing(evidence: Evidence) -> Cause | None:
         return None
     flipped = outliers(rows.errors)
     count, kl = int(flipped.sum()), rows.errors.kl[flipped]
-    # In float32 rounding hardly ever tips a router, so a token or two says nothing.
-    fewest = _FEWEST_FLIPS_IN_FLOAT32 if evidence.setting.dtypes["baseline"] == "float32" else 1
     usual = int(outliers(rows.baseline).sum())
-    # With no more of them than the baseline has, it is one row's size that fails.
-    if not max(fewest, _MORE_FLIPS * usual) <= count <= _MOST_ROUTED * len(flipped):
-        return None
-    # A list sees any fault in scattered rows only, so the baseline must show that this model reroutes.
-    if evidence.setting.lists and not usual:
+    # Only the baseline can show that this model reroutes. With no more outliers, it is one's size that fails.
+    if not 0 < _MORE_FLIPS * usual <= count <= _MOST_ROUTED * len(flipped):
         return None
     gap = rows.errors.logprob_gap[flipped]
     if kl.median() > MILD["max_kl"] or not _LEAST_FLIP < gap.median() <= MILD["logprob_gap"]:
