@@ -94,14 +94,13 @@ def test_a_bad_place_in_the_baseline_gives_no_silent_pass(bad):
         assert not verdict.passed
 
 
-def test_tokens_may_flip_only_as_often_as_the_baselines_do():
-    def flipped(tokens, seed):
+def test_far_tokens_in_the_baseline_are_no_excuse_for_others():
+    def with_far(tokens, seed):
         return changed(noisy(X, 0.01, seed=seed), (0, tokens), X[1, tokens])
 
-    verdict = judge(flipped([7, 8, 9], 1), X, baseline=flipped([1, 2, 3], 2))
-    assert verdict.passed
-    assert "3 of 128 tokens are far off, and excused" in said(verdict)
-    assert not judge(flipped(list(range(7, 20)), 1), X, baseline=flipped([1, 2, 3], 2)).passed
+    assert "2 of 128 tokens differ too much" in said(
+        judge(with_far([7, 8], 1), X, baseline=with_far([1, 2, 3], 2))
+    )
 
 
 @pytest.mark.parametrize(

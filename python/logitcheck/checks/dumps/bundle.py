@@ -2,12 +2,12 @@
 
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
-from logitcheck.checks.dumps.judge import judge_tensors
+from logitcheck.checks.dumps.judge import Routing, judge_tensors
 from logitcheck.checks.dumps.layout.align import (
     Aligned,
     align_rows,
@@ -39,6 +39,7 @@ class Context:
     token_pairs: dict[str, Callable[[int], TokenPairs]]
     """The smart aligner's plan for a micro-batch, by the label of the side that it pairs with the target."""
     words: Words
+    routing: Routing = field(default_factory=dict)
 
 
 def compare_bundle(bundle: Bundle, context: Context) -> tuple[BundleResult, Aligned | None]:
@@ -46,7 +47,7 @@ def compare_bundle(bundle: Bundle, context: Context) -> tuple[BundleResult, Alig
     first = bundle.actual[0]
     result = BundleResult(bundle.name, bundle.tags, sorted({file.step for file in bundle.actual}), first)
     result.baseline_name = bundle.expected[0].name if bundle.expected else None
-    result.paired_by = bundle.paired_by
+    result.paired_by, result.may_fail = bundle.paired_by, context.options.may_fail(bundle.name)
     notes, aligned = result.notes, None
     try:
         aligned = _compare(bundle, context, result)
@@ -102,7 +103,7 @@ def _compare(bundle: Bundle, context: Context, result: BundleResult) -> Aligned 
     noise = _noise(bundle, actual, aligned.actual.shape, context, notes)
     actual.steps.clear()
     result.compared = expected.kept * aligned.kept[0], actual.kept * aligned.kept[1]
-    judge_tensors(result, aligned, noise, context.words, options)
+    judge_tensors(result, aligned, noise, context.routing, context.words, options)
     assert result.tensors
     result.tensors.replicated_checks = expected.replica_checks + actual.replica_checks
     return aligned

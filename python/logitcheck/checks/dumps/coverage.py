@@ -39,7 +39,7 @@ def _value(file: DumpFile, result: BundleResult | None, label: str, options: Opt
     if result is None or result.kind == "skip":
         return _Value(file.name, 0.0, holds_logits(file, label, options), True)
     is_logits = result.logits is not None or is_named_logits(file.name)
-    is_float = result.tensors is not None and "float" in result.tensors.target.dtype and not result.is_empty
+    is_float = result.tensors is not None and "float" in result.tensors.target.dtype and result.size != 0
     return _Value(file.name, result.compared[label == "target"], is_logits, is_float)
 
 

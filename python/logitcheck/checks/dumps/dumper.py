@@ -24,6 +24,7 @@ from logitcheck.checks.dumps.read.names import (
     INPUTS_KEY,
     PARAMETER_PREFIX,
     layer_in_name,
+    shown_name,
 )
 from logitcheck.errors import InputError, reason
 from logitcheck.logits.comparison import WeakCheckWarning
@@ -229,7 +230,7 @@ class Dumper:
         try:
             value, placed = local_piece(value)
         except InputError as error:
-            self.unrecorded[name.replace(HOOK_PREFIX, "", 1)] = str(error)
+            self.unrecorded[shown_name(name)] = str(error)
             return
         self._count += 1
         tags = {"step": step, "rank": self._rank, "dump_index": self._count, "name": name, **tags}

@@ -15,7 +15,7 @@ _JUMP = 1000.0
 # Below this lies float32 rounding, whose growth means nothing.
 _ROUNDING = 1e-10
 # The most by which rounding lifts rel_diff from one bundle to the next.
-_CREEP = 4.0
+CREEP = 4.0
 _VERDICTS_WORST_FIRST = ("failed", "errored", "passed", "skipped")
 
 
@@ -64,7 +64,7 @@ def find_onset(passing: list[BundleResult]) -> tuple[BundleResult, float] | None
     for bundle in passing:
         if bundle.rel_diff is None:
             continue
-        if worst is not None and bundle.rel_diff > max(_JUMP * worst, _rounding(bundle)):
+        if worst is not None and bundle.rel_diff > max(_JUMP * worst, rounding_of(bundle)):
             return bundle, worst
         worst = max(worst or 0.0, bundle.rel_diff)
     return None
@@ -74,12 +74,12 @@ def may_be_rounding(bundles: list[BundleResult], first: BundleResult) -> bool:
     """Whether the first divergence is of a narrow dtype, and hardly worse than what passed before it."""
     before = bundles[: bundles.index(first)]
     worst = worst_rel_diff(before)
-    if not (worst and first.rel_diff) or _rounding(first) <= _ROUNDING or find_onset(before):
+    if not (worst and first.rel_diff) or rounding_of(first) <= _ROUNDING or find_onset(before):
         return False
-    return worst < first.rel_diff <= _CREEP * worst
+    return worst < first.rel_diff <= CREEP * worst
 
 
-def _rounding(bundle: BundleResult) -> float:
+def rounding_of(bundle: BundleResult) -> float:
     """The rel_diff that this bundle's dtypes, or its noise run, explain."""
     assert bundle.tensors
     sides, noise = (bundle.tensors.baseline, bundle.tensors.target), bundle.tensors.noise

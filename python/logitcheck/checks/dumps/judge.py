@@ -1,5 +1,6 @@
 """The verdict on a bundle's two aligned tensors, and its record."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -7,7 +8,7 @@ from logitcheck.checks.dumps.layout.align import Aligned, extra_leading_axes
 from logitcheck.checks.dumps.logits import LogitSides, Words, vocabulary_axis
 from logitcheck.checks.dumps.options import Options
 from logitcheck.checks.dumps.read.dims import TOKEN_NAMES, find_axis
-from logitcheck.checks.dumps.read.names import is_named_ids
+from logitcheck.checks.dumps.read.names import PARAMETER_PREFIX, is_named_ids
 from logitcheck.checks.dumps.records import (
     BundleResult,
     DiffRecord,
@@ -21,6 +22,7 @@ from logitcheck.checks.dumps.thresholds import rule_for
 from logitcheck.replay.tensors.floor import NOISE_FACTOR
 from logitcheck.replay.tensors.judge import Judgement, judge
 from logitcheck.replay.tensors.measure import Measurement, Stats, describe_tensor, measure
+from logitcheck.replay.tensors.routing import Rerouted, other_choices
 from logitcheck.replay.tensors.rule import Rule
 from logitcheck.verdict.limits import DEFAULT_REL_DIFF, PROFILES, Limits
 from logitcheck.verdict.notes import Notes
@@ -28,9 +30,17 @@ from logitcheck.verdict.notes import Notes
 _SAMPLE_ABOVE = 1e-3
 _CORNER = 5
 
+# What the indices so far have shown: by the steps and tags of their bundles, then by their number of tokens.
+Routing = dict[tuple[object, ...], dict[int, Rerouted]]
+
 
 def judge_tensors(
-    result: BundleResult, aligned: Aligned, noise: Tensor | None, words: Words, options: Options
+    result: BundleResult,
+    aligned: Aligned,
+    noise: Tensor | None,
+    routing: Routing,
+    words: Words,
+    options: Options,
 ) -> None:
     """Fill in `result`: the figures, the gates, and every reason why it fails."""
     rule = rule_for(options.rules, result.name)
@@ -44,21 +54,31 @@ def judge_tensors(
         return
     noise = None if noise is None else noise.to(options.device)
     has_rule = noise is None or options.has_threshold
+    token_axis = find_axis(aligned.axes, *TOKEN_NAMES)
+    tags = (tag for tag in result.tags.items() if tag[0] != "layer_id")
+    known = routing.setdefault((*result.steps, *tags), {})
+    fitting = (known[count] for count in sorted(known, reverse=True) if known[count].along(y.shape[:-1]))
+    # A weight has no row for a token, whatever its shape.
+    rerouted = None if PARAMETER_PREFIX in result.name else next(fitting, None)
     verdict = judge(
         y,
         x,
         rule=rule if has_rule else None,
         baseline=noise,
         noise_factor=options.given.get("noise_factor", NOISE_FACTOR),
-        token_axis=find_axis(aligned.axes, *TOKEN_NAMES),
+        rerouted=rerouted,
+        token_axis=token_axis,
         exact=is_named_ids(result.name),
         excused=_excused(rule, options),
         names=("baseline", "target", "noise run"),
     )
+    if noise is not None and (verdict.found.is_of_integers or is_named_ids(result.name)):
+        seen = Rerouted(*(other_choices(side, x, token_axis) for side in (y, noise)))
+        known[len(seen.actual)] = Rerouted(*np.logical_or(seen, known.get(len(seen.actual), seen)))
     record = result.tensors = _record(aligned.expected, x, y, verdict, rule, options)
     axis = vocabulary_axis(result.name, aligned.axes, options)
     if axis is not None and LogitSides.fit(y, x, axis):
-        _judge_logits(LogitSides(y, x, noise, axis, aligned.axes, words), record, verdict, options)
+        _judge_logits(LogitSides(y, x, noise, axis, aligned.axes, words), record, verdict, rerouted, options)
     assert record.diff
     record.diff.passed = verdict.passed
     if not has_rule:
@@ -76,14 +96,29 @@ def _excused(rule: Rule, options: Options) -> tuple[str, ...]:
     return ("scale", "offset", "mask") if rule.threshold == DEFAULT_REL_DIFF else ("scale",)
 
 
-def _judge_logits(sides: LogitSides, record: TensorComparison, verdict: Judgement, options: Options) -> None:
+def _judge_logits(
+    sides: LogitSides,
+    record: TensorComparison,
+    verdict: Judgement,
+    rerouted: Rerouted | None,
+    options: Options,
+) -> None:
     """Add to `verdict`, or replace it where limits on KL were given."""
     has_noise = verdict.floor is not None
     if options.kl_decides:
         verdict.gates, verdict.notes = [], Notes()
     # Rows that are broken alike on both sides are padding, of which the tensors' own judge has warned.
     is_alike = not options.kl_decides and not verdict.found.diff.num_non_finite_mismatches
-    logits = sides.compare(options.logit_limits(has_noise), finite_rows_only=is_alike)
+    limits = options.logit_limits(has_noise)
+    logits = sides.compare(limits, finite_rows_only=is_alike)
+    if logits.excused_rows and "outlier_rows" not in limits:
+        seen = rerouted and rerouted.along(logits.mask.shape)
+        if not (seen and seen.actual[logits.excused_rows].all()):
+            logits = sides.compare(Limits(**limits, outlier_rows=0), finite_rows_only=is_alike)
+    if count := len(logits.excused_rows):
+        verdict.notes.warn(
+            "routing", f"{count:,} of {logits.tokens:,} tokens are excused from the limits on KL"
+        )
     if logits and not (verdict.passed or has_noise or options.kl_limits):
         logits = sides.compare(Limits(), finite_rows_only=is_alike)  # the dtype's profile, for its diagnosis
     elif not logits:

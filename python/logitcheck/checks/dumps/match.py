@@ -1,11 +1,12 @@
 """Grouping the two sides' files into bundles: the files that together hold one value."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from itertools import product
 
 from logitcheck.checks.dumps.options import Options
 from logitcheck.checks.dumps.read.index import DumpDirectory, DumpFile, grouped
-from logitcheck.checks.dumps.read.names import other_spelling
+from logitcheck.checks.dumps.read.names import layer_in_name, spellings
 
 _RANK_TAGS = ("pp_rank", "tp_rank", "cp_rank", "ep_rank", "etp_rank")
 
@@ -57,12 +58,17 @@ def match_files(expected: DumpDirectory, actual: DumpDirectory, options: Options
     actual_names = {file.name for file in actual_files}
 
     def counterpart(file: DumpFile) -> _Key:
+        names = [name for name in spellings(file.name) if name == file.name or name not in actual_names]
+        # A tag that only repeats the layer in the name says nothing.
+        layer, named = file.tags.get("layer_id"), str(layer_in_name(file.name))
+        layers = (layer, named, None) if layer in (None, named) else (layer,)
         # A side without activation checkpointing has one value for the other's original and recomputed.
-        choices = [{}, {"recompute_status": "disabled"}, {"recompute_status": "original"}]
-        if (spelling := other_spelling(file.name)) not in actual_names:
-            choices += [choice | {"name": spelling} for choice in choices]
-        tried = [_key(file.tags | choice, shared_keys) for choice in choices]
-        return next((key for key in tried if key in candidates), tried[0])
+        statuses = file.tags.get("recompute_status"), "disabled", "original"
+        tried = (
+            _key({**file.tags, "name": name, "layer_id": own, "recompute_status": status}, shared_keys)
+            for name, own, status in product(names, layers, statuses)
+        )
+        return next((key for key in tried if key in candidates), _key(file.tags, shared_keys))
 
     bundles = [
         Bundle(
@@ -77,7 +83,7 @@ def match_files(expected: DumpDirectory, actual: DumpDirectory, options: Options
     return Matches(bundles, unwanted, expected_files, actual_files)
 
 
-def _key(tags: dict[str, str | int], keys: list[str]) -> _Key:
+def _key(tags: Mapping[str, str | int | None], keys: list[str]) -> _Key:
     return tuple(tags.get(key) for key in keys)
 
 

@@ -5,10 +5,11 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
+from functools import partial
 from typing import Any
 
 from logitcheck.checks.dumps.presets import GROUPINGS, PRESETS, TOKEN_ALIGNERS
-from logitcheck.checks.dumps.read.names import compile_pattern
+from logitcheck.checks.dumps.read.names import compile_pattern, matches_whole
 from logitcheck.checks.dumps.read.overrides import parse_override, read_override_config
 from logitcheck.checks.dumps.thresholds import parse_rules
 from logitcheck.errors import InputError
@@ -73,10 +74,8 @@ class Options:
         self.rules = parse_rules(self._threshold_words())
         self.file_filter = self._pattern("filter", re.compile(""))
         self.logits_names = self._pattern("logits", _NOTHING)
-        self.may_fail = self._pattern("allow_failed_pattern", _NOTHING)
-        self.may_skip = self._pattern(
-            "allow_skipped_pattern", _NOTHING if self.strict else re.compile("(?s).*")
-        )
+        self.may_fail = partial(matches_whole, self._pattern("allow_failed_pattern", _NOTHING))
+        self.user_skips = partial(matches_whole, self._pattern("allow_skipped_pattern", _NOTHING))
         sides = {"": "both", "_baseline": "baseline", "_target": "target"}
         self.overrides = [
             parse_override(text, side, _flag(f"override{infix}_dims"))
@@ -100,8 +99,8 @@ class Options:
             return Limits(**self.kl_limits, noise_factor=self.given.noise_factor)
         return self.kl_limits if self.kl_decides else Limits(**_LOOSEST_LOGITS | self.kl_limits)
 
-    def user_skips(self, name: str) -> bool:
-        return self.allow_skipped_pattern is not None and self.may_skip.fullmatch(name) is not None
+    def may_skip(self, name: str) -> bool:
+        return self.user_skips(name) or not (self.strict or self.allow_skipped_pattern is not None)
 
     def to_dict(self) -> dict[str, Any]:
         """The options as given, but with the grouping and the threshold that are in force."""

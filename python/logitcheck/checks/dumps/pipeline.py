@@ -23,6 +23,7 @@ from logitcheck.checks.dumps.read.index import index_directory
 from logitcheck.checks.dumps.records import BundleResult
 from logitcheck.checks.dumps.result import DumpComparison
 from logitcheck.checks.dumps.review import check_patterns, review_run
+from logitcheck.checks.dumps.rewrites import note_rewrites
 from logitcheck.checks.dumps.tables import find_tokenizer, make_tables
 from logitcheck.errors import InputError, prefixed, reason
 from logitcheck.memory import release_freed_memory
@@ -89,9 +90,12 @@ def run_pipeline(baseline: _Path, target: _Path, options: Options, progress: _Pr
     tokenizer = find_tokenizer(options.tokenizer, (x, y), notes)
     words = Words(None if fed is None else fed.ids, None if tokenizer is None else token_decoder(tokenizer))
 
-    compared = _compare_all(bundles, Context(options, x, y, floor, plans, words), pictures, progress)
+    context = Context(options, x, y, floor, plans, words)
+    compared = _compare_all(bundles, context, pictures, progress)
     note_expert_order(compared, (x, y), options)
     results = execution_order([result for _, result in compared])
+    sources = {result: bundle for bundle, result in compared}
+    note_rewrites(results, lambda result: compare_bundle(sources[result], context)[1])
     pictures.draw_tokens(results)
     tables = make_tables((x, y), tokenizer)
 

@@ -1,12 +1,14 @@
 """What is found for one bundle, under SGLang's names, as the JSON report has it."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
 from logitcheck.checks.dumps.read.index import DumpFile
-from logitcheck.checks.dumps.read.names import HOOK_PREFIX, layer_in_name
+from logitcheck.checks.dumps.read.names import layer_in_name, shown_name
 from logitcheck.logits.result import Comparison
 from logitcheck.replay.tensors.measure import Diff, Measurement, Stats
+from logitcheck.replay.tensors.slice_gates import EXCUSED_GATE
 from logitcheck.verdict.gate import Cause, Gate
 from logitcheck.verdict.notes import Note, Notes
 
@@ -92,11 +94,16 @@ class BundleResult:
     """The share of the baseline's tokens that was compared, and of the target's."""
     gates: list[Gate] = field(default_factory=list, repr=False)
     causes: list[Cause] = field(default_factory=list, repr=False)
+    may_fail: bool = field(default=False, repr=False)
+    undone_by: str | None = field(default=None, repr=False)  # a later value that the difference is gone from
 
     @property
-    def limits_applied(self) -> int:
-        """Values that are not tensors must be equal, which is one limit."""
-        return len(self.gates) + (self.kind == "non_tensor")
+    def excused_tokens(self) -> int:
+        """How many were far off and let pass, since they were seen to go to other experts."""
+        of_logits = [] if self.logits is None else [len(self.logits.excused_rows)]
+        return max(
+            [int(gate.value) for gate in self.gates if gate.name == EXCUSED_GATE] + of_logits, default=0
+        )
 
     @property
     def rel_diff(self) -> float | None:
@@ -112,7 +119,7 @@ class BundleResult:
     @property
     def label(self) -> str:
         """For people: the name without the hooks' prefix, and the tags that add something to it."""
-        name = self.name.replace(HOOK_PREFIX, "", 1)
+        name = shown_name(self.name)
         usual = {"duplicate_index": 0, "recompute_status": "disabled", "layer_id": str(layer_in_name(name))}
         tags = " ".join(f"{key}={value}" for key, value in self.tags.items() if usual.get(key) != value)
         return f"{name} [{tags}]" if tags else name
@@ -123,5 +130,5 @@ class BundleResult:
         return self.tensors.logits if self.tensors else None
 
     @property
-    def is_empty(self) -> bool:
-        return self.tensors is not None and 0 in self.tensors.unified_shape
+    def size(self) -> int | None:
+        return math.prod(self.tensors.unified_shape) if self.tensors else None

@@ -30,8 +30,8 @@ class DumpComparison(Result):
     """The result of `compare_dumps`. `str()` gives the report.
 
     Each of `bundles` has `name`, `tags`, `verdict`, `rel_diff`, `messages`, `gates`, `causes`,
-    `baseline_name`, `paired_by` and `logits` (a `Comparison` or None). The run's `causes` are those of the
-    first divergence, and its `gates` name the bundle nearest to each limit.
+    `baseline_name`, `paired_by`, `undone_by`, `excused_tokens` and `logits` (a `Comparison` or None). The
+    run's `causes` are those of the first divergence, and its `gates` name the bundle nearest to each limit.
 
     >>> with lc.Dumper(None, "run") as dumper:
     ...     dumper.dump("hidden", torch.randn(4, 8))
@@ -52,8 +52,7 @@ class DumpComparison(Result):
 
     def __post_init__(self) -> None:
         self.given = self.options.given
-        may_fail = self.options.may_fail.fullmatch
-        self._binding = [b for b in self.bundles if b.verdict == "passed" or not may_fail(b.name)]
+        self._binding = [b for b in self.bundles if b.verdict == "passed" or not b.may_fail]
         self.gates = self._counting_gates() + self._tightest_gates()
         first = self.first_divergence
         self.causes, self.hints = [], []
@@ -73,7 +72,7 @@ class DumpComparison(Result):
 
     @property
     def coverage(self) -> Coverage:
-        compared = [b for b in self.bundles if b.verdict in ("passed", "failed") and not b.is_empty]
+        compared = [b for b in self.bundles if b.verdict in ("passed", "failed") and b.size != 0]
         limits = {gate.name for b in compared for gate in b.gates}
         has_equalities = any(b.kind == "non_tensor" for b in compared)
         return Coverage(rows=len(compared), limits=len(limits) + has_equalities, values=self.share.value)
@@ -105,6 +104,7 @@ class DumpComparison(Result):
     def first_divergence(self) -> BundleResult | None:
         """The first bundle in execution order whose values were compared and found to differ.
 
+        One that is allowed to fail, or whose difference the model undoes, comes after all others.
         None if the noise run went wrong before that, since nothing after it has a floor to go by.
         """
         first = self._first_failure
@@ -118,8 +118,7 @@ class DumpComparison(Result):
             if bundle.kind in ("comparison", "non_tensor")
             and any(note.category != "unreadable" for note in bundle.notes.errors)
         ]
-        unexpected = (bundle for bundle in differing if not self.options.may_fail.fullmatch(bundle.name))
-        return next(unexpected, differing[0] if differing else None)
+        return min(differing, key=lambda bundle: (bundle.may_fail, bool(bundle.undone_by)), default=None)
 
     @property
     def headline(self) -> str:
@@ -147,8 +146,8 @@ class DumpComparison(Result):
         - `summary`, always last: the five counts, `compared_values`, `verdict`, `first_divergence`.
 
         A bundle's record also has `name`, `tags`, `verdict`, `execution_index`, `location.step`,
-        `baseline_name`, `paired_by` and `causes`. NaN and infinity are None, as readers of SGLang's reports
-        expect. Inside `logits`, which is a `Comparison`'s own JSON, they are strings.
+        `baseline_name`, `paired_by`, `undone_by`, `excused_tokens` and `causes`. NaN and infinity are None,
+        as readers of SGLang's reports expect. Inside `logits`, a `Comparison`'s own JSON, they are strings.
         """
         return jsonable(list(self._records()), non_finite=lambda _: None)
 
@@ -167,9 +166,12 @@ class DumpComparison(Result):
         blocks += words.notes(self.notes, with_infos=verbosity != "minimal") + self._verdict_blocks()
         reasons = [note.message for note in self.notes.errors if note.category not in ("failed", "errored")]
         if first:
-            is_allowed = self.options.may_fail.fullmatch(first.name)
-            reasons.append(f"{'allowed to fail' if is_allowed else 'first divergence'}: {first.label}")
+            reasons.append(f"{'allowed to fail' if first.may_fail else 'first divergence'}: {first.label}")
         reasons += [f"likely cause: {cause.message}" for cause in self.causes if cause is self.other_inputs]
+        if excused := [bundle.excused_tokens for bundle in self.bundles if bundle.excused_tokens]:
+            reasons.append(
+                f"excused: up to {counted(max(excused), 'token')} in {counted(len(excused), 'bundle')}"
+            )
         reasons += self._advice()
         return [*blocks, *(Text(reason, depth=1) for reason in reasons), Fields({"summary": self.summary})]
 
@@ -204,6 +206,8 @@ class DumpComparison(Result):
         advice, first = [], self._first_failure
         if first and _fails_by_noise_run(first):
             advice.append(f"it is the noise run that leaves the baseline, by {first.label}; mend that first")
+        elif first and first.undone_by and not first.may_fail:
+            advice.append("the model undoes every difference; if they are meant, give --allow-failed-pattern")
         elif first and self.other_inputs:
             advice += [] if self.other_inputs in self.causes else [self.other_inputs.message]
         elif first and self.noise is None and not self.causes and may_be_rounding(self.bundles, first):
@@ -240,6 +244,8 @@ class DumpComparison(Result):
                 "name": bundle.name,
                 "baseline_name": bundle.baseline_name,
                 "paired_by": bundle.paired_by,
+                "undone_by": bundle.undone_by,
+                "excused_tokens": bundle.excused_tokens,
                 "tags": bundle.tags,
                 "verdict": bundle.verdict,
                 "execution_index": index,

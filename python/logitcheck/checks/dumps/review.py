@@ -1,11 +1,11 @@
 """The verdict on the run as a whole, once every bundle has its own."""
 
-import re
+from collections.abc import Callable
 
 from logitcheck.checks.dumps.coverage import Share
 from logitcheck.checks.dumps.options import LIMITS, Options
 from logitcheck.checks.dumps.read.index import DumpDirectory, DumpFile
-from logitcheck.checks.dumps.read.names import HOOK_PREFIX, layer_in_name
+from logitcheck.checks.dumps.read.names import layer_in_name, matches_whole, shown_name
 from logitcheck.checks.dumps.records import BundleResult
 from logitcheck.errors import InputError
 from logitcheck.report.text import counted, some_of
@@ -26,16 +26,16 @@ def check_patterns(expected: DumpDirectory, actual: DumpDirectory, options: Opti
         if not any(map(override.pattern.search, names[override.side])):
             notes.warn("unused_override", f"the dims override {override.pattern.pattern!r} matches no name")
     for pattern, _ in options.rules:
-        if not any(map(pattern.fullmatch, names["target"])):
+        if not any(matches_whole(pattern, name) for name in names["target"]):
             notes.warn("unused_rule", f"--diff-threshold: {pattern.pattern!r} matches no whole name")
 
 
 def review_run(
     results: list[BundleResult], expected_only: list[DumpFile], share: Share, options: Options, notes: Notes
 ) -> None:
-    def names(verdict: str, allowed: re.Pattern[str] | None = None) -> list[str]:
+    def names(verdict: str, allowed: Callable[[str], bool] = lambda _: False) -> list[str]:
         found = dict.fromkeys(result.name for result in results if result.verdict == verdict)
-        return [name for name in found if not (allowed and allowed.fullmatch(name))]
+        return [name for name in found if not allowed(name)]
 
     for warning in options.given.unmeasured(LIMITS):
         notes.warn("limits", warning)
@@ -46,7 +46,7 @@ def review_run(
         missing = list(dict.fromkeys(map(_label, expected_only)))
         message = f"only the baseline has {some_of(missing)} ({counted(len(expected_only), 'file')})"
         notes.warn("baseline_only", message)
-        if options.strict and not all(options.may_skip.fullmatch(file.name) for file in expected_only):
+        if options.strict and not all(options.may_skip(file.name) for file in expected_only):
             notes.error("baseline_only", f"--strict: {message}")
     if failed := names("failed", options.may_fail):
         notes.error("failed", f"failed: {some_of(failed)}")
@@ -54,7 +54,7 @@ def review_run(
         notes.error("errored", f"could not be compared: {some_of(errored)}")
     if skipped := names("skipped", options.may_skip):
         notes.error("skipped", f"skipped, and not allowed by --allow-skipped-pattern: {some_of(skipped)}")
-    passed = [result for result in results if result.verdict == "passed" and not result.is_empty]
+    passed = [result for result in results if result.verdict == "passed" and result.size != 0]
     least = options.given.get("compared_values", COVERAGE_DEFAULTS["compared_values"])
     if not results:
         notes.error("nothing_compared", "nothing was compared: the filter and steps leave no target value")
@@ -66,7 +66,7 @@ def review_run(
             f"only {share.value:.1%} of {share.of} found a partner, and {least:.0%} must; to compare a part "
             "on purpose, give --allow-skipped-pattern or --compared-values",
         )
-    elif not notes.errors and not any(result.limits_applied for result in passed):
+    elif not notes.errors and not any(result.gates or result.kind == "non_tensor" for result in passed):
         notes.error("applied_limits", "nothing was checked: no value was held to a finite limit")
 
 
@@ -89,5 +89,5 @@ def _require_logits(results: list[BundleResult], options: Options, notes: Notes)
 
 
 def _label(file: DumpFile) -> str:
-    name, layer = file.name.replace(HOOK_PREFIX, "", 1), file.tags.get("layer_id")
+    name, layer = shown_name(file.name), file.tags.get("layer_id")
     return name if layer in (None, str(layer_in_name(name))) else f"{name} [layer_id={layer}]"

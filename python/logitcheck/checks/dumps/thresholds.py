@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
 
-from logitcheck.checks.dumps.read.names import compile_pattern
+from logitcheck.checks.dumps.read.names import compile_pattern, matches_whole
 from logitcheck.errors import InputError, LayoutError
 from logitcheck.replay.tensors.rule import FIGURES, Figures, Rule
 
@@ -52,7 +52,7 @@ def parse_rules(words: Sequence[str]) -> Rules:
 
 def rule_for(rules: Rules, name: str) -> Rule:
     for pattern, rule in rules:
-        if pattern.fullmatch(name):
+        if matches_whole(pattern, name):
             return rule
     raise LayoutError(f"no {_FLAG} pattern matches this whole name; end the list with '.*' and a predicate")
 

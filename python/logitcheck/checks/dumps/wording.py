@@ -16,7 +16,7 @@ from logitcheck.checks.dumps.growth import (
 )
 from logitcheck.checks.dumps.judge import format_number
 from logitcheck.checks.dumps.read.index import DumpDirectory
-from logitcheck.checks.dumps.read.names import HOOK_PREFIX
+from logitcheck.checks.dumps.read.names import shown_name
 from logitcheck.checks.dumps.records import BundleResult, TensorComparison
 from logitcheck.checks.dumps.tables import InputTable
 from logitcheck.replay.tensors.measure import Stats
@@ -142,11 +142,13 @@ class Wording:
         if bundle.kind == "non_tensor" and not reasons:
             reasons = [printable(bundle.fields["target_value"], 200)]
         if bundle.paired_by != "name":
-            partner = (bundle.baseline_name or "").replace(HOOK_PREFIX, "", 1)
+            partner = shown_name(bundle.baseline_name or "")
             reasons.append(f"paired with the baseline's {partner} {_PAIRINGS[bundle.paired_by]}")
         reasons += [
             f"likely cause: {cause.message}" for cause in bundle.causes if cause.message not in reasons
         ]
+        if bundle.undone_by:
+            reasons.append(f"the model undoes this: it is gone from {bundle.undone_by}")
         figures = self._figures(bundle.tensors) if bundle.tensors else ()
         return self._some(reasons, depth) + [Text(line, depth=depth) for line in figures]
 

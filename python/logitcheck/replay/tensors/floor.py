@@ -25,7 +25,6 @@ _WORST_HEADROOM = 16.0
 _ENOUGH_VALUES = 32
 # The core of a nearly constant slice is only rounding, so cores are never held to less: on average, and each.
 _LEAST_MEAN, _LEAST_EACH = (0.0, 0.01), [[0.0], [0.05]]
-_MOST_FLIPS = 0.1
 _WILD = 0.05
 _LARGE = 5e-3
 
@@ -45,7 +44,8 @@ class Floor:
         self.found, self.factor, self._least = found, factor, max(least, _LEAST_NOISE)
         slices = Slices(found)
         self.typical = float(self._typical(slices.tokens)[0, 0])
-        self.wild_tokens = self._wild(slices.tokens)
+        self.errors, self.wild_tokens = slices.tokens, self._wild(slices.tokens)
+        self.far = min(_WORST_HEADROOM * self.typical, _WILD)  # a token beyond this shows more than rounding
         channels = slices.channels(self.wild_tokens)
         self.wild_channels = self._wild(channels)
         self.tokens, self.channels = (
@@ -54,18 +54,10 @@ class Floor:
         )
 
     @property
-    def flips(self) -> int:
-        """How many tokens may be far off, as if rounding had changed their experts. One proves nothing."""
-        wild = int(self.wild_tokens.sum())
-        return int(self.factor * (wild - 1)) if 0 < wild <= _MOST_FLIPS * len(self.wild_tokens) else 0
-
-    @property
     def unequal(self) -> int:
-        """Likewise, how many integers may differ, such as the experts that were chosen."""
-        gaps = self.found.row_sums[:, 0]
-        count = self.found.diff.num_different
-        is_routing = np.count_nonzero(gaps) > 1 and count <= UNRELATED * self.found.finite_pairs
-        return int(self.factor * count) if is_routing else 0
+        """How many integers may differ, where rounding moves some of the baseline's. One proves nothing."""
+        count, rows = self.found.diff.num_different, np.count_nonzero(self.found.row_sums[:, 0])
+        return int(self.factor * count) if rows > 1 and count <= UNRELATED * self.found.finite_pairs else 0
 
     def _typical(self, errors: np.ndarray) -> np.ndarray:
         """The upper quartile, and never the worst of several."""

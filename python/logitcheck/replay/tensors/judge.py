@@ -10,6 +10,7 @@ from torch import Tensor
 from logitcheck.replay.tensors.blind_spots import find_hidden_errors, find_scale_error
 from logitcheck.replay.tensors.floor import NOISE_FACTOR, Floor, doubts
 from logitcheck.replay.tensors.measure import Measurement, Stats, measure
+from logitcheck.replay.tensors.routing import Rerouted
 from logitcheck.replay.tensors.rule import Rule
 from logitcheck.replay.tensors.slice_gates import judge_slices
 from logitcheck.report.text import counted
@@ -40,6 +41,7 @@ def judge(
     rule: Rule | None = None,
     baseline: Tensor | None = None,
     noise_factor: float = NOISE_FACTOR,
+    rerouted: Rerouted | None = None,
     token_axis: int | None = None,
     exact: bool = False,
     excused: Collection[str] = (),
@@ -50,6 +52,7 @@ def judge(
     Args:
         rule: with neither this nor a baseline, the default limit on `rel_diff`.
         baseline: a trusted run at `actual`'s precision, whose errors may be exceeded `noise_factor` times.
+        rerouted: the tokens that were seen to choose other experts. No other may be far off.
         token_axis: where it is known. Otherwise each vector along the last axis counts as a token.
         exact: the values are ids, whatever their dtype.
         excused: which of "scale", "offset" and "mask" are only warnings.
@@ -71,7 +74,7 @@ def judge(
     if exact or found.is_of_integers:
         _judge_exactly(verdict, rule, floor)
     elif verdict.passed:
-        _judge_rounded(verdict, rule, floor, excused, names)
+        _judge_rounded(verdict, rule, floor, rerouted, excused, names)
     return verdict
 
 
@@ -119,6 +122,7 @@ def _judge_rounded(
     verdict: Judgement,
     rule: Rule | None,
     floor: Floor | None,
+    rerouted: Rerouted | None,
     excused: Collection[str],
     names: tuple[str, ...],
 ) -> None:
@@ -139,6 +143,6 @@ def _judge_rounded(
         (notes.warnings if note.category in excused else notes.errors).append(note)
     if hidden or not verdict.passed or not (found.diff.num_different or floor):
         return  # the tokens would only say the same again
-    gates, said = judge_slices(found, limit, floor, names[2])
+    gates, said = judge_slices(found, limit, floor, rerouted, names[2])
     verdict.gates += gates
     notes.extend(said)

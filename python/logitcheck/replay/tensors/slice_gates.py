@@ -9,6 +9,7 @@ import numpy as np
 from logitcheck.replay.tensors.floor import UNRELATED, Allowance, Floor
 from logitcheck.replay.tensors.folding import Folding
 from logitcheck.replay.tensors.measure import Measurement
+from logitcheck.replay.tensors.routing import Rerouted, excused_rows
 from logitcheck.replay.tensors.slices import Slices
 from logitcheck.report.text import counted
 from logitcheck.verdict.gate import Gate
@@ -17,6 +18,7 @@ from logitcheck.verdict.notes import Notes
 # Multiples of the limit on rel_diff, for slices and for their cores. docs/dumps.md has the measurements.
 _MEAN_HEADROOM = np.array([2.0, 20.0])
 _WORST_HEADROOM = np.array([[50.0], [200.0]])
+EXCUSED_GATE = "excused_tokens"
 _VIEWS = ("", ""), ("core_", "without offsets, masks and outliers, ")
 
 
@@ -27,12 +29,22 @@ class _Finding(NamedTuple):
 
 
 def judge_slices(
-    found: Measurement, limit: float, floor: Floor | None, baseline_name: str
+    found: Measurement, limit: float, floor: Floor | None, rerouted: Rerouted | None, baseline_name: str
 ) -> tuple[list[Gate], Notes]:
     """`limit` is the one on the whole tensor's `rel_diff`, and may be infinite."""
     gates, notes, slices = [], Notes(), Slices(found)
-    flipped = _flipped(slices.tokens, floor, notes)
-    tokens, channels = slices.tokens * ~flipped, slices.channels(flipped)
+    flipped = unsampled = np.zeros(slices.tokens.shape[1], bool)
+    if floor and rerouted and (rerouted := rerouted.along(found.folding.leading, found.folding.token_axis)):
+        flipped, allowed = excused_rows(slices.tokens, floor, rerouted)
+        unsampled = flipped | (
+            rerouted.actual & (slices.tokens[0] > floor.far)
+        )  # it would show in every channel
+        if count := int(flipped.sum()):
+            gates.append(Gate(EXCUSED_GATE, count, allowed))
+            notes.warn(
+                "routing", f"{count:,} of {len(flipped):,} tokens went to other experts, and are excused"
+            )
+    tokens, channels = slices.tokens * ~flipped, slices.channels(unsampled)
     allowances = {}
     if limit < math.inf:
         fixed = Allowance(limit * _MEAN_HEADROOM, limit * _WORST_HEADROOM, np.ones((2, 1)))
@@ -60,19 +72,6 @@ def judge_slices(
             f"{len(unrelated):,} of {len(flipped):,} tokens are unrelated; the first is {first}",
         )
     return gates, notes
-
-
-def _flipped(tokens: np.ndarray, floor: Floor | None, notes: Notes) -> np.ndarray:
-    """The tokens beyond the floor, if the baseline has about as many that are far off."""
-    beyond = np.asarray((tokens > (floor.tokens.each if floor else math.inf)).any(0))
-    if not floor or not 0 < beyond.sum() <= floor.flips:
-        return np.zeros_like(beyond)
-    notes.warn(
-        "flips",
-        f"{beyond.sum():,} of {len(beyond):,} tokens are far off, and excused because "
-        f"{floor.wild_tokens.sum():,} are in the trusted run too, as where rounding changes the routing",
-    )
-    return beyond
 
 
 def _findings(noun: str, errors: np.ndarray, allowed: Allowance, folding: Folding) -> Iterator[_Finding]:

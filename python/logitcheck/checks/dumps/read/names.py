@@ -9,7 +9,8 @@ GRADIENT_PREFIX = "grad__"
 PARAMETER_PREFIX = "param__"
 INPUTS_KEY = "input_ids"  # in a meta
 
-_HOOKED_OUTPUT = re.compile(rf"(({GRADIENT_PREFIX})?{HOOK_PREFIX}.*\.output)(\.0)?", re.DOTALL)
+_FIRST_OUTPUT = re.compile(r"(.*\.output)(?:\.0)?", re.DOTALL)
+_OUTPUT = re.compile(r"(?:(.*)\.)?output(?:\.\d+|\.logits|\.last_hidden_state)*", re.DOTALL)
 _LAYER = re.compile(r"(?:^|[._])(?:layers?|h|blocks?)[._](\d{1,6})(?:[._]|$)")
 _MODEL_OUTPUT = re.compile(rf"({HOOK_PREFIX})?output(\..*)?", re.DOTALL)
 _LOGITS = re.compile(rf"({HOOK_PREFIX})?(.*\.)?((lm_|final_|output_|next_token_)?logits|lm_head\.output)")
@@ -20,10 +21,31 @@ def is_model_output(name: str) -> bool:
     return _MODEL_OUTPUT.fullmatch(name) is not None
 
 
-def other_spelling(name: str) -> str:
-    """A module's first output is `output` if it is the only one, and `output.0` beside attention weights."""
-    match = _HOOKED_OUTPUT.fullmatch(name)
-    return name if match is None else match[1] if match[3] else f"{name}.0"
+def shown_name(name: str) -> str:
+    return name.replace(HOOK_PREFIX, "", 1)
+
+
+def module_of_output(name: str) -> str | None:
+    match = _OUTPUT.fullmatch(shown_name(name))
+    return match and (match[1] or "")
+
+
+def spellings(name: str) -> list[str]:
+    """The names that one value may have, this one first: by hand or from a hook, and alone or in a tuple.
+
+    A module's first output is `output` if it is the only one, and `output.0` beside attention weights.
+    """
+    gradient = GRADIENT_PREFIX if name.startswith(GRADIENT_PREFIX) else ""
+    bare = name.removeprefix(gradient).removeprefix(HOOK_PREFIX)
+    match = _FIRST_OUTPUT.fullmatch(bare)
+    forms = [bare, match[1], f"{match[1]}.0"] if match else [bare]
+    return [name, *(gradient + prefix + form for form in forms for prefix in (HOOK_PREFIX, ""))]
+
+
+def matches_whole(pattern: re.Pattern[str], name: str) -> bool:
+    """A user's pattern may give a name as the report shows it, unless it speaks of the hidden prefix."""
+    names = [name] if HOOK_PREFIX.rstrip("_") in pattern.pattern else [name, shown_name(name)]
+    return any(map(pattern.fullmatch, names))
 
 
 def is_named_logits(name: str) -> bool:
