@@ -1,12 +1,9 @@
-"""How the error grows along the execution order, in few enough rows to read."""
+"""How the error grows along the execution order."""
 
 import math
-from dataclasses import dataclass
-from itertools import groupby
 
 import torch
 
-from logitcheck.checks.dumps.order import is_gradient, layer_of
 from logitcheck.checks.dumps.records import BundleResult
 from logitcheck.replay.tensors.floor import NOISE_FACTOR
 
@@ -16,46 +13,11 @@ _JUMP = 1000.0
 _ROUNDING = 1e-10
 # The most by which rounding lifts rel_diff from one bundle to the next.
 CREEP = 4.0
-_VERDICTS_WORST_FIRST = ("failed", "errored", "passed", "skipped")
-
-
-@dataclass(frozen=True)
-class GrowthRow:
-    label: str
-    bundles: list[BundleResult]
-
-    @property
-    def verdict(self) -> str:
-        return min((bundle.verdict for bundle in self.bundles), key=_VERDICTS_WORST_FIRST.index)
-
-    @property
-    def rel_diff(self) -> float | None:
-        return worst_rel_diff(self.bundles)
 
 
 def worst_rel_diff(bundles: list[BundleResult]) -> float | None:
     values = [bundle.rel_diff for bundle in bundles if bundle.rel_diff is not None]
     return math.nan if any(map(math.isnan, values)) else max(values, default=None)
-
-
-def rows_by_layer(bundles: list[BundleResult]) -> list[GrowthRow]:
-    """A row for each run of bundles in one layer, and for each bundle outside the layers."""
-    rows = []
-    for (layer, backward, step), run in groupby(
-        bundles, lambda bundle: (layer_of(bundle), is_gradient(bundle), bundle.tags.get("step"))
-    ):
-        if layer is None:
-            rows += rows_by_bundle(list(run))
-        else:
-            label = (
-                f"layer {layer}{' backward' if backward else ''}{'' if step is None else f' [step={step}]'}"
-            )
-            rows.append(GrowthRow(label, list(run)))
-    return rows
-
-
-def rows_by_bundle(bundles: list[BundleResult]) -> list[GrowthRow]:
-    return [GrowthRow(bundle.label, [bundle]) for bundle in bundles]
 
 
 def find_onset(passing: list[BundleResult]) -> tuple[BundleResult, float] | None:

@@ -13,7 +13,7 @@ from logitcheck.checks.dumps.layout.align import Aligned, extra_leading_axes
 from logitcheck.checks.dumps.options import Options
 from logitcheck.checks.dumps.records import BundleResult
 from logitcheck.errors import InputError, reason
-from logitcheck.replay.tensors.measure import as_real, sample
+from logitcheck.replay.tensors.measure import as_real
 from logitcheck.report.figures import figure_text, require_matplotlib, saved_figure
 from logitcheck.verdict.notes import Notes
 
@@ -23,7 +23,6 @@ if TYPE_CHECKING:
 # Fewer cells than a panel has pixels, so that none is lost in drawing.
 _CELLS = 256
 _CHUNK = 1 << 21
-_POINTS = 10_000
 _TOKEN_COLUMNS = 1200
 _LABELLED_ROWS = 120
 _NON_FINITE = "#00c000"
@@ -86,8 +85,8 @@ def _draw_bundle(path: Path, result: BundleResult, aligned: Aligned) -> None:
     x, y = as_real(x, aligned.actual)
     comparable = x.shape == y.shape
     x, y = _folded(x), _folded(y)
-    with saved_figure(path, (10, 15 if comparable else 5.5)) as figure, np.errstate(all="ignore"):
-        panels = figure.subplots(6 if comparable else 2, 2)
+    with saved_figure(path, (12, 4.5)) as figure, np.errstate(all="ignore"):
+        panels = figure.subplots(1, 2 + comparable)
         rel_diff = "" if result.rel_diff is None else f", rel_diff {result.rel_diff:.3g}"
         figure.suptitle(
             f"{figure_text(result.label, 90)}\n{result.verdict}{rel_diff}; NaN and infinity in green"
@@ -95,44 +94,14 @@ def _draw_bundle(path: Path, result: BundleResult, aligned: Aligned) -> None:
         thinned = [_thinned(side) for side in (x, y)]
         values = np.concatenate([side.ravel() for side in thinned])
         reach = np.percentile(np.abs(np.append(values[np.isfinite(values)], 0)), 99.9) or 1.0
-        for row, name, side, shape in zip(
-            panels, ("baseline", "target"), thinned, (x.shape, y.shape), strict=False
-        ):
-            _heatmap(row[0], side, shape, name, cmap="RdBu_r", vmin=-reach, vmax=reach)
-            top = math.log10(reach)
-            _heatmap(row[1], _log(side), shape, f"log10 |{name}|", cmap="magma", vmin=top - 4, vmax=top)
+        for panel, name, side, whole in zip(panels, ("baseline", "target"), thinned, (x, y), strict=False):
+            _heatmap(panel, side, whole.shape, name, cmap="RdBu_r", vmin=-reach, vmax=reach)
         if comparable:
             gaps = _largest_gaps(x, y)
-            _heatmap(panels[2][0], gaps, x.shape, "|difference|, largest in each cell", cmap="magma", vmin=0)
-            _heatmap(panels[2][1], _log(gaps), x.shape, "log10 |difference|, worst ringed", cmap="magma")
+            _heatmap(panels[2], _log(gaps), x.shape, "log10 |difference|, worst ringed", cmap="magma")
             cell = np.unravel_index(gaps.argmax(), gaps.shape)
-            row_at, column_at = (np.add(cell, 0.5) * x.shape) / gaps.shape - 0.5
-            for panel in panels[2]:
-                panel.scatter(column_at, row_at, s=120, facecolors="none", edgecolors="cyan")
-            _draw_samples(panels[3:], sample(x), sample(y))
-
-
-def _draw_samples(panels: Any, x: np.ndarray, y: np.ndarray) -> None:
-    finite = np.isfinite(y - x)
-    x, y = x[finite], y[finite]
-    if len(x):
-        _draw_sample_column(panels[:, 0], x, y, np.abs(y - x), "")
-        _draw_sample_column(panels[:, 1], _log(x), _log(y), _log(y - x), "log10 size of ")
-
-
-def _draw_sample_column(panels: Any, x: np.ndarray, y: np.ndarray, gaps: np.ndarray, scale: str) -> None:
-    histogram, density, dots = panels
-    histogram.hist(gaps, bins=_bins(gaps), log=True)
-    histogram.set_title(f"{scale or 'size of '}{len(gaps):,} differences", fontsize=10)
-    bins = _bins(np.concatenate([x, y]))
-    density.hist2d(x, y, bins=(bins, bins), norm="log", cmin=1)
-    density.axline((bins[0], bins[0]), slope=1, color="grey", linewidth=0.5)
-    density.set(xlabel=f"{scale}baseline", ylabel=f"{scale}target")
-    points = np.linspace(0, len(x) - 1, min(len(x), _POINTS)).astype(int)
-    for values, name in (x, "baseline"), (y, "target"):
-        dots.plot(values[points], ".", markersize=2 if len(points) > 500 else 5, alpha=0.6, label=name)
-    dots.set_title(f"{scale}the same {len(points):,} elements", fontsize=10)
-    dots.legend(loc="lower left", markerscale=3)
+            row, column = (np.add(cell, 0.5) * x.shape) / gaps.shape - 0.5
+            panels[2].scatter(column, row, s=120, facecolors="none", edgecolors="cyan")
 
 
 def _draw_tokens(path: Path, rows: dict[BundleResult, list[float]]) -> None:
@@ -206,9 +175,3 @@ def _largest_gaps(x: Tensor, y: Tensor) -> np.ndarray:
 
 def _log(values: np.ndarray) -> np.ndarray:
     return np.log10(np.maximum(np.abs(values), _FLOOR))
-
-
-def _bins(values: np.ndarray) -> np.ndarray:
-    low, high = values.min(), values.max()
-    margin = 0 if high - low > 1e-9 * abs(high) else max(abs(high), 1) / 2
-    return np.linspace(low - margin, high + margin, 81)

@@ -4,17 +4,12 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, groupby
 from typing import Any
 
-from logitcheck.checks.dumps.growth import (
-    GrowthRow,
-    find_onset,
-    rows_by_bundle,
-    rows_by_layer,
-    worst_rel_diff,
-)
+from logitcheck.checks.dumps.growth import find_onset, worst_rel_diff
 from logitcheck.checks.dumps.judge import format_number
+from logitcheck.checks.dumps.order import is_gradient, layer_of
 from logitcheck.checks.dumps.read.index import DumpDirectory
 from logitcheck.checks.dumps.read.names import shown_name
 from logitcheck.checks.dumps.records import BundleResult, TensorComparison
@@ -25,7 +20,7 @@ from logitcheck.report.text import counted, printable, some_of
 from logitcheck.verdict.limits import DEFAULT_REL_DIFF
 from logitcheck.verdict.notes import Note, Notes
 
-_MARKS = {"passed": "ok", "failed": "FAIL", "errored": "ERROR", "skipped": "skip"}
+_MARKS = {"failed": "FAIL", "errored": "ERROR", "passed": "ok", "skipped": "skip"}  # worst first
 _ROLES: dict[str, Role] = {"passed": "passed", "failed": "failed", "errored": "failed", "skipped": "warning"}
 # At normal verbosity: bundles listed one by one, rows of growth, and entries of any other list.
 _MAX_BUNDLES, _MAX_ROWS, _MAX_ENTRIES = 30, 100, 8
@@ -69,19 +64,18 @@ class Wording:
 
     def growth(self) -> Iterator[Block]:
         one_by_one = self._verbose or len(self._bundles) <= _MAX_BUNDLES
-        if not (rows := (rows_by_bundle if one_by_one else rows_by_layer)(self._bundles)):
+        rows = [list(run) for _, run in groupby(self._bundles, id if one_by_one else _layer_label)]
+        if not rows:
             return
         grouped = "; the worst of each layer" if len(rows) < len(self._bundles) else ""
         yield Heading(f"rel_diff in execution order (log scale{grouped})")
         start, stop = 0, len(rows)
         if len(rows) > _MAX_ROWS and not self._verbose:
-            centre = next((index for index, row in enumerate(rows) if self._first in row.bundles), 0)
+            centre = next((index for index, row in enumerate(rows) if self._first in row), 0)
             start = max(0, min(centre - _MAX_BUNDLES // 2, len(rows) - _MAX_BUNDLES))
             stop = start + _MAX_BUNDLES
-        lines = []
-        for row, bar in zip(rows[start:stop], _bars([row.rel_diff for row in rows[start:stop]]), strict=True):
-            figure = "-" if row.rel_diff is None else f"{row.rel_diff:.2e}" if row.rel_diff else "0"
-            lines.append(Row([_MARKS[row.verdict], _row_label(row), figure, bar], _ROLES[row.verdict]))
+        shown = rows[start:stop]
+        lines = list(map(_growth_row, shown, _bars(list(map(worst_rel_diff, shown)))))
         yield from _more(start)
         yield Table([Column(), Column(keep="end"), Column(is_number=True), Column()], lines)
         yield from _more(len(rows) - stop)
@@ -205,10 +199,21 @@ def _worth_showing(bundles: list[BundleResult]) -> list[BundleResult]:
     return (bundles[:3] + telling)[:_MAX_ENTRIES]
 
 
-def _row_label(row: GrowthRow) -> str:
-    label = row.label
-    failed = sum(bundle.verdict == "failed" for bundle in row.bundles)
-    return f"{label} ({failed} of {len(row.bundles)} failed)" if failed and len(row.bundles) > 1 else label
+def _layer_label(bundle: BundleResult) -> str:
+    if (layer := layer_of(bundle)) is None:
+        return bundle.label
+    step = f" [step={bundle.tags['step']}]" if "step" in bundle.tags else ""
+    return f"layer {layer}{' backward' * is_gradient(bundle)}{step}"
+
+
+def _growth_row(bundles: list[BundleResult], bar: float | str) -> Row:
+    verdicts, worst = [bundle.verdict for bundle in bundles], worst_rel_diff(bundles)
+    label = bundles[0].label if len(bundles) == 1 else _layer_label(bundles[0])
+    if "failed" in verdicts and len(bundles) > 1:
+        label += f" ({verdicts.count('failed')} of {len(bundles)} failed)"
+    verdict = next(own for own in _MARKS if own in verdicts)
+    figure = "-" if worst is None else f"{worst:.2e}" if worst else "0"
+    return Row([_MARKS[verdict], label, figure, bar], _ROLES[verdict])
 
 
 def _bars(values: list[float | None]) -> list[float | str]:

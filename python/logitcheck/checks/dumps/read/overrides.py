@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import yaml
 
@@ -15,7 +14,7 @@ from logitcheck.formats.streams import as_text
 
 _SIDES = ("both", "baseline", "target")
 _MAX_CONFIG_CHARS = 1 << 20
-_EMPTY = (None, "", "~", "null", "Null", "NULL")
+_EMPTY = ("", "~", "null", "Null", "NULL")
 _LOST_DECLARATION = re.compile(r"[ \t]+#[ \t]*(dp:=|\w+:replicated)")
 
 
@@ -47,28 +46,6 @@ def _override(pattern: str, dims: str, side: str, source: str) -> Override:
         raise InputError(f"{source}: {error}") from error
 
 
-class _Scalar(str):
-    """A key or value of the YAML file, with its node."""
-
-    node: yaml.Node
-
-
-class _Loader(yaml.BaseLoader):
-    """Everything stays text, as `match: no` and `dims: 1` must, and knows where it stands."""
-
-    def construct_scalar(self, node: Any) -> _Scalar:
-        scalar = _Scalar(node.value)
-        scalar.node = node
-        return scalar
-
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        keys = [key.value for key, _ in node.value]
-        for index, (key, _) in enumerate(node.value):
-            if key.value in keys[:index]:
-                raise InputError(f"{self.name}, line {key.start_mark.line + 1}: {key.value} is given twice")
-        return super().construct_mapping(node, deep)
-
-
 def read_override_config(path: str | os.PathLike[str]) -> list[Override]:
     """The rules under `overrides:`."""
     try:
@@ -76,42 +53,50 @@ def read_override_config(path: str | os.PathLike[str]) -> list[Override]:
             text = reader.read(_MAX_CONFIG_CHARS + 1)
         if len(text) > _MAX_CONFIG_CHARS:
             raise InputError(f"{path}: larger than 1 MiB, the limit for a file of overrides")
-        loader = _Loader(text)
-        loader.name = str(path)
-        root = loader.get_single_data()
+        # As nodes everything stays text, as `match: no` and `dims: 1` must, and knows its line.
+        root = yaml.compose(text, yaml.BaseLoader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{path}{line}: not valid YAML: {error.problem}") from error
     except (yaml.YAMLError, RecursionError, OSError) as error:
         raise InputError(f"{path}: unreadable, or not valid YAML: {reason(error)}") from error
-    rules = None if root in _EMPTY else _fields(path, root, ("overrides",)).get("overrides")
-    if not isinstance(rules, list) and rules not in _EMPTY:
+    rules = (
+        None if root is None or root.value in _EMPTY else _fields(path, root, "overrides").get("overrides")
+    )
+    if rules is None or rules.value in _EMPTY:
+        return []
+    if not isinstance(rules, yaml.SequenceNode):
         raise InputError(f"{_place(path, rules)}: overrides must be a list of rules")
-    return [_read_rule(path, rule, text) for rule in rules] if isinstance(rules, list) else []
+    return [_read_rule(path, rule, text) for rule in rules.value]
 
 
-def _read_rule(path: str | os.PathLike[str], rule: Any, text: str) -> Override:
-    for key, value in _fields(path, rule, ("match", "dims", "side")).items():
-        if not isinstance(value, str) or not value:
-            raise InputError(f"{_place(path, key)}: {key} must be text; put it in quotes")
+def _read_rule(path: str | os.PathLike[str], node: yaml.Node, text: str) -> Override:
+    rule = _fields(path, node, "match", "dims", "side")
+    for key, own in rule.items():
+        if not isinstance(own.value, str) or not own.value:
+            raise InputError(f"{_place(path, own)}: {key} must be text; put it in quotes")
     for key in {"match", "dims"} - rule.keys():
-        raise InputError(f"{_place(path, rule)}: this rule has no {key}")
-    end = rule["dims"].node.end_mark.index
+        raise InputError(f"{_place(path, node)}: this rule has no {key}")
+    end = rule["dims"].end_mark.index
     if text[end - 1] not in "'\"" and _LOST_DECLARATION.match(text, end):
         raise InputError(f"{_place(path, rule['dims'])}: YAML reads the # as a comment; quote these dims")
-    return _override(str(rule["match"]), str(rule["dims"]), str(rule.get("side", "both")), _place(path, rule))
+    side = rule["side"].value if "side" in rule else "both"
+    return _override(rule["match"].value, rule["dims"].value, side, _place(path, node))
 
 
-def _fields(path: str | os.PathLike[str], value: Any, allowed: tuple[str, ...]) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        raise InputError(f"{_place(path, value)}: expected a mapping with the keys: {', '.join(allowed)}")
-    for key in value.keys() - set(allowed):
-        raise InputError(f"{_place(path, key)}: unknown key {key!r}; expected: {', '.join(allowed)}")
-    return value
+def _fields(path: str | os.PathLike[str], node: yaml.Node, *allowed: str) -> dict[str, yaml.Node]:
+    if not isinstance(node, yaml.MappingNode):
+        raise InputError(f"{_place(path, node)}: expected a mapping with the keys: {', '.join(allowed)}")
+    fields = {}
+    for key, own in node.value:
+        if key.value not in allowed:
+            name = repr(key.value) if isinstance(key.value, str) else "that is no text"
+            raise InputError(f"{_place(path, key)}: unknown key {name}; expected: {', '.join(allowed)}")
+        if key.value in fields:
+            raise InputError(f"{_place(path, key)}: {key.value} is given twice")
+        fields[key.value] = own
+    return fields
 
 
-def _place(path: str | os.PathLike[str], value: Any) -> str:
-    """The line of a value, or of the first thing in it."""
-    if isinstance(value, _Scalar):
-        return f"{path}, line {value.node.start_mark.line + 1}"
-    return _place(path, next(iter(value))) if value else str(path)
+def _place(path: str | os.PathLike[str], node: yaml.Node) -> str:
+    return f"{path}, line {node.start_mark.line + 1}"
