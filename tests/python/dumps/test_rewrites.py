@@ -69,6 +69,24 @@ def test_a_scale_that_is_lost_stays_first_though_the_norm_hides_it(compared, mod
     assert (first.label, first.undone_by) == (EMBEDDING, None)
 
 
+@pytest.mark.parametrize("place", ["self_attn.o_proj", "mlp.down_proj", "self_attn.v_proj"])
+@pytest.mark.parametrize("factor", [1.03, 1.1, 1.3])
+def test_a_factor_that_the_residual_stream_dilutes_is_not_undone(compared, place, factor):
+    reference = tiny("llama")
+    port = copy.deepcopy(reference).bfloat16()
+    port.model.layers[0].get_submodule(place).weight.data *= factor
+    result = compared(reference, port)
+    assert result.first_divergence.label == f"model.layers.0.{place}.output"
+    assert not any(bundle.undone_by for bundle in result.bundles)
+
+
+def test_a_wrong_window_in_the_first_layer_stands_above_a_moved_scale(compared):
+    reference = tiny("gemma2")
+    port = with_moved_scale(reference)
+    port.config.sliding_window = 64
+    assert compared(reference, port).first_divergence.label == "model.layers.0.self_attn.o_proj.output"
+
+
 def test_an_embedding_that_is_also_wrong_stays_first(compared):
     reference = tiny("gemma2")
     port = with_moved_scale(reference)

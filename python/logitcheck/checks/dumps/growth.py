@@ -8,7 +8,7 @@ from logitcheck.checks.dumps.records import BundleResult
 from logitcheck.replay.tensors.floor import NOISE_FACTOR
 
 # rel_diff is quadratic, so this is a thirtyfold rise in the size of the errors.
-_JUMP = 1000.0
+JUMP = 1000.0
 # Below this lies float32 rounding, whose growth means nothing.
 _ROUNDING = 1e-10
 # The most by which rounding lifts rel_diff from one bundle to the next.
@@ -26,7 +26,7 @@ def find_onset(passing: list[BundleResult]) -> tuple[BundleResult, float] | None
     for bundle in passing:
         if bundle.rel_diff is None:
             continue
-        if worst is not None and bundle.rel_diff > max(_JUMP * worst, rounding_of(bundle)):
+        if worst is not None and bundle.rel_diff > max(JUMP * worst, rounding_of(bundle)):
             return bundle, worst
         worst = max(worst or 0.0, bundle.rel_diff)
     return None

@@ -10,7 +10,7 @@ from itertools import takewhile
 
 import numpy as np
 
-from logitcheck.checks.dumps.growth import CREEP, rounding_of, worst_rel_diff
+from logitcheck.checks.dumps.growth import CREEP, JUMP, rounding_of, worst_rel_diff
 from logitcheck.checks.dumps.layout.align import Aligned
 from logitcheck.checks.dumps.order import layer_of
 from logitcheck.checks.dumps.read.index import grouped
@@ -30,17 +30,20 @@ def note_rewrites(bundles: list[BundleResult], read: _Read) -> None:
             worst = max(worst, worst_rel_diff([bundle]) or 0)
         elif bundle.verdict == "failed" and bundle.causes and math.isfinite(bundle.rel_diff or math.nan):
             enclosing = (outputs.get(module, []) for module in outwards(shown_name(bundle.name)))
-            agreeing = (own[0] for own in enclosing if own and all(_agrees(one, worst) for one in own))
+            agreeing = (
+                own[0] for own in enclosing if own and all(_agrees(one, worst, bundle) for one in own)
+            )
             witness = next(agreeing, None) or _sum_that_holds_it(bundles, index, read)
             if witness is None and not bundle.may_fail:
                 return
             bundle.undone_by = witness.label if witness else None
 
 
-def _agrees(bundle: BundleResult, worst_before: float) -> bool:
-    if bundle.verdict != "passed" or bundle.rel_diff is None:
+def _agrees(output: BundleResult, worst_before: float, failed: BundleResult) -> bool:
+    """As well as the runs did before. An error that is only a little smaller may have been diluted."""
+    if output.verdict != "passed" or output.rel_diff is None or failed.rel_diff is None:
         return False
-    return bundle.rel_diff <= max(rounding_of(bundle), CREEP * worst_before)
+    return output.rel_diff <= min(max(rounding_of(output), CREEP * worst_before), failed.rel_diff / JUMP)
 
 
 def _sum_that_holds_it(bundles: list[BundleResult], index: int, read: _Read) -> BundleResult | None:
@@ -80,7 +83,7 @@ def _has_one_size(values: np.ndarray, rounding: float) -> bool:
         return False
     noise = rounding * (total @ total)
     gap, if_not_undone = (np.square(shares[0] * x - share * y).sum() for share in (shares[1], shares[0]))
-    return gap <= noise < if_not_undone
+    return gap <= noise < if_not_undone / CREEP
 
 
 def _share(side: np.ndarray, rounding: float) -> float | None:
