@@ -13,11 +13,11 @@ from typing import Any
 import torch
 
 import logitcheck as lc
-from logitcheck.checks.live.probes.catalogue import Catalogue, chosen_probes
-from logitcheck.checks.live.probes.landmarks import landmarks_of
-from logitcheck.checks.live.probes.tokens import Tokens
-from logitcheck.checks.live.side import Side
+from logitcheck.checks.model.probes.catalogue import Catalogue, chosen_probes
+from logitcheck.checks.model.probes.landmarks import landmarks_of
+from logitcheck.checks.model.probes.tokens import Tokens
 from logitcheck.runners.models.loading import load_model, load_tokenizer
+from logitcheck.runners.module import ModuleRunner, fixed_cotangents
 
 from .tiny import cast
 
@@ -37,13 +37,16 @@ def measured(work: Callable[[], Any]) -> tuple[Any, float, float]:
 
 
 def plain_passes(model: Any, tokenizer: Any, probes: list[str] | None) -> None:
-    tokens, marks = Tokens(model.config.vocab_size, tokenizer, 0), landmarks_of(model, "expected")
-    catalogue = Catalogue(
-        tokens, marks, inputs=None, suspects=[], max_tokens=8300, is_alone=False, may_overrun=True
+    runner = ModuleRunner("expected", model)
+    tokens, marks = (
+        Tokens(model.config.vocab_size, tokenizer, 0),
+        landmarks_of(runner.facts.settings, "expected"),
     )
-    side = Side("expected", model, None)
-    for probe in catalogue.probes(chosen_probes(probes, is_alone=False, has_inputs=False)):
-        side.run(probe.steps, {}, backward=probe.backward)
+    catalogue = Catalogue(tokens, marks, suspects=[], max_tokens=8300, is_alone=False, may_overrun=True)
+    with runner.started():
+        for name in chosen_probes(probes, is_alone=False, has_inputs=False):
+            for probe in catalogue.probes(name):
+                runner.run(probe.steps, cotangents=fixed_cotangents if probe.backward else None)
 
 
 def set_depth(model: Any, count: int) -> None:

@@ -1,3 +1,5 @@
+from logitcheck.checks.convergence.check import assert_converges_alike as assert_converges_alike
+from logitcheck.checks.convergence.check import check_convergence as check_convergence
 from logitcheck.checks.dumps.dumper import Dumper as Dumper
 from logitcheck.checks.dumps.pipeline import compare_dumps as compare_dumps
 from logitcheck.checks.dumps.result import DumpComparison as DumpComparison
@@ -8,6 +10,9 @@ from logitcheck.checks.generation.result import GenerationResult as GenerationRe
 from logitcheck.checks.golden.check import check_golden as check_golden
 from logitcheck.checks.golden.record import record_golden as record_golden
 from logitcheck.checks.golden.result import GoldenResult as GoldenResult
+from logitcheck.checks.model.check import assert_models_close as assert_models_close
+from logitcheck.checks.model.check import check_model as check_model
+from logitcheck.checks.model.result import ModelResult as ModelResult
 from logitcheck.checks.rank.check import rank as rank
 from logitcheck.checks.rank.result import Ranking as Ranking
 from logitcheck.errors import InputError as InputError
@@ -23,6 +28,7 @@ from logitcheck.logits.losses import kl_divergence as kl_divergence
 from logitcheck.logits.losses import total_variation as total_variation
 from logitcheck.logits.monitor import MismatchMonitor as MismatchMonitor
 from logitcheck.logits.result import Comparison as Comparison
+from logitcheck.logits.running import RunningComparison as RunningComparison
 from logitcheck.ops import Logits as Logits
 from logitcheck.ops import TokenStats as TokenStats
 from logitcheck.ops import VocabShard as VocabShard
@@ -34,15 +40,11 @@ from logitcheck.ops import pair_stats as pair_stats
 from logitcheck.ops import token_stats as token_stats
 from logitcheck.ops import topk_logprobs as topk_logprobs
 from logitcheck.runners.servers.server import Server as Server
+from logitcheck.traces.trace import Trace as Trace
+from logitcheck.traces.tracing import trace as trace
 from logitcheck.verdict.gate import Cause as Cause
 from logitcheck.verdict.gate import Gate as Gate
 from logitcheck.verdict.limits import Limits as Limits
 from logitcheck.verdict.result import Result as Result
 
 __version__: str
-from logitcheck.checks.live.check import assert_models_close as assert_models_close
-from logitcheck.checks.live.check import check_model as check_model
-from logitcheck.checks.live.convergence import assert_converges_alike as assert_converges_alike
-from logitcheck.checks.live.convergence import check_convergence as check_convergence
-from logitcheck.checks.live.result import ModelResult as ModelResult
-from logitcheck.logits.running import RunningComparison as RunningComparison

@@ -28,6 +28,11 @@ def reason(error: BaseException) -> str:
     return lines[0][:300] if lines else type(error).__name__
 
 
+def described(error: BaseException) -> str:
+    """What a model raised, on one line."""
+    return reason(error) if isinstance(error, InputError) else f"{type(error).__name__}: {reason(error)}"
+
+
 @contextmanager
 def prefixed(place: object) -> Iterator[None]:
     """Put `place`, such as a file's name, before the message of an InputError raised inside."""

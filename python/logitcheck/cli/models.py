@@ -49,8 +49,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> bool:
-    from logitcheck.checks.live.check import check_model
-    from logitcheck.checks.live.probes.catalogue import chosen_probes
+    from logitcheck.checks.model.check import check_model
+    from logitcheck.checks.model.probes.catalogue import chosen_probes
     from logitcheck.report.terminal import progress_bar
     from logitcheck.runners.models.building import build_model, find_tokenizer
     from logitcheck.runners.models.loading import load_tokenizer

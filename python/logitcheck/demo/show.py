@@ -10,7 +10,7 @@ from unittest.mock import patch
 
 import torch
 
-from logitcheck.checks.live.check import check_model
+from logitcheck.checks.model.check import check_model
 from logitcheck.demo import tiny_model
 from logitcheck.logits.comparison import compare
 from logitcheck.logits.result import Comparison

@@ -1,9 +1,10 @@
 """Reading any tensor as a matrix: with a row for each token where it has token axes, whatever their order."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -114,3 +115,22 @@ def _layout_in(shape: torch.Size, grid: Grid) -> Layout | None:
         if shape[0] == grid.count and grid.judged is not None and not grid.is_thinned:
             return Layout((0,), grid, "packed")
     return None if grid.is_thinned else plain_layout(shape)
+
+
+def grid_of(arguments: Mapping[Any, Any], settings: Mapping[str, Any], past: int = 0) -> Grid | None:
+    """The tokens of a call with these arguments; None if it has no ids, or a second set for a decoder."""
+    ids, mask = (
+        arguments.get("input_ids", next(iter(arguments.values()), None)),
+        arguments.get("attention_mask"),
+    )
+    is_ids = isinstance(ids, Tensor) and ids.ndim == 2 and ids.dtype in (torch.int64, torch.int32)
+    has_decoder = any(str(name).startswith("decoder_") and one is not None for name, one in arguments.items())
+    if not is_ids or has_decoder or settings.get("is_encoder_decoder") or not ids.numel():
+        return None
+    shape = len(ids), past + ids.shape[1]
+    is_padded = isinstance(mask, Tensor) and mask.shape == shape and bool(mask[:, past:].any())
+    grid = Grid.of(mask.cpu() != 0 if is_padded else torch.ones(shape, dtype=torch.bool, device="cpu"), past)
+    positions = arguments.get("position_ids")
+    if isinstance(positions, Tensor) and positions.shape in (ids.shape, (1, ids.shape[1])):
+        return Grid(grid.places, positions.cpu().long().expand(ids.shape), past)
+    return grid

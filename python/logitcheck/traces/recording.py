@@ -1,6 +1,6 @@
 """What a trace holds about one call of a model: plain data, which any runner can make."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -82,7 +82,6 @@ class Value:
     dtype: torch.dtype
     is_per_token: bool
     load: Callable[[], Tensor]  # what it gives must not be written to
-    original_shape: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,6 +89,7 @@ class Entry:
     site: Site
     call: Call
     value: Value
+    shape: tuple[int, ...] = ()  # of the tensor, as it stood here
     operation: int | None = None  # the one that made the value
 
     @property
@@ -113,6 +113,7 @@ class Recording:
     operations: list[Operation] = field(default_factory=list)
     samples: Tensor | None = None  # a few elements of each operation's result
     has_weight_gradients: bool = False
+    frozen: Sequence[str] = ()  # the weights whose gradients were not asked for
     is_training: bool = False
     autocast: torch.dtype | None = None
     obstacle: str = ""  # why no reference can be run on this call

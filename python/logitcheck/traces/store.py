@@ -13,6 +13,8 @@ from torch import Tensor
 from logitcheck.errors import InputError, reason
 from logitcheck.memory import release_freed_memory
 
+ACTIVATION_MEMORY, ACTIVATION_LIMIT = 256 << 20, 4 << 30
+
 _BYTES_BETWEEN_TRIMS = 256 << 20
 
 

@@ -2,9 +2,10 @@
 
 import inspect
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache, partial
+from operator import setitem
 from typing import Any
 
 import torch
@@ -12,7 +13,8 @@ from torch import Tensor, nn
 from torch._C import DisableTorchFunction
 from torch.overrides import TorchFunctionMode
 
-from logitcheck.traces.nested import mapped
+from logitcheck.traces.nested import mapped, members_of
+from logitcheck.traces.outputs import CACHE_NAMES
 from logitcheck.traces.recording import Call, Edge, Site
 
 Run = Callable[..., Any]
@@ -53,7 +55,9 @@ class Watcher(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.stack: list[Call] = []  # empty outside the model's call, as when checkpointing runs modules again
+        self.stack: list[
+            Call
+        ] = []  # empty outside the model's call, as when checkpointing runs modules again
         self._repeats: Counter[str] = Counter()
 
     @contextmanager
@@ -94,12 +98,12 @@ class Watcher(TorchFunctionMode):
 
     def leave(self, call: Call, output: Any) -> Any:
         visit = partial(self._visit_slot, call, "output")
-        if isinstance(output, dict):
-            for name, part in list(output.items()):
-                if (visited := mapped(part, str(name), visit)) is not part:
-                    output[name] = visited
-            return output
-        return mapped(output, "0" if isinstance(output, Tensor) else "", visit)  # as the first of a tuple
+        if isinstance(output, Tensor):
+            return visit("0", output)  # under the same name as the first of a tuple
+        for name, part in (members_of(output) or {}).items():
+            if name not in CACHE_NAMES and (visited := mapped(part, str(name), visit)) is not part:
+                (setitem if isinstance(output, Mapping) else object.__setattr__)(output, name, visited)
+        return mapped(output, "", visit)
 
     def visit(self, site: Site, call: Call, tensor: Tensor) -> Tensor:
         """The model goes on with what this returns."""
@@ -112,6 +116,13 @@ class Watcher(TorchFunctionMode):
 def version_of(tensor: Tensor) -> int:
     """Grows with every write in place that goes through torch."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def random_state(tensors: Iterable[Tensor]) -> list[list[int]]:
+    """That of the CPU and of the tensors' devices. It changes when a random number is drawn."""
+    devices = dict.fromkeys(tensor.device for tensor in tensors if tensor.device.type != "cpu")
+    states = (getattr(torch, device.type).get_rng_state(device) for device in devices)
+    return [state.tolist() for state in (torch.get_rng_state(), *states)]
 
 
 @cache

@@ -3,7 +3,6 @@
 import copy
 import json
 import math
-import weakref
 
 import pytest
 import torch
@@ -12,8 +11,7 @@ from benchmarks.models.tiny import cast, tiny_model
 from torch import nn
 
 import logitcheck as lc
-from logitcheck.checks.live.copies import Cast, Copies
-from logitcheck.runners.models.insides import compiled_modules
+from logitcheck.traces.insides import compiled_modules
 from support.live_models import VOCABULARY, plain_pair
 
 
@@ -313,11 +311,3 @@ def test_an_inference_only_model_may_work_in_place():
 def test_activations_on_disk_give_the_same_result():
     pair = plain_pair(torch.bfloat16)
     assert lc.check_model(*pair, activation_memory=0).modules == lc.check_model(*pair).modules
-
-
-def test_copies_of_one_model_make_room_for_the_others():
-    copies, first, second = Copies(), torch.ones(8).bfloat16(), torch.ones(8).bfloat16()
-    held = weakref.ref(copies.values({first: Cast(first, first.dtype, torch.float32)})[first])
-    assert held() is copies.values({first: Cast(first, first.dtype, torch.float32)})[first]
-    copies.values({second: Cast(second, second.dtype, torch.float32)})
-    assert held() is None

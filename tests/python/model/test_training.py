@@ -41,7 +41,7 @@ def test_a_right_loss_with_a_scaled_gradient_fails_and_rounding_is_not_blamed(dt
     (gap,) = (gate.value for gate in result.failures if gate.name == "gradient_gap")
     assert gap == pytest.approx(0.25 / 1.25, rel=0.05)
     assert not result.causes
-    assert "check_model" in result.hints[-1]
+    assert result.hints[0].startswith("the model's own forward has a wrong gradient")
 
 
 @pytest.mark.parametrize("family", ["port", "moe_port"])
@@ -91,12 +91,13 @@ def test_a_gradient_of_nan_does_not_match_one_of_zeros():
     assert "gradient_gap" in {gate.name for gate in lc.check_convergence(actual, expected, steps=1).failures}
 
 
-def test_comparing_no_gradient_is_said():
-    actual, expected = plain_pair()
-    for model, trained in ((actual, 0), (expected, -1)):
-        list(model.requires_grad_(False).parameters())[trained].requires_grad_()
-    warnings = lc.check_convergence(actual, expected, steps=1).warnings
-    assert any("No gradient was compared" in warning for warning in warnings)
+def test_a_weight_that_only_one_side_trains_fails():
+    actual, expected = plain_pair(torch.bfloat16)
+    actual.body[3].weight.requires_grad_(False)
+    (gate,) = (
+        gate for gate in lc.check_convergence(actual, expected, steps=1).gates if gate.name == "gradient_gap"
+    )
+    assert (gate.passed, gate.where, gate.value) == (False, "body.3.weight", 1)
 
 
 def test_a_run_that_ends_in_nan_fails():

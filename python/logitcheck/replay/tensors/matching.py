@@ -30,7 +30,7 @@ Item = TypeVar("Item")
 
 def signature(rows: Tensor) -> np.ndarray:
     """A few elements of a few rows, at places that depend on the shape alone."""
-    return rows.take(_sampled_places(*rows.shape, rows.device)).double().numpy(force=True)
+    return rows.detach().take(_sampled_places(*rows.shape, rows.device)).cpu().double().numpy()
 
 
 def row_errors(actual: Tensor, expected: Tensor, *, pooled: bool = False) -> np.ndarray:
@@ -38,6 +38,7 @@ def row_errors(actual: Tensor, expected: Tensor, *, pooled: bool = False) -> np.
 
     With `pooled`, no row counts as much smaller than the mean row: for gradients, which are summed.
     """
+    actual, expected = on_kernel_device(actual), on_kernel_device(expected.to(actual.device))
     if actual.dtype == expected.dtype and torch.equal(actual, expected):
         return np.zeros(len(actual))
     _, sums = operators.difference(actual.detach().contiguous(), expected.detach().contiguous(), True)
@@ -45,6 +46,11 @@ def row_errors(actual: Tensor, expected: Tensor, *, pooled: bool = False) -> np.
     # A narrow row may lie near 0 by chance, so it is also measured against the typical row.
     sizes = squares + (squares.mean() if pooled else middle(squares) * min(4 / actual.shape[1], 1))
     return np.sqrt(2 * gaps / np.maximum(sizes, 1e-200))
+
+
+def on_kernel_device(tensor: Tensor) -> Tensor:
+    """The kernels run on CUDA and on the CPU, so what any other device holds is compared on the CPU."""
+    return tensor if tensor.is_cuda else tensor.cpu()
 
 
 def middle(values: np.ndarray) -> float:

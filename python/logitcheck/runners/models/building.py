@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from logitcheck.errors import InputError
+from logitcheck.errors import InputError, described
 from logitcheck.formats.arrays import LOGIT_DTYPES
-from logitcheck.runners.models.borrowing import is_plain
 from logitcheck.runners.models.calling import import_callable
-from logitcheck.runners.models.convention import described
+from logitcheck.runners.models.casting import is_cast_with_weights
 from logitcheck.runners.models.loading import checked_device, load_model, load_tokenizer
+from logitcheck.traces.insides import is_plain
 
 
 def build_model(
@@ -42,10 +42,9 @@ def build_model(
 
 
 def cast_weights(model: nn.Module, dtype: torch.dtype) -> None:
-    """Like `model.to(dtype)`, except for vectors among the buffers, such as rotary frequencies."""
-    for tensor in filter(
-        is_plain, [*model.parameters(), *(held for held in model.buffers() if held.ndim > 1)]
-    ):
+    """Like `model.to(dtype)`, except for rotary frequencies and the like."""
+    buffers = (held for name, held in model.named_buffers() if is_cast_with_weights(name, held))
+    for tensor in filter(is_plain, [*model.parameters(), *buffers]):
         tensor.data = tensor.data.to(dtype)
 
 

@@ -1,27 +1,22 @@
-"""Calling a causal language model as transformers does, with whichever arguments it takes."""
+"""Calling a model as transformers' are called, with whichever of the usual arguments it takes."""
 
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from contextlib import suppress
+from functools import partial
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from logitcheck.errors import InputError, reason
+from logitcheck.runners.runner import UnsupportedError
+from logitcheck.traces.outputs import CACHE_NAMES, cache_in, main_output, named_parts
+from logitcheck.traces.recording import Step
 
-# The names under which models take their cache, and return it.
-_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "kv_cache", "past", "state")
-
-
-class UnsupportedError(Exception):
-    """The model has no way to do what was asked, as opposed to failing at it. The message completes "it"."""
-
-
-class Output(NamedTuple):
-    """Each is None if the model returns none."""
-
-    logits: Any
-    cache: Any
-    loss: Tensor | None
+IGNORED_LABEL = -100
+# A model without these has its own default for them.
+_OPTIONAL = ("position_ids", "labels", "token_type_ids")
+_ANY = "**"
 
 
 class Caller:
@@ -29,87 +24,106 @@ class Caller:
 
     def __init__(self, model: nn.Module, function: Callable[..., Any] | None = None) -> None:
         self._model, self._function = model, function
-        inner = getattr(model, "_orig_mod", model)
-        parameters = _parameters(function or inner.forward)
-        if function is None and parameters and parameters[0].kind is parameters[0].VAR_POSITIONAL:
-            parameters = _parameters(type(inner).forward)  # a patch that hands its arguments on
-        self._names = {parameter.name for parameter in parameters}
-        self._takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
-        self._cache_name = next((name for name in _CACHE_NAMES if name in self._names), None)
+        self._names = _names_taken_by(model) if function is None else _parameters(function)[1:]
+        if function is not None and _ANY in self._names:
+            self._names = [*self._names[:-1], *_names_taken_by(model)]
+        self._cache_name = next((name for name in CACHE_NAMES if name in self._names), None)
+        self._keeps_cache = self._cache_name is None and "cache_position" in self._names
 
     def takes(self, name: str) -> bool:
         # A signature that spells out the mask would spell out the rest too, if it used it.
-        return name in self._names or (self._takes_any and "attention_mask" not in self._names)
+        return name in self._names or (_ANY in self._names and "attention_mask" not in self._names)
 
     def __call__(
-        self,
-        ids: Tensor,
-        *,
-        mask: Tensor | None = None,
-        positions: Tensor | None = None,
-        labels: Tensor | None = None,
-        use_cache: bool = False,
-        cache: Any = None,
-    ) -> Output:
-        if mask is not None and not self.takes("attention_mask"):
+        self, step: Step, arguments: Mapping[str | int, Any], cache: Any
+    ) -> tuple[dict[str, Any], Any]:
+        """The named parts of what it returns, and the cache for the next step."""
+        args = [value for key, value in arguments.items() if isinstance(key, int)]
+        kwargs = {key: value for key, value in arguments.items() if isinstance(key, str)}
+        kwargs = {key: value for key, value in kwargs.items() if key not in _OPTIONAL or self.takes(key)}
+        mask = kwargs.get("attention_mask")
+        if (
+            isinstance(mask, Tensor)
+            and not self.takes("attention_mask")
+            and not kwargs.pop("attention_mask").all()
+        ):
             raise UnsupportedError("takes no attention_mask")
-        optional = {"attention_mask": mask, "position_ids": positions, "labels": labels}
-        arguments: dict[str, Any] = {
-            name: value for name, value in optional.items() if value is not None and self.takes(name)
-        }
-        if "use_cache" in self._names or (use_cache and self._takes_any):
-            arguments["use_cache"] = use_cache
-        if cache is not None and self._cache_name:
-            arguments[self._cache_name] = cache
+        if "input_ids" in kwargs and not args and "input_ids" not in self._names[1:]:
+            args = [kwargs.pop("input_ids")]
+        kwargs |= self._cache_arguments(step, cache, [*args, *kwargs.values()])
         try:
             output = (
-                self._function(self._model, ids, **arguments)
+                self._function(self._model, *args, **kwargs)
                 if self._function
-                else self._model(ids, **arguments)
+                else self._model(*args, **kwargs)
             )
-        except TypeError as error:
-            # A wrapper takes any keyword, and the model inside it may not.
-            for name in arguments.keys() - self._names:
-                if f"unexpected keyword argument '{name}'" in str(error):
-                    raise UnsupportedError(f"takes no {name}") from error
+        except TypeError:
+            self._check_signature(args, kwargs)
             raise
-        if isinstance(output, Tensor):
-            output = (output,)
-        if isinstance(output, tuple | list) and not hasattr(output, "logits"):
-            loss, *rest = output if "labels" in arguments and not output[0].ndim else (None, *output)
-            output = {"loss": loss} | dict(zip(("logits", self._cache_name), rest, strict=False))
-        cache = self._cache_in(output) if use_cache else None
-        return Output(_field(output, "logits"), cache, _field(output, "loss"))
+        has_cache = self._cache_name is not None or (step.use_cache and not self._keeps_cache)
+        parts = named_parts(output, has_cache=has_cache, has_loss=kwargs.get("labels") is not None)
+        if step.needs_loss and "loss" not in parts:
+            parts["loss"] = _next_token_loss(parts[main_output(parts) or "logits"], arguments["labels"])
+        return parts, self._cache_in(parts) if step.use_cache and not self._keeps_cache else None
 
-    def _cache_in(self, output: Any) -> Any:
-        name = next((name for name in _CACHE_NAMES if _field(output, name) is not None), None)
-        if self._cache_name is None and self._takes_any:
-            self._cache_name = name
-        if name is None or self._cache_name is None:
+    def _check_signature(self, args: list[Any], kwargs: dict[str, Any]) -> None:
+        function = partial(self._function, self._model) if self._function else self._model.forward
+        with suppress(ValueError):  # it has no signature
+            try:
+                inspect.signature(function).bind(*args, **kwargs)
+            except TypeError as error:
+                raise UnsupportedError(f"cannot be called with these arguments ({error})") from error
+
+    def _cache_arguments(self, step: Step, cache: Any, given: list[Any]) -> dict[str, Any]:
+        if self._keeps_cache:
+            if not (step.use_cache and step.grid):
+                return {}
+            past, length = step.grid.past, step.grid.places.shape[1]
+            return {"cache_position": torch.arange(past, past + length, device=given[0].device)}
+        if step.use_cache and self._cache_name is None and _ANY not in self._names:
+            raise UnsupportedError("takes no cache")
+        arguments = {self._cache_name: cache} if cache is not None and self._cache_name else {}
+        is_asked = "use_cache" in self._names or (step.use_cache and _ANY in self._names)
+        return arguments | ({"use_cache": step.use_cache} if is_asked else {})
+
+    def _cache_in(self, parts: dict[str, Any]) -> Any:
+        if (cache := cache_in(parts)) is None:
             raise UnsupportedError("returns no cache" if self._cache_name else "takes no cache")
-        return _field(output, name)
+        self._cache_name = self._cache_name or next(name for name in CACHE_NAMES if parts.get(name) is cache)
+        return cache
 
 
-def checked_logits(logits: Any, ids: Tensor) -> Tensor:
-    if isinstance(logits, Tensor) and logits.is_floating_point() and logits.shape[:-1] == ids.shape:
-        return logits
-    found = (
-        f"{logits.dtype} logits of shape {list(logits.shape)}" if isinstance(logits, Tensor) else "no logits"
+def _next_token_loss(logits: Tensor, labels: Tensor) -> Tensor:
+    targets = nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED_LABEL)
+    return nn.functional.cross_entropy(logits.flatten(0, 1).float(), targets.flatten().to(logits.device))
+
+
+def _names_taken_by(model: nn.Module) -> list[str]:
+    """A wrapper that takes any keyword takes those of the model inside it."""
+    names = _parameters(model.forward)
+    if (
+        names[:1] in ([], ["*"], [_ANY])
+        and "forward" in vars(model)
+        and type(model).forward is not nn.Module.forward
+    ):
+        names = _parameters(type(model).forward)[1:]  # a patch that hands its arguments on
+    children = list(model.children())
+    inner = (
+        children
+        if len(children) == 1
+        else [c for c in children if _parameters(c.forward)[:1] == ["input_ids"]]
     )
-    raise InputError(f"it returned {found} for ids of shape {list(ids.shape)}")
+    if "_orig_mod" in model._modules:
+        return _names_taken_by(children[0])
+    if _ANY in names and inner:
+        return list(dict.fromkeys([*(name for name in names if "*" not in name), *_names_taken_by(inner[0])]))
+    return names
 
 
-def described(error: Exception) -> str:
-    """What a model raised, on one line."""
-    return reason(error) if isinstance(error, InputError) else f"{type(error).__name__}: {reason(error)}"
-
-
-def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
+def _parameters(function: Callable[..., Any]) -> list[str]:
     try:
-        return list(inspect.signature(function).parameters.values())
-    except ValueError:  # a traced module has no signature
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:  # a traced module or a built-in function has no signature
         return []
-
-
-def _field(output: Any, name: str) -> Any:
-    return output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
+    stars = {inspect.Parameter.VAR_POSITIONAL: "*", inspect.Parameter.VAR_KEYWORD: _ANY}
+    return [stars.get(parameter.kind, parameter.name) for parameter in parameters]  # type: ignore[call-overload]

@@ -1,0 +1,98 @@
+"""Training a copy of a model's weights."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from logitcheck.checks.model.probes.probe import Batch
+from logitcheck.errors import InputError
+from logitcheck.replay.baseline import shaken
+from logitcheck.runners.models.casting import Cast, give_data
+from logitcheck.runners.models.convention import IGNORED_LABEL
+from logitcheck.runners.models.state import seeded
+from logitcheck.runners.module import ModuleRunner
+from logitcheck.traces.insides import visible_modules
+from logitcheck.traces.outputs import main_output
+from logitcheck.traces.recording import Step
+from logitcheck.traces.watching import Run, intercepted, random_state
+
+MakeOptimizer = Callable[[list[Tensor]], torch.optim.Optimizer]
+
+# One element in so many moves by its last bit, which is as much as rounding all of them once.
+_SHAKEN_ONE_IN = 16
+
+
+class Trained(NamedTuple):
+    losses: Tensor
+    logits: Tensor  # for the held-out batch
+    is_random: bool
+
+
+@dataclass(frozen=True)
+class Course:
+    batches: Sequence[Batch]  # the last is held out
+    make_optimizer: MakeOptimizer
+
+    def run(
+        self, runner: ModuleRunner, casts: Mapping[Tensor, Cast], seed: int, *, shakes: bool = False
+    ) -> Trained:
+        model, weights = runner.model, list(runner.weights.values())
+        trained = trained_weights(runner)
+        leaves = {
+            name: one for name, one in visible_modules(model).items() if shakes and not any(one.children())
+        }
+        casts = {weight: Cast(weight, weight.dtype, weight.dtype) for weight in weights} | dict(casts)
+        with ExitStack() as context:
+            context.enter_context(runner.in_mode(training=True))
+            context.enter_context(runner.restoring(is_cast=True))
+            for tensor, (source, through, dtype) in casts.items():
+                context.callback(give_data, tensor, tensor.data)
+                give_data(tensor, source.detach().to(through).to(dtype, copy=True))
+            for weight in trained.values():
+                weight.requires_grad_(True).grad = None
+            for entered in (seeded(model, seed), intercepted(leaves, _shaking), torch.enable_grad()):
+                context.enter_context(entered)  # type: ignore[arg-type]
+            optimizer, state, losses = self.make_optimizer(list(trained.values())), random_state(weights), []
+            for batch in self.batches[:-1]:
+                loss = runner.call(training_step(batch))["loss"]
+                if not loss.requires_grad:
+                    raise InputError(f"{runner.name} computes no gradients, so it cannot be trained")
+                loss.backward()
+                losses.append(loss.detach())
+                optimizer.step()
+                optimizer.zero_grad()
+            is_random = random_state(weights) != state
+            with runner.in_mode(training=False), torch.no_grad():
+                parts = runner.call(_without_positions(self.batches[-1]))
+        return Trained(torch.stack(losses).double().cpu(), parts[main_output(parts) or "logits"], is_random)
+
+
+def trained_weights(runner: ModuleRunner) -> dict[str, Tensor]:
+    return {name: weight for name, weight in runner.weights.items() if weight.requires_grad} or runner.weights
+
+
+def training_step(batch: Batch) -> Step:
+    """With labels, so that a model uses its own loss: a fused one is often what is under test."""
+    step = _without_positions(batch)
+    return replace(step, arguments=step.arguments | {"labels": labels_of(batch)}, needs_loss=True)
+
+
+def labels_of(batch: Batch) -> Tensor:
+    return batch.ids.masked_fill(~batch.counted, IGNORED_LABEL)
+
+
+def _without_positions(batch: Batch) -> Step:
+    (step,) = batch.whole()
+    return replace(
+        step, arguments={name: one for name, one in step.arguments.items() if name != "position_ids"}
+    )
+
+
+def _shaking(_: str, __: nn.Module, run: Run, args: Any, kwargs: dict[str, Any]) -> Any:
+    output = run(*args, **kwargs)
+    is_float = isinstance(output, Tensor) and output.is_floating_point()
+    return shaken(output, one_in=_SHAKEN_ONE_IN if output.itemsize == 2 else 1) if is_float else output

@@ -1,1 +1,0 @@
-"""Checking two live models, module by module. docs/models.md describes the method."""

@@ -1,0 +1,1 @@
+"""Checking a model module by module. docs/models.md describes the method."""

@@ -1,0 +1,152 @@
+"""The logits as the user gets them, against those of a reference that is not patched."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from logitcheck.checks.model.probes.probe import Probe
+from logitcheck.logits.comparison import compare
+from logitcheck.logits.result import Comparison
+from logitcheck.replay.baseline import SameChoices
+from logitcheck.replay.engine import Replayer
+from logitcheck.replay.noise import float32_floor
+from logitcheck.replay.outcome import Replay
+from logitcheck.replay.points import Point
+from logitcheck.replay.precision import LEAST_FLOORS
+from logitcheck.replay.tensors.matching import on_kernel_device
+from logitcheck.traces.layout import layout_of
+from logitcheck.verdict.gate import Gate
+from logitcheck.verdict.limits import PROFILES, Limits
+
+_ALWAYS = ("non_finite_rows", "infinite_kl_rows")
+_SPREAD = 8  # KL over the square of the logits' relative error, for a trained model
+
+
+class EndToEnd(NamedTuple):
+    comparison: Comparison
+    gates: list[Gate]
+
+
+class LogitJudge:
+    """With the user's `limits` it judges every probe. Without, it holds the first to the baseline's KL."""
+
+    def __init__(self, limits: Limits, noise_factor: float, decode: Callable[[int], str] | None) -> None:
+        self._limits, self._decode = limits, decode
+        self._factor = noise_factor**2  # KL is quadratic in the error
+        self.has_judged = False
+
+    def judge(self, probe: Probe, replayer: Replayer, replay: Replay, has_failed: bool) -> EndToEnd | None:
+        points = [
+            point for point in replay.points if point.kind == "logits" and point.entry and not point.remark
+        ]
+        if len(points) != len(probe.reference_steps) or (
+            self.has_judged and not (self._limits or has_failed)
+        ):
+            return None
+        self.has_judged, reference = True, replayer.reference
+        # Without limits the reference makes actual's choices, which the replay has judged, so that no token flips.
+        run = partial(
+            _plain_logits, probe, replayer, points, {} if self._limits or has_failed else replay.run.points
+        )
+        actual = _assembled(probe, [point.entry.value.load() for point in points if point.entry])
+        compared = partial(self._compared, probe, actual, run(reference.dtype))
+        comparison = (
+            compared(limits=self._limits) if self._limits else compared(profile=reference.precision.name)
+        )
+        gates = [gate for gate in comparison.gates if self._limits or gate.name in _ALWAYS]
+        if not (self._limits or has_failed):
+            limit = self._least_limit(replay)
+            if not comparison.mean_kl <= limit:
+                baseline = run(
+                    reference.baseline_dtype(reference.precision), shakes=not reference.has_baseline
+                )
+                comparison = compared(baseline.nan_to_num(0, neginf=-math.inf))
+                assert comparison.baseline_kl is not None
+                limit = max(
+                    limit,
+                    self._factor * float(comparison.baseline_kl[comparison.mask].nan_to_num(0, 0).mean()),
+                )
+            gates.insert(0, Gate("mean_kl", comparison.mean_kl, limit))
+        if not any(point.selection for point in replay.points):
+            comparison = replace(
+                comparison, causes=[one for one in comparison.causes if one.kind != "routing"]
+            )
+        return EndToEnd(comparison, [replace(gate, where=probe.title) for gate in gates])
+
+    def _least_limit(self, replay: Replay) -> float:
+        precision = replay.noise.precision
+        if precision.coarsest_floor > LEAST_FLOORS[precision.dtype]:
+            return max(PROFILES["relaxed"]["mean_kl"], self._factor * _SPREAD * precision.coarsest_floor**2)
+        growth = (
+            max(float32_floor(positions).max() for positions in replay.noise.positions)
+            / LEAST_FLOORS[torch.float32]
+        )
+        least = PROFILES["float32"]["mean_kl"] * float(growth) ** 2
+        return least if replay.run.reference.has_baseline else max(least, PROFILES[precision.name]["mean_kl"])
+
+    def _compared(
+        self, probe: Probe, actual: Tensor, expected: Tensor, baseline: Tensor | None = None, **options: Any
+    ) -> Comparison:
+        device = on_kernel_device(actual[:0]).device
+        wide = partial(widened, width=max(actual.shape[-1], expected.shape[-1]), device=device)
+        if actual.ndim > 2 and probe.counted is not None:
+            options |= {
+                "mask": probe.counted.to(device),
+                "input_ids": probe.ids.numpy(),
+                "decode": self._decode,
+            }
+        return compare(
+            wide(actual), wide(expected), baseline=None if baseline is None else wide(baseline), **options
+        )
+
+
+def widened(logits: Tensor, width: int, device: torch.device) -> Tensor:
+    """A padded vocabulary is harmless only if the padding has no mass."""
+    logits = logits.to(device, torch.float32 if logits.dtype == torch.float64 else logits.dtype)
+    missing = width - logits.shape[-1]
+    return torch.nn.functional.pad(logits, (0, missing), value=-math.inf) if missing else logits
+
+
+def _plain_logits(
+    probe: Probe,
+    replayer: Replayer,
+    logits: list[Point],
+    points: Any,
+    dtype: torch.dtype | None,
+    shakes: bool = False,
+) -> Tensor:
+    pieces: list[Tensor] = []
+
+    def keep(outputs: dict[str, Tensor]) -> None:
+        output, step = outputs[logits[0].site.slot], probe.reference_steps[len(pieces)]
+        layout = layout_of(output.shape, step.grid)
+        assert layout is not None
+        pieces.append(layout.rows(output))
+
+    watcher = (
+        SameChoices(points, shakes=shakes)
+        if shakes or any(one.selection for one in points.values())
+        else None
+    )
+    replayer.reference.run(
+        probe.reference_steps, watcher, dtype, keep=keep, training=replayer.recordings[0].is_training
+    )
+    return _assembled(probe, pieces)
+
+
+def _assembled(probe: Probe, pieces: list[Tensor]) -> Tensor:
+    """Each step's rows in their places in the probe's batch; or end to end, where most places would be empty."""
+    rows = torch.cat([piece.to(pieces[0]) for piece in pieces]) if len(pieces) > 1 else pieces[0]
+    if probe.counted is None or probe.is_thinned:
+        return rows
+    places = torch.cat([step.grid.of_judged(step.grid.places) for step in probe.reference_steps if step.grid])
+    if not torch.equal(places, torch.arange(probe.counted.numel())):
+        rows = rows.new_zeros(probe.counted.numel(), rows.shape[1]).index_copy_(
+            0, places.to(rows.device), rows
+        )
+    return rows.reshape(*probe.counted.shape, -1)

@@ -1,0 +1,131 @@
+"""A probe: some inputs, and the calls in which a model gets to see them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from logitcheck.traces.layout import Grid
+from logitcheck.traces.nested import tensors_in
+from logitcheck.traces.recording import Step
+
+FEWEST_TOKENS = 16
+
+_AT_THE_END, _AROUND_A_LANDMARK = 24, 6
+
+
+@dataclass(frozen=True, eq=False)
+class Probe:
+    name: str
+    title: str
+    steps: list[Step]
+    counted: Tensor | None = (
+        None  # [sequences, length]: the tokens that are judged, if the steps see one batch
+    )
+    # For a model checked against itself: the plainer calls that must give the same.
+    plain_steps: list[Step] | None = None
+    backward: bool = False
+    is_optional: bool = False  # more than a model promises, so a crash is no fault
+    landmarks: Sequence[int] = ()  # the positions at which the model's config says that something changes
+
+    @property
+    def reference_steps(self) -> list[Step]:
+        return self.plain_steps or self.steps
+
+    @property
+    def is_thinned(self) -> bool:
+        return any(step.grid and step.grid.is_thinned for step in self.steps)
+
+    @cached_property
+    def size(self) -> int:
+        """How many tokens are judged; for other inputs, how many examples."""
+        return sum(step.grid.count if step.grid else _examples(step) for step in self.steps)
+
+    @cached_property
+    def ids(self) -> Tensor:
+        """The batch, with -1 where a token is not judged."""
+        assert self.counted is not None
+        ids = torch.full((self.counted.numel(),), -1)
+        for step in self.steps:
+            assert step.grid is not None
+            given = step.arguments.get("input_ids", next(iter(step.arguments.values())))
+            ids[step.grid.of_judged(step.grid.places)] = step.grid.of_judged(given.cpu().long())
+        return ids.view(self.counted.shape)
+
+    def thinned(self, share: float) -> "Probe | None":
+        """The same calls, judged at a share of the tokens: the last, those at landmarks, and some all along."""
+        if self.counted is None or (count := int(share * self.size) // len(self.counted)) < FEWEST_TOKENS:
+            return None
+        length = self.counted.shape[1]
+        marked = [mark + offset for mark in self.landmarks for offset in range(-2, _AROUND_A_LANDMARK)]
+        wanted = [*range(length - 1, length - 1 - _AT_THE_END, -1), *marked][: 2 * count // 3]
+        spread = torch.linspace(0, length - 1, count - len(wanted)).long().tolist()
+        kept = torch.zeros_like(self.counted)
+        kept[:, [column for column in (*wanted, *spread) if 0 <= column < length]] = True
+        for grid in (step.grid for step in (*self.steps, *self.reference_steps) if step.grid):
+            kept.view(-1)[grid.places.amax(1).clamp(min=0)] = True  # so that every call is judged
+        kept &= self.counted
+        plain_steps = self.plain_steps and [_thinned(step, kept) for step in self.plain_steps]
+        return replace(
+            self, steps=[_thinned(step, kept) for step in self.steps], counted=kept, plain_steps=plain_steps
+        )
+
+
+class Batch:
+    """Sequences of one length, of which `mask` marks the real tokens. It makes the steps of a probe."""
+
+    def __init__(self, ids: Tensor, mask: Tensor | None = None) -> None:
+        self.ids, self.mask = ids, None if mask is None or mask.all() else mask.long()
+        self.counted = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask.bool()
+        self._grid = Grid.of(self.counted)
+
+    def whole(self) -> list[Step]:
+        return [replace(self.in_pieces([self.ids.shape[1]])[0], use_cache=False)]
+
+    def in_pieces(self, ends: list[int]) -> list[Step]:
+        """A call for each stretch, each continuing from the cache of the one before."""
+        steps = []
+        for start, end in zip([0, *ends], ends, strict=False):
+            grid = Grid(self._grid.places[:, start:end], self._grid.positions[:, start:end], start)
+            arguments: dict[str | int, Tensor] = {"input_ids": self.ids[:, start:end].contiguous()}
+            if self.mask is not None:
+                arguments |= {"attention_mask": self.mask[:, :end], "position_ids": grid.positions}
+            steps.append(Step(arguments, grid, use_cache=True, is_continued=start > 0))
+        return steps
+
+    def alone(self) -> list[Step]:
+        """A call for each sequence, without its padding."""
+        steps = []
+        for row, kept in enumerate(self.counted):
+            grid = Grid(self._grid.places[row, kept][None], self._grid.positions[row, kept][None])
+            positions = {} if self.mask is None else {"position_ids": grid.positions}
+            steps.append(Step({"input_ids": self.ids[row, kept][None], **positions}, grid))  # type: ignore[dict-item]
+        return steps
+
+
+def for_encoder_decoder(probe: Probe) -> Probe:
+    """The encoder sees the whole batch in every step, and the decoder sees it reversed, in the probe's pieces."""
+    ids = torch.cat([step.arguments["input_ids"] for step in probe.steps], 1)
+    mask = probe.steps[-1].arguments.get("attention_mask", torch.ones_like(ids))
+    steps = []
+    for step in probe.steps:
+        assert step.grid is not None
+        piece = ids.flip(1)[:, step.grid.past : step.grid.past + step.grid.places.shape[1]]
+        arguments = {"input_ids": ids, "attention_mask": mask, "decoder_input_ids": piece.contiguous()}
+        steps.append(replace(step, arguments=arguments, grid=None))  # type: ignore[arg-type]
+    return replace(probe, steps=steps, counted=None)
+
+
+def _thinned(step: Step, kept: Tensor) -> Step:
+    assert step.grid is not None
+    places = step.grid.places.where(kept.view(-1)[step.grid.places], -1)
+    is_thinned = step.grid.is_thinned or not torch.equal(places, step.grid.places)
+    return replace(step, grid=Grid(places, step.grid.positions, step.grid.past, is_thinned))
+
+
+def _examples(step: Step) -> int:
+    if isinstance(ids := step.arguments.get("decoder_input_ids"), Tensor):
+        return ids.numel()
+    return next((max(len(tensor), 1) for _, tensor in tensors_in(step.arguments) if tensor.ndim), 1)

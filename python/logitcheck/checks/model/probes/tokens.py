@@ -1,0 +1,46 @@
+"""The token ids that probes are made of."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from logitcheck.checks.model.probes.inputs import sequence_of
+from logitcheck.runners.models.prompts import LONG_PROMPT
+
+_SPECIAL = ("token_id", "token_index")
+_SEQUENCE_STRIDE = 131  # between the starts of sequences that are cut from one text
+
+
+class Tokens:
+    """Real text where there is a tokenizer, and seeded ids otherwise."""
+
+    def __init__(self, vocabulary: int, tokenizer: Any, seed: int, special: Sequence[int] = ()) -> None:
+        self._generator = torch.Generator().manual_seed(seed)
+        self._ordinary = torch.ones(vocabulary)
+        # Some models take a padding or an image token as an instruction.
+        self._ordinary[[token for token in special if 0 <= token < vocabulary]] = 1e-30
+        self._text = None if tokenizer is None else sequence_of(LONG_PROMPT, tokenizer, vocabulary)
+
+    def batch(self, sequences: int, length: int) -> Tensor:
+        if self._text is None:
+            ids = torch.multinomial(self._ordinary, sequences * length, True, generator=self._generator)
+            return ids.view(sequences, length)
+        starts = _SEQUENCE_STRIDE * torch.arange(sequences)[:, None]
+        return self._text[(starts + torch.arange(length)) % len(self._text)]
+
+    def learnable(self, sequences: int, length: int) -> Tensor:
+        """Like `batch`, but with few common tokens and a rule, which a model picks up in a few steps."""
+        if self._text is not None:
+            return self.batch(sequences, length)
+        usable = (self._ordinary == 1).nonzero()[:, 0]
+        frequencies = torch.arange(1, len(usable) + 1) ** -1.5
+        ranks = torch.multinomial(frequencies, sequences * length, True, generator=self._generator)
+        ranks = ranks.view(sequences, length)
+        ranks[:, 1::2] = ranks[:, : length - 1 : 2] // 2
+        return usable[ranks]
+
+
+def special_tokens(settings: Mapping[str, Any]) -> list[int]:
+    return [value for name, value in settings.items() if name.endswith(_SPECIAL) and type(value) is int]

@@ -1,0 +1,200 @@
+"""A failure in words."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from logitcheck.checks.model.examination import Finding, Outcome
+from logitcheck.checks.model.probes.landmarks import Landmark
+from logitcheck.checks.model.result import ModuleFault
+from logitcheck.checks.model.settings import config_differences, setting_differences
+from logitcheck.checks.model.subjects import Subjects
+from logitcheck.replay.blame import Fault
+from logitcheck.replay.proof import weights_of_fault
+from logitcheck.report.text import counted, number, printable, some_of
+from logitcheck.traces.names import owner_of
+from logitcheck.verdict.gate import Cause
+
+_ENOUGH_RIGHT_TOKENS = 4
+_FEW_TOKENS = 3
+_EVENTS = {
+    "nan_in_padding": "makes NaN in the rows of padding, from where it spreads to real tokens",
+    "overwrites": "overwrites its argument, which its caller goes on to use",
+    "detaches": "returns a tensor that is cut off from the gradient",
+    "routing": "picks other indices than the reference does, by more than rounding of the scores explains",
+}
+
+
+class Account(NamedTuple):
+    finding: str
+    faults: Sequence[ModuleFault] = ()
+    details: Sequence[str] = ()
+    causes: Sequence[Cause] = ()
+    hints: Sequence[str] = ()
+
+
+def account_of(outcome: Outcome, subjects: Subjects, landmarks: Sequence[Landmark]) -> Account:
+    probe = f"(probe: {outcome.probe.title})"
+    hints = config_differences(subjects.actual.facts, subjects.expected.facts)
+    if outcome.crash:
+        module, other = outcome.crash.module, "the plain run does" if subjects.is_alone else "expected does"
+        cause = Cause("crash", f"{outcome.crash.message.rstrip('.')}, where {other} not.", {"module": module})
+        fault = ModuleFault(
+            module, subjects.pairing.renaming.to_expected.get(module), f"{_title(module)} crashes"
+        )
+        return Account(f"{fault.finding} {probe}", [fault], causes=[cause], hints=hints)
+    if not outcome.findings:
+        assert outcome.end_to_end is not None
+        gate = next(gate for gate in outcome.end_to_end.gates if not gate.passed)
+        detail = "Each module agrees with the reference on the same input, so no module is named."
+        finding = f"the logits differ: {gate.sentence()} {probe}"
+        return Account(finding, details=[detail], causes=outcome.end_to_end.comparison.causes, hints=hints)
+
+    faults = [_module_fault(finding, outcome, subjects) for finding in outcome.findings]
+    first, fault = faults[0], outcome.findings[0].fault
+    marks = [
+        mark for mark in landmarks if first.position is not None and abs(mark.position - first.position) <= 1
+    ]
+    details = [
+        *_agreeing(fault),
+        *(f"{mark.side}'s config has {mark.setting}={mark.position}." for mark in marks[-1:]),
+    ]
+    details += _measure(fault, first, subjects)
+    causes, guesses = _causes(outcome, subjects)
+    if (
+        not (causes or fault.point.site.is_gradient or subjects.is_alone)
+        and first.module
+        and first.expected_module
+    ):
+        sides = (
+            subjects.actual.facts.modules[first.module],
+            subjects.expected.facts.modules[first.expected_module],
+        )
+        guesses += setting_differences(*sides)
+    return Account(f"{first.finding} {probe}", faults, [" ".join(details)], causes, [*hints, *guesses])
+
+
+def _module_fault(finding: Finding, outcome: Outcome, subjects: Subjects) -> ModuleFault:
+    fault, module = finding.fault, finding.fault.call.module
+    place, position = "", None
+    if fault.point.is_per_token and not fault.point.site.is_gradient:
+        grid = outcome.probe.reference_steps[fault.point.step].grid
+        assert grid is not None
+        place, position = _place(grid.of_judged(grid.positions).numpy(), fault.score.is_wrong, grid.past > 0)
+    ratio, site = fault.score.ratio, fault.entry and fault.entry.site
+    size = f"error {number(ratio)}x its rounding noise" if math.isfinite(ratio) else "NaN or infinity"
+    size = "its values differ" if fault.point.kind == "indices" else size
+    size = f"its output {fault.point.remark}" if fault.point.remark else size
+    argument = site.slot if site and site.edge == "input" and not site.is_gradient else None
+    verb = "has a wrong gradient" if fault.point.site.is_gradient else "is wrong"
+    if site and argument and not module:  # to name only the model would say too little
+        verb = f"passes a wrong {_argument(argument)} to {printable(site.module)}"
+    words = f"{_title(module)} {verb}{place}: {size}"
+    return ModuleFault(module, _expected_module(fault, subjects), words, position, argument, finding.lines)
+
+
+def _expected_module(fault: Fault, subjects: Subjects) -> str | None:
+    if (namesake := subjects.pairing.renaming.to_expected.get(fault.call.module)) is not None:
+        return namesake
+    if fault.point.site.edge == "weight":
+        return owner_of(subjects.pairing.pairs[fault.point.site.module].origins[0][0].name)
+    # As many calls outwards as the blame went on actual's side.
+    steps = list(fault.entry.maker.outwards()) if fault.entry else []
+    theirs = list(fault.point.maker.outwards())
+    return theirs[min(steps.index(fault.call), len(theirs) - 1)].module if fault.call in steps else None
+
+
+def _agreeing(fault: Fault) -> list[str]:
+    replay, point = fault.replay, fault.replay.run.points[fault.point.key]
+    earlier = [
+        one for one in replay.points[: replay.index[point]] if one.step == point.step and one.site.is_result
+    ]
+    count = len({one.site.module for one in earlier if replay.agrees(one)} - {point.maker.module})
+    return (
+        [f"The {counted(count, 'module')} before it {'agrees' if count == 1 else 'agree'}."] if count else []
+    )
+
+
+def _measure(fault: Fault, words: ModuleFault, subjects: Subjects) -> list[str]:
+    assert subjects.reference is not None
+    score, precision = fault.score, fault.replay.noise.precision
+    sentences = []
+    if fault.point.kind == "indices":
+        sentences.append(f"{_tensor(fault)} differs from the reference's.")
+    elif math.isfinite(score.ratio) and fault.event != "overwrites":
+        is_widened = precision.dtype != subjects.reference.precision.dtype
+        sentences.append(
+            f"{_tensor(fault)} is off by {number(score.error)} of its size, where rounding in "
+            f"{precision.name}{' (actual was widened)' * is_widened} gives {number(score.floor)}."
+        )
+    if words.expected_module and words.expected_module != words.module:
+        sentences.append(f"Its counterpart in expected is {printable(words.expected_module)}.")
+    if fault.unchecked:
+        names = some_of([_argument(slot) for slot in fault.unchecked], 4)
+        sentences.append(
+            f"The reference has no counterpart for what it was given as {names}, so that may be the cause."
+        )
+    return sentences
+
+
+def _title(module: str) -> str:
+    return printable(module) or "the model's own forward"
+
+
+def _argument(slot: str) -> str:
+    return f"argument {slot}" if slot[0].isdigit() else f"`{printable(slot)}`"
+
+
+def _tensor(fault: Fault) -> str:
+    site = fault.entry.site if fault.entry else fault.point.site
+    if site.edge == "weight":
+        return f"The gradient of {printable(site.module)}"
+    if site.is_gradient and site.is_result:
+        return f"The gradient of its input {_argument(site.slot)}"
+    if site.is_gradient:
+        return f"The gradient that it gives {printable(site.module)}"
+    if site.edge == "input":
+        return f"What it passes to {printable(site.module)} as {_argument(site.slot)}"
+    if site.module != fault.call.module:
+        return f"The output of {printable(site.module)}"
+    return {"choice": "Its choice", "overwritten": "Its argument"}.get(site.edge, "Its output")
+
+
+def _place(positions: np.ndarray, is_wrong: np.ndarray, follows_others: bool) -> tuple[str, int | None]:
+    """Where the wrong tokens lie, if that is a clue."""
+    if not is_wrong.any() or len(is_wrong) != len(positions):
+        return "", None
+    first = int(positions[is_wrong].min())
+    if not follows_others and first < _ENOUGH_RIGHT_TOKENS and is_wrong.sum() > _FEW_TOKENS:
+        return "", None
+    if is_wrong[positions >= first].mean() >= 0.5:
+        return f" from position {first} on", first
+    if is_wrong.sum() <= _FEW_TOKENS:
+        wrong = [str(position) for position in np.unique(positions[is_wrong])]
+        return f" at position{'s' * (len(wrong) > 1)} {', '.join(wrong)}", first
+    return f" at {is_wrong.sum()} tokens, first at position {first}", first
+
+
+def _causes(outcome: Outcome, subjects: Subjects) -> tuple[list[Cause], list[str]]:
+    """What was shown to be the cause, and what was only seen."""
+    fault, _, are_weights_the_cause = outcome.findings[0]
+    module, causes, hints = fault.call.module, [], []
+    if fault.event:
+        causes.append(Cause(fault.event, f"{_title(module)} {_EVENTS[fault.event]}.", {"module": module}))
+    if own := weights_of_fault(fault, subjects.weights):
+        message = f"{'; '.join(one.message for one in own[:3])}."
+        if are_weights_the_cause:
+            causes.append(Cause("weights", message, {one.name: one.kind for one in own}))
+        else:
+            hints.append(f"Its weights differ too, but were not shown to be the cause: {message}")
+    if outcome.end_to_end:
+        # The logits' causes, such as a temperature, speak of the last step alone.
+        comparison = outcome.end_to_end.comparison
+        is_last = fault.point.kind == "logits" or fault.point.shape[1] == comparison.vocab_size
+        is_last = is_last and len(outcome.findings) == 1
+        causes += [
+            cause for cause in comparison.causes if cause.kind == "non_finite" or (is_last and not causes)
+        ]
+    return causes, hints

@@ -1,0 +1,108 @@
+"""Running expected at actual's precision, patched as the reference was. Its errors are the noise floors."""
+
+from collections.abc import Mapping
+from functools import lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from logitcheck.replay.distance import errors_between
+from logitcheck.replay.patching import Patcher
+from logitcheck.replay.points import Key, Point
+from logitcheck.replay.routing import Selection
+from logitcheck.replay.weights.gradients import Sketches, WeightGradients
+from logitcheck.traces.layout import Layout
+from logitcheck.traces.recording import Call, Site
+
+Floors = dict[Key, np.ndarray]  # for each row
+
+_PATTERN_LENGTH = 8191
+
+
+class SameChoices(Patcher):
+    """A run that makes the reference's choices. With `shakes`, the rounding of every tensor is disturbed."""
+
+    def __init__(self, points: Mapping[Key, Point], *, shakes: bool, with_gradients: bool = False) -> None:
+        super().__init__(with_gradients=with_gradients)
+        self._points, self._shakes = points, shakes
+
+    def patch(self, site: Site, call: Call, layout: Layout, rows: Tensor) -> Tensor | None:
+        return shaken(rows) if self._shakes and rows.is_floating_point() else None
+
+    def choose(self, site: Site, call: Call, selection: Selection) -> Tensor | None:
+        point = self._points.get((self.index, site))
+        if point is None or point.selection is None or point.selection.scores.shape != selection.scores.shape:
+            return None
+        return point.patch() if point.patch else point.selection.rows
+
+
+class Baseline(SameChoices):
+    """It has to be shaken where it would otherwise repeat the reference bit for bit."""
+
+    def __init__(
+        self, points: Mapping[Key, Point], gradients: WeightGradients, *, shakes: bool, with_gradients: bool
+    ) -> None:
+        super().__init__(points, shakes=shakes, with_gradients=with_gradients)
+        self.floors: Floors = {}
+        self._gradients = gradients
+        self._sketches: Sketches = {}
+
+    def patch(self, site: Site, call: Call, layout: Layout, rows: Tensor) -> Tensor | None:
+        point = self._measured(site, rows)
+        if point and point.patch:
+            rows = point.patch().to(rows)
+            return shaken(rows) if self._shakes and rows.is_floating_point() else rows
+        return super().patch(site, call, layout, rows)
+
+    def is_news(self, site: Site, call: Call, first: Site) -> bool:
+        point = self._points.get((self.index, site))
+        return point is not None and point.first is None
+
+    def choose(self, site: Site, call: Call, selection: Selection) -> Tensor | None:
+        if (rows := super().choose(site, call, selection)) is not None:
+            own = self._points[self.index, site].selection
+            assert own is not None
+            self.floors[self.index, site] = own.deviation(selection.scores)
+        return rows
+
+    def see_outputs(self, call: Call, outputs: Mapping[str, Tensor], inputs: Mapping[str, Tensor]) -> None:
+        sites = {Site("", 0, "output", name): output for name, output in outputs.items()}
+        for site, tensor in (
+            sites | {Site("", 0, "overwritten", name): one for name, one in inputs.items()}
+        ).items():
+            if (self.index, site) in self._points:
+                self._measured(site, self.layout_at_edge(tensor).rows(tensor))
+
+    def see_weight_gradient(self, name: str, gradient: Tensor) -> None:
+        self._gradients.add(self._sketches, name, gradient)
+        for user in self._gradients.users.get(name, ()):
+            site = Site(user, 0, "weight", "", True)
+            point = self._points.get((self.index, site))
+            if point and (candidates := self._gradients.candidates(user, self._sketches)):
+                self._measured(site, candidates[point.origin])
+
+    def _measured(self, site: Site, rows: Tensor) -> Point | None:
+        point = self._points.get((self.index, site))
+        if point is None or point.shape != rows.shape:
+            return None
+        if point.own and point.first is None and point.kind != "indices":
+            errors = errors_between(rows, point.own(), point.kind)
+            self.floors[point.key] = np.where(np.isfinite(errors), errors, 0)  # an overflow excuses nothing
+        return point
+
+
+def shaken(tensor: Tensor, one_in: int = 1) -> Tensor:
+    """One element in `one_in` moves up or down by about its last bit."""
+    signs = _signs(tensor.device, one_in).repeat(-(-tensor.numel() // _PATTERN_LENGTH))[: tensor.numel()]
+    return torch.addcmul(
+        tensor, tensor, signs.view(tensor.shape).to(tensor.dtype), value=torch.finfo(tensor.dtype).eps
+    )
+
+
+@lru_cache
+def _signs(device: torch.device, one_in: int) -> Tensor:
+    draws = torch.randint(
+        2 * one_in, (_PATTERN_LENGTH,), generator=torch.Generator().manual_seed(0), device="cpu"
+    )
+    return ((draws == 0).char() - (draws == 1).char()).to(device)

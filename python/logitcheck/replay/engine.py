@@ -1,0 +1,168 @@
+"""Judging one trace: replay, measure the floors, and set aside what only looks like a fault."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from logitcheck.replay.baseline import Baseline
+from logitcheck.replay.columns import FEWEST_ROWS
+from logitcheck.replay.following import Follower, StopReplay
+from logitcheck.replay.links import Lessons
+from logitcheck.replay.noise import Noise
+from logitcheck.replay.outcome import Replay
+from logitcheck.replay.points import Plan
+from logitcheck.replay.precision import Precision
+from logitcheck.replay.reference import Reference
+from logitcheck.replay.search import Search
+from logitcheck.replay.tensors.matching import RADIUS
+from logitcheck.replay.ties import with_hidden_choices
+from logitcheck.traces.operations import OperationLog
+from logitcheck.traces.recording import Recording
+from logitcheck.traces.store import Store
+
+_MOST_RELEASES = 3
+_LARGEST_RADIUS = 0.5
+_CLEARLY_WITHIN = 0.75  # of the limit, on another probe's floors
+
+
+class Settings(NamedTuple):
+    limit: float  # how many times its floor an error may be
+    memory: int  # the bytes of the reference's values that may stay in memory
+    room: float  # and that may be kept at all
+    reuses_floors: bool = False  # a finer run follows, so another probe's floors may clear this one
+
+
+class Replayer:
+    """`recordings` are actual's at `precision`. The reference is run on their steps."""
+
+    def __init__(
+        self,
+        reference: Reference,
+        recordings: Sequence[Recording],
+        precision: Precision,
+        lessons: Lessons,
+        settings: Settings,
+        *,
+        backward: bool,
+    ) -> None:
+        self.reference, self.recordings, self.precision = reference, recordings, precision
+        self.searches = [Search(recording, reference.renaming, lessons) for recording in recordings]
+        self._lessons, self._settings = lessons, settings
+        self._steps = [recording.step for recording in recordings]
+        self._is_backward = backward
+        self._baseline_dtype = reference.baseline_dtype(precision)
+        self._shakes = self._baseline_dtype == reference.dtype
+        self._may_reuse = settings.reuses_floors and not self._is_backward and not self._shakes
+
+    def settled(self, plan: Plan | None = None) -> Replay:
+        """The replay whose failures are faults."""
+        replay = self._scored(self.follow(plan or Plan(), keeps=not self._shakes and not self._has_floors()))
+        if replay.failures and (found := with_hidden_choices(replay, self.trial)):
+            replay = self._scored(self.follow(found, keeps=True))
+        for _ in range(_MOST_RELEASES):
+            if not replay.failures:
+                break
+            plan = replay.run.plan
+            unpatched = self._scored(
+                self.follow(replace(plan, may_patch=replay.noise.allows), keeps=not self._shakes)
+            )
+            harmless = unpatched.harmless_sites(replay)
+            has_padding = any(step.grid and step.grid.judged is not None for step in self._steps)
+            padded = unpatched.padded_sites() if has_padding else set()
+            if not (harmless or padded):
+                break
+            self._lessons.released |= harmless
+            replay = self._scored(
+                self.follow(replace(plan, released=plan.released | padded), keeps=not self._shakes)
+            )
+        self._learn(replay)
+        return replay
+
+    def trial(self, plan: Plan, known: Replay) -> Replay | None:
+        """A replay that is judged by the floors of a `known` one. None if the reference crashes on it."""
+        try:
+            run = self.follow(plan, keeps=False)
+        except (MemoryError, OSError):
+            raise
+        except Exception:  # a wrong guess may be an index out of range
+            return None
+        usual = max((floor for site, floor in known.noise.pooled.items() if floor < RADIUS), default=0.0)
+        assumed = {point.site: known.noise.pooled.get(point.site, usual) for point in run.points.values()}
+        return Replay(run, replace(self._noise(run), floors=known.noise.floors, assumed=assumed))
+
+    def follow(self, plan: Plan, *, keeps: bool, log: OperationLog | None = None) -> Follower:
+        radius = min(max(RADIUS, self._settings.limit * self.precision.coarsest_floor), _LARGEST_RADIUS)
+        store = Store(self._settings.memory, self._settings.room) if keeps else None
+        options = {"store": store, "with_gradients": self._is_backward, "log": log}
+        run = Follower(self.reference, self.searches, self._lessons, radius, plan, **options)  # type: ignore[arg-type]
+        with suppress(StopReplay):
+            self._run(run, run, is_baseline=False)
+            if self._is_backward:
+                run.finish_weights()
+        if store:
+            store.check()
+        return run
+
+    def _run(self, watcher: Follower | Baseline, run: Follower, *, is_baseline: bool) -> None:
+        self.reference.run(
+            self._steps,
+            watcher,
+            self._baseline_dtype if is_baseline else self.reference.dtype,
+            run.plan.substitutes,
+            cotangents=run.cotangents if self._is_backward else None,
+            training=self.recordings[0].is_training,
+        )
+
+    def _has_floors(self) -> bool:
+        return self._may_reuse and bool(self._lessons.floors)
+
+    def _scored(self, run: Follower) -> Replay:
+        """The baseline runs only if the floors that are known do not clear actual."""
+        noise = self._noise(run)
+        if self._shakes or self._has_floors():
+            replay = Replay(run, replace(noise, assumed={} if self._shakes else self._lessons.floors))
+            limit = noise.limit * (1 if self._shakes else _CLEARLY_WITHIN)
+            if all(score.ratio <= limit for score in replay.scores.values()):
+                return replay
+        if not run.has_kept:
+            run = self.follow(run.plan, keeps=True)
+        baseline = Baseline(
+            run.points, self.reference.gradients, shakes=self._shakes, with_gradients=self._is_backward
+        )
+        self._run(baseline, run, is_baseline=True)
+        noise = replace(self._noise(run), floors=baseline.floors)
+        if not self._shakes and not run.plan.may_patch:
+            self._lessons.floors = noise.pooled
+        for point in run.points.values():
+            point.own = None  # which frees the store
+        return Replay(run, noise)
+
+    def _noise(self, run: Follower) -> Noise:
+        patched = {
+            value
+            for one in run.points.values()
+            if one.patch and one.counterpart
+            for value in one.counterpart.values
+        }
+        grids = [step.grid for step in self._steps]
+        return Noise(
+            self.precision,
+            self._settings.limit,
+            [grid.of_judged(grid.positions).numpy() if grid else np.zeros(0) for grid in grids],
+            [self.precision.raised_floors(recording, patched) for recording in self.recordings],
+        )
+
+    def _learn(self, replay: Replay) -> None:
+        for point in replay.points:
+            if point.site.is_gradient or point.first or point.is_final:
+                continue
+            if point.counterpart and replay.agrees(point):
+                if not point.counterpart.holds_the_same(
+                    self.searches[point.step].namesake(point.site, point.shape)
+                ):
+                    self._lessons.learn(point.site, point.counterpart.link)
+            elif not replay.failures and point.shape[0] >= FEWEST_ROWS:
+                self._lessons.searched.add(point.site)

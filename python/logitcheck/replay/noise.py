@@ -1,0 +1,89 @@
+"""Each point's error as a multiple of its rounding noise."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from logitcheck.replay.baseline import Floors
+from logitcheck.replay.points import Point
+from logitcheck.replay.precision import LEAST_FLOORS, Precision
+from logitcheck.replay.tensors.matching import RADIUS
+from logitcheck.traces.recording import Site
+
+# A rotary angle is a position times a float32 frequency, so its rounding grows with the position.
+_FLOAT32_FLOOR = min(LEAST_FLOORS.values())
+_POSITIONS_PER_FLOOR = 64
+# The worst row of noise varies more than its mean does.
+_WORST_ROW_HEADROOM = 2
+# A fused backward pass recomputes what autograd keeps, so its rounding does not cancel as the baseline's does.
+_GRADIENT_HEADROOM = 2
+_ENOUGH_ROWS = 8
+
+
+class Score(NamedTuple):
+    ratio: float
+    error: float  # relative: the root mean square over the rows
+    floor: float  # infinite where this run cannot judge the point
+    is_wrong: np.ndarray  # for each row
+
+
+@dataclass(frozen=True)
+class Noise:
+    precision: Precision
+    limit: float  # on the ratio
+    positions: Sequence[np.ndarray]  # for each step, those of its tokens
+    raised: Sequence[Mapping[Site, float]]  # for each step, actual's sites that a coarse module reaches
+    floors: Floors = field(default_factory=dict)
+    assumed: Mapping[Site, float] = field(default_factory=dict)  # for a point that has no floor of its own
+
+    @cached_property
+    def pooled(self) -> dict[Site, float]:
+        """Each site's floor over all steps."""
+        by_site = defaultdict(list)
+        for (_, site), floors in self.floors.items():
+            by_site[site].append(floors)
+        return {site: rms(np.concatenate(floors)) for site, floors in by_site.items()}
+
+    def score(self, point: Point) -> Score:
+        assert point.errors is not None
+        errors, positions = point.errors, self.positions[point.step]
+        if point.kind == "indices":
+            return Score(math.inf if errors.any() else 0.0, rms(errors), 0.0, errors > 0)
+        sites = point.counterpart.link.sites if point.counterpart else ()
+        own = max([self.precision.least_floor, *(self.raised[point.step].get(site, 0) for site in sites)])
+        measured = self.floors.get(point.key, np.full(len(errors), self.assumed.get(point.site, 0.0)))
+        is_noise = (
+            point.site.edge == "weight" and measured.max() > RADIUS
+        )  # as the gradient of a key's bias is
+        if (own == math.inf or is_noise) and np.isfinite(errors).all():
+            return Score(0.0, rms(errors), math.inf, np.zeros(len(errors), bool))
+
+        headroom = _GRADIENT_HEADROOM if point.site.is_gradient else 1
+        positions = positions if point.is_per_token else np.full(len(errors), positions.max(initial=0))
+        least = np.maximum(min(own, 1), float32_floor(positions))
+        # In units of the least floor, which differs between tokens.
+        sizes, floors = errors / (headroom * least), np.maximum(measured / least, 1)
+        typical = rms(floors)
+        if len(errors) < _ENOUGH_ROWS:
+            typical = max(typical, self.pooled.get(point.site, 0) / least.max())
+        ratio = max(rms(sizes) / typical, sizes.max() / max(floors.max(), typical) / _WORST_ROW_HEADROOM)
+        if point.kind == "choice":  # a shortfall lies between two scores, each of which may be off
+            ratio = float((sizes / np.maximum(floors, typical)).max()) / 2
+        is_wrong = sizes > self.limit * np.maximum(floors, typical)
+        return Score(float(ratio), rms(errors), headroom * typical * rms(least), is_wrong)
+
+    def allows(self, point: Point) -> bool:
+        return point.kind == "indices" or self.score(point).ratio <= self.limit
+
+
+def float32_floor(positions: np.ndarray) -> np.ndarray:
+    return _FLOAT32_FLOOR * (1 + positions / _POSITIONS_PER_FLOOR)
+
+
+def rms(values: np.ndarray) -> float:
+    return math.sqrt(values @ values / len(values))

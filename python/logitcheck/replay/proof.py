@@ -1,0 +1,54 @@
+"""Showing that a faulty module's weights are the cause: with them, the reference gives what actual gave."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from logitcheck.replay.blame import Fault
+from logitcheck.replay.engine import Replayer
+from logitcheck.replay.reference import Reference
+from logitcheck.replay.weights.differences import WeightDifference
+from logitcheck.traces.names import is_within, owner_of
+
+
+def weights_of_fault(fault: Fault, weights: Sequence[WeightDifference]) -> list[WeightDifference]:
+    """Those that the faulty module holds, and those that it lacks."""
+    own = [one for one in weights if owner_of(one.name) == fault.call.module]
+    lacking = [
+        one for one in weights if one.kind == "missing" and owner_of(one.name) == fault.point.maker.module
+    ]
+    inner = [one for one in weights if fault.call.module and is_within(one.name, fault.call.module)]
+    return [] if fault.point.site.is_gradient else own or lacking or inner
+
+
+def is_mended_by_weights(fault: Fault, replayer: Replayer, weights: Sequence[WeightDifference]) -> bool:
+    substitutes = {}
+    for difference in weights_of_fault(fault, weights):
+        substitutes |= _substitute(difference, replayer.reference)
+    if not substitutes or fault.point.counterpart is None:
+        return False
+    # All before it is forced, since a tied weight changes more than this module.
+    replay, key = fault.replay, fault.point.key
+    earlier = replay.points[: replay.index[replay.run.points[key]]]
+    forced = {
+        one.site: one.counterpart.link for one in earlier if one.counterpart and one.patch and not one.first
+    }
+    forced |= {} if fault.point.is_final else {fault.point.site: fault.point.counterpart.link}
+    tried = replayer.trial(
+        replace(replay.run.plan, forced=forced, substitutes=substitutes, stop_at=key, stop_after=1), replay
+    )
+    return bool(tried and tried.agrees(tried.run.points.get(key)))
+
+
+def _substitute(difference: WeightDifference, reference: Reference) -> dict[str, Tensor]:
+    pairing, own = reference.pairing, reference.runner.tensors()
+    assert pairing.actual is not None
+    if difference.kind == "missing" and difference.name not in pairing.pairs:
+        return {difference.name: torch.zeros_like(own[difference.name])}
+    name, pair = pairing.renaming.weight_in_expected(difference.name), pairing.pairs.get(difference.name)
+    if pair:
+        name = pair.namesake or (pair.origins[0][0].name if pair.origins else None)
+    values = pairing.actual[difference.name].detach()
+    return {name: values} if name in own and own[name].shape == values.shape else {}

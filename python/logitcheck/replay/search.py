@@ -1,0 +1,84 @@
+"""Looking in one recording for the counterpart of a tensor of the reference: by name, else by value."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+from torch import Tensor
+
+from logitcheck.replay.columns import FEWEST_ROWS, find_columns
+from logitcheck.replay.links import Counterpart, Lessons, Link
+from logitcheck.replay.renaming import Renaming
+from logitcheck.replay.tensors.matching import Matcher, signature
+from logitcheck.traces.recording import Entry, Recording, Site, Value
+
+Shape = tuple[int, int]
+
+_NEIGHBOURS = 6  # how many of the tensors that come next may hold a tensor's columns
+
+
+class Search:
+    """`lessons` and `renaming` say what a site is called in actual."""
+
+    def __init__(self, recording: Recording, renaming: Renaming, lessons: Lessons) -> None:
+        self.recording, self._renaming, self._lessons = recording, renaming, lessons
+        self.holders: dict[Value, list[Entry]] = defaultdict(list)  # in order; the first is where it appears
+        for site, entry in recording.entries.items():
+            if not site.is_gradient:
+                self.holders[entry.value].append(entry)
+        self.values = list(self.holders)
+        self.order = {value: index for index, value in enumerate(self.values)}
+        self._matcher: Matcher[Value] = Matcher()
+        self._indexed: set[Shape] = set()
+
+    def namesake(self, site: Site, shape: Shape) -> Counterpart | None:
+        entry = self.entry_named(site)
+        return Counterpart.of(entry) if entry and entry.value.shape == shape else None
+
+    def entry_named(self, site: Site) -> Entry | None:
+        is_models_own = not site.module and site.edge != "choice"
+        module = "" if is_models_own else self._renaming.to_actual.get(site.module)
+        return None if module is None else self.recording.entries.get(Site(module, *site[1:]))
+
+    def named(self, site: Site, shape: Shape) -> Iterator[Counterpart]:
+        """Its namesake, and what agreed with it in another layer or on another probe."""
+        if found := self.namesake(site, shape):
+            yield found
+        yield from filter(None, (link.resolved(self.recording, shape) for link in self._lessons.links(site)))
+
+    def nearest(
+        self, shape: Shape, sample: np.ndarray, among: set[Value] | None = None
+    ) -> tuple[Counterpart | None, float]:
+        if shape not in self._indexed:
+            self._indexed.add(shape)
+            for value in self.values:
+                if value.shape == shape and value.dtype.is_floating_point:
+                    self._matcher.add(shape, signature(value.load()), value)
+        found, distance = self._matcher.nearest(shape, sample, None if among is None else among.__contains__)
+        return found and Counterpart.of(self.holders[found][0]), distance
+
+    def in_columns(self, rows: Tensor, after: Value | None) -> tuple[Link, bool] | None:
+        """Among the tensors with as many rows, from the last that was found on."""
+        start = 0 if after is None else self.order[after]
+        window = (
+            self.holders[value][0]
+            for value in self.values[start : start + 4 * _NEIGHBOURS]
+            if value.shape[0] == len(rows) and value.dtype.is_floating_point
+        )
+        candidates = [entry for _, entry in zip(range(_NEIGHBOURS), window, strict=False)]
+        return find_columns(rows, candidates) if candidates and len(rows) >= FEWEST_ROWS else None
+
+    def gradients_of(self, site: Site, forward: Counterpart) -> list[Counterpart]:
+        """Wherever the forward value crossed a boundary in the same direction, in the backward pass's order."""
+        sites: list[tuple[Site, ...]] = [forward.link.sites]
+        if len(forward.entries) == 1:
+            sites = [
+                (one.site,) for one in reversed(self.holders[forward.values[0]]) if one.site.edge == site.edge
+            ]
+        entries = self.recording.entries
+        return [
+            Counterpart(Link(own, forward.link.columns), tuple(entries[one] for one in own))
+            for own in (tuple(one.gradient for one in group) for group in sites)
+            if all(one in entries and one.edge == site.edge for one in own)
+            if [entries[one].value.shape for one in own] == [value.shape for value in forward.values]
+        ]

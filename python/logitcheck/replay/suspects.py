@@ -1,0 +1,132 @@
+"""Guessing which tensor before a failure is at fault.
+
+A gross fault leaves tensors that match nothing, and so do harmless things such as another rotary layout. They are
+told apart by trial: once the reference is given a faulty tensor, what follows agrees.
+"""
+
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from itertools import groupby, islice
+
+from logitcheck.replay.links import Counterpart, Link
+from logitcheck.replay.outcome import Replay
+from logitcheck.replay.points import Point
+from logitcheck.replay.search import Search
+from logitcheck.traces.recording import Call, Entry, Site
+
+Trial = dict[Site, Link]
+
+_GUESSES = 3
+_RELATED = 1.0  # a distance; unrelated tensors lie near 1.4
+
+
+class Suspects:
+    """The points before the failure at which actual holds something else than the reference does."""
+
+    def __init__(self, replay: Replay, failure: Point, search: Search) -> None:
+        self._replay, self._failure, self._search = replay, failure, search
+        self.points = [
+            point
+            for point in replay.points[: replay.index[failure]]
+            if (point.step, point.site.is_gradient) == (failure.step, failure.site.is_gradient)
+            if not (point.first or point.is_final or point.site in replay.run.plan.forced)
+            if (point.counterpart is None or self.named(point)) and not replay.is_excused(point, failure)
+        ]
+
+    def named(self, point: Point) -> Counterpart | None:
+        """What the point's name stands for in actual, unless that is what it was compared with."""
+        found = next(self._search.named(point.site, point.shape), None)
+        return None if found is None or found.holds_the_same(point.counterpart) else found
+
+    def trials(self) -> Iterator[Trial]:
+        """In the order of the run. The outputs of one call, such as cos and sin, are tried together."""
+        yield from islice(self._unnoticed_in_forward(), 2 * _GUESSES)
+        siblings: Trial = {}
+        caller = None
+        guessed = ((point, links) for point in self.points if (links := self._guesses(point)))
+        for (call, is_result), group in groupby(
+            guessed, lambda found: (found[0].call, found[0].site.is_result)
+        ):
+            guesses = {point.site: links for point, links in group}
+            if len(guesses) > 1:
+                yield _distinct(guesses, {})
+            yield from ({site: link} for site, links in guesses.items() for link in links)
+            # Siblings may be wrong together, as when two of them are swapped.
+            siblings = siblings if is_result and call.caller is caller else {}
+            is_first, caller, siblings = not siblings, call.caller, _distinct(guesses, siblings)
+            if not is_first:
+                yield siblings
+
+    def _unnoticed_in_forward(self) -> Iterator[Trial]:
+        """For a wrong gradient: namesakes that differed to no effect, as before a layer that starts at zero."""
+        for point in self._replay.points if self._failure.site.is_gradient else ():
+            if not (point.site.is_gradient or point.first or point.counterpart) and point.kind == "tokens":
+                yield from (
+                    {point.site: one.link} for one in [self._search.namesake(point.site, point.shape)] if one
+                )
+
+    def is_mended(self, trial: Trial, tried: Replay) -> bool:
+        """Whether one more of actual's tensors agrees, which must then have been made from the forced ones."""
+        replay, failure = self._replay, self._failure
+        forced = [tried.run.points.get((failure.step, site)) for site in trial]
+        known = {value for one in forced if one and one.counterpart for value in one.counterpart.values}
+        for before in replay.between(replay.run.points[failure.step, next(iter(trial))], failure):
+            now = tried.run.points.get(before.key)
+            if now and tried.agrees(now) and not replay.agrees(before):
+                values = set(now.counterpart.values if now.counterpart else ())
+                if before is failure or not values <= known | replay.verified:
+                    return True
+        return False
+
+    def _guesses(self, point: Point) -> list[Link]:
+        named = self.named(point)
+        if named and self._search.namesake(point.site, point.shape):
+            return [named.link]
+        links = [named.link] if named else []
+        links += [point.guess] if point.guess else []
+        if point.sample is None:
+            return links
+        free = [entry for entry in self._unexplained if entry.value.shape == point.shape]
+        nearest, distance = self._search.nearest(
+            point.shape, point.sample, {one.value for one in free[: 4 * _GUESSES]}
+        )
+        related = [one for one in free if nearest and distance < _RELATED and one.value is nearest.values[0]]
+        alike = [entry for entry in free if entry.site.is_result == point.site.is_result]
+        entries = dict.fromkeys([*related[:1], *alike[:1], *free[:_GUESSES]])
+        ordered = sorted(entries, key=lambda entry: (entry not in related[:1], free.index(entry)))
+        return list(dict.fromkeys([*links, *(Link((entry.site,)) for entry in ordered)]))
+
+    @cached_property
+    def _unexplained(self) -> list[Entry]:
+        """Where actual made a tensor that nothing accounts for, or handed back what it was given."""
+        search, verified, found = self._search, self._replay.verified, []
+        made = {holders[0] for holders in search.holders.values()}
+        results: dict[Call, list[bool]] = {}
+        for holders in search.holders.values():
+            for entry in holders:
+                is_given = any(one.call is entry.call and one.site.edge == "input" for one in holders)
+                if entry.site.edge == "output" and not is_given:
+                    results.setdefault(entry.call, []).append(entry.value in verified)
+                if (entry.site.edge == "output" and is_given) or (
+                    entry in made and entry.value not in verified
+                ):
+                    found.append(entry)
+        cleared = {call for call, agreeing in results.items() if all(agreeing)}
+        order = {site: index for index, site in enumerate(search.recording.entries)}
+        return sorted(
+            (
+                entry
+                for entry in found
+                if entry.value.dtype.is_floating_point and entry.site.edge in ("input", "output")
+                if cleared.isdisjoint(entry.maker.outwards())
+            ),
+            key=lambda entry: order[entry.site],
+        )
+
+
+def _distinct(guesses: Mapping[Site, list[Link]], taken: Trial) -> Trial:
+    """`taken`, and for each site its best guess that no other has."""
+    trial = dict(taken)
+    for site, links in guesses.items():
+        trial[site] = next((link for link in links if link not in trial.values()), links[0])
+    return trial

@@ -1,0 +1,176 @@
+"""Finding where each of actual's weights comes from in expected, by name or else by value.
+
+By value, a matrix is looked up a row at a time, so fusing, splitting, stacking, transposing and
+permuting need no rule of their own.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import groupby
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from logitcheck.replay.precision import coarsest
+from logitcheck.replay.renaming import Renaming
+from logitcheck.runners.module import ModuleRunner
+from logitcheck.runners.runner import Runner
+from logitcheck.traces.sketches import is_vector, lines_of
+
+_HASHED_AT_ONCE = 1 << 18
+
+
+class Piece(NamedTuple):
+    """Some lines of one of expected's weights: rows, columns, or the elements of a vector."""
+
+    name: str
+    is_transposed: bool
+    lines: range | tuple[int, ...]
+
+
+Origin = tuple[Piece, ...]
+
+
+@dataclass(frozen=True)
+class Pair:
+    """One of actual's weights, whose lines are those of any of its `origins`, end to end."""
+
+    name: str
+    namesake: str | None  # in expected
+    origins: tuple[Origin, ...] = ()
+    is_transposed: bool = False
+    is_ambiguous: bool = False  # some lines could as well be others of the same values
+    is_namesake: bool = False  # it simply equals the weight of the same name
+
+
+class Pairing:
+    """Weights are equal if they are so in `dtype`. Where actual's cannot be had, namesakes are taken to be."""
+
+    def __init__(self, actual: Runner, expected: ModuleRunner) -> None:
+        self.actual, self.expected = actual.tensors(), expected.weights
+        self.dtype = dtype = coarsest([actual.facts.dtype, expected.facts.dtype])
+        self.renaming = renaming = Renaming(actual.facts.modules, expected.facts.modules)
+        self.shapes = {name: torch.Size(shape) for name, (_, shape) in actual.facts.weights.items()}
+        first_names = {weight: name for name, weight in self.expected.items()}
+        self._first_names = {
+            name: first_names[weight]
+            for name, weight in expected.model.named_parameters(remove_duplicate=False)
+            if weight in first_names
+        }
+        namesakes = {
+            name: self._first_names.get(renaming.weight_in_expected(name) or "") for name in self.shapes
+        }
+        self.pairs = {
+            name: Pair(name, namesake, ((_whole(namesake, self.expected[namesake]),),), is_namesake=True)
+            for name, namesake in namesakes.items()
+            if namesake and self._is_equal(name, self.expected[namesake])
+        }
+        rest = [name for name in self.shapes if name not in self.pairs]
+        if rest and self.actual is not None:
+            taken = {pair.namesake for pair in self.pairs.values()}
+            index = _Index(
+                {name: weight for name, weight in self.expected.items() if name not in taken}, dtype
+            )
+            self.pairs |= {name: index.find(name, namesakes[name], self.actual[name]) for name in rest}
+        self.pairs |= {name: Pair(name, namesakes[name]) for name in rest if name not in self.pairs}
+
+    def strangers(self) -> list[str]:
+        """Actual's weights whose values expected does not have."""
+        return [name for name, pair in self.pairs.items() if not pair.origins]
+
+    def users(self) -> dict[str, list[Pair]]:
+        """For each of expected's weights, those of actual's that hold its values."""
+        found: dict[str, list[Pair]] = {name: [] for name in self.expected}
+        for pair in self.pairs.values():
+            for name in {piece.name for origin in pair.origins for piece in origin}:
+                found[name].append(pair)
+        return found
+
+    def untied(self) -> dict[str, list[str]]:
+        """The weights that expected uses in several modules, and actual's separate ones in their place."""
+        found = {}
+        for name, uses in Counter(self._first_names.values()).items():
+            size = self.expected[name].numel()
+            holders = [
+                pair.name
+                for pair in self.pairs.values()
+                if uses > 1 and self.shapes[pair.name].numel() == size
+                if name == (pair.namesake or (pair.origins[0][0].name if pair.origins else name))
+            ]
+            if len(holders) > 1:
+                found[name] = holders
+        return found
+
+    def _is_equal(self, name: str, expected: Tensor) -> bool:
+        if self.shapes[name] != expected.shape or self.actual is None:
+            return self.shapes[name] == expected.shape
+        weight = self.actual[name].detach()
+        return torch.equal(weight.to(self.dtype), expected.detach().to(weight.device, self.dtype))
+
+
+class _Index:
+    def __init__(self, weights: Mapping[str, Tensor], dtype: torch.dtype) -> None:
+        self._dtype = dtype
+        self._lines: dict[int, list[tuple[str, bool, int]]] = defaultdict(list)
+        self._vectors = {name: self._bytes(weight) for name, weight in weights.items() if is_vector(weight)}
+        for name, weight in weights.items():
+            for is_transposed in () if is_vector(weight) else (False, True):
+                for line, key in enumerate(self._hashes(weight, is_transposed)):
+                    self._lines[key].append((name, is_transposed, line))
+
+    def find(self, name: str, namesake: str | None, weight: Tensor) -> Pair:
+        if is_vector(weight):
+            return self._find_vector(name, namesake, self._bytes(weight))
+        for is_transposed in (False, True):
+            found = [self._lines.get(key, []) for key in self._hashes(weight, is_transposed)]
+            if all(found):
+                runs = groupby((places[0] for places in found), key=lambda place: place[:2])
+                origin = tuple(
+                    Piece(other, way, tuple(line for *_, line in run)) for (other, way), run in runs
+                )
+                return Pair(
+                    name, namesake, (origin,), is_transposed, any(len(places) > 1 for places in found)
+                )
+        return Pair(name, namesake)
+
+    def _find_vector(self, name: str, namesake: str | None, wanted: bytes) -> Pair:
+        size = self._dtype.itemsize
+        whole = range(len(wanted) // size)
+        if equal := [
+            (Piece(other, False, whole),) for other, held in self._vectors.items() if held == wanted
+        ]:
+            return Pair(name, namesake, tuple(equal))
+        is_ambiguous = wanted == wanted[:size] * len(whole)
+        for other, held in self._vectors.items():  # a part of a fused bias
+            if (start := held.find(wanted)) >= 0 and start % len(wanted) == 0:
+                piece = Piece(other, False, range(start // size, start // size + len(whole)))
+                return Pair(name, namesake, ((piece,),), is_ambiguous=is_ambiguous)
+        pieces = []
+        while wanted:  # a fused bias
+            part = next((other for other, held in self._vectors.items() if wanted.startswith(held)), None)
+            if part is None:
+                return Pair(name, namesake)
+            pieces.append(Piece(part, False, range(len(self._vectors[part]) // size)))
+            wanted = wanted[len(self._vectors[part]) :]
+        return Pair(name, namesake, (tuple(pieces),), is_ambiguous=is_ambiguous)
+
+    def _bytes(self, vector: Tensor) -> bytes:
+        return (
+            vector.detach().to("cpu", self._dtype).flatten().contiguous().view(torch.uint8).numpy().tobytes()
+        )
+
+    def _hashes(self, weight: Tensor, is_transposed: bool) -> Iterator[int]:
+        lines = lines_of(weight.detach().to(self._dtype), is_transposed)
+        factors = torch.randint(1 << 62, lines.shape[1:], generator=torch.Generator().manual_seed(0))
+        factors = (2 * factors + 1).to(lines.device)
+        for chunk in lines.split(max(_HASHED_AT_ONCE // lines.shape[1], 1)):
+            bits = chunk.contiguous().view(getattr(torch, f"int{8 * chunk.itemsize}"))
+            yield from ((bits * factors).sum(1) + lines.shape[1]).tolist()
+
+
+def _whole(name: str, weight: Tensor) -> Piece:
+    return Piece(
+        name, False, range(weight.numel() if is_vector(weight) else weight.squeeze()[..., 0].numel())
+    )

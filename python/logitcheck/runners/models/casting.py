@@ -1,0 +1,138 @@
+"""Running a model in another dtype without a second copy of it.
+
+A weight holds its cast values only while its module runs. In between it is a placeholder of the right shape and
+dtype, and an operation that meets one, as when a module reads its child's weight, has it filled first.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch._C import DisableTorchFunction
+from torch.overrides import TorchFunctionMode
+
+from logitcheck.traces.watching import Run, intercepted, version_of
+
+_METADATA = {getattr(Tensor, name).__get__ for name in ("dtype", "device", "shape")}
+
+
+class Cast(NamedTuple):
+    """`source`, rounded to the dtype `through`, and held in `dtype`."""
+
+    source: Tensor
+    through: torch.dtype
+    dtype: torch.dtype
+
+
+class _Saved(NamedTuple):
+    """A view of a cast weight that autograd wants to keep, by its recipe."""
+
+    weight: Tensor
+    size: torch.Size
+    stride: tuple[int, ...]
+    offset: int
+
+
+class Casting(TorchFunctionMode):
+    def __init__(self, model: nn.Module, casts: Mapping[Tensor, Cast]) -> None:
+        super().__init__()
+        self._model = model
+        self._casts = {
+            tensor: cast._replace(source=cast.source.data)
+            for tensor, cast in casts.items()
+            if not (cast.source is tensor and tensor.dtype == cast.through == cast.dtype)
+        }
+        self._idle: dict[int, Tensor] = {}
+        self._placeholders: dict[Tensor, Tensor] = {}
+        self._filled: list[list[tuple[Tensor, int]]] = [[]]  # for each running module, with their versions
+        self._by_address: dict[int, Tensor] = {}
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        with ExitStack() as undo:
+            for tensor, cast in self._casts.items():
+                undo.callback(give_data, tensor, tensor.data)
+                # Buffers may be written to, and vectors are too small to matter.
+                is_large = isinstance(tensor, nn.Parameter) and tensor.ndim > 1
+                if is_large and not cast.source.dtype == cast.through == cast.dtype:
+                    nan = torch.full((), torch.nan, dtype=cast.dtype, device=tensor.device)
+                    self._placeholders[tensor], self._idle[id(tensor)] = nan.expand(tensor.shape), tensor
+                    give_data(tensor, self._placeholders[tensor])
+                else:
+                    give_data(tensor, self._values(tensor))
+            if self._placeholders:
+                undo.enter_context(intercepted(dict(self._model.named_modules()), self._around))
+                undo.enter_context(torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack))
+                undo.enter_context(self)
+            yield
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for value in (*args, *kwargs.values()) if kwargs else args:
+            for item in value if type(value) in (list, tuple) else (value,):
+                if id(item) in self._idle and function not in _METADATA:
+                    self._fill(item)
+        # Checkpointing runs the model's code again in there, and to call the function would leave this mode.
+        if function is torch.autograd.backward and kwargs["grad_tensors"] and not kwargs["inputs"]:
+            with self:
+                return torch.autograd.graph._engine_run_backward(
+                    tuple(args[0]), tuple(kwargs["grad_tensors"]), False, False, (), True, True
+                )
+        return function(*args, **kwargs or {})
+
+    def _around(self, _: str, module: nn.Module, run: Run, args: Any, kwargs: dict[str, Any]) -> Any:
+        self._filled.append([])
+        try:
+            for weight in module._parameters.values():  # a kernel that is not torch's would read it unseen
+                if id(weight) in self._idle:
+                    self._fill(self._idle[id(weight)])
+            return run(*args, **kwargs)
+        finally:
+            for weight, version in self._filled.pop():
+                self._release(weight, version)
+
+    def _fill(self, weight: Tensor) -> None:
+        with DisableTorchFunction():
+            give_data(weight, self._values(weight))
+            del self._idle[id(weight)]
+            self._by_address[weight.untyped_storage()._cdata] = weight
+            self._filled[-1].append((weight, version_of(weight)))
+
+    def _release(self, weight: Tensor, version: int) -> None:
+        with DisableTorchFunction():
+            self._by_address.pop(weight.untyped_storage()._cdata, None)
+            if version_of(weight) == version:  # what the model wrote must last
+                give_data(weight, self._placeholders[weight])
+                self._idle[id(weight)] = weight
+
+    def _values(self, tensor: Tensor) -> Tensor:
+        source, through, dtype = self._casts[tensor]
+        with torch.inference_mode(tensor.is_inference()):  # neither kind can hold the other's data
+            return source.to(through).to(dtype, copy=source.is_inference() != tensor.is_inference())
+
+    def _pack(self, tensor: Tensor) -> Tensor | _Saved:
+        """Or the graph would hold on to every cast weight until the backward pass."""
+        with DisableTorchFunction():
+            if id(tensor) in self._idle:
+                self._fill(tensor)
+            is_dense = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+            if (
+                weight := self._by_address.get(tensor.untyped_storage()._cdata) if is_dense else None
+            ) is None:
+                return tensor.detach()
+            return _Saved(weight, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
+
+    def _unpack(self, saved: Tensor | _Saved) -> Tensor:
+        with DisableTorchFunction():
+            return self._values(saved.weight).as_strided(*saved[1:]) if isinstance(saved, _Saved) else saved
+
+
+def is_cast_with_weights(name: str, buffer: Tensor) -> bool:
+    """Tables and a batch norm's statistics need the weights' dtype. Rotary frequencies must not be rounded."""
+    return buffer.ndim > 1 or name.endswith(("running_mean", "running_var"))
+
+
+def give_data(tensor: Tensor, data: Tensor) -> None:
+    with torch.inference_mode(tensor.is_inference()):
+        tensor.data = data if data.is_inference() == tensor.is_inference() else data.clone()

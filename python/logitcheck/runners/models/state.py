@@ -1,0 +1,123 @@
+"""Running a user's model, and giving it back as it was."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from logitcheck.traces.watching import version_of
+
+# A larger tensor is a weight or a table, which a forward pass does not write to, or a cache, which it fills anew.
+_LARGEST_COPY, _ALL_COPIES = 16 << 20, 256 << 20
+_LARGEST_SEARCHED = 4096  # a longer container is data, such as a vocabulary
+
+
+class Snapshot:
+    """All that a call may change: attributes, hooks, buffers, gradients, and the containers that modules hold.
+
+    The objects stay the same, so patches that close over a module or a weight go on working.
+    """
+
+    def __init__(self, model: nn.Module, *, with_weights_of: tuple[nn.Module, ...] = ()) -> None:
+        self._model = model
+        self._copied_weights = {weight for module in with_weights_of for weight in module.parameters(False)}
+        self._take()
+
+    def restore(self) -> None:
+        for container, items in self._containers:
+            if container or items:
+                container.clear()
+                (container.extend if isinstance(container, list) else container.update)(items)
+        for tensor, data, copy, version in self._tensors:
+            with torch.inference_mode(tensor.is_inference()):
+                tensor.data = data
+                # A batch norm's kernel writes its statistics without a new version.
+                if copy is not None and (
+                    version_of(tensor) != version or tensor.ndim < 2 or tensor in self._copied_weights
+                ):
+                    data.copy_(copy)
+        for weight, requires_grad, gradient in self._weights:
+            if weight.requires_grad != requires_grad or weight.grad is not gradient:
+                weight.requires_grad_(requires_grad).grad = gradient
+
+    @contextmanager
+    def restoring(self, *, is_cast: bool = False) -> Iterator[None]:
+        """A model that rewrites its own weights, as RWKV does once, keeps its note of having done so."""
+        versions = [version_of(weight) for weight, _, _ in self._weights]
+        try:
+            yield
+        finally:
+            if is_cast or versions == [version_of(weight) for weight, _, _ in self._weights]:
+                self.restore()
+            else:
+                self._containers, self._tensors = [], []
+                self.restore()
+                self._take()
+
+    def _take(self) -> None:
+        self._containers: list[tuple[Any, Any]] = []
+        self._tensors: list[tuple[Tensor, Tensor, Tensor | None, int]] = []
+        self._weights = [(weight, weight.requires_grad, weight.grad) for weight in self._model.parameters()]
+        self._seen: set[int] = set()
+        self._room = _ALL_COPIES
+        for module in self._model.modules():
+            self._search({} if isinstance(module, torch.jit.ScriptModule) else vars(module), may_open=True)
+
+    def _search(self, value: Any, *, may_open: bool) -> None:
+        if id(value) in self._seen or callable(value) or isinstance(value, ModuleType | logging.Logger):
+            return
+        if isinstance(value, Tensor):
+            self._keep(value)
+        elif isinstance(value, dict | list | set | tuple) and len(value) <= _LARGEST_SEARCHED:
+            self._seen.add(id(value))
+            if type(value).__module__ in ("builtins", "collections") and not isinstance(value, tuple):
+                self._containers.append((value, value.copy()))
+            for item in list(value.values() if isinstance(value, dict) else value):
+                self._search(item, may_open=may_open)
+        elif may_open and hasattr(value, "__dict__"):  # a cache, or a config
+            self._search(vars(value), may_open=False)
+
+    def _keep(self, tensor: Tensor) -> None:
+        self._seen.add(id(tensor))
+        is_state = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_quantized
+        if tensor in self._copied_weights or (is_state and tensor.nbytes <= min(_LARGEST_COPY, self._room)):
+            self._room -= tensor.nbytes
+            copy = tensor.detach().clone() if 0 not in tensor.stride() else None
+            self._tensors.append((tensor, tensor.data, copy, version_of(tensor)))
+
+
+@contextmanager
+def in_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
+    """By the model's own `train`, which may do more than set flags: an adapter merges itself there."""
+    modes = {module: module.training for module in model.modules()}
+    changed = [module for module, mode in modes.items() if mode != training]
+    merging = tuple(module for module in changed if type(module).train is not nn.Module.train)
+    with ExitStack() as undo:
+        if merging:  # to merge and unmerge would leave other bits
+            undo.enter_context(Snapshot(model, with_weights_of=merging).restoring())
+        if changed:
+            undo.callback(_set_modes, modes)
+            model.train(training)
+        yield
+
+
+@contextmanager
+def seeded(model: nn.Module, seed: int = 0) -> Iterator[None]:
+    with ExitStack() as undo:
+        undo.callback(torch.set_rng_state, torch.get_rng_state())
+        torch.default_generator.manual_seed(seed)
+        for device in {weight.device for weight in model.parameters() if weight.device.type != "cpu"}:
+            backend = torch.get_device_module(device)
+            undo.callback(backend.set_rng_state, backend.get_rng_state(device), device)
+            backend.set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
+        yield
+
+
+def _set_modes(modes: dict[nn.Module, bool]) -> None:
+    for module, training in modes.items():  # outer ones first, so that each has the last word on itself
+        if module.training != training:
+            module.train(training)

@@ -1,0 +1,240 @@
+"""A torch module or function in this process. The reference is always one."""
+
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from logitcheck.errors import InputError, described
+from logitcheck.runners.models.casting import Cast, Casting
+from logitcheck.runners.models.convention import Caller
+from logitcheck.runners.models.state import Snapshot, in_mode, seeded
+from logitcheck.runners.runner import CrashError, Request, Runner, UnsupportedError
+from logitcheck.traces.facts import facts_of
+from logitcheck.traces.insides import is_plain, visible_modules, weights_of
+from logitcheck.traces.layout import layout_of, plain_layout
+from logitcheck.traces.outputs import output_tensors
+from logitcheck.traces.ranks import is_distributed
+from logitcheck.traces.recorder import Recorder
+from logitcheck.traces.recording import Step
+from logitcheck.traces.sketches import seeded_integers
+from logitcheck.traces.store import Store
+from logitcheck.traces.trace import Trace
+from logitcheck.traces.watching import Run, intercepted
+
+Outputs = dict[str, Tensor]
+Cotangents = Callable[[Step, Outputs], Outputs]
+
+_MASKED = -9000.0  # as the padding of a vocabulary is
+
+
+class StepWatcher(Protocol):
+    def around(self, name: str, module: nn.Module, run: Run, args: Any, kwargs: Any) -> Any: ...
+
+    def step(self, step: Step, arguments: Mapping[str | int, Any], model: nn.Module) -> Any: ...
+
+    def finish(self, outputs: Outputs) -> None: ...
+
+    def watch_weights(self, weights: Mapping[str, Tensor]) -> list[Any]: ...
+
+
+class _Function(nn.Module):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        vars(self)["forward"] = function
+
+
+class ModuleRunner(Runner):
+    """`name` is what messages call it. `call` stands in for a model with another signature."""
+
+    def __init__(self, name: str, model: Any, call: Callable[..., Any] | None = None) -> None:
+        if not callable(model):
+            raise TypeError(f"{name} must be a torch.nn.Module or a function, not {type(model).__name__}")
+        self.name, self.model = name, model if isinstance(model, nn.Module) else _Function(model)
+        tensors = [*self.model.parameters(), *self.model.buffers()]
+        if any(tensor.is_meta for tensor in tensors):
+            raise InputError(f"{name} has weights on the meta device, which hold no values")
+        if any(map(is_distributed, tensors)):
+            raise InputError(
+                f"{name} is sharded, and a probe on one rank could hang the others; record it on every rank "
+                "with logitcheck.trace, and check the trace"
+            )
+        self.facts, self.weights = facts_of(self.model), weights_of(self.model)
+        self.why_not_widened = "a side is compiled" if self.facts.compiled else ""
+        self.device = tensors[0].device if tensors else None
+        self._caller, self._modules = Caller(self.model, call), visible_modules(self.model)
+        self._default_device = torch.get_default_device()
+        self._snapshot: Snapshot | None = None
+
+    @contextmanager
+    def started(self) -> Iterator[None]:
+        with self.in_mode(training=False):
+            yield
+
+    @contextmanager
+    def in_mode(self, *, training: bool) -> Iterator[None]:
+        before = self._snapshot
+        with in_mode(self.model, training=training):
+            self._snapshot = Snapshot(self.model)
+            try:
+                yield
+            finally:
+                self._snapshot = before
+
+    def restoring(self, *, is_cast: bool) -> AbstractContextManager[None]:
+        assert self._snapshot is not None, "the runner has not been started"
+        return self._snapshot.restoring(is_cast=is_cast)
+
+    def tensors(self) -> Mapping[str, Tensor]:
+        return {name: one for name, one in self.model.named_buffers() if is_plain(one)} | self.weights
+
+    def record(self, request: Request) -> Trace:
+        if request.backward and self.facts.quantised:
+            raise UnsupportedError("is quantised")
+        store = Store(request.memory, request.limit)
+        casts = {
+            one: Cast(one, one.dtype, torch.float32) for one in self.tensors().values() if request.is_widened
+        }
+        options: dict[str, Any] = {
+            "casts": casts,
+            "dtype": torch.float32 if request.is_widened else None,
+            "cotangents": fixed_cotangents if request.backward else None,
+            "training": request.is_training,
+        }
+        with ExitStack() as hooks, self.blamed_for_errors(request.steps, **options):
+            recorder = Recorder(
+                store,
+                hooks,
+                gradients=request.backward,
+                operations=request.operations,
+                is_widened=request.is_widened,
+                transposed=request.transposed,
+            )
+            self.run(request.steps, recorder, **options)
+        store.check()
+        return Trace(recorder.recordings, self.facts, recorder.sources, [])
+
+    def run(
+        self,
+        steps: Sequence[Step],
+        watcher: StepWatcher | None = None,
+        *,
+        casts: Mapping[Tensor, Cast] | None = None,
+        dtype: torch.dtype | None = None,
+        cotangents: Cotangents | None = None,
+        training: bool = False,
+        keep: Callable[[Outputs], None] | None = None,
+    ) -> None:
+        """Call the model for each step, and then put its state back.
+
+        `casts` say what its weights are to hold, and `dtype` what its inputs are. With `cotangents`, which
+        gives the gradients of the outputs, each step is followed by its backward pass.
+        """
+        if cotangents and any(weight.is_inference() for weight in self.weights.values()):
+            raise UnsupportedError("was built in inference mode")
+        with ExitStack() as context:
+            context.enter_context(self.in_mode(training=True) if training else nullcontext())
+            context.enter_context(self.restoring(is_cast=bool(casts)))
+            context.enter_context(seeded(self.model))
+            context.enter_context(torch.set_grad_enabled(cotangents is not None))
+            if dtype == torch.float32:
+                context.enter_context(
+                    torch.autocast((self.device or self._default_device).type, enabled=False)
+                )
+            if torch.get_default_device() != self._default_device:
+                context.enter_context(self._default_device)
+            context.enter_context(Casting(self.model, casts or {}).applied())
+            if cotangents:
+                self._differentiate_weights(context, watcher)
+            context.enter_context(intercepted(self._modules, watcher.around) if watcher else nullcontext())
+            cache = None
+            for step in steps:
+                arguments = self._placed(step, dtype, with_gradients=cotangents is not None)
+                with watcher.step(step, arguments, self.model) if watcher else nullcontext():
+                    parts, cache = self._caller(step, arguments, cache if step.is_continued else None)
+                    outputs = output_tensors(parts)
+                    if watcher:
+                        watcher.finish(outputs)
+                if keep:
+                    keep(outputs)
+                if cotangents:
+                    _backward(outputs, cotangents(step, outputs))
+
+    def call(self, step: Step) -> dict[str, Any]:
+        """One call as the model stands, with nothing put back."""
+        return self._caller(step, self._placed(step, None, with_gradients=False), None)[0]
+
+    def _placed(self, step: Step, dtype: torch.dtype | None, *, with_gradients: bool) -> dict[str | int, Any]:
+        """Copies of the step's arguments, on the model's device."""
+
+        def place(tensor: Tensor) -> Tensor:
+            # A vector, such as a diffusion model's time steps, keeps its digits.
+            is_cast = tensor.is_floating_point() and (
+                dtype == torch.float32 or (tensor.ndim > 1 and self.weights)
+            )
+            copy = tensor.detach().to(self.device, dtype if is_cast else None, copy=True)
+            # No leaf, so that the model may write to it.
+            return copy.requires_grad_().clone() if with_gradients and tensor.requires_grad else copy
+
+        return tree_map_only(Tensor, place, step.arguments)
+
+    @contextmanager
+    def blamed_for_errors(self, steps: Sequence[Step], **options: Any) -> Iterator[None]:
+        """Turn an error into a `CrashError` if the model also raises while nothing watches it."""
+        try:
+            yield
+        except (InputError, UnsupportedError, MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception:
+            self.run_plainly(steps, **options)
+            raise
+
+    def run_plainly(self, steps: Sequence[Step], **options: Any) -> None:
+        try:
+            self.run(steps, **options)
+        except (UnsupportedError, MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            names = {id(module): name for name, module in self.model.named_modules()}
+            owners = (id(frame.f_locals.get("self")) for frame, _ in traceback.walk_tb(error.__traceback__))
+            module = ["", *(names[owner] for owner in owners if owner in names)][-1]
+            raise CrashError(module, described(error), isinstance(error, NotImplementedError)) from error
+
+    def _differentiate_weights(self, context: ExitStack, watcher: StepWatcher | None) -> None:
+        for weight in self.weights.values():
+            weight.requires_grad_(True).grad = None
+            context.enter_context(weight.register_post_accumulate_grad_hook(_drop_gradient))
+        for handle in watcher.watch_weights(self.weights) if watcher else ():
+            context.enter_context(handle)
+
+
+def _drop_gradient(weight: Tensor) -> None:
+    weight.grad = None  # a whole set would be as large as the model
+
+
+def _backward(outputs: Outputs, cotangents: Outputs) -> None:
+    if not (names := [name for name in cotangents if outputs[name].requires_grad]):
+        raise UnsupportedError("computes no gradients")
+    torch.autograd.backward(
+        [outputs[name] for name in names], [cotangents[name].to(outputs[name]) for name in names]
+    )
+
+
+def fixed_cotangents(step: Step, outputs: Outputs) -> Outputs:
+    """For the loss alone where there is one, else for the logits alone, else for every output."""
+    if "loss" in outputs:
+        return {"loss": torch.ones_like(outputs["loss"])}
+    floats = [name for name, output in outputs.items() if output.is_floating_point()]
+    cotangents = {}
+    for index, name in enumerate(["logits"] if "logits" in floats else floats):
+        output = outputs[name].detach()
+        # Each output has its own, or the gradients of two could be swapped unnoticed.
+        drawn = seeded_integers(tuple(output.shape), 4 + index).to(output) * (output > _MASKED) / 256
+        layout = layout_of(output.shape, step.grid) or plain_layout(output.shape)
+        cotangents[name] = torch.zeros_like(drawn)
+        layout.write(cotangents[name], layout.rows(drawn))
+    return cotangents

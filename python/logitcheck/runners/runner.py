@@ -1,0 +1,62 @@
+"""What a check may ask of the model under test, wherever and in whatever framework it runs."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from torch import Tensor
+
+from logitcheck.traces.facts import Facts
+from logitcheck.traces.recording import Step
+from logitcheck.traces.store import ACTIVATION_MEMORY
+from logitcheck.traces.trace import Trace
+
+
+class UnsupportedError(Exception):
+    """The model has no way to do what was asked, as opposed to failing at it. The message completes "it"."""
+
+
+class CrashError(Exception):
+    """The model's own code raised. An error of ours, or a lack of memory, is never this."""
+
+    def __init__(self, module: str, message: str, is_refusal: bool = False) -> None:
+        super().__init__(module, message, is_refusal)
+        self.module, self.message = module, message
+        self.is_refusal = is_refusal  # it said that this is not implemented
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class Request(NamedTuple):
+    steps: Sequence[Step]
+    is_widened: bool = False  # run a 16-bit model in float32, where a far smaller fault shows
+    backward: bool = False
+    is_training: bool = False
+    operations: bool = False  # also log what happens inside modules, from which the faulty lines are found
+    transposed: Collection[str] = ()  # the weights whose gradients are to be sketched by columns
+    memory: int = ACTIVATION_MEMORY  # the bytes of activations that may stay in memory
+    limit: float = math.inf  # and that may be kept at all
+
+
+class Runner(ABC):
+    facts: Facts
+    why_not_widened = ""  # if it cannot run a 16-bit model in float32
+
+    @contextmanager
+    def started(self) -> Iterator[None]:
+        """Encloses one check. Afterwards the model is as it was."""
+        yield
+
+    @abstractmethod
+    def record(self, request: Request) -> Trace:
+        """Run the steps in order, from the model's first state.
+
+        It raises `UnsupportedError`, `CrashError`, or `TooLargeError` past the request's limit.
+        """
+
+    def tensors(self) -> Mapping[str, Tensor] | None:
+        """The weights and buffers that `facts` names, if they can be had."""
+        return None

@@ -1,0 +1,135 @@
+"""What is known of a model without running it, as plain data that a file or another process can carry."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from logitcheck.traces.insides import compiled_modules, is_plain
+from logitcheck.traces.ranks import is_distributed
+
+# Ordinary integer buffers, such as position ids, have one long axis.
+_LEAST_MATRIX_SIDE = 8
+_STORAGE_DTYPES = (torch.int8, torch.uint8, torch.int32)
+_SCALARS = (bool, int, float, str, type(None))
+# Settings that a config of several models keeps outside its language model's part.
+_OF_THE_WHOLE = ("token_id", "token_index", "is_encoder_decoder")
+
+
+class Quantised(NamedTuple):
+    size: int  # in stored elements
+    kind: str  # "integers", "float8", or "dynamic" for torch's own modules, which round their input too
+    spread: float | None  # the standard deviation of the integers, where they can be read
+
+
+@dataclass(frozen=True)
+class Facts:
+    weights: dict[str, tuple[str, list[int]]]  # each one's dtype and shape
+    buffers: dict[str, str]  # the dtype of each that holds floats
+    quantised: dict[str, Quantised]
+    compiled: list[str]
+    modules: dict[str, dict[str, Any]]  # with their public numbers and strings
+    settings: dict[str, Any]  # the language model's config, flattened
+    table: list[int] | None  # the shape of the embedding of its input ids
+    device: str
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        """That of most weights."""
+        sizes: Counter[str] = Counter()
+        for dtype, shape in self.weights.values():
+            sizes[dtype] += torch.Size(shape).numel()
+        return getattr(torch, sizes.most_common(1)[0][0]) if sizes else None
+
+
+def facts_of(model: nn.Module) -> Facts:
+    def is_float(tensor: Tensor) -> bool:
+        return tensor.numel() > 0 and (is_plain(tensor) or is_distributed(tensor))
+
+    tensors = [*model.parameters(), *model.buffers()]
+    own_config = getattr(model, "config", None)
+    special = {name: value for name, value in _settings(own_config) if name.endswith(_OF_THE_WHOLE)}
+    return Facts(
+        weights={
+            name: (name_of(one.dtype), list(one.shape))
+            for name, one in model.named_parameters()
+            if is_float(one)
+        },
+        buffers={name: name_of(one.dtype) for name, one in model.named_buffers() if is_plain(one)},
+        quantised=dict(_quantised(model)),
+        compiled=compiled_modules(model),
+        modules={name: _attributes(module) for name, module in model.named_modules()},
+        settings=special | dict(_settings(text_config(model))),
+        table=_table(model),
+        device=tensors[0].device.type if tensors else "cpu",
+    )
+
+
+def text_config(model: object) -> Any:
+    """The language model's part of a transformers config; None for a model without one."""
+    config: Any = getattr(model, "config", None)
+    return config.get_text_config() if hasattr(config, "get_text_config") else config
+
+
+def name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _table(model: nn.Module) -> list[int] | None:
+    """The first embedding whose name does not say that it is one of positions or types."""
+    tables = (
+        [module.num_embeddings, module.embedding_dim]
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Embedding) and not re.search("pos|type|wpe|bias", name.rpartition(".")[2])
+    )
+    return next(tables, None)
+
+
+def _settings(config: Any) -> Iterator[tuple[str, Any]]:
+    items = config if isinstance(config, Mapping) else getattr(config, "__dict__", {})
+    for name, value in items.items():
+        if isinstance(value, Mapping):
+            yield from _settings(value)
+        elif all(type(item) in _SCALARS for item in (value if type(value) is list else [value])):
+            # A config may name where it came from, or hold a token for the hub.
+            yield from [] if str(name).startswith("_") or name == "token" else [(str(name), value)]
+
+
+def _attributes(module: nn.Module) -> dict[str, Any]:
+    return {
+        name: value
+        for name, value in vars(module).items()
+        if type(value) in _SCALARS and not name.startswith(("_", "training"))
+    }
+
+
+def _quantised(model: nn.Module) -> Iterator[tuple[str, Quantised]]:
+    if any(map(is_distributed, model.parameters())):  # to ask for its state could start a collective
+        return
+    for name, value in model.state_dict(keep_vars=True).items():
+        for tensor in value if isinstance(value, tuple) else [value]:  # torch packs a weight with its bias
+            if isinstance(tensor, Tensor) and _is_quantised(tensor):
+                codes = tensor.int_repr() if tensor.is_quantized else tensor
+                is_readable = codes.dtype in (torch.int8, torch.uint8) and type(codes) in (
+                    Tensor,
+                    nn.Parameter,
+                )
+                is_float8 = tensor.itemsize == 1 and tensor.is_floating_point()
+                kind = "dynamic" if tensor.is_quantized else "float8" if is_float8 else "integers"
+                yield (
+                    name,
+                    Quantised(tensor.numel(), kind, float(codes.float().std()) if is_readable else None),
+                )
+
+
+def _is_quantised(tensor: Tensor) -> bool:
+    if is_plain(tensor) or tensor.ndim < 2 or tensor.numel() < _LEAST_MATRIX_SIDE**2:
+        return False
+    if tensor.is_quantized or tensor.is_floating_point():
+        return not tensor.is_meta
+    # A causal mask may be stored as bytes too.
+    return tensor.dtype in _STORAGE_DTYPES and len(tensor) > 1 and bool(tensor.max() > 1)

@@ -1,0 +1,270 @@
+"""Recording a model's calls. It only reads: the model gets back every tensor that it showed."""
+
+import weakref
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch._C import DisableTorchFunction
+from torch.overrides import _get_current_function_mode, _pop_mode_temporarily
+
+from logitcheck.traces.choices import SELECTIONS, choice_in
+from logitcheck.traces.gradients import BoundaryGradients, nodes_behind
+from logitcheck.traces.insides import is_compiled
+from logitcheck.traces.layout import Layout, layout_of, plain_layout
+from logitcheck.traces.nested import tensors_in
+from logitcheck.traces.operations import OperationLog, Sources, results_of
+from logitcheck.traces.ranks import Spread, local_piece
+from logitcheck.traces.recording import Call, Entry, Recording, Site, Step, Value
+from logitcheck.traces.sketches import sketch
+from logitcheck.traces.store import Store
+from logitcheck.traces.watching import Run, Watcher, version_of
+
+READABLE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64, torch.int32)
+_HALVES = (torch.bfloat16, torch.float16)
+# These take another path, with other rounding, while operations are watched.
+_FUSED = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
+
+
+class _Kept(NamedTuple):
+    value: Value
+    tensor: weakref.ref[Tensor]
+    version: int
+
+
+class _Argument(NamedTuple):
+    tensor: Tensor
+    entry: Entry
+
+
+class Recorder(Watcher):
+    """`hooks` holds what it has put on tensors, and is to be closed after the last backward pass.
+
+    With `operations`, it also logs what happens inside modules. `is_widened` says that the model runs in
+    float32 in place of its own dtype. The gradients of `transposed` weights are sketched by columns.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        hooks: ExitStack,
+        *,
+        gradients: bool = False,
+        operations: bool = False,
+        is_widened: bool = False,
+        transposed: Collection[str] = (),
+    ) -> None:
+        super().__init__()
+        self.recordings: list[Recording] = []
+        self.sources: Sources = {}
+        self.spreads: dict[Value, Spread] = {}  # such a value holds this rank's piece, as it stands
+        self._store, self._hooks, self._transposed = store, hooks, transposed
+        self._with_gradients, self._with_operations, self._is_widened = gradients, operations, is_widened
+        self._frozen: list[str] = []
+        self._in_backward: dict[Recording, int] = {}  # with the number of the backward pass
+
+    @contextmanager
+    def step(self, step: Step, arguments: Mapping[str | int, Any], model: nn.Module) -> Iterator[None]:
+        """Encloses one call of the model, which ends with `finish`."""
+        self._recording = Recording(step, frozen=self._frozen, is_training=model.training)
+        self._kept: dict[tuple[int, int], _Kept] = {}
+        self._arguments: dict[Call, list[_Argument]] = {}
+        self._choices: dict[Call, int] = {}
+        self._log = OperationLog(self.sources) if self._with_operations else None
+        is_differentiated = self._with_gradients and torch.is_grad_enabled()
+        self._gradients = BoundaryGradients(self._hooks) if is_differentiated else None
+        with self.model_call() as call:
+            with DisableTorchFunction():
+                self._begin(call, model)
+                for slot, tensor in tensors_in(dict(arguments)):
+                    self.visit(Site("", 0, "input", slot), call, tensor)
+            with nullcontext() if _is_shy(model) else self:
+                yield
+
+    def finish(self, outputs: Mapping[str, Tensor]) -> None:
+        call, recording = self.stack[0], self._recording
+        with DisableTorchFunction():
+            self._end(call)
+            for slot, tensor in outputs.items():
+                self.visit(Site("", 0, "output", slot), call, tensor)
+            if self._gradients:
+                self._gradients.attach(outputs.values())
+                self._log_custom_backwards(outputs.values())
+            if self._log:
+                recording.operations, recording.samples = self._log.operations, self._log.samples()
+        self._kept, self._arguments = {}, {}
+        self.recordings.append(recording)
+
+    def watch_weights(self, weights: Mapping[str, Tensor]) -> list[Any]:
+        """It returns the hooks' handles."""
+        self._frozen = [name for name, weight in weights.items() if not weight.requires_grad]
+        return [
+            weight.register_hook(partial(self._keep_weight_gradient, name))
+            for name, weight in weights.items()
+            if weight.requires_grad
+        ]
+
+    def around(
+        self, name: str, module: nn.Module, run: Run, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        is_unwatched = _is_shy(module) and _get_current_function_mode() is self
+        with _pop_mode_temporarily() if is_unwatched else nullcontext():
+            return super().around(name, module, run, args, kwargs)
+
+    def enter(
+        self, call: Call, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        self._begin(call, module)
+        return super().enter(call, module, args, kwargs)
+
+    def leave(self, call: Call, output: Any) -> Any:
+        self._end(call)
+        super().leave(call, output)
+        del self._arguments[call]
+        return output
+
+    def visit(self, site: Site, call: Call, tensor: Tensor) -> Tensor:
+        if (entry := self._entry(site, call, tensor)) is None:
+            return tensor
+        self._recording.entries[site] = entry
+        arguments = self._arguments[call]
+        is_repeated = any(tensor is given for given, _ in arguments)
+        if site.edge == "input":
+            arguments.append(_Argument(tensor, entry))
+        elif self._gradients and site.slot == "0" and tensor.is_floating_point() and not tensor.requires_grad:
+            call.is_detaching = any(given.requires_grad for given, _ in arguments)
+        if self._gradients and tensor.requires_grad and not (is_repeated and call.caller):
+            watch = self._gradients.of_input if site.edge == "input" else self._gradients.of_output
+            watch(call, tensor, partial(self._keep_gradient, self._recording, entry))
+        return tensor
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = function(*args, **kwargs)
+        if (self._is_widened or self._log or function in SELECTIONS) and not torch.compiler.is_compiling():
+            with DisableTorchFunction():
+                self._note_operation(function, args, kwargs, result)
+        return result
+
+    def _note_operation(self, function: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        call = self.stack[-1]
+        if self._is_widened and isinstance(result, Tensor) and result.dtype in _HALVES:
+            call.is_rounding = True
+        if self._log and (results := results_of(function, args, result)):
+            self._log.add(call, args, kwargs, results)
+        if function in SELECTIONS and (choice := choice_in(function, args, kwargs, result)) is not None:
+            self._choices[call] = self._choices.get(call, -1) + 1
+            site = Site(call.module, call.repeat, "choice", str(self._choices[call]))
+            if entry := self._entry(site, call, choice):
+                self._recording.entries[site] = entry
+
+    def _begin(self, call: Call, module: nn.Module) -> None:
+        self._recording.calls.append(call)
+        self._arguments[call] = []
+        if self._log:
+            call.lines = self._log.lines() if call.caller else ()
+            call.body = self._log.start_of(getattr(module, "forward", None))
+        if self._gradients:
+            self._gradients.begin(call)
+
+    def _end(self, call: Call) -> None:
+        if self._gradients:
+            self._gradients.end(call)
+        # By value, since a kernel that is not torch's leaves no other sign of having written.
+        for tensor, given in self._arguments[call]:
+            now = self._entry(given.site._replace(edge="overwritten"), call, tensor, given.value)
+            if now and now.value is not given.value:
+                self._recording.entries[now.site] = now
+
+    def _entry(self, site: Site, call: Call, tensor: Tensor, before: Value | None = None) -> Entry | None:
+        is_weight = isinstance(tensor, nn.Parameter) and call.caller is not None
+        if is_weight or tensor.dtype not in READABLE_DTYPES or tensor.is_nested or tensor.is_sparse:
+            return None
+        layout, (piece, spread) = self._layout(self._recording, site, tensor), local_piece(tensor)
+        if layout is None or piece is None:
+            return None
+        if spread:
+            value = before or Value((0, 0), piece.dtype, False, self._store.put(piece.detach()))
+            self.spreads[value] = spread
+            return Entry(site, call, value, tuple(tensor.shape))
+        if torch.is_autocast_enabled(device := piece.device.type):
+            self._recording.autocast = torch.get_autocast_dtype(device)
+        rows, key = layout.rows(piece), (piece.untyped_storage()._cdata, piece.storage_offset())
+        kept = self._kept.get(key)
+        if kept and self._store.is_full:  # nothing is left to compare with, but the count should be near
+            value = kept.value if kept.tensor() is not None and kept.version == version_of(piece) else None
+        else:
+            value = next((one for one in (before, kept and kept.value) if one and _holds(one, rows)), None)
+        if value is None:
+            value = self._stored(rows, layout)
+            self._kept[key] = _Kept(value, weakref.ref(piece), version_of(piece))
+            if (
+                layout.grid
+                and layout.grid.judged is not None
+                and piece.isnan().any()
+                and not rows.isnan().any()
+            ):
+                (call if site.is_result else call.caller or call).has_nan_in_padding = True
+        return Entry(
+            site, call, value, tuple(tensor.shape), self._log.maker_of(tensor) if self._log else None
+        )
+
+    def _layout(self, recording: Recording, site: Site, tensor: Tensor) -> Layout | None:
+        layout = layout_of(tensor.shape, recording.step.grid)
+        return plain_layout(tensor.shape) if layout is None and not site.module and tensor.numel() else layout
+
+    def _stored(self, rows: Tensor, layout: Layout | None) -> Value:
+        is_per_token = layout is not None and layout.grid is not None
+        shape = len(rows), rows.shape[1]
+        return Value(shape, rows.dtype, is_per_token, self._store.put(rows))
+
+    def _keep_gradient(self, recording: Recording, forward: Entry, gradient: Tensor) -> None:
+        site = forward.site.gradient
+        if site in recording.entries:
+            recording.obstacle = "backward ran twice on one call"
+        layout = self._layout(recording, site, gradient)
+        if forward.call.caller is None and site.edge == "output":
+            self._in_backward[recording] = number = torch._C._current_graph_task_id()
+            together = [one for one, other in self._in_backward.items() if other == number]
+            for one in together:  # a weight's gradient over several calls is none's own
+                one.has_weight_gradients = len(together) == 1
+            layout = plain_layout(gradient.shape)  # the reference's backward pass starts from all of it
+        if type(gradient) is Tensor and layout:
+            value = self._stored(layout.rows(gradient), layout)
+            recording.entries[site] = Entry(site, forward.call, value, tuple(gradient.shape))
+
+    def _keep_weight_gradient(self, name: str, gradient: Tensor | None) -> None:
+        recording = max(self._in_backward, key=self._in_backward.__getitem__, default=None)
+        if gradient is None or recording is None:
+            return
+        site = Site(name, 0, "weight", "", True)
+        with DisableTorchFunction():
+            rows = sketch(gradient, name in self._transposed).view(1, -1)
+            if earlier := recording.entries.get(site):  # reentrant checkpointing delivers it in parts
+                rows += earlier.value.load()
+            recording.entries[site] = Entry(site, recording.calls[0], self._stored(rows, None))
+
+    def _log_custom_backwards(self, outputs: Collection[Tensor]) -> None:
+        for node in nodes_behind(outputs) if self._log else ():
+            if kernel := getattr(node, "_forward_cls", None):
+                assert self._log and self._gradients  # noqa: PT018
+                callers = (
+                    call for call in reversed(self._recording.calls) if self._gradients.made(call, node)
+                )
+                if call := next(callers, None):
+                    self._log.add_backward(call, kernel.backward)
+
+
+def _is_shy(module: nn.Module) -> bool:
+    """Whether watching its operations would change them."""
+    return isinstance(module, _FUSED) or is_compiled(module)
+
+
+def _holds(value: Value, rows: Tensor) -> bool:
+    if value.shape != rows.shape or value.dtype != rows.dtype:
+        return False
+    bits = getattr(torch, f"int{8 * rows.itemsize}")  # so that NaN equals itself
+    return torch.equal(value.load().to(rows.device).view(bits), rows.view(bits))

@@ -1,0 +1,63 @@
+"""`Trace`: the calls of a model, with every tensor that crossed a boundary of its modules."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from logitcheck.errors import InputError
+from logitcheck.traces.facts import Facts
+from logitcheck.traces.file import read_trace
+from logitcheck.traces.operations import Sources
+from logitcheck.traces.recording import Recording
+
+SUFFIX = ".safetensors"
+_RANK_FILE = re.compile(r"rank(\d+)\.safetensors")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Trace:
+    """What `logitcheck.trace` recorded. `check_model` takes it in place of the model.
+
+    >>> reference = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.GELU())
+    >>> with lc.trace(reference, "run"):
+    ...     output = reference(torch.randn(4, 8))
+    >>> lc.Trace.load("run")
+    <Trace of 1 call, with 3 tensors>
+    """
+
+    recordings: list[Recording]  # one for each call of the model, on each rank in turn
+    facts: Facts
+    sources: Sources
+    remarks: list[str]  # on what was not recorded
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Trace":
+        """Open a folder or a file that `logitcheck.trace` wrote. No code in it is run.
+
+        >>> with lc.trace(model := torch.nn.Linear(8, 8), "run"):
+        ...     output = model(torch.randn(4, 8))
+        >>> lc.check_model(lc.Trace.load("run"), model).passed
+        True
+        """
+        path = Path(path)
+        if not path.exists():
+            raise InputError(f"{path}: no such file or folder")
+        if not (files := rank_files(path) if path.is_dir() else {0: path}):
+            raise InputError(f"{path}: this folder holds no trace")
+        if missing := sorted(set(range(max(files))) - set(files)):
+            raise InputError(f"{path}: the file of rank {missing[0]} is missing")
+        return cls(*read_trace([files[rank] for rank in sorted(files)]))
+
+    def __repr__(self) -> str:
+        calls = len(self.recordings)
+        tensors = len({entry.value for one in self.recordings for entry in one.entries.values()})
+        return f"<Trace of {calls} call{'s' * (calls != 1)}, with {tensors} tensors>"
+
+
+def rank_file(folder: Path, rank: int) -> Path:
+    return folder / f"rank{rank}{SUFFIX}"
+
+
+def rank_files(folder: Path) -> dict[int, Path]:
+    return {int(match[1]): file for file in folder.iterdir() if (match := _RANK_FILE.fullmatch(file.name))}

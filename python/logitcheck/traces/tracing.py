@@ -1,0 +1,168 @@
+"""`logitcheck.trace`: recording the calls that a user's own code makes."""
+
+import inspect
+import os
+from collections.abc import Iterator, Sized
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from logitcheck.errors import InputError
+from logitcheck.traces.facts import Facts, facts_of
+from logitcheck.traces.file import Contents, can_store, is_trace_file, write_trace
+from logitcheck.traces.insides import visible_modules, weights_of
+from logitcheck.traces.layout import grid_of
+from logitcheck.traces.outputs import CACHE_NAMES, cache_in, named_parts, output_tensors
+from logitcheck.traces.ranks import is_distributed, local_piece
+from logitcheck.traces.recorder import Recorder
+from logitcheck.traces.recording import Step
+from logitcheck.traces.store import ACTIVATION_LIMIT, ACTIVATION_MEMORY, Store
+from logitcheck.traces.trace import SUFFIX, rank_file
+from logitcheck.traces.watching import Run, intercepted, random_state, version_of
+
+
+@contextmanager
+def trace(
+    model: nn.Module,
+    path: str | os.PathLike[str],
+    *,
+    source: bool = True,
+    activation_memory: int = ACTIVATION_MEMORY,
+    activation_limit: int = ACTIVATION_LIMIT,
+) -> Iterator[None]:
+    """Record each call of `model` in the block, and its backward pass if that runs there. No value changes.
+
+    >>> import copy
+    >>> reference = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.GELU())
+    >>> port = copy.deepcopy(reference)
+    >>> port[1].approximate = "tanh"
+    >>> with lc.trace(port, "run"):
+    ...     output = port(torch.randn(4, 8))
+    >>> lc.check_model(lc.Trace.load("run"), reference).module
+    '1'
+
+    Args:
+        path: a folder, in which each rank writes its own file when the block ends; or, for one process, a
+            name that ends in `.safetensors`. An earlier trace is replaced, and nothing else is.
+        source: also keep the lines of code that ran, so that a check can name the faulty ones.
+        activation_memory: how many bytes of activations wait in memory. The rest go to a temporary file.
+        activation_limit: the most bytes that are kept. Past it, the block ends with an `InputError`.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    is_grouped = torch.distributed.is_available() and torch.distributed.is_initialized()
+    is_one_file = Path(path).suffix == SUFFIX
+    ranks = torch.distributed.get_world_size() if is_grouped else 1
+    if is_one_file and ranks > 1:
+        raise InputError(f"{path}: {ranks} ranks cannot write one file; give a folder")
+    file = (
+        Path(path)
+        if is_one_file
+        else rank_file(Path(path), torch.distributed.get_rank() if is_grouped else 0)
+    )
+    if file.parent.is_file() or (file.exists() and not (file.is_file() and is_trace_file(file))):
+        raise InputError(
+            f"{file if file.exists() else file.parent}: this is no trace, and would be overwritten"
+        )
+    store, facts = Store(activation_memory, activation_limit), facts_of(model)
+    is_sharded = any(map(is_distributed, model.parameters()))
+    with ExitStack() as hooks:
+        recorder = Recorder(store, hooks, gradients=not is_sharded, operations=source)
+        for handle in recorder.watch_weights(weights_of(model)):
+            hooks.enter_context(handle)
+        calls = _Calls(recorder, model, facts)
+        with intercepted(visible_modules(model), recorder.around), intercepted({"": model}, calls.around):
+            yield
+    store.check()
+    if not recorder.recordings:
+        raise InputError(
+            "the model was not called in the block; write model(...), and not model.forward(...)"
+        )
+    remarks = [f"{calls.skipped} later calls were not recorded, since the weights had changed."] * bool(
+        calls.skipped
+    )
+    write_trace(
+        file, Contents(recorder.recordings, facts, recorder.sources, remarks), recorder.spreads, ranks
+    )
+
+
+class _Calls:
+    """Turns each call of the model into a step that a reference can repeat."""
+
+    def __init__(self, recorder: Recorder, model: nn.Module, facts: Facts) -> None:
+        self.skipped, self._settings = 0, facts.settings
+        self._recorder, self._weights = recorder, list(weights_of(model).values())
+        self._names = dict(enumerate(_parameters(model)))
+        self._versions: list[int] | None = None
+        self._cache: Any = None
+        self._past = 0
+
+    def around(
+        self, _: str, model: nn.Module, run: Run, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        recorder = self._recorder
+        is_stale = self._versions not in (None, [version_of(weight) for weight in self._weights])
+        if recorder.stack or is_stale:
+            self.skipped += not recorder.stack
+            return run(*args, **kwargs)
+        given: dict[str | int, Any] = {**dict(enumerate(args)), **kwargs}
+        cache_keys = [key for key in given if self._names.get(key, key) in CACHE_NAMES]  # type: ignore[arg-type]
+        cache = next((given[key] for key in cache_keys if given[key] is not None), None)
+        arguments = {key: value for key, value in given.items() if key not in cache_keys}
+        step, obstacle = self._step(arguments, cache)
+        before = random_state(self._weights)
+        with recorder.step(step, arguments, model):
+            output = run(*args, **kwargs)
+            takes_cache = any(name in CACHE_NAMES for name in self._names.values())
+            parts = named_parts(output, has_cache=takes_cache, has_loss=kwargs.get("labels") is not None)
+            recorder.finish(output_tensors(parts))
+        if model.training and random_state(self._weights) != before:
+            obstacle = "the model drew random numbers, as dropout does; record it in eval mode"
+        recorder.recordings[-1].obstacle = obstacle
+        self._cache = cache_in(parts)
+        self._past = step.grid.past + step.grid.places.shape[1] if step.grid else 0
+        self._versions = [version_of(weight) for weight in self._weights]
+        return output
+
+    def _step(self, arguments: dict[str | int, Any], cache: Any) -> tuple[Step, str]:
+        copies = tree_map_only(Tensor, _copy, arguments)
+        unstorable = [key for key, value in copies.items() if not can_store(value)]
+        obstacle = (
+            f"the argument {unstorable[0]} is an object, which a trace cannot hold" if unstorable else ""
+        )
+        is_continued = cache is not None and cache is self._cache
+        if is_continued:
+            last = self._recorder.recordings[-1]
+            last.step = replace(last.step, use_cache=True)
+        elif cache is not None and _is_filled(cache):
+            obstacle = "its cache was filled by a call that is not in the trace"
+        copies = {key: value for key, value in copies.items() if key not in unstorable}
+        named = {self._names.get(key, key): value for key, value in copies.items()}  # type: ignore[arg-type]
+        grid = grid_of(named, self._settings, self._past if is_continued else 0)
+        return Step(copies, grid, use_cache=cache is not None, is_continued=is_continued), obstacle
+
+
+def _copy(tensor: Tensor) -> Any:
+    piece, spread = local_piece(tensor)
+    if piece is None or spread:
+        return tensor
+    with torch.inference_mode(False):
+        return piece.detach().to("cpu", copy=True).requires_grad_(tensor.requires_grad)
+
+
+def _is_filled(cache: Any) -> bool:
+    if hasattr(cache, "get_seq_length"):
+        return bool(cache.get_seq_length())
+    return isinstance(cache, Sized) and any(cache)  # type: ignore[arg-type]
+
+
+def _parameters(model: nn.Module) -> list[str]:
+    inner = getattr(model, "_orig_mod", model)
+    return (
+        [] if isinstance(inner, torch.jit.ScriptModule) else list(inspect.signature(inner.forward).parameters)
+    )
