@@ -8,8 +8,10 @@ import argparse
 import ast
 import copy
 import inspect
+import linecache
 import random
 import sys
+import tempfile
 import textwrap
 import warnings
 from collections.abc import Iterator
@@ -35,6 +37,7 @@ _MODELS = (
 _OPERATORS = {ast.Add: ast.Sub, ast.Sub: ast.Add, ast.Mult: ast.Add, ast.Div: ast.Mult}
 _VISIBLE = 1e-4  # of the logits' size
 _MOST_DRAWS = 60
+_IDS = torch.randint(3, VOCABULARY - 8, (2, WINDOW + 5), generator=torch.Generator().manual_seed(1))
 
 
 class Renamed(nn.Module):
@@ -66,8 +69,8 @@ def mutations(node: ast.AST) -> Iterator[tuple[str, Any]]:
         )
 
 
-def mutate(module: nn.Module, seed: str) -> str:
-    """Give this one module a changed `forward`, and return the changed line."""
+def mutate(module: nn.Module, seed: str) -> dict[tuple[str, int], str]:
+    """Give this one module a changed `forward`, and return the changed line by its file and number."""
     original = inspect.unwrap(type(module).forward)
     tree: Any = ast.parse(textwrap.dedent(inspect.getsource(original)))
     tree.body[0].decorator_list, before = [], ast.unparse(tree).splitlines()
@@ -77,15 +80,17 @@ def mutate(module: nn.Module, seed: str) -> str:
     )
     setattr(node, field, value)
     source, scope = ast.unparse(tree), dict(original.__globals__)
-    exec(source, scope)
+    file, lines = f"mutant of {type(module).__name__}.py", source.splitlines()
+    linecache.cache[file] = len(source), None, lines, file
+    exec(compile(source, file, "exec"), scope)
     module.forward = MethodType(scope[original.__name__], module)
-    return " ".join(line.strip() for line in source.splitlines() if line not in before)
+    pairs = enumerate(zip(lines, before, strict=True), 1)
+    return {(file, number): line.strip() for number, (line, earlier) in pairs if line != earlier}
 
 
 @torch.no_grad()
 def changes_logits(mutant: Any, expected: Any) -> bool:
-    ids = torch.randint(3, VOCABULARY - 8, (2, WINDOW + 5), generator=torch.Generator().manual_seed(1))
-    ours, theirs = (model(ids, use_cache=False).logits.log_softmax(-1) for model in (mutant, expected))
+    ours, theirs = (model(_IDS, use_cache=False).logits.log_softmax(-1) for model in (mutant, expected))
     return bool((ours - theirs).norm() > _VISIBLE * (theirs - theirs.mean(-1, keepdim=True)).norm())
 
 
@@ -94,7 +99,25 @@ def _expected(model_type: str) -> Any:
     return tiny_model(model_type)
 
 
-def run_mutant(model_type: str, number: int) -> Case | None:
+def checked(actual: nn.Module, expected: nn.Module, from_trace: bool) -> lc.ModelResult:
+    if not from_trace:
+        return lc.check_model(actual, expected, max_tokens=400)
+    with tempfile.TemporaryDirectory() as folder:
+        with torch.no_grad(), lc.trace(actual, folder):
+            actual(_IDS, use_cache=False)
+        return lc.check_model(lc.Trace.load(folder), expected)
+
+
+def run_faithful(model_type: str, number: int) -> Case:
+    """A trace of the model as it is, with fused attention where it has that."""
+    expected, dtype = _expected(model_type), list(DTYPES)[number % len(DTYPES)]
+    actual = cast(expected, DTYPES[dtype], "sdpa" if expected._supports_sdpa else None)
+    result = checked(Renamed(actual) if number % 2 else actual, expected, from_trace=True)
+    ratio = max(module.ratio for module in result.modules)
+    return Case(True, False, dtype, result.passed, False, ratio, None if result else result.headline)
+
+
+def run_mutant(model_type: str, number: int, from_trace: bool) -> Case | None:
     expected = _expected(model_type)
     names = [
         name for name, one in expected.named_modules() if type(one).__module__.startswith("transformers")
@@ -103,7 +126,7 @@ def run_mutant(model_type: str, number: int) -> Case | None:
         seed, actual = f"{model_type} {number} {draw}", copy.deepcopy(expected)
         name = random.Random(seed).choice(names)
         try:
-            line = mutate(actual.get_submodule(name), seed)
+            changed = mutate(actual.get_submodule(name), seed)
             if changes_logits(actual, expected):
                 break
         except Exception:  # most mutants crash at once, and need no checker
@@ -115,10 +138,12 @@ def run_mutant(model_type: str, number: int) -> Case | None:
     mutate(actual.get_submodule(name), seed)
     if number % 2:
         actual, name = Renamed(actual), f"inner.{name}".rstrip(".")
-    result = lc.check_model(actual, expected, max_tokens=400)
-    is_located = result.module == name
+    result = checked(actual, expected, from_trace)
+    is_located, line = result.module == name, " ".join(changed.values())
     mistake = None if is_located else f"{result.headline}; it should name {name!r}, which has `{line}`"
-    return Case(True, True, dtype, result.passed, is_located, 0, mistake)
+    if is_located and len(result.faults) > 1:
+        mistake = f"it also names {result.faults[1].module!r}, beside {name!r} with `{line}`"
+    return Case(True, True, dtype, result.passed, is_located, 0, mistake, is_located and not changed.keys().isdisjoint(result.source))
 
 
 def main() -> None:
@@ -126,19 +151,27 @@ def main() -> None:
     parser.add_argument("models", nargs="*", default=_MODELS.split())
     parser.add_argument("--first", type=int, default=0, help="the number of each model's first mutant")
     parser.add_argument("--count", type=int, default=12, help="mutants of each model")
+    parser.add_argument("--trace", action="store_true", help="check a saved trace of one call; add faithful ones")
     add_ledger_option(parser)
     options = parser.parse_args()
     transformers.logging.set_verbosity_error()
     warnings.simplefilter("ignore")
     cases, ledger = [], Ledger(options.resume)
     for name in options.models:
-        for number in range(options.first, options.first + options.count):
-            if found := ledger.result(f"{name}, {number}", partial(run_mutant, name, number)):
+        numbers = range(options.first, options.first + options.count)
+        runs = {f"{name}, {number}": partial(run_mutant, name, number, options.trace) for number in numbers}
+        if options.trace:
+            runs |= {f"{name}, faithful {number}": partial(run_faithful, name, number) for number in numbers[:3]}
+        for key, run in runs.items():
+            if found := ledger.result(key, run):
                 cases.append(Case(*found))
                 if cases[-1].mistake:
-                    print(f"{name}, {number}, {cases[-1].dtype}: {cases[-1].mistake}", flush=True)
+                    print(f"{key}, {cases[-1].dtype}: {cases[-1].mistake}", flush=True)
     print(score_table(cases))
-    sys.exit(any(case.passed for case in cases))
+    lines, located = sum(case.has_line for case in cases), sum(case.is_located for case in cases)
+    print(f"The changed line is among those named for {lines} of the {located} that were located.")
+    # A trace is not run again in float32, so a fault below its rounding passes.
+    sys.exit(any(case.is_bug == case.passed for case in cases if not (options.trace and case.is_bug)))
 
 
 if __name__ == "__main__":

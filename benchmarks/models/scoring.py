@@ -25,6 +25,7 @@ class Case(NamedTuple):
     is_located: bool
     ratio: float
     mistake: str | None
+    has_line: bool = False
 
 
 def run_case(family: Family, change: Change, dtype: str) -> Case | None:
@@ -43,6 +44,8 @@ def run_case(family: Family, change: Change, dtype: str) -> Case | None:
     mistake = (
         None if is_right else f"{result.headline}; it should name {names[0]!r}" if names else result.headline
     )
+    if is_right and (others := [fault.module for fault in result.faults[1:] if fault.module not in names]):
+        mistake = None if change.name.endswith("every_layer") else f"it also names {others}"
     ratio = max((module.ratio for module in result.modules), default=0)
     return Case(family.held_out, change.is_bug, dtype, result.passed, is_located, ratio, mistake)
 

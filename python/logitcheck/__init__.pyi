@@ -39,6 +39,7 @@ from logitcheck.ops import logprobs as logprobs
 from logitcheck.ops import pair_stats as pair_stats
 from logitcheck.ops import token_stats as token_stats
 from logitcheck.ops import topk_logprobs as topk_logprobs
+from logitcheck.runners.process import Subprocess as Subprocess
 from logitcheck.runners.servers.server import Server as Server
 from logitcheck.traces.trace import Trace as Trace
 from logitcheck.traces.tracing import trace as trace

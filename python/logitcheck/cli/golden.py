@@ -89,7 +89,7 @@ def _tokenizer(args: argparse.Namespace) -> Any:
 
 
 def _candidate(args: argparse.Namespace, tokenizer: Any) -> Any:
-    from logitcheck.runners.models.calling import import_callable
+    from logitcheck.runners.models.building import import_callable
     from logitcheck.runners.models.loading import load_model
 
     if server := flagged_server(args, tokenizer):

@@ -2,11 +2,14 @@
 With one model, check it against itself: cached against whole, padded against unpadded, batched against alone.
 
 A model is a Hugging Face name or folder, or module:function (also file.py:function) for a function that
-returns a torch.nn.Module. An --expected-... flag without EXPECTED loads ACTUAL a second time."""
+returns a torch.nn.Module. ACTUAL may also be a trace that logitcheck.trace wrote. --python, or an --expected-...
+flag, without EXPECTED loads ACTUAL a second time."""
 
 import argparse
+from typing import Any
 
 from logitcheck.cli import options
+from logitcheck.errors import InputError
 
 SUMMARY = "run two models, and name the first module in which they differ"
 
@@ -16,10 +19,20 @@ _SETTINGS = ("dtype", "device", "attention")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "logitcheck models ACTUAL [EXPECTED] [options]"
-    parser.add_argument("actual", metavar="ACTUAL", help="the model under test")
+    parser.add_argument("actual", metavar="ACTUAL", help="the model under test, or a trace of it")
     parser.add_argument("expected", metavar="EXPECTED", nargs="?", help="the reference")
     for side in _SIDES:
         _add_side(parser.add_argument_group(f"running {side}"), side)
+    elsewhere = parser.add_argument_group("running actual in another environment")
+    elsewhere.add_argument(
+        "--python", metavar="PATH", help="its interpreter; it needs torch, and nothing of ours"
+    )
+    elsewhere.add_argument(
+        "--timeout",
+        type=options.positive_int,
+        metavar="SECONDS",
+        help="for loading, and for each probe (600)",
+    )
     probes = parser.add_argument_group("probes")
     names = "short, batched, padded, decode, chunked, long, backward; causal for one model (default: all)"
     probes.add_argument("--probes", action="extend", nargs="+", metavar="NAME", help=names)
@@ -57,7 +70,7 @@ def run(args: argparse.Namespace) -> bool:
 
     settings = {side: {name: getattr(args, f"{side}_{name}") for name in _SETTINGS} for side in _SIDES}
     sources = {"actual": args.actual}
-    if args.expected is not None or any(settings["expected"].values()):
+    if args.expected is not None or args.python or any(settings["expected"].values()):
         sources["expected"] = args.expected or args.actual
     probes = None if args.probes is None else [name for given in args.probes for name in given.split(",")]
     chosen_probes(probes, is_alone=len(sources) == 1, has_inputs=bool(args.prompt))  # before the long wait
@@ -67,7 +80,8 @@ def run(args: argparse.Namespace) -> bool:
         tokenizer = load_tokenizer(args.tokenizer, **trust)
     else:
         tokenizer = find_tokenizer(reversed(sources.values()), **trust)
-    models = [build_model(source, **settings[side], **trust) for side, source in sources.items()]
+    models = [_actual(args, settings["actual"])]
+    models += [build_model(sources["expected"], **settings["expected"], **trust)] if len(sources) > 1 else []
     given = {name: getattr(args, name) for name in ("max_tokens", "noise_factor", "least_floor")}
     with progress_bar("Probing") as progress:
         result = check_model(
@@ -82,6 +96,28 @@ def run(args: argparse.Namespace) -> bool:
     if result.logits is not None:
         options.draw(args, result.logits)
     return result.passed
+
+
+def _actual(args: argparse.Namespace, settings: dict[str, Any]) -> Any:
+    from logitcheck.runners.models.building import build_model
+    from logitcheck.runners.process import Subprocess
+    from logitcheck.traces.trace import Trace, is_trace
+
+    if is_trace(args.actual):
+        if args.expected is None or args.python or any(settings.values()):
+            raise InputError(
+                f"{args.actual} is a trace: it needs EXPECTED, and cannot be set up or run again"
+            )
+        return Trace.load(args.actual)
+    settings = settings | {"trust_remote_code": args.trust_remote_code}
+    if args.python is None:
+        if args.timeout is not None:
+            raise InputError("--timeout is for --python")
+        return build_model(args.actual, **settings)
+    settings["attn_implementation"] = settings.pop("attention")
+    return Subprocess(
+        args.actual, python=args.python, **settings, **({"timeout": args.timeout} if args.timeout else {})
+    )
 
 
 def _add_side(group: argparse._ArgumentGroup, side: str) -> None:

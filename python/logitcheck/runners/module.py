@@ -17,6 +17,7 @@ from logitcheck.runners.runner import CrashError, Request, Runner, UnsupportedEr
 from logitcheck.traces.facts import facts_of
 from logitcheck.traces.insides import is_plain, visible_modules, weights_of
 from logitcheck.traces.layout import layout_of, plain_layout
+from logitcheck.traces.nested import tensors_in
 from logitcheck.traces.outputs import output_tensors
 from logitcheck.traces.ranks import is_distributed
 from logitcheck.traces.recorder import Recorder
@@ -139,14 +140,14 @@ class ModuleRunner(Runner):
         with ExitStack() as context:
             context.enter_context(self.in_mode(training=True) if training else nullcontext())
             context.enter_context(self.restoring(is_cast=bool(casts)))
-            context.enter_context(seeded(self.model))
+            given = (one for _, one in tensors_in([step.arguments for step in steps]))
+            context.enter_context(seeded(self.model, inputs=given if self.device is None else ()))
             context.enter_context(torch.set_grad_enabled(cotangents is not None))
             if dtype == torch.float32:
                 context.enter_context(
                     torch.autocast((self.device or self._default_device).type, enabled=False)
                 )
-            if torch.get_default_device() != self._default_device:
-                context.enter_context(self._default_device)
+            context.enter_context(self._on_default_device())
             context.enter_context(Casting(self.model, casts or {}).applied())
             if cotangents:
                 self._differentiate_weights(context, watcher)
@@ -166,7 +167,12 @@ class ModuleRunner(Runner):
 
     def call(self, step: Step) -> dict[str, Any]:
         """One call as the model stands, with nothing put back."""
-        return self._caller(step, self._placed(step, None, with_gradients=False), None)[0]
+        with self._on_default_device():
+            return self._caller(step, self._placed(step, None, with_gradients=False), None)[0]
+
+    def _on_default_device(self) -> AbstractContextManager[Any]:
+        """The user's, on which the model may rely."""
+        return nullcontext() if torch.get_default_device() == self._default_device else self._default_device
 
     def _placed(self, step: Step, dtype: torch.dtype | None, *, with_gradients: bool) -> dict[str | int, Any]:
         """Copies of the step's arguments, on the model's device."""

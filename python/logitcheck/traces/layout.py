@@ -9,6 +9,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+_IN_FRONT = {(), (0,), (0, 1)}
 _NARROWEST_ROW = 32  # of a tensor without token axes; the error of a few values says little
 
 
@@ -52,7 +53,7 @@ class Layout:
 
     def rows(self, tensor: Tensor) -> Tensor:
         """The rows that are judged. They may share the tensor's memory."""
-        rows = self._matrix(self._leading(tensor.detach()))
+        rows = self._matrix(self._leading(tensor.detach() if tensor.requires_grad else tensor))
         if self.grid and self.form == "shared":
             return rows.repeat(len(self.grid.places), 1)
         return rows if (judged := self._judged()) is None else rows[judged.to(rows.device)]
@@ -70,8 +71,7 @@ class Layout:
         return self.grid.judged if self.grid and self.form == "whole" else None
 
     def _leading(self, tensor: Tensor) -> Tensor:
-        front = tuple(range(len(self.axes)))
-        return tensor if self.axes == front else tensor.movedim(self.axes, front)
+        return tensor if self.axes in _IN_FRONT else tensor.movedim(self.axes, tuple(range(len(self.axes))))
 
     def _matrix(self, tensor: Tensor) -> Tensor:
         return tensor.reshape(math.prod(tensor.shape[: len(self.axes)]), -1)

@@ -1,5 +1,6 @@
 """The values inside a module's arguments and outputs, each with its dotted path."""
 
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import fields, is_dataclass
 from types import SimpleNamespace
@@ -37,6 +38,9 @@ def mapped(value: Any, path: str, function: Callable[[str, Tensor], Tensor]) -> 
         return function(path, value)
     if not isinstance(value, tuple):
         return value
+    if type(value) is tuple and not any(isinstance(item, tuple) for item in value):  # most are, and this is hot
+        items = [mapped(item, f"{path}.{index}".lstrip("."), function) for index, item in enumerate(value)]
+        return value if all(map(operator.is_, items, value)) else tuple(items)
     found, structure = _flattened(value, path, (tuple,))
     items = [function(own, leaf) if isinstance(leaf, Tensor) else leaf for own, leaf in found]
     is_same = all(item is leaf for item, (_, leaf) in zip(items, found, strict=True))

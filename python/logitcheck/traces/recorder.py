@@ -24,6 +24,7 @@ from logitcheck.traces.store import Store
 from logitcheck.traces.watching import Run, Watcher, version_of
 
 READABLE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64, torch.int32)
+_BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 _HALVES = (torch.bfloat16, torch.float16)
 # These take another path, with other rounding, while operations are watched.
 _FUSED = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
@@ -266,5 +267,5 @@ def _is_shy(module: nn.Module) -> bool:
 def _holds(value: Value, rows: Tensor) -> bool:
     if value.shape != rows.shape or value.dtype != rows.dtype:
         return False
-    bits = getattr(torch, f"int{8 * rows.itemsize}")  # so that NaN equals itself
-    return torch.equal(value.load().to(rows.device).view(bits), rows.view(bits))
+    stored, bits = value.load().to(rows.device), _BITS[rows.itemsize]  # so that NaN equals itself
+    return torch.equal(stored, rows) or torch.equal(stored.view(bits), rows.view(bits))

@@ -55,6 +55,11 @@ class Trace:
         return f"<Trace of {calls} call{'s' * (calls != 1)}, with {tensors} tensors>"
 
 
+def is_trace(path: str) -> bool:
+    """As opposed to a model's name or folder."""
+    return bool(rank_files(Path(path))) if os.path.isdir(path) else path.endswith(SUFFIX)
+
+
 def rank_file(folder: Path, rank: int) -> Path:
     return folder / f"rank{rank}{SUFFIX}"
 

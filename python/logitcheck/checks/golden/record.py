@@ -14,10 +14,11 @@ from logitcheck.formats.golden_record import one_sequence
 from logitcheck.formats.prompts import JSON_SUFFIXES
 from logitcheck.logits.comparison import WeakCheckWarning
 from logitcheck.logits.fingerprint import fingerprint
-from logitcheck.runners.models.calling import call_for_logits, context_length, text_config
+from logitcheck.runners.models.calling import call_for_logits, context_length
 from logitcheck.runners.models.prompts import LONG_PROMPT, SHORT_PROMPTS, attention_window, unreached_window
 from logitcheck.runners.models.scoring import Scorer
 from logitcheck.runners.servers.server import Server
+from logitcheck.traces.facts import text_config
 
 _SURROGATE = re.compile("[\ud800-\udfff]")  # half of a character, which a JSON escape can spell
 _PAST_THE_WINDOW = 64

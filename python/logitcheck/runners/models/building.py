@@ -1,16 +1,16 @@
-"""A model from the command line: a Hugging Face name or folder, or a function of the user's."""
+"""A model from its description: a Hugging Face name or folder, or a function of the user's."""
 
 import os
-from collections.abc import Iterable
+import sys
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from importlib import import_module
 from typing import Any
 
 import torch
 from torch import nn
 
-from logitcheck.errors import InputError, described
-from logitcheck.formats.arrays import LOGIT_DTYPES
-from logitcheck.runners.models.calling import import_callable
+from logitcheck.errors import InputError, described, reason
 from logitcheck.runners.models.casting import is_cast_with_weights
 from logitcheck.runners.models.loading import checked_device, load_model, load_tokenizer
 from logitcheck.traces.insides import is_plain
@@ -37,8 +37,32 @@ def build_model(
     if not isinstance(model, nn.Module):
         raise InputError(f"{source}: it returned a {type(model).__name__}, not a torch.nn.Module")
     if dtype is not None:
-        cast_weights(model, LOGIT_DTYPES[dtype])
+        cast_weights(model, getattr(torch, dtype))
     return model if device is None else model.to(checked_device(device))
+
+
+def import_callable(spec: str) -> Callable[..., Any]:
+    """The function named by "module:function" or "file.py:function". The current folder is searched first."""
+    where, _, attribute = spec.rpartition(":")
+    if not where or not attribute:
+        raise InputError(f"{spec}: write it as module:function or file.py:function")
+    folder, name = os.getcwd(), where
+    if where.endswith(".py"):
+        folder, name = os.path.split(os.path.abspath(where[:-3]))
+    if folder not in sys.path:
+        sys.path.insert(0, folder)
+    try:
+        module = import_module(name)
+    except (Exception, SystemExit) as error:
+        raise InputError(f"{spec}: cannot import it: {type(error).__name__}: {reason(error)}") from error
+    if where.endswith(".py") and os.path.realpath(module.__file__ or "") != os.path.realpath(where):
+        raise InputError(f"{spec}: the module name {name!r} is taken by another module; rename the file")
+    function: Any = module
+    for part in attribute.split("."):
+        function = getattr(function, part, None)
+    if not callable(function):
+        raise InputError(f"{spec}: {where} has no function {attribute!r}")
+    return function
 
 
 def cast_weights(model: nn.Module, dtype: torch.dtype) -> None:

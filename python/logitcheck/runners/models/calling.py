@@ -1,43 +1,17 @@
 """Getting logits from an implementation: a module, or any function of the token ids."""
 
 import math
-import os
-import sys
 from collections.abc import Callable
-from importlib import import_module
 from typing import Any
 
 import torch
 
-from logitcheck.errors import InputError, reason
+from logitcheck.errors import InputError
 from logitcheck.formats.arrays import as_tensor
+from logitcheck.traces.facts import text_config
 from logitcheck.traces.outputs import named_parts
 
 Implementation = Callable[..., Any]
-
-
-def import_callable(spec: str) -> Implementation:
-    """The function named by "module:function" or "file.py:function". The current folder is searched first."""
-    where, _, attribute = spec.rpartition(":")
-    if not where or not attribute:
-        raise InputError(f"{spec}: write it as module:function or file.py:function")
-    folder, name = os.getcwd(), where
-    if where.endswith(".py"):
-        folder, name = os.path.split(os.path.abspath(where[:-3]))
-    if folder not in sys.path:
-        sys.path.insert(0, folder)
-    try:
-        module = import_module(name)
-    except (Exception, SystemExit) as error:
-        raise InputError(f"{spec}: cannot import it: {type(error).__name__}: {reason(error)}") from error
-    if where.endswith(".py") and os.path.realpath(module.__file__ or "") != os.path.realpath(where):
-        raise InputError(f"{spec}: the module name {name!r} is taken by another module; rename the file")
-    function: Any = module
-    for part in attribute.split("."):
-        function = getattr(function, part, None)
-    if not callable(function):
-        raise InputError(f"{spec}: {where} has no function {attribute!r}")
-    return function
 
 
 def call_for_logits(implementation: Implementation, tokens: list[int]) -> torch.Tensor:
@@ -53,12 +27,6 @@ def call_for_logits(implementation: Implementation, tokens: list[int]) -> torch.
     if not isinstance(logits, torch.Tensor):
         raise InputError(f"it returned a {type(output).__name__}, not a torch, NumPy or JAX array of logits")
     return logits.detach()
-
-
-def text_config(model: object) -> Any:
-    """The language model's part of a transformers config; None for a model without one."""
-    config: Any = getattr(model, "config", None)
-    return config.get_text_config() if hasattr(config, "get_text_config") else config
 
 
 def context_length(model: object) -> int | None:

@@ -108,8 +108,7 @@ class Casting(TorchFunctionMode):
 
     def _values(self, tensor: Tensor) -> Tensor:
         source, through, dtype = self._casts[tensor]
-        with torch.inference_mode(tensor.is_inference()):  # neither kind can hold the other's data
-            return source.to(through).to(dtype, copy=source.is_inference() != tensor.is_inference())
+        return source.to(through).to(dtype)
 
     def _pack(self, tensor: Tensor) -> Tensor | _Saved:
         """Or the graph would hold on to every cast weight until the backward pass."""
@@ -134,5 +133,8 @@ def is_cast_with_weights(name: str, buffer: Tensor) -> bool:
 
 
 def give_data(tensor: Tensor, data: Tensor) -> None:
-    with torch.inference_mode(tensor.is_inference()):
+    if not (tensor.is_inference() or data.is_inference()):
+        tensor.data = data
+        return
+    with torch.inference_mode(tensor.is_inference()):  # neither kind can hold the other's data
         tensor.data = data if data.is_inference() == tensor.is_inference() else data.clone()

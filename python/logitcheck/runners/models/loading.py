@@ -4,17 +4,16 @@ import math
 import os
 import sys
 from collections.abc import Callable, Iterator, Sized
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 
 from logitcheck.errors import InputError, reason
-from logitcheck.formats.arrays import LOGIT_DTYPES
 
 
 @contextmanager
-def _loading(what: str, name: str) -> Iterator[Any]:
+def _loading(what: str, name: str, trust_remote_code: bool) -> Iterator[Any]:
     try:
         import transformers
     except ImportError as error:
@@ -28,7 +27,7 @@ def _loading(what: str, name: str) -> Iterator[Any]:
     try:
         yield transformers
     except Exception as error:  # the hub, the loaders and a model's own code share no base class
-        if "trust_remote_code" in str(error):
+        if not trust_remote_code and _has_own_code(transformers, name):
             raise InputError(
                 f"{name}: it comes with its own code; to run that, give --trust-remote-code"
             ) from error
@@ -36,6 +35,22 @@ def _loading(what: str, name: str) -> Iterator[Any]:
     finally:
         if hide_bars:
             logging.enable_progress_bar()
+
+
+def _has_own_code(transformers: Any, name: str) -> bool:
+    readers = (
+        lambda: transformers.PretrainedConfig.get_config_dict(name)[0],
+        lambda: transformers.models.auto.tokenization_auto.get_tokenizer_config(name),
+    )
+    with suppress(OSError, ValueError):  # then there is no model here at all
+        return any("auto_map" in read() for read in readers)
+    return False
+
+
+def _dtype_keyword(transformers: Any) -> str:
+    """A `Subprocess` may load the model with any release."""
+    release = tuple(int(part) for part in transformers.__version__.split(".")[:2])
+    return "dtype" if release >= (4, 56) else "torch_dtype"
 
 
 def checked_device(device: str) -> torch.device:
@@ -54,10 +69,10 @@ def load_model(
     trust_remote_code: bool = False,
 ) -> torch.nn.Module:
     checked_device(device)
-    with _loading("model", name) as transformers:
+    with _loading("model", name, trust_remote_code) as transformers:
         model, outcome = transformers.AutoModelForCausalLM.from_pretrained(
             name,
-            dtype=LOGIT_DTYPES[dtype],
+            **{_dtype_keyword(transformers): getattr(torch, dtype)},
             attn_implementation=attention,
             trust_remote_code=trust_remote_code,
             output_loading_info=True,
@@ -71,7 +86,7 @@ def load_model(
 
 
 def load_tokenizer(name: str, *, trust_remote_code: bool = False) -> Any:
-    with _loading("tokenizer", name) as transformers:
+    with _loading("tokenizer", name, trust_remote_code) as transformers:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
     # Given only a model's config, transformers builds a tokenizer that has no words.
     if len(tokenizer) <= len(tokenizer.all_special_ids):

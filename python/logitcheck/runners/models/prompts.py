@@ -3,7 +3,8 @@
 import math
 from pathlib import Path
 
-from logitcheck.runners.models.calling import context_length, text_config
+from logitcheck.runners.models.calling import context_length
+from logitcheck.traces.facts import text_config
 
 SHORT_PROMPTS = (
     "The capital of France is",

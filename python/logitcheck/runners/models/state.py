@@ -1,7 +1,7 @@
 """Running a user's model, and giving it back as it was."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import ModuleType
 from typing import Any
@@ -106,11 +106,13 @@ def in_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
 
 
 @contextmanager
-def seeded(model: nn.Module, seed: int = 0) -> Iterator[None]:
+def seeded(model: nn.Module, seed: int = 0, inputs: Iterable[Tensor] = ()) -> Iterator[None]:
+    """A function has no weights, so only its `inputs` show on which device it draws."""
+    tensors = (*model.parameters(), *model.buffers(), *inputs)
     with ExitStack() as undo:
         undo.callback(torch.set_rng_state, torch.get_rng_state())
         torch.default_generator.manual_seed(seed)
-        for device in {weight.device for weight in model.parameters() if weight.device.type != "cpu"}:
+        for device in {tensor.device for tensor in tensors if tensor.device.type != "cpu"}:
             backend = torch.get_device_module(device)
             undo.callback(backend.set_rng_state, backend.get_rng_state(device), device)
             backend.set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)

@@ -1,0 +1,174 @@
+"""A torch model in another process, and so under any other releases of torch and transformers."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from functools import lru_cache
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+from torch import Tensor
+
+import logitcheck
+from logitcheck.errors import InputError, reason
+from logitcheck.report.text import printable
+from logitcheck.runners.runner import Request, Runner
+from logitcheck.runners.worker import receive, send
+from logitcheck.traces.trace import Trace
+
+# It loads our package by its path, so that nothing else of this environment gets into the other.
+_BOOTSTRAP = """
+import importlib.util, sys
+if sys.version_info < (3, 10):
+    sys.exit("it is Python %d.%d, and 3.10 or later is needed" % sys.version_info[:2])
+spec = importlib.util.spec_from_file_location("logitcheck", sys.argv[1])
+sys.modules["logitcheck"] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(sys.modules["logitcheck"])
+from logitcheck.runners.worker import serve
+serve(int(sys.argv[2]))
+"""
+_LAST_LINES = 3
+
+
+class Subprocess(Runner):
+    """A model for `check_model` that runs in a process of its own, with every probe.
+
+    >>> _ = open("port.py", "w").write("import torch\\ndef build(): return torch.nn.GELU('tanh')")
+    >>> port = lc.Subprocess("port.py:build")
+    >>> lc.check_model(port, torch.nn.GELU(), inputs=(torch.randn(4, 64),)).passed
+    False
+
+    The process lives for one check. If it dies or stops answering, the check raises an `InputError`.
+
+    Args:
+        model: a Hugging Face name or folder, or `file.py:function` for a function that returns a module.
+        python: the other environment's interpreter; by default this one. It needs torch, and nothing of ours.
+        dtype, device, attn_implementation, trust_remote_code: how the model is set up.
+        call: `file.py:function`, for a model with another signature; as `check_model`'s `call`.
+        timeout: the seconds that loading the model, and each run of a probe, may take.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        python: str | os.PathLike[str] | None = None,
+        dtype: torch.dtype | str | None = None,
+        device: str | None = None,
+        attn_implementation: str | None = None,
+        trust_remote_code: bool = False,
+        call: str | None = None,
+        timeout: float = 600,
+    ) -> None:
+        if (found := shutil.which(python or sys.executable)) is None:
+            raise InputError(f"{python}: there is no Python interpreter here")
+        dtype = None if dtype is None else str(dtype).removeprefix("torch.")
+        if dtype not in (None, "float32", "bfloat16", "float16"):
+            raise InputError(f"dtype must be float32, float16 or bfloat16, not {dtype!r}")
+        if not timeout > 0:
+            raise InputError(f"timeout must be above 0, not {timeout}")
+        self._python, self._timeout, self._title = found, timeout, f"{os.fspath(model)} under {found}"
+        setup = {"dtype": dtype, "device": device, "attention": attn_implementation}
+        self._setup = os.fspath(model), call, setup | {"trust_remote_code": trust_remote_code}
+
+    @contextmanager
+    def started(self) -> Iterator[None]:
+        with ExitStack() as context:
+            self._folder = Path(context.enter_context(tempfile.TemporaryDirectory(prefix="logitcheck-")))
+            self._log = context.enter_context(tempfile.TemporaryFile())
+            ours, theirs = socket.socketpair()  # apart from standard output, which the model may print to
+            self._connection = context.enter_context(Connection(ours.detach()))
+            with theirs:
+                self._process = self._spawned(theirs.fileno(), self._log)
+            context.callback(self._stop)
+            self.facts, self.why_not_widened = self._ask("load the model", "load", *self._setup)
+            self._tensors = _Tensors(self)
+            yield
+
+    def record(self, request: Request) -> Trace:
+        path = self._folder / "trace.safetensors"
+        self._ask("run a probe", "record", request, str(path))
+        trace = Trace.load(path)
+        path.unlink()  # it stays readable until the trace is let go
+        for recording, step in zip(trace.recordings, request.steps, strict=True):
+            recording.step = step
+        return trace
+
+    def tensors(self) -> Mapping[str, Tensor]:
+        return self._tensors
+
+    def _spawned(self, channel: int, log: IO[bytes]) -> subprocess.Popen[bytes]:
+        environment = dict(os.environ)
+        if self._python != sys.executable:  # these describe our own environment
+            environment = {
+                name: value for name, value in environment.items() if name not in ("PYTHONPATH", "PYTHONHOME")
+            }
+        command = [self._python, "-B", "-c", _BOOTSTRAP, logitcheck.__file__, str(channel)]
+        streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+        try:
+            return subprocess.Popen(
+                command, pass_fds=[channel], env=environment, start_new_session=True, **streams
+            )
+        except OSError as error:
+            raise InputError(f"{self._python}: cannot start it: {reason(error)}") from error
+
+    def _ask(self, purpose: str, *question: Any) -> Any:
+        try:
+            send(self._connection, question)
+            if not self._connection.poll(self._timeout):
+                raise InputError(
+                    f"{self._title} did not {purpose} within {self._timeout:g} s, and was stopped; "
+                    f"timeout= gives it longer{self._last_words()}"
+                )
+            answer = receive(self._connection)
+        except (EOFError, ConnectionError) as error:
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(5)
+            status = self._process.returncode or 0
+            end = (
+                f"was killed by {signal.Signals(-status).name}"
+                if status < 0
+                else f"ended with status {status}"
+            )
+            raise InputError(f"{self._title} {end} when it was to {purpose}{self._last_words()}") from error
+        if isinstance(answer, BaseException):
+            raise answer
+        return answer
+
+    def _last_words(self) -> str:
+        size = os.fstat(self._log.fileno()).st_size
+        lines = os.pread(self._log.fileno(), 4096, max(size - 4096, 0)).decode(errors="replace").split("\n")
+        last = [printable(line.strip(), 300) for line in lines if line.strip()][-_LAST_LINES:]
+        return f". Its last output: {' | '.join(last)}" if last else ""
+
+    def _stop(self) -> None:
+        with suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)  # and whatever the model started
+        self._process.wait()
+
+
+class _Tensors(Mapping[str, Tensor]):
+    """Fetched one at a time, so that this process never holds the other's model."""
+
+    def __init__(self, runner: Subprocess) -> None:
+        self._names = dict.fromkeys([*runner.facts.weights, *runner.facts.buffers])
+        self._fetch = lru_cache(maxsize=1)(lambda name: runner._ask("send a weight", "tensor", name))
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self._names:
+            raise KeyError(name)
+        return self._fetch(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
