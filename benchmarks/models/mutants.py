@@ -143,7 +143,16 @@ def run_mutant(model_type: str, number: int, from_trace: bool) -> Case | None:
     mistake = None if is_located else f"{result.headline}; it should name {name!r}, which has `{line}`"
     if is_located and len(result.faults) > 1:
         mistake = f"it also names {result.faults[1].module!r}, beside {name!r} with `{line}`"
-    return Case(True, True, dtype, result.passed, is_located, 0, mistake, is_located and not changed.keys().isdisjoint(result.source))
+    return Case(
+        True,
+        True,
+        dtype,
+        result.passed,
+        is_located,
+        0,
+        mistake,
+        is_located and not changed.keys().isdisjoint(result.source),
+    )
 
 
 def main() -> None:
@@ -151,7 +160,9 @@ def main() -> None:
     parser.add_argument("models", nargs="*", default=_MODELS.split())
     parser.add_argument("--first", type=int, default=0, help="the number of each model's first mutant")
     parser.add_argument("--count", type=int, default=12, help="mutants of each model")
-    parser.add_argument("--trace", action="store_true", help="check a saved trace of one call; add faithful ones")
+    parser.add_argument(
+        "--trace", action="store_true", help="check a saved trace of one call; add faithful ones"
+    )
     add_ledger_option(parser)
     options = parser.parse_args()
     transformers.logging.set_verbosity_error()
@@ -161,7 +172,9 @@ def main() -> None:
         numbers = range(options.first, options.first + options.count)
         runs = {f"{name}, {number}": partial(run_mutant, name, number, options.trace) for number in numbers}
         if options.trace:
-            runs |= {f"{name}, faithful {number}": partial(run_faithful, name, number) for number in numbers[:3]}
+            runs |= {
+                f"{name}, faithful {number}": partial(run_faithful, name, number) for number in numbers[:3]
+            }
         for key, run in runs.items():
             if found := ledger.result(key, run):
                 cases.append(Case(*found))

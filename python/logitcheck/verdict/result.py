@@ -3,15 +3,17 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
-from logitcheck.report.blocks import Block, Column, Fields, Heading, Table, Text, Verbosity, section
+from logitcheck.report.blocks import Block, Column, Fields, Heading, Role, Table, Text, Verbosity, section
 from logitcheck.report.lines import as_text
 from logitcheck.report.page.outline import Report
 from logitcheck.report.strict_json import as_dict
 from logitcheck.verdict.coverage import Coverage
 from logitcheck.verdict.gate import Cause, Gate
 from logitcheck.verdict.limits import Limits
+
+Status = Literal["passed", "failed", "incomplete"]
 
 _GATE_COLUMNS = (Column(), Column(), Column(is_number=True), Column(), Column(), Column(is_number=True))
 
@@ -21,7 +23,10 @@ class Result(ABC):
 
     gates: Sequence[Gate]
     causes: Sequence[Cause]  # likeliest first
-    warnings: Sequence[str]  # what the check could not see
+    warnings: Sequence[str]  # about the call or its inputs; none admits a false pass
+    # What was asked about and not seen. Each sentence ends with the argument that would show it or leave it out.
+    gaps: Sequence[str] = ()
+    resolution: Sequence[str] = ()  # how small a difference could show, and what was not offered
     hints: Sequence[str]  # guesses that were not proven
     given: Limits = Limits()  # by the caller
 
@@ -43,8 +48,18 @@ class Result(ABC):
         return list({(gate.name, gate.where): gate for gate in gates if not gate.passed}.values())
 
     @property
+    def unseen(self) -> list[str]:
+        """What makes the result incomplete, unless it failed: its own gaps and those of its parts."""
+        return list(dict.fromkeys([*self.gaps, *(gap for part in self.parts for gap in part.unseen)]))
+
+    @property
+    def status(self) -> Status:
+        """It is "failed" if a difference was shown, and else "incomplete" if something was not seen."""
+        return "failed" if self.failures else "incomplete" if self.unseen else "passed"
+
+    @property
     def passed(self) -> bool:
-        return not self.failures
+        return self.status == "passed"
 
     @property
     def limits(self) -> Limits:
@@ -59,7 +74,7 @@ class Result(ABC):
     @property
     def headline(self) -> str:
         """The verdict on one line."""
-        return f"{'PASSED' if self.passed else 'FAILED'}: {self.tightest.sentence()}"
+        return f"{self.status.upper()}: {self.tightest.sentence()}"
 
     @abstractmethod
     def blocks(self, verbosity: Verbosity = "normal") -> list[Block]:
@@ -69,7 +84,17 @@ class Result(ABC):
         """The result as strict JSON: NaN and infinities become strings."""
         shared = {
             name: getattr(self, name)
-            for name in ("passed", "gates", "coverage", "causes", "warnings", "hints")
+            for name in (
+                "passed",
+                "status",
+                "unseen",
+                "resolution",
+                "gates",
+                "coverage",
+                "causes",
+                "warnings",
+                "hints",
+            )
         }
         return as_dict([Fields(shared), *self.blocks("minimal")])
 
@@ -114,7 +139,9 @@ class Result(ABC):
         return f"<{type(self).__name__} {self.headline}>"
 
     def _verdict_blocks(self) -> list[Block]:
-        return [Heading(), Text(self.headline, "passed" if self.passed else "failed")]
+        role: Role = "warning" if self.status == "incomplete" else "passed" if self.passed else "failed"
+        unseen = [Text(f"Not seen: {gap}", depth=1) for gap in self.unseen if not self.failures]
+        return [Heading(), Text(self.headline, role), *unseen]
 
     def _cause_blocks(self) -> list[Block]:
         causes = [
@@ -128,4 +155,5 @@ class Result(ABC):
         return section([Table(_GATE_COLUMNS, [gate.row() for gate in gates.values()])], title)
 
     def _warning_blocks(self) -> list[Block]:
-        return section(Text(f"Warning: {warning}", "warning") for warning in self.warnings)
+        limits = section((Text(line, depth=1) for line in self.resolution if not self.failures), "Resolution")
+        return [*limits, *section(Text(f"Warning: {warning}", "warning") for warning in self.warnings)]

@@ -224,7 +224,9 @@ def _point(tensor, host):
 
 
 def _storage(host):
-    storage = torch._C._construct_storage_from_data_pointer(host.data_ptr(), torch.device(NAME, 0), host.nbytes())
+    storage = torch._C._construct_storage_from_data_pointer(
+        host.data_ptr(), torch.device(NAME, 0), host.nbytes()
+    )
     storage.host = host
     memory.hold(storage)
     return storage

@@ -27,6 +27,7 @@ class Tally:
     def __init__(self, subjects: Subjects, landmarks: Sequence[Landmark], noise_factor: float) -> None:
         self._subjects, self._landmarks, self._noise_factor = subjects, landmarks, noise_factor
         self._called: set[str] = set()  # on either side
+        self._departed: set[str] = set()  # actual's modules whose output is plainly not their namesake's
         self._other_choices = 0
         self._modules: dict[str, ModuleError] = {}
         self._probes: list[ProbeRun] = []
@@ -117,6 +118,9 @@ class Tally:
         for point in replay.points:
             search, score = replay.run.searches[point.step], replay.scores.get(point.key)
             self._called.add(point.site.module)
+            namesake = search.namesake(point.site, point.shape) if point.site.edge == "output" else None
+            if namesake and not point.site.is_gradient and namesake.values[0] not in replay.verified:
+                self._departed.add(namesake.entries[0].site.module)
             if score is None or point.first:
                 continue
             makers = [owner_of(point.site.module) if point.site.edge == "weight" else ""]
@@ -151,14 +155,15 @@ class Tally:
             self._gates[gate.name] = gate
 
     def _unreached_weight(self) -> Account | None:
-        """A few rows, or an idle expert, with other values are no reparametrisation: no probe used them."""
+        """A difference is harmless if it showed, and was made up for. One that never showed is not."""
         for weight in self._subjects.weights:
-            if weight.kind == "rows" or (weight.kind != "rounded" and self._is_idle(owner_of(weight.name))):
+            module = owner_of(weight.name)
+            is_unseen = weight.kind == "rows" and module not in self._departed
+            if is_unseen or (weight.kind != "rounded" and self._is_idle(module)):
                 self._tighten(Gate("damaged_weights", 1, 0, weight.name))
                 self._failed_probe = "weights"
                 cause = Cause("weights", f"{weight.message}.", {weight.name: weight.kind})
                 finding = f"{printable(weight.name)} is wrong where no probe shows it"
-                module = owner_of(weight.name)
                 fault = ModuleFault(module, self._subjects.pairing.renaming.to_expected.get(module), finding)
                 return Account(finding, [fault], causes=[cause])
         return None
