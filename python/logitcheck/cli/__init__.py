@@ -1,7 +1,8 @@
 """The `logitcheck` command.
 
-Each command is a module here with `SUMMARY`, `add_arguments(parser)` and `run(args) -> bool`, true
-for a pass. A command imports what it needs inside `run`, so that `--help` does not wait for torch.
+Each command is a module here with `SUMMARY`, `add_arguments(parser)` and `run(args)`, which returns its
+`Result` or, if it has none, whether it went well. A command imports what it needs inside `run`, so that
+`--help` does not wait for torch.
 """
 
 import argparse
@@ -23,8 +24,7 @@ _COMMANDS = ("models", "compare", "golden", "record", "server", "rank", "dumps",
 # Starts the compiled module's messages about the machine, such as a card that the build does not cover.
 _NATIVE_PREFIX = "logitcheck: "
 
-_PASSED = 0
-_DIFFERS = 1
+_VERDICTS = {"passed": 0, "failed": 1, "incomplete": 3}
 _COULD_NOT_COMPARE = 2
 _INTERRUPTED = 130
 
@@ -40,7 +40,7 @@ def _build_parser() -> argparse.ArgumentParser:
         prog="logitcheck",
         description="Tell whether two implementations of a language model give the same distribution, "
         "and if not, where and why.",
-        epilog="Exit status: 0 passed, 1 differs, 2 could not compare.",
+        epilog="Exit status: 0 passed, 1 failed, 2 could not compare, 3 incomplete.",
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"logitcheck {__version__}")
@@ -76,8 +76,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         try:
             args = _build_parser().parse_args(_with_dashes(sys.argv[1:] if argv is None else argv))
         except SystemExit:  # after --help or --version
-            return _PASSED
-        passed = args.run(args)
+            return 0
+        outcome = args.run(args)
         sys.stdout.flush()
     except (InputError, SetupError) as error:
         return _complain(str(error))
@@ -95,4 +95,4 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Python would exit with 1, or with whatever a user's model passed to sys.exit: both read as verdicts.
         traceback.print_exc()
         return _complain(f"unexpected {type(error).__name__}: {reason(error)}")
-    return _PASSED if passed else _DIFFERS
+    return int(not outcome) if isinstance(outcome, bool) else _VERDICTS[outcome.status]

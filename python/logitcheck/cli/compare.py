@@ -7,6 +7,7 @@ import argparse
 from logitcheck.cli import options
 from logitcheck.errors import InputError
 from logitcheck.report.blocks import Fields
+from logitcheck.verdict.result import Result
 
 SUMMARY = "compare the logits in two files"
 
@@ -77,7 +78,7 @@ def _reading(args: argparse.Namespace, side: str) -> dict[str, float]:
     return values
 
 
-def run(args: argparse.Namespace) -> bool:
+def run(args: argparse.Namespace) -> Result:
     from logitcheck.checks.files.comparison import compare_files
     from logitcheck.formats.locations import locate
     from logitcheck.report.terminal import progress_bar
@@ -108,4 +109,4 @@ def run(args: argparse.Namespace) -> bool:
         args, result, [*preface, *(block for block in result.blocks() if not isinstance(block, Fields))]
     )
     options.draw(args, result)
-    return result.passed
+    return result

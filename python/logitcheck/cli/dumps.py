@@ -15,6 +15,7 @@ from logitcheck.cli.options import add_html, write_html
 from logitcheck.errors import InputError, reason
 from logitcheck.formats.atomic import atomic_path, refuse_overwrite
 from logitcheck.report.text import printable
+from logitcheck.verdict.result import Result
 
 SUMMARY = "find the first layer at which two directories of tensor dumps diverge"
 
@@ -81,7 +82,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--visualize-per-token", metavar="PNG", help="draw rel_diff for each bundle and token")
 
 
-def run(args: argparse.Namespace) -> bool:
+def run(args: argparse.Namespace) -> Result:
     from logitcheck.checks.dumps.options import Options
     from logitcheck.checks.dumps.pipeline import run_pipeline
     from logitcheck.report.strict_json import to_json
@@ -110,7 +111,7 @@ def run(args: argparse.Namespace) -> bool:
     elif args.report_path is None:
         _write_default_report(result.target.path / _REPORT_NAME, jsonl)
     write_html(args, result, result.blocks(args.verbosity))
-    return result.passed
+    return result
 
 
 def _write_report(path: Path, jsonl: str) -> None:

@@ -11,6 +11,7 @@ from logitcheck.cli import options
 from logitcheck.cli.server_options import add_server_flag, flagged_server
 from logitcheck.errors import InputError, as_input_error
 from logitcheck.verdict.limits import Limits
+from logitcheck.verdict.result import Result
 
 SUMMARY = "check an implementation against a golden file"
 
@@ -101,7 +102,7 @@ def _candidate(args: argparse.Namespace, tokenizer: Any) -> Any:
     return args.actual if args.callable is None else import_callable(args.callable)
 
 
-def run(args: argparse.Namespace) -> bool:
+def run(args: argparse.Namespace) -> Result:
     from logitcheck.checks.golden.check import check_golden
     from logitcheck.report.terminal import progress_bar
     from logitcheck.runners.models.loading import token_decoder
@@ -138,4 +139,4 @@ def run(args: argparse.Namespace) -> bool:
         options.draw(args, result.comparison, result.headline)
     elif args.plot is not None:
         print("No picture was drawn, since no record could be compared.", file=sys.stderr)
-    return result.passed
+    return result

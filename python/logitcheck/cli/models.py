@@ -10,6 +10,7 @@ from typing import Any
 
 from logitcheck.cli import options
 from logitcheck.errors import InputError
+from logitcheck.verdict.result import Result
 
 SUMMARY = "run two models, and name the first module in which they differ"
 
@@ -61,7 +62,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     output.add_argument("--verbose", action="store_true", help="list every module")
 
 
-def run(args: argparse.Namespace) -> bool:
+def run(args: argparse.Namespace) -> Result:
     from logitcheck.checks.model.check import check_model
     from logitcheck.checks.model.probes.catalogue import chosen_probes
     from logitcheck.report.terminal import progress_bar
@@ -95,7 +96,7 @@ def run(args: argparse.Namespace) -> bool:
     options.show_result(args, result, result.blocks("verbose" if args.verbose else "normal"))
     if result.logits is not None:
         options.draw(args, result.logits)
-    return result.passed
+    return result
 
 
 def _actual(args: argparse.Namespace, settings: dict[str, Any]) -> Any:

@@ -12,6 +12,7 @@ from typing import Any
 from logitcheck.cli import options
 from logitcheck.cli.server_options import add_server_options, connect
 from logitcheck.errors import InputError
+from logitcheck.verdict.result import Result
 
 SUMMARY = "order quantisations, servers or ports by their KL from a reference"
 
@@ -77,7 +78,7 @@ def _tokenizer(args: argparse.Namespace, specs: list[str]) -> Any:
     return None if name is None else load_tokenizer(name, trust_remote_code=args.trust_remote_code)
 
 
-def run(args: argparse.Namespace) -> bool:
+def run(args: argparse.Namespace) -> Result:
     from logitcheck.checks.rank.check import rank
     from logitcheck.checks.rank.text import TextChunks
     from logitcheck.report.terminal import progress_bar
@@ -122,4 +123,4 @@ def run(args: argparse.Namespace) -> bool:
             )
     options.show_result(args, result, result.blocks())
     options.draw(args, result)
-    return result.passed
+    return result

@@ -10,6 +10,7 @@ from typing import Any
 from logitcheck.cli import options
 from logitcheck.cli.server_options import add_server_options, connect
 from logitcheck.errors import InputError
+from logitcheck.verdict.result import Result
 
 SUMMARY = "check what a server generates against a model, or against itself"
 
@@ -61,14 +62,13 @@ def _models(args: argparse.Namespace) -> dict[str, Any]:
     return models
 
 
-def run(args: argparse.Namespace) -> bool:
+def run(args: argparse.Namespace) -> Result:
     from logitcheck.checks.generation.check import check_generation
     from logitcheck.checks.generation.noise import measure_noise
     from logitcheck.formats.prompts import read_prompts
     from logitcheck.report.terminal import progress_bar
     from logitcheck.runners.models.loading import load_tokenizer, token_decoder
     from logitcheck.verdict.limits import Limits
-    from logitcheck.verdict.result import Result
 
     extras = (args.baseline_dtype, args.tie_margin, args.plot, *options.model_options(args))
     if args.reference is None and any(extra is not None for extra in extras):
@@ -98,4 +98,4 @@ def run(args: argparse.Namespace) -> bool:
                 result = check_generation(server, prompts=prompts, progress=progress, **shared)
     options.show_result(args, result, result.blocks("verbose" if args.verbose else "normal"))
     options.draw(args, result)
-    return result.passed
+    return result

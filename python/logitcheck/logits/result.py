@@ -33,7 +33,7 @@ _POSITION_BINS = 8
 _BAR_DECADES = 4
 _NOT_GATES = ("logprob_rtol", "noise_factor", "outlier_rows")
 _PER_ROW = ("kl", "logprob_gap", "baseline_kl", "mask", "lengths", "layout", "excerpt")
-_NOT_IN_JSON = (*_PER_ROW, "given", "blank_rows")
+_NOT_IN_JSON = (*_PER_ROW, "given", "blank_rows", "gaps", "module")
 
 
 @dataclass(frozen=True)
@@ -72,6 +72,9 @@ class Comparison(Result):
     causes: list[Cause]
     warnings: list[str]
     hints: list[str]
+    gaps: list[str] = field(default_factory=list)
+    resolution: list[str] = field(default_factory=list)
+    module: str | None = None  # the faulty one, if the check had the models
     tokens: int
     vocab_size: int | None
     dtypes: Mapping[str, str]
@@ -137,11 +140,12 @@ class Comparison(Result):
             *self.detail_blocks(verbosity),
             *self._warning_blocks(),
             Fields({f.name: getattr(self, f.name) for f in fields(self) if f.name not in _NOT_IN_JSON}),
+            Fields({} if self.module is None else {"module": self.module}),
         ]
 
     def detail_blocks(self, verbosity: Verbosity = "normal") -> list[Block]:
         """The figures and the worst places, for a result that has this one as a part."""
-        in_full = verbosity == "verbose" or not self.passed
+        in_full = verbosity == "verbose" or bool(self.failures)
         return [
             *section(Text(fact, label=f"{name:<10}") for name, fact in self._facts()),
             self._series(),

@@ -2,10 +2,13 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
-Role = Literal["", "passed", "failed", "cause", "warning", "aside"]
+Status = Literal["passed", "failed", "incomplete"]
+Role = Literal["", "cause", "warning", "aside"] | Status
 Verbosity = Literal["minimal", "normal", "verbose"]
+
+STATUSES = get_args(Status)
 
 
 class Heading(NamedTuple):

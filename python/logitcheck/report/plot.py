@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from logitcheck.report.blocks import Block, Intervals, Series, Text, Tokens
-from logitcheck.report.figures import figure_text, saved_figure
+from logitcheck.report.figures import figure_text, saved_figure, verdict_colour
 from logitcheck.report.interval_plot import plot_intervals
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_BLUE, _ORANGE, _RED, _GREEN, _GREY = "#2a6fb0", "#e58a1f", "#c0262d", "#1d7a46", "#9aa0a6"
+_BLUE, _ORANGE, _RED, _GREY = "#2a6fb0", "#e58a1f", "#c0262d", "#9aa0a6"
 _CURVE_COLOURS = (_BLUE, _ORANGE, "#2f9e83", "#8a5fbf", "#8c6d46", "#d16ba5")
 _LIMIT_DASHES = {"max": "-", "p99": "--", "mean": ":"}
 _BACKGROUND_CURVES = 50
@@ -25,7 +25,7 @@ _DECADES = 14
 def plot_blocks(blocks: Sequence[Block], path: str | os.PathLike[str], title: str | None = None) -> None:
     """Draw a report's first series, its distribution and the first tokens, under `title` or the verdict."""
     texts = {block.role: block.text for block in reversed(blocks) if isinstance(block, Text)}
-    title = title or texts.get("failed") or texts["passed"]
+    title = title or texts.get("failed") or texts.get("incomplete") or texts["passed"]
     series = next(block for block in blocks if isinstance(block, Series | Intervals))
     if isinstance(series, Intervals):
         plot_intervals(series, path, title)
@@ -34,7 +34,7 @@ def plot_blocks(blocks: Sequence[Block], path: str | os.PathLike[str], title: st
     span = _span(kl[series.counted], list(series.limits.values()))
     with saved_figure(path, (11, 7.5)) as figure:
         axes = figure.subplot_mosaic([["curves", "curves"], ["histogram", "token"]])
-        colour = _GREEN if title.startswith("PASS") else _RED
+        colour = verdict_colour(title)
         figure.suptitle(figure_text(title, 120), color=colour, weight="bold")
         figure.supxlabel(figure_text(texts.get("cause", "")), fontsize=10, wrap=True)
         _draw_curves(axes["curves"], kl, series.counted, series.lengths, span)

@@ -10,7 +10,15 @@ from rich.text import Text
 from logitcheck.report.blocks import Block
 from logitcheck.report.lines import lines
 
-_STYLES = {"": "", "passed": "green", "failed": "red", "cause": "bold", "warning": "yellow", "aside": "dim"}
+_STYLES = {
+    "": "",
+    "passed": "green",
+    "failed": "red",
+    "incomplete": "yellow",
+    "cause": "bold",
+    "warning": "yellow",
+    "aside": "dim",
+}
 
 
 class _Console(Console):

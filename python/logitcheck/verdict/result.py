@@ -3,17 +3,15 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
-from logitcheck.report.blocks import Block, Column, Fields, Heading, Role, Table, Text, Verbosity, section
+from logitcheck.report.blocks import Block, Column, Fields, Heading, Status, Table, Text, Verbosity, section
 from logitcheck.report.lines import as_text
 from logitcheck.report.page.outline import Report
 from logitcheck.report.strict_json import as_dict
 from logitcheck.verdict.coverage import Coverage
 from logitcheck.verdict.gate import Cause, Gate
 from logitcheck.verdict.limits import Limits
-
-Status = Literal["passed", "failed", "incomplete"]
 
 _GATE_COLUMNS = (Column(), Column(), Column(is_number=True), Column(), Column(), Column(is_number=True))
 
@@ -24,7 +22,7 @@ class Result(ABC):
     gates: Sequence[Gate]
     causes: Sequence[Cause]  # likeliest first
     warnings: Sequence[str]  # about the call or its inputs; none admits a false pass
-    # What was asked about and not seen. Each sentence ends with the argument that would show it or leave it out.
+    # What was asked about and not seen. Each ends with the argument that would show it or leave it out.
     gaps: Sequence[str] = ()
     resolution: Sequence[str] = ()  # how small a difference could show, and what was not offered
     hints: Sequence[str]  # guesses that were not proven
@@ -121,7 +119,7 @@ class Result(ABC):
     def as_report(self, blocks: Sequence[Block] | None = None) -> Report:
         """All that a page is made from, with `blocks` in place of the usual ones."""
         causes = [(cause.kind, cause.message) for cause in self.causes]
-        return Report(self.headline, self.passed, causes, self.hints, self.figures(), blocks or self.blocks())
+        return Report(self.headline, self.status, causes, self.hints, self.figures(), blocks or self.blocks())
 
     def _repr_html_(self) -> str:
         from logitcheck.report.page.render import notebook_view
@@ -139,9 +137,8 @@ class Result(ABC):
         return f"<{type(self).__name__} {self.headline}>"
 
     def _verdict_blocks(self) -> list[Block]:
-        role: Role = "warning" if self.status == "incomplete" else "passed" if self.passed else "failed"
         unseen = [Text(f"Not seen: {gap}", depth=1) for gap in self.unseen if not self.failures]
-        return [Heading(), Text(self.headline, role), *unseen]
+        return [Heading(), Text(self.headline, self.status), *unseen]
 
     def _cause_blocks(self) -> list[Block]:
         causes = [

@@ -4,7 +4,18 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from logitcheck.report.blocks import Block, Fields, Heading, Role, Series, Table, Text, Tokens
+from logitcheck.report.blocks import (
+    STATUSES,
+    Block,
+    Fields,
+    Heading,
+    Role,
+    Series,
+    Status,
+    Table,
+    Text,
+    Tokens,
+)
 from logitcheck.report.lines import token_table
 
 # So that a verbose report of any length still makes a small page.
@@ -15,7 +26,7 @@ class Report(NamedTuple):
     """All that a page is made from. `causes` has each cause's kind and message."""
 
     headline: str
-    passed: bool
+    status: Status
     causes: Sequence[tuple[str, str]]
     hints: Sequence[str]
     figures: Sequence[Block]
@@ -51,7 +62,7 @@ def outline(report: Report) -> Outline:
     sections = _sections(report.blocks)
     titles = {report.headline.lower(), *(section.title.lower() for section in sections)}
     for section in sections:
-        if section.role == "failed" or (not section.title and section.roles & {"passed", "failed"}):
+        if section.role == "failed" or (not section.title and section.roles.intersection(STATUSES)):
             place = found.verdict
         else:
             place = found.warnings if "warning" in {section.role, *section.roles} else found.rest
