@@ -24,6 +24,7 @@ _LIMITS = {
     "max_kl": "limit on its largest value",
     "logprob_atol": "absolute limit on the top tokens' logprob gaps",
     "logprob_rtol": "relative limit on the same",
+    "scale_error": "limit on how far the logits' scale is shown to differ, as a share",
     "noise_factor": "how many times the baseline's error is allowed",
     "baseline_mean_kl": "how far the baseline itself may be from EXPECTED (default: 0.05)",
     "outlier_rows": "how many rows may lie far above its noise, as in a mixture of experts",
@@ -61,6 +62,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name, text in _LIMITS.items():
         limits.add_argument(_flag(name), type=options.non_negative, metavar="X", help=text)
     options.add_top_k(limits, "compared")
+    options.add_gap_options(limits, "baseline", "ids", "filters")
 
     output = options.add_output_options(parser)
     output.add_argument(
@@ -103,7 +105,7 @@ def run(args: argparse.Namespace) -> Result:
             tokenizer=tokenizer,
             progress=progress,
             top_k=args.top_k,
-            **{name: getattr(args, name) for name in ("profile", *_LIMITS)},
+            **{name: getattr(args, name) for name in ("profile", "skip", "compared_values", *_LIMITS)},
         )
     options.show_result(
         args, result, [*preface, *(block for block in result.blocks() if not isinstance(block, Fields))]

@@ -21,10 +21,11 @@ _SHARED_LIMITS = {
     "baseline_mean_kl": "how far the baseline itself may be from the golden (default: 0.05)",
     "outlier_rows": "how many rows may lie far above its noise, as in a mixture of experts",
     "cut_mass": "the most probability in columns that only one side has (default: 1e-3)",
-    "compared_values": "the least share of the vocabulary that both sides hold (default: 0.5)",
+    "scale_error": "limit on how far the logits' scale is shown to differ, as a share",
 }
 _RULES = (
     *_LIMITS,
+    "skip",
     "token_size",
     "skip_first_token",
     "skip_token_ids",
@@ -63,6 +64,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_profile(limits)
     for name, text in _SHARED_LIMITS.items():
         limits.add_argument("--" + name.replace("_", "-"), **number, help=text)
+    options.add_gap_options(limits, "baseline", "ids", "filters", "window")
 
     positions = parser.add_argument_group("positions")
     positions.add_argument("--token-size", type=int, metavar="N", help="only the first N; 0 means all")
@@ -117,7 +119,7 @@ def run(args: argparse.Namespace) -> Result:
             f"{args.golden_logits_path or '--golden_logits_path is empty'}: No such file or directory"
         )
     with as_input_error():
-        limits = Limits(**{name: getattr(args, name) for name in _SHARED_LIMITS})
+        limits = Limits(**{name: getattr(args, name) for name in ("compared_values", *_SHARED_LIMITS)})
     # Whatever the candidate prints must stay out of the report, and above all out of the JSON.
     with redirect_stdout(sys.stderr):
         tokenizer = _tokenizer(args)

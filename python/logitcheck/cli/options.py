@@ -29,6 +29,16 @@ def add_profile(group: argparse._ArgumentGroup) -> None:
     group.add_argument("--profile", choices=list(PROFILES), help="a named set of limits")
 
 
+def add_gap_options(group: argparse._ActionsContainer, *skips: str) -> None:
+    """What may stay unseen without making the result incomplete."""
+    share = "the least share of the rows that must be compared (default: all)"
+    group.add_argument("--compared-values", type=non_negative, metavar="X", help=share)
+    if skips:
+        group.add_argument(
+            "--skip", action="extend", nargs="+", choices=skips, help="leave this gap on purpose"
+        )
+
+
 def add_top_k(group: argparse._ActionsContainer, fate: str) -> None:
     group.add_argument("--top-k", type=positive_int, default=20, metavar="K", help=f"top tokens {fate} (20)")
 

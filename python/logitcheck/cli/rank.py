@@ -35,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     limits = parser.add_argument_group("limits", "They hold for every candidate.")
     for name in _LIMITS:
         limits.add_argument(f"--{name.replace('_', '-')}", type=options.non_negative, metavar="X")
+    options.add_gap_options(limits)
     options.add_output_options(parser)
 
 
@@ -118,7 +119,7 @@ def run(args: argparse.Namespace) -> Result:
                 top_k=args.top_k,
                 most_sequences=args.chunks,
                 tokenizer=tokenizer,
-                limits=Limits(**{name: getattr(args, name) for name in _LIMITS}),
+                limits=Limits(**{name: getattr(args, name) for name in ("compared_values", *_LIMITS)}),
                 progress=progress,
             )
     options.show_result(args, result, result.blocks())

@@ -44,6 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     limits.add_argument(
         "--tie-margin", type=options.non_negative, metavar="X", help="the widest near tie, in nats"
     )
+    options.add_gap_options(limits, "baseline", "filters", "length")
     output = options.add_output_options(parser)
     output.add_argument("--verbose", action="store_true", help="list every divergence")
 
@@ -70,9 +71,11 @@ def run(args: argparse.Namespace) -> Result:
     from logitcheck.runners.models.loading import load_tokenizer, token_decoder
     from logitcheck.verdict.limits import Limits
 
-    extras = (args.baseline_dtype, args.tie_margin, args.plot, *options.model_options(args))
+    extras = (args.baseline_dtype, args.tie_margin, args.skip, args.plot, *options.model_options(args))
     if args.reference is None and any(extra is not None for extra in extras):
-        raise InputError("--baseline-dtype, --tie-margin, --plot and the options of a model need --reference")
+        raise InputError(
+            "--baseline-dtype, --tie-margin, --skip, --plot and a model's options need --reference"
+        )
     options.check_outputs(args, [args.prompts])
     prompts = [
         *(args.prompt or []),
@@ -80,7 +83,7 @@ def run(args: argparse.Namespace) -> Result:
     ] or None
     shared = {
         "top_k": args.top_k,
-        "limits": Limits(**{name: getattr(args, name) for name in ("profile", *_LIMITS)}),
+        "limits": Limits(**{name: getattr(args, name) for name in ("profile", "compared_values", *_LIMITS)}),
     }
     shared |= {"max_tokens": args.max_tokens} if args.max_tokens else {}
     result: Result
@@ -94,7 +97,7 @@ def run(args: argparse.Namespace) -> Result:
             if models is None:
                 result = measure_noise(server, prompts, progress=progress, **shared)
             else:
-                shared |= {"tie_margin": args.tie_margin, **models}
+                shared |= {"tie_margin": args.tie_margin, "skip": args.skip, **models}
                 result = check_generation(server, prompts=prompts, progress=progress, **shared)
     options.show_result(args, result, result.blocks("verbose" if args.verbose else "normal"))
     options.draw(args, result)

@@ -102,7 +102,7 @@ def _distance_from_float64(comparison: Comparison, actual: torch.Tensor, expecte
 
 def _in_brief(title: str, comparison: Comparison) -> list[Block]:
     causes = [Text(cause.message, "cause", "Cause: ") for cause in comparison.causes[:1]]
-    return [Heading(title), Text(comparison.summary, "passed" if comparison else "failed"), *causes]
+    return [Heading(title), Text(comparison.summary, comparison.status), *causes]
 
 
 def run_demo(model: str | None, *, trust_remote_code: bool = False, plot: str | None = None) -> bool:
@@ -137,7 +137,7 @@ def run_demo(model: str | None, *, trust_remote_code: bool = False, plot: str | 
     blocks, is_named = _faulty_module(subject, judge)
     report += blocks
 
-    as_it_should = faithful.passed and not tempered.passed and not forgetful.passed and is_named
+    as_it_should = faithful.passed and tempered.status == forgetful.status == "failed" and is_named
     ending: list[Block] = [
         Heading("The faithful port passed and every bug was caught. Now with your own:"),
         Text("logitcheck.assert_models_close(port, reference)    # in Python", depth=1),

@@ -1,11 +1,12 @@
 """Comparing two implementations' logits: all at once, or a chunk of rows at a time."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from logitcheck.formats.table import concat
+from logitcheck.logits.blind_spots import SKIPS
 from logitcheck.logits.inputs import checked_top_k, on_cpu_by_default
 from logitcheck.logits.judge import judge
 from logitcheck.logits.layout import Layout
@@ -16,12 +17,13 @@ from logitcheck.logits.sampling import take_sample
 from logitcheck.logits.top_tokens import Decode
 from logitcheck.verdict.gate import Gate
 from logitcheck.verdict.limits import LOGIT_LIMITS, Limits, least_precise
+from logitcheck.verdict.skip import Skip, checked_skip
 
 _NO_ROWS = "the logits have no rows, so there is nothing to compare"
 
 
 class WeakCheckWarning(UserWarning):
-    """A check passed, but could not have seen much."""
+    """A golden or a dump that is being recorded will let a later check see less than it could."""
 
 
 @on_cpu_by_default
@@ -37,6 +39,7 @@ def compare(
     decode: Decode | None = None,
     sequence_names: Sequence[str] | None = None,
     dtypes: Mapping[str, Any] | None = None,
+    skip: Skip = None,
     limits: Limits | None = None,
     **named_limits: Any,
 ) -> Comparison:
@@ -55,6 +58,8 @@ def compare(
         sequence_names: what the report calls each sequence.
         dtypes: by side, the precision that it was computed in, such as `{"actual": torch.bfloat16}` for
             results that came back as float32.
+        skip: what is left unseen on purpose, and then does not make the result incomplete: "baseline",
+            "ids" or "filters". The report names the one that applies.
         limits: a `Limits`, whose names are also taken as keywords, such as `profile=` or `mean_kl=`. With
             neither limits nor a baseline, the less precise dtype picks the profile.
 
@@ -66,19 +71,20 @@ def compare(
     >>> lc.compare(expected / 0.7, expected).causes[0].kind
     'scale'
     """
-    parsed = Limits.given(LOGIT_LIMITS, limits, **named_limits)
+    parsed, skip = Limits.given(LOGIT_LIMITS, limits, **named_limits), checked_skip(skip, SKIPS)
     sides = {"actual": actual, "expected": expected, "baseline": baseline}
     setting, shape, rows, read_rows = measure(sides, dtypes, mask, targets, checked_top_k(top_k), parsed)
     if not shape.numel():
         raise ValueError(_NO_ROWS)
     layout = Layout(shape.numel(), shape, names=sequence_names)
-    return judge(setting, rows, layout, parsed, lambda: take_sample(rows, read_rows), decode, (), input_ids)
+    sample = partial(take_sample, rows, read_rows)
+    return judge(setting, rows, layout, parsed, skip, sample, decode, (), input_ids)
 
 
 def assert_logits_close(actual: Any, expected: Any, **options: Any) -> None:
     """Raise an AssertionError with the report unless `compare`, given the same arguments, passes.
 
-    A pass that could not have seen much gives a `WeakCheckWarning`.
+    An incomplete comparison raises too.
 
     >>> expected = 3 * torch.randn(2, 16, 1000)
     >>> lc.assert_logits_close(expected.bfloat16(), expected)
@@ -87,20 +93,14 @@ def assert_logits_close(actual: Any, expected: Any, **options: Any) -> None:
     comparison = compare(actual, expected, **options)
     if not comparison.passed:
         raise AssertionError(str(comparison))
-    warn_of_blind_spots(comparison)
-
-
-def warn_of_blind_spots(comparison: Comparison) -> None:
-    """The warnings point at the caller's caller, which is the user's test."""
-    for message in comparison.warnings:
-        warnings.warn(message, WeakCheckWarning, stacklevel=3)
 
 
 class ComparisonStream:
     """`compare` for logits that come in chunks: `add` each one, then `finish`.
 
-    It keeps about 200 bytes a row (600 for fingerprints) and copies of at most 32 whole rows, and no
-    reference to a chunk. The result does not depend on where the chunks are cut.
+    It keeps about 200 bytes a row (600 for fingerprints, and more with a baseline), copies of at most 32
+    whole rows, and no reference to a chunk. The result does not depend on where the chunks are cut,
+    except that the edges of two filters are looked for from the chunk on in which one first shows.
 
     >>> stream = lc.ComparisonStream()
     >>> for expected in 3 * torch.randn(4, 16, 1000):
@@ -109,12 +109,16 @@ class ComparisonStream:
     True
     """
 
-    def __init__(self, *, top_k: int = 20, limits: Limits | None = None, **named_limits: Any) -> None:
+    def __init__(
+        self, *, top_k: int = 20, skip: Skip = None, limits: Limits | None = None, **named_limits: Any
+    ) -> None:
         self._limits = Limits.given(LOGIT_LIMITS, limits, **named_limits)
+        self._skip = checked_skip(skip, SKIPS)
         self._top_k = checked_top_k(top_k)
         self._setting: Setting | None = None
         self._chunks: list[Rows] = []
         self._row_count = 0
+        self._is_filtered = False
         self._sample: Sample | None = None
 
     @on_cpu_by_default
@@ -130,12 +134,15 @@ class ComparisonStream:
     ) -> None:
         """Measure the next rows, in row-major order. The arguments are those of `compare`."""
         sides = {"actual": actual, "expected": expected, "baseline": baseline}
-        setting, shape, rows, read_rows = measure(sides, dtypes, mask, targets, self._top_k, self._limits)
+        setting, shape, rows, read_rows = measure(
+            sides, dtypes, mask, targets, self._top_k, self._limits, is_filtered=self._is_filtered
+        )
         if self._setting is not None:
             setting = _merged(self._setting, setting)
             if _top_ks(rows) != _top_ks(self._chunks[0]):
                 raise ValueError("the fingerprints of every chunk must have the same top_k")
         self._setting = setting
+        self._is_filtered |= rows.edges is not None and bool(rows.edges.is_moved.any())
         self._sample = take_sample(rows, read_rows, self._sample, self._row_count)
         self._chunks.append(rows)
         self._row_count += shape.numel()
@@ -163,8 +170,17 @@ class ComparisonStream:
         rows = concat(self._chunks)
         layout = Layout(self._row_count, shape, lengths, sequence_names, first_positions)
         self._chunks = [rows]
+        sample = self._sample
         return judge(
-            self._setting, rows, layout, self._limits, lambda: self._sample, decode, extra_gates, input_ids
+            self._setting,
+            rows,
+            layout,
+            self._limits,
+            self._skip,
+            lambda: sample,
+            decode,
+            extra_gates,
+            input_ids,
         )
 
 

@@ -1,22 +1,23 @@
 """From measured rows to a `Comparison`. On a few rows NumPy is several times as fast as torch."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
+from logitcheck.logits import blind_spots
 from logitcheck.logits import gates as gating
-from logitcheck.logits.blind_spots import blind_spots
 from logitcheck.logits.diagnosis import diagnose
 from logitcheck.logits.diagnosis.evidence import Evidence
 from logitcheck.logits.excerpt import Excerpt
 from logitcheck.logits.layout import Layout
-from logitcheck.logits.list_gates import blank_rows, omissions, target_gates
+from logitcheck.logits.list_gates import blank_rows, omissions, target_gates, unseen_rows
 from logitcheck.logits.measure import Setting
 from logitcheck.logits.result import Comparison, Position, TargetStats
 from logitcheck.logits.rows import Rows, Sample
+from logitcheck.logits.terms import summed_terms
 from logitcheck.logits.top_tokens import Decode, top_tokens
 from logitcheck.verdict.gate import Cause, Gate
 from logitcheck.verdict.limits import LOGIT_LIMITS, STATISTICS, Limits
@@ -29,6 +30,7 @@ def judge(
     rows: Rows,
     layout: Layout,
     limits: Limits,
+    skip: Collection[str],
     get_sample: Callable[[], Sample | None],
     decode: Decode | None,
     extra_gates: Sequence[Gate] = (),
@@ -43,9 +45,13 @@ def judge(
         raise ValueError("the mask selects no rows, so there is nothing to compare")
     (usable_rows,) = rows.usable.numpy().nonzero()
     usable = rows if len(usable_rows) == len(counted) else rows[torch.from_numpy(usable_rows)]
-    rule = gating.choose_rule(limits, setting, usable, has_other_gates=bool(extra_gates))
+    sums = summed_terms(
+        usable.expected, None if setting.is_lower_bound else usable.errors.kl, setting.vocab_size
+    )
+    rule = gating.choose_rule(limits, setting, usable, sums, has_other_gates=bool(extra_gates))
     measured = gating.error_gates(usable.errors, rule.limits) if len(usable_rows) else []
     measured += target_gates(usable, rule, limits)
+    measured += [*gating.scale_gates(sums, rule.limits), *gating.edge_gates(usable.edges, limits)]
     gates = [
         *(_located(gate, usable, usable_rows, layout) for gate in measured),
         *gating.standing_gates(tokens, usable, limits),
@@ -55,7 +61,7 @@ def judge(
     hints: list[str] = []
     if not all(gate.passed for gate in gates):
         finite_rows_fail = not all(gate.passed for gate in (*measured, *extra_gates))
-        evidence = Evidence(setting, rows, layout, rule, get_sample)
+        evidence = Evidence(setting, rows, layout, rule, sums, get_sample)
         causes, hints = diagnose(evidence, finite_rows_fail)
 
     def per_row(values: torch.Tensor) -> torch.Tensor:
@@ -71,13 +77,14 @@ def judge(
     return Comparison(
         gates=gates,
         causes=causes,
-        warnings=[
-            *rule.warnings,
-            *blind_spots(setting, usable, limits),
+        warnings=list(rule.warnings),
+        gaps=[*blind_spots.gaps(setting, usable, sums, limits, skip), *unseen_rows(rows, limits)],
+        resolution=[
+            *blind_spots.resolution(setting, usable, sums, rule),
             *omissions(rows),
             *limits.unmeasured(LOGIT_LIMITS),
         ],
-        hints=hints,
+        hints=[*hints, *blind_spots.of_a_far_baseline(usable, limits)],
         notes=list(setting.notes),
         tokens=tokens,
         vocab_size=setting.vocab_size,
@@ -99,6 +106,7 @@ def judge(
         excerpt=Excerpt(rows, layout, decode, input_ids),
         given=limits,
         blank_rows=blank_rows(rows),
+        edge_rows=[] if usable.edges is None else usable_rows[usable.edges.is_moved.numpy()].tolist(),
         excused_rows=usable_rows[list(rule.excused)].tolist(),
     )
 

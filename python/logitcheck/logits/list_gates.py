@@ -1,16 +1,18 @@
 """What a verdict adds when a side is a bare list of logprobs, as a server gives them."""
 
 import math
+from collections.abc import Iterator
 
 from logitcheck.logits.gates import Rule
 from logitcheck.logits.rows import Errors, Rows
 from logitcheck.report.text import counted
+from logitcheck.verdict.coverage import blank_row_gaps
 from logitcheck.verdict.gate import Gate
 from logitcheck.verdict.limits import Limits
+from logitcheck.verdict.noise import allowance
 
 _ENOUGH_TARGETS = 16
 _TYPICAL_GAP = 1 / 8  # of the largest that a profile allows
-_GAP_HEADROOM = 1.5
 _LEAST_GAP = 2e-4
 
 
@@ -18,14 +20,15 @@ def blank_rows(rows: Rows) -> int:
     return 0 if rows.is_blank is None else int(rows.is_blank.sum())
 
 
-def omissions(rows: Rows) -> list[str]:
-    blank, lost = blank_rows(rows), 0 if rows.left_out is None else int(rows.left_out.sum())
-    found = []
-    if blank:
-        found.append(f"A side has no logprob at all for {counted(blank, 'row')}, which went unchecked.")
-    if lost:
-        found.append(f"The lists had {counted(lost, 'token')} with no value or no certain id, now left out.")
-    return found
+def unseen_rows(rows: Rows, limits: Limits) -> list[str]:
+    return blank_row_gaps(blank_rows(rows), int(rows.counted.sum()), limits)
+
+
+def omissions(rows: Rows) -> Iterator[str]:
+    if blank := blank_rows(rows):
+        yield f"The figures leave out {counted(blank, 'row')} for which a side has no logprobs."
+    if lost := 0 if rows.left_out is None else int(rows.left_out.sum()):
+        yield f"The lists had {counted(lost, 'token')} with no value or no certain id, now left out."
 
 
 def target_gates(usable: Rows, rule: Rule, limits: Limits) -> list[Gate]:
@@ -41,7 +44,8 @@ def target_gates(usable: Rows, rule: Rule, limits: Limits) -> list[Gate]:
     derived = [] if rule.profile is None else [_TYPICAL_GAP * rule.limits.get("logprob_gap", math.inf)]
     if floor is not None and rule.noise_factor is not None:
         # The factor is one on the KL, which grows as the square of a gap.
-        derived.append(max(_GAP_HEADROOM * math.sqrt(rule.noise_factor) * floor, _LEAST_GAP))
+        times = rule.noise_factor * allowance("median", len(usable.counted), "kl")
+        derived.append(max(math.sqrt(times) * floor, _LEAST_GAP))
     limit = min(derived, default=math.inf) if limit is None else limit
     return [Gate("mean_target_gap", gap, limit)] if limit < math.inf else []
 

@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from logitcheck.formats.arrays import dtype_name
+from logitcheck.formats.arrays import LOGIT_DTYPES, dtype_name
 from logitcheck.formats.side import Side
+from logitcheck.logits.edges import Search
 from logitcheck.logits.fingerprint import as_side
 from logitcheck.logits.inputs import checked_dtype, checked_mask, checked_targets
 from logitcheck.logits.measure_bound import ANY_VOCABULARY, measure_bound
 from logitcheck.logits.measure_whole import measure_whole
 from logitcheck.logits.rows import RowReader, Rows
-from logitcheck.verdict.limits import Limits
+from logitcheck.verdict.limits import Limits, least_precise
 
 
 @dataclass(frozen=True)
@@ -42,8 +43,11 @@ def measure(
     targets: Any,
     top_k: int,
     limits: Limits,
+    *,
+    allows_edges: bool = True,
+    is_filtered: bool = False,
 ) -> Measurement:
-    """`given` has "actual", "expected" and "baseline", which may be None."""
+    """`given` has "actual", "expected" and "baseline", which may be None. edges.py explains the keywords."""
     sides = {name: as_side(side) for name, side in given.items() if side is not None or name != "baseline"}
     if unknown := set(stated_dtypes or ()) - set(sides):
         raise ValueError(f"dtypes names {unknown.pop()!r}, but the sides are {', '.join(sides)}")
@@ -56,13 +60,14 @@ def measure(
     dtypes |= {name: checked_dtype(dtype) for name, dtype in (stated_dtypes or {}).items()}
     stored = {name: side for name, side in sides.items() if side.whole is None}
     lists = frozenset(name for name, side in stored.items() if side.vocab_size is None)
+    search = Search(LOGIT_DTYPES[least_precise(dtypes.values())], is_filtered) if allows_edges else None
     if stored:
         _refuse_different_ids("input tokens", {name: side.tokens for name, side in stored.items()}, counted)
         targets = _common_targets(targets, stored, counted)
-        rows, read_rows = measure_bound(sides, lists, counted, targets, top_k, logprob_rtol)
+        rows, read_rows = measure_bound(sides, lists, counted, targets, top_k, logprob_rtol, search)
     else:
         whole = {name: side.whole for name, side in sides.items()}
-        rows, read_rows = measure_whole(whole, counted, targets, top_k, logprob_rtol)
+        rows, read_rows = measure_whole(whole, counted, targets, top_k, logprob_rtol, search)
     notes = [f"{name} {note}" for name, side in sides.items() for note in side.notes]
     setting = Setting(vocab_size, dtypes, bool(stored), (*notes, *_other_texts(given)), lists)
     return Measurement(setting, leading, rows, read_rows)

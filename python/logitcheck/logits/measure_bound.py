@@ -8,15 +8,18 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from logitcheck.formats.fingerprint import range_edges
-from logitcheck.formats.side import Side, Sketch
+from logitcheck.formats.side import Side, Sketch, look_up
 from logitcheck.formats.table import RowTable, concat
 from logitcheck.logits.bound import kl_from_entropy, kl_lower_bound
+from logitcheck.logits.edges import MASKED, Search, may_have_moved, no_edges, shared_tokens
 from logitcheck.logits.fingerprint import as_side, fingerprint
 from logitcheck.logits.lists import equally_short
-from logitcheck.logits.rows import Errors, RowReader, Rows, Tops
-from logitcheck.ops.comparing import NO_MASS
+from logitcheck.logits.rows import Edges, Errors, RowReader, Rows, Tops
+from logitcheck.ops import Logits
+from logitcheck.ops.comparing import NO_MASS, Columns, comparison_table
 
 ANY_VOCABULARY = 2**30
+_ALL_MASS = 1 - 1e-4
 _KEPT_TOKENS = 20  # per side and row, for the diagnosis, which has no whole rows to go on
 _BOUND_ROWS = 2048  # keeps the bound's float64 temporaries to a few tens of MB
 
@@ -26,6 +29,7 @@ class _Pair(RowTable):
     kl: Tensor
     expected: Tops
     actual: Tops
+    are_filtered: Tensor  # both sides give no mass to some ids, beside padding
     covered_mass: Tensor | None = None
     is_blank: Tensor | None = None
     left_out: Tensor | None = None
@@ -39,6 +43,7 @@ def measure_bound(
     targets: Tensor | None,
     top_k: int,
     logprob_rtol: float,
+    search: Search | None,
 ) -> tuple[Rows, RowReader]:
     """`lists` names the sides that are bare lists."""
     expected, actual, baseline = sides["expected"], sides["actual"], sides.get("baseline")
@@ -51,14 +56,18 @@ def measure_bound(
     # Of a list, the targets may be all that there is to compare.
     compared = (torch.full(counted.shape, -1) if targets is None else targets) if lists else None
     floor = None if baseline is None else _measure_pair(expected, baseline, compared, top_k)[0]
+    errors, edges = _without_moved_edges(pair, top_k, logprob_rtol, compared, search)
+    noise = None if floor is None else _without_moved_edges(floor, top_k, logprob_rtol, compared, search)[0]
     rows = Rows(
         counted=counted.reshape(-1),
         has_target=(torch.zeros_like(counted) if targets is None else targets >= 0).reshape(-1),
         expected=_trimmed(pair.expected, bool(lists)),
         actual=_trimmed(pair.actual, bool(lists)),
-        errors=_errors(pair, top_k, logprob_rtol, compared),
-        baseline=None if floor is None else _errors(floor, top_k, logprob_rtol, compared),
+        errors=errors,
+        baseline=noise,
         covered_mass=pair.covered_mass,
+        edges=edges,
+        against_baseline=None if floor is None else _trimmed(floor.expected, bool(lists)),
     )
     if lists:
         rows = _without_blanks(rows, [pair] if floor is None else [pair, floor])
@@ -100,11 +109,56 @@ def _measure_pair(
         both = tops(p, q_at_p_top, known[0]), tops(q, p_at_q_top, known[1])
         is_blank = (p.top_ids < 0).all(-1) | (q.top_ids < 0).all(-1)
         lost = [side.left_out for side in (p, q) if side.left_out is not None]
-        return _Pair(kl, *both, covered_mass, is_blank, torch.stack(lost).sum(0) if lost else None)
+        left_out = torch.stack(lost).sum(0) if lost else None
+        return _Pair(kl, *both, _is_filtered(p) & _is_filtered(q), covered_mass, is_blank, left_out)
 
     chunks = [slice(start, start + _BOUND_ROWS) for start in range(0, max(len(p.ceiling), 1), _BOUND_ROWS)]
     pair = concat([bounded(p[rows], q[rows]) for rows in chunks])
     return pair, lambda rows: (p.range_logprobs[rows], q.range_logprobs[rows])
+
+
+def _is_filtered(side: Sketch) -> Tensor:
+    has_mass = side.range_logprobs > MASKED
+    return _ends(side.top_logprobs) | (has_mass[:, 1:] & ~has_mass[:, :-1]).any(-1)
+
+
+def _ends(top_logprobs: Tensor) -> Tensor:
+    """The list has room to spare, and holds every token that has mass."""
+    return (top_logprobs[:, -1] < MASKED) & (top_logprobs.exp().sum(-1) > _ALL_MASS)
+
+
+def _without_moved_edges(
+    pair: _Pair, top_k: int, logprob_rtol: float, targets: Tensor | None, search: Search | None
+) -> tuple[Errors, Edges | None]:
+    errors, edges = _errors(pair, top_k, logprob_rtol, targets), no_edges(len(pair.kl))
+    is_suspect = pair.are_filtered & may_have_moved(errors.kl, errors.logprob_gap)
+    if search is None or not (search.is_filtered or is_suspect.any()):
+        return errors, search and edges
+    e, a = pair.expected, pair.actual
+    ids = torch.cat([e.top_ids, a.top_ids], -1)
+    is_new = look_up(a.top_ids, e.top_ids, torch.zeros_like(e.top_logprobs)).isnan()
+    # Where a side's list ends, it has no mass on the tokens that it lacks.
+    e_known, a_known = (x.other_known | _ends(y.top_logprobs)[:, None] for x, y in ((e, a), (a, e)))
+    is_known = torch.cat([e_known, a_known & is_new], -1) & (ids >= 0)
+    at_e, at_a = (x.other_logprobs.where(x.other_known, -math.inf) for x in (e, a))
+    expected = torch.cat([e.top_logprobs, at_a], -1) + e.logsumexp[:, None]
+    actual = torch.cat([at_e, a.top_logprobs], -1) + a.logsumexp[:, None]
+    is_partial = ~(_ends(e.top_logprobs) & _ends(a.top_logprobs))
+    found, expected, actual = shared_tokens(
+        expected.where(is_known, -math.inf), actual.where(is_known, -math.inf), search.dtype, is_partial
+    )
+    if not (search.is_filtered or (found.is_moved & is_suspect).any()):
+        return errors, edges
+    anew = Columns.of(
+        comparison_table(Logits(expected), Logits(actual), None, ids.shape[-1], 0, logprob_rtol)
+    )
+    moved = found.is_moved & ~errors.kl.isnan()
+    token = ids[moved].gather(-1, anew.gap_token.view(torch.int32)[moved, None].long())[:, 0]
+    # Weighed by expected's mass on these tokens, the KL among them is still a lower bound.
+    kl = anew.kl * (expected.logsumexp(-1) - e.logsumexp).exp().clamp(max=1)
+    errors.kl[moved], errors.logprob_gap[moved] = kl[moved], anew.logprob_gap[moved]
+    errors.gap_token[moved] = token
+    return errors, Edges(moved, found.counts, moved & is_partial)
 
 
 def _errors(pair: _Pair, top_k: int, logprob_rtol: float, targets: Tensor | None) -> Errors:

@@ -1,11 +1,11 @@
-"""Limits from a baseline's error, which a few bad rows of the baseline cannot lift.
+"""Limits from a baseline's error, by the rule in verdict/noise.py.
 
 Rounding moves all rows' logprobs by much the same amount. A row far beyond that is an *outlier*: a fault of
-the baseline, or a token for which a mixture of experts chose another expert. Outliers stay out of the noise
-floor. They only earn the side under test about as many outliers of its own.
+the baseline, or a token for which a mixture of experts chose another expert.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,21 +14,17 @@ from torch import Tensor
 
 from logitcheck.logits.rows import Errors
 from logitcheck.report.text import counted, number
-from logitcheck.verdict.limits import PROFILES, Limits
+from logitcheck.verdict.limits import PROFILES, USELESS_FLOOR, Limits
+from logitcheck.verdict.noise import NOISE_FACTOR, against_floor, allowance, allowed_outliers
 
-ENOUGH_ROWS, _MANY_ROWS = 16, 128
-USELESS_FLOOR = 5e-2
+ENOUGH_ROWS = 16
 MILD = PROFILES["bfloat16"]  # another expert seldom changes a row by more
-_NOISE_FACTOR, _NOISE_FACTOR_ON_FEW_ROWS = 3.0, 4.0
-# Two maxima over heavy-tailed noise differ far more than two means do.
-_PER_TOKEN_HEADROOM = 4.0
-# A baseline at expected's own precision repeats much of its rounding, which lowers the median most.
-_MEDIAN_HEADROOM = 2.0
 _MOST_PER_TOKEN_KL = 1.0
 # A float32 baseline may happen to match expected far better than other correct runs do, or bit for bit.
 _LEAST_LIMITS = {"mean_kl": 1e-9, "median_kl": 1e-9, "max_kl": 1e-7, "logprob_gap": 1.5e-3}
 # As multiples of the upper quartile's gap and of the KL's 90th percentile; dense models stay below both.
 _OUTLYING_GAP, _OUTLYING_KL = 4.0, 50.0
+_GAP_STEADINESS = 0.75  # a row's gap is itself a maximum over tokens, so the worst needs less headroom
 _FEWEST_ROWS = 4
 _A_HABIT = 3  # fewer outliers than this may be faults, and excuse nothing gross
 
@@ -53,51 +49,66 @@ def outliers(errors: Errors) -> Tensor:
 
 
 def noise_limits(actual: Errors, baseline: Errors, given: Limits) -> Noise:
-    rows = len(baseline.kl)
-    factor = given.get("noise_factor", _NOISE_FACTOR if rows >= _MANY_ROWS else _NOISE_FACTOR_ON_FEW_ROWS)
-    # Whoever accepts a far baseline accepts its far rows too.
-    most_kl = _MOST_PER_TOKEN_KL * max(given.get("baseline_mean_kl", 0) / USELESS_FLOOR, 1)
-    is_outlier = outliers(baseline)
-    limits = _times(baseline[~is_outlier] if is_outlier.any() else baseline, factor, most_kl)
-    if not (is_outlier.any() or given.outlier_rows):
-        return Noise(limits, factor, [])
-
-    flips, warnings = baseline[is_outlier], []
-    is_gross = (flips.kl > MILD["max_kl"]) | (flips.logprob_gap > MILD["logprob_gap"])
-    if 0 < (gross := int(is_gross.sum())) < _A_HABIT:
+    factor, rows = given.get("noise_factor", NOISE_FACTOR), len(baseline.kl)
+    if not rows:
+        return Noise({}, factor, [])
+    errors, floors, is_outlier = _as_kl(actual), _as_kl(baseline), outliers(baseline).numpy()
+    mild, warnings = _per_row(MILD), []
+    if not floors[0].any():
         warnings.append(
-            f"The baseline is far from expected in {counted(gross, 'row')} (KL up to "
-            f"{number(float(flips.kl.max()))}), left out of the noise floor. Check that it is the same "
+            "The baseline equals expected, so it measures no noise and only float32 rounding passes. "
+            "Use a trusted run that rounds differently."
+        )
+    is_gross = is_outlier & (floors > mild[:, None]).any(0)
+    if 0 < is_gross.sum() < _A_HABIT:
+        warnings.append(
+            f"The baseline is far from expected in {counted(int(is_gross.sum()), 'row')} (KL up to "
+            f"{number(floors[0].max())}), left out of the noise floor. Check that it is the same "
             "model on the same input."
         )
-        flips = flips[~is_gross]
-    allowed, ceilings = len(flips.kl) * (factor if len(flips.kl) > 1 else 1), _times(flips, factor, most_kl)
+        floors[:, is_gross], is_outlier = np.median(floors, 1, keepdims=True), is_outlier & ~is_gross
+
+    floors[1] *= _GAP_STEADINESS
+
+    kl, gap = (
+        against_floor(own, floor, factor, least=0.0, unit="kl", is_outlier=is_outlier)
+        for own, floor in zip(errors, floors, strict=True)
+    )
+    limits = {"mean_kl": max(factor * kl.bulk_floor, _LEAST_LIMITS["mean_kl"])}
+    if rows >= ENOUGH_ROWS:
+        median = factor * allowance("median", rows, "kl") * baseline.statistics["median_kl"]
+        limits["median_kl"] = max(median, _LEAST_LIMITS["median_kl"])
+    # Whoever accepts a far baseline accepts its far rows too.
+    most = _MOST_PER_TOKEN_KL * max(given.get("baseline_mean_kl", 0) / USELESS_FLOOR, 1), math.inf
+    worst = np.clip(factor * np.array([kl.worst_floor, gap.worst_floor]), _per_row(_LEAST_LIMITS), most)
+
+    allowed = allowed_outliers(int(is_outlier.sum()), factor, "kl")
+    ceilings = np.minimum(factor * allowance("worst", rows, "kl") * floors.max(1), most)
     if "outlier_rows" in given:
-        allowed, ceilings = given.outlier_rows, dict(MILD)
-    elif len(flips.kl) < _A_HABIT:
-        ceilings = {name: min(ceilings[name], most) for name, most in MILD.items()}
-    is_far = (actual.kl > limits["max_kl"]) | (actual.logprob_gap > limits["logprob_gap"])
-    if not 0 < int(is_far.sum()) <= allowed:
-        return Noise(limits, factor, warnings)
-    limits |= {name: max(limits[name], ceilings[name]) for name in ("max_kl", "logprob_gap")}
-    is_far &= (actual.kl <= limits["max_kl"]) & (actual.logprob_gap <= limits["logprob_gap"])
-    if excused := is_far.nonzero()[:, 0].tolist():
-        limits["mean_kl"] += float(actual.kl[is_far].sum()) / rows
-        warnings.append(
-            f"Actual has {counted(len(excused), 'row')} far above the rounding noise, and the baseline "
-            f"{len(flips.kl)}, as when a mixture of experts routes a token otherwise. A fault in so few "
-            "rows would pass."
-        )
-    return Noise(limits, factor, warnings, excused)
+        allowed, ceilings = given.outlier_rows, mild
+    elif is_outlier.sum() < _A_HABIT:
+        ceilings = np.minimum(ceilings, mild)
+    is_excused = (errors > worst[:, None]).any(0)
+    if 0 < is_excused.sum() <= allowed:
+        worst = np.maximum(worst, ceilings)
+    is_excused &= (errors <= worst[:, None]).all(0)
+    # The gates hold all rows, so that the limits serve again without the baseline.
+    limits["mean_kl"] += float(errors[0, is_excused].sum()) / rows
+    limits |= {"max_kl": float(worst[0]), "logprob_gap": math.sqrt(worst[1])}
+    return Noise(limits, factor, warnings, is_excused.nonzero()[0].tolist())
 
 
-def _times(floor: Errors, factor: float, most_kl: float) -> dict[str, float]:
-    found = floor.statistics
-    limits = {
-        "mean_kl": factor * found["mean_kl"],
-        "max_kl": min(factor * _PER_TOKEN_HEADROOM * found["max_kl"], most_kl),
-        "logprob_gap": factor * found["logprob_gap"],
-    }
-    if len(floor.kl) >= ENOUGH_ROWS:
-        limits["median_kl"] = factor * _MEDIAN_HEADROOM * found["median_kl"]
-    return {name: max(limit, _LEAST_LIMITS[name]) for name, limit in limits.items()}
+def limits_above(floor: Mapping[str, float], rows: int) -> dict[str, float]:
+    """The same limits where only a trusted run's mean KL, max KL and logprob gap are known."""
+    bulk, worst = (NOISE_FACTOR * allowance(statistic, rows, "kl") for statistic in ("bulk", "worst"))
+    times = {"mean_kl": bulk, "max_kl": worst, "logprob_gap": math.sqrt(_GAP_STEADINESS * worst)}
+    return {name: times[name] * value for name, value in floor.items()}
+
+
+def _per_row(limits: Mapping[str, float]) -> np.ndarray:
+    return np.array([limits["max_kl"], limits["logprob_gap"] ** 2])
+
+
+def _as_kl(errors: Errors) -> np.ndarray:
+    """Each row's KL and its squared gap, which grow alike with an error."""
+    return np.stack([errors.kl.numpy(), errors.logprob_gap.numpy()]).astype(float) ** [[1], [2]]

@@ -31,7 +31,7 @@ from logitcheck.verdict.result import Result
 _SHOWN_IN_FULL = 2
 _POSITION_BINS = 8
 _BAR_DECADES = 4
-_NOT_GATES = ("logprob_rtol", "noise_factor", "outlier_rows")
+_NOT_GATES = ("logprob_rtol", "noise_factor", "outlier_rows", "compared_values")
 _PER_ROW = ("kl", "logprob_gap", "baseline_kl", "mask", "lengths", "layout", "excerpt")
 _NOT_IN_JSON = (*_PER_ROW, "given", "blank_rows", "gaps", "module")
 
@@ -100,6 +100,7 @@ class Comparison(Result):
     given: Limits = field(default_factory=Limits)  # by the caller
     blank_rows: int = 0  # that would count, had a list any logprob for them
     excused_rows: list[int] = field(default_factory=list)  # outliers that were allowed, by flat index
+    edge_rows: list[int] = field(default_factory=list)  # compared on the tokens that both filters keep
 
     @property
     def coverage(self) -> Coverage:

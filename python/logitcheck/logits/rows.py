@@ -56,6 +56,16 @@ class Errors(RowTable):
 
 
 @dataclass(frozen=True)
+class Edges(RowTable):
+    """Where two filters end at different tokens, and the row's errors are those of the tokens in both."""
+
+    is_moved: Tensor
+    # `[rows, 2, 2]`: how many tokens expected and actual keep, without their last ties and with them
+    counts: Tensor
+    is_unsure: Tensor  # the edge lies beyond the tokens that a side lists
+
+
+@dataclass(frozen=True)
 class Rows(RowTable):
     counted: Tensor
     has_target: Tensor
@@ -66,6 +76,8 @@ class Rows(RowTable):
     covered_mass: Tensor | None  # only for a bound: expected's mass on ids that both sides know
     is_blank: Tensor | None = None  # only with lists: the row would count, but a side has no logprob for it
     left_out: Tensor | None = None  # and how many entries the lists lost
+    edges: Edges | None = None
+    against_baseline: Tops | None = None  # expected's top tokens, with the baseline as the other side
 
     @property
     def usable(self) -> Tensor:

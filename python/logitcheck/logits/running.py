@@ -10,21 +10,24 @@ from torch import Tensor
 
 from logitcheck import ops
 from logitcheck.formats.arrays import dtype_name
+from logitcheck.logits.blind_spots import of_any_logits, smallest_fault
+from logitcheck.logits.gates import given_limits, profile_limits, scale_gates
 from logitcheck.logits.inputs import checked_top_k
+from logitcheck.logits.terms import Terms, row_terms
 from logitcheck.ops.comparing import Columns, comparison_table
 from logitcheck.report.blocks import Block, Fields, Verbosity
 from logitcheck.verdict.coverage import Coverage
 from logitcheck.verdict.gate import Cause, Gate
-from logitcheck.verdict.limits import PROFILES, STATISTICS, Limits, least_precise
+from logitcheck.verdict.limits import STATISTICS, Limits, least_precise
 from logitcheck.verdict.result import Result
+from logitcheck.verdict.skip import Skip, checked_skip
 
-_LIMITS = ("profile", *STATISTICS, "logprob_atol", "logprob_rtol")
-_SUMS = ("steps", "tokens", "non_finite_rows", "infinite_kl_rows", "kl", "agreeing", "flatness")
+_LIMITS = ("profile", *STATISTICS, "logprob_atol", "logprob_rtol", "scale_error")
+_SUMS = ("steps", "tokens", "non_finite_rows", "infinite_kl_rows", "kl", "agreeing", *Terms._fields)
 # A KL's bin is its float32 bits without these: 16 bins to a power of two.
 _DROPPED_BITS = 19
 _BINS = 1 << 31 - _DROPPED_BITS
-_FLAT_ENTROPY = 0.9  # of log(V)
-_LOGPROB_ACCURACY = 1e-5  # a relative tolerance alone would allow nothing for a logprob near 0
+_KEPT_TOKENS = 5
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -35,6 +38,8 @@ class RunningResult(Result):
     causes: list[Cause]
     warnings: list[str]
     hints: list[str]
+    gaps: list[str]
+    resolution: list[str]
     given: Limits = field(default_factory=Limits)
     steps: int
     tokens: int
@@ -43,7 +48,7 @@ class RunningResult(Result):
 
     @property
     def coverage(self) -> Coverage:
-        return Coverage(rows=self.tokens, limits=sum(gate.name in STATISTICS for gate in self.gates))
+        return Coverage(rows=self.tokens, limits=sum(gate.name in _LIMITS for gate in self.gates))
 
     def blocks(self, verbosity: Verbosity = "normal") -> list[Block]:
         counts = {name: getattr(self, name) for name in ("steps", "tokens", "top1_agreement")}
@@ -66,10 +71,14 @@ class RunningComparison:
     (True, 4, 128)
     """
 
-    def __init__(self, *, top_k: int = 20, limits: Limits | None = None, **named_limits: Any) -> None:
+    def __init__(
+        self, *, top_k: int = 20, skip: Skip = None, limits: Limits | None = None, **named_limits: Any
+    ) -> None:
         self._limits = Limits.given(_LIMITS, limits, **named_limits)
         self._top_k = checked_top_k(top_k)
+        self._skip = checked_skip(skip, ["ids"])
         self._dtypes: set[str] = set()
+        self._vocab_size = 0
         # The sums; the value, step and row of the worst KL, gap and non-finite row; the bins' counts.
         self._state: Tensor | None = None
 
@@ -84,7 +93,8 @@ class RunningComparison:
             raise ValueError(f"mask must be a tensor of shape {leading} on {p.device}")
         sums, worst, bins = _parts(self._state_on(p.device))
         rtol = self._limits.get("logprob_rtol", 0.0)
-        rows = Columns.of(comparison_table(p, q, None, min(self._top_k, vocab_size), 1, rtol))
+        top_k, self._vocab_size = min(self._top_k, vocab_size), vocab_size
+        rows = Columns.of(comparison_table(p, q, None, top_k, min(top_k, _KEPT_TOKENS), rtol))
         if not len(rows.kl):
             return
         self._dtypes |= {dtype_name(p.dtype), dtype_name(q.dtype)}
@@ -92,8 +102,10 @@ class RunningComparison:
         broken = counted & rows.kl.isnan()
         usable = counted ^ broken
         agrees = rows.p.top_ids[:, 0].view(torch.int32) == rows.q.top_ids[:, 0].view(torch.int32)
-        flatness = rows.p.entropy / math.log(max(vocab_size, 2))
-        kl, gap, *others = torch.stack([rows.kl, rows.logprob_gap, agrees, flatness]).where(usable, 0)
+        terms = row_terms(
+            rows.p._replace(top_ids=rows.p.top_ids.view(torch.int32)), None, rows.kl, vocab_size
+        )
+        kl, gap, *others = torch.stack([rows.kl, rows.logprob_gap, agrees, *terms]).where(usable, 0)
 
         largest, row = torch.stack([kl, gap, broken]).max(-1)
         found = torch.stack([largest.double(), sums[0].expand(3), row.double()], -1)
@@ -126,21 +138,24 @@ class RunningComparison:
             )
             if value
         }
-        limits = self._applied_limits() if finite else {}
+        terms = Terms(*(total[name] for name in Terms._fields))
+        limits = self._applied_limits(terms) if finite else {}
         gates = [
-            Gate(name, statistics[name], limit, where=places.get(name)) for name, limit in limits.items()
+            Gate(name, statistics[name], limit, where=places.get(name))
+            for name, limit in limits.items()
+            if name in STATISTICS
         ]
+        gates += scale_gates(terms, limits)
         gates += [
             Gate(name, int(total[name]), 0, where=places.get(name)) for name in _SUMS[2:4] if total[name]
         ]
-        warnings = self._limits.unmeasured(_LIMITS)
-        if finite and total["flatness"] >= _FLAT_ENTROPY * finite:
-            warnings.append("Expected is nearly flat, as an untrained model is. That hides most bugs.")
         passed = all(gate.passed for gate in gates)
         return RunningResult(
             gates=gates,
             causes=[],
-            warnings=warnings,
+            warnings=[],
+            gaps=list(of_any_logits(terms, self._vocab_size, self._top_k, self._skip)),
+            resolution=[*smallest_fault(limits, terms, self._vocab_size), *self._limits.unmeasured(_LIMITS)],
             hints=[] if passed else ["No logits were kept. For the cause, give one step's to compare()."],
             given=self._limits,
             steps=int(total["steps"]),
@@ -161,13 +176,10 @@ class RunningComparison:
             raise ValueError(f"the logits are on {device}, but earlier ones were on {self._state.device}")
         return self._state
 
-    def _applied_limits(self) -> dict[str, float]:
-        given, profile = self._limits, self._limits.profile
-        fixed = {name: given[name] for name in STATISTICS if name in given}
-        if profile is None and given.logprob_rtol is not None:
-            fixed.setdefault("logprob_gap", _LOGPROB_ACCURACY)
+    def _applied_limits(self, terms: Terms) -> dict[str, float]:
+        fixed, profile = given_limits(self._limits), self._limits.profile
         if profile is not None or not fixed:
-            fixed = {**PROFILES[profile or least_precise(self._dtypes)], **fixed}
+            fixed = profile_limits(profile or least_precise(self._dtypes), terms, self._dtypes) | fixed
         return {name: limit for name, limit in fixed.items() if limit < math.inf}
 
 

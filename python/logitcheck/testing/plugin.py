@@ -57,7 +57,7 @@ class LogitGolden:
         """
         __tracebackhide__ = True
         from logitcheck.formats.fingerprint import Fingerprint
-        from logitcheck.logits.comparison import compare, warn_of_blind_spots
+        from logitcheck.logits.comparison import compare
         from logitcheck.logits.fingerprint import fingerprint
 
         name = None if name is None else str(name)
@@ -85,11 +85,11 @@ class LogitGolden:
             golden.save(path)
             self._note(name, "recorded", 0.0)
         else:
-            self._note(name, comparison.summary, comparison.tightest.usage)
+            self._note(name, comparison.summary, max(comparison.tightest.usage, float(not comparison)))
         if not comparison.passed:
-            headline = "not recorded as" if self._update else "the logits differ from"
+            verdict = "the logits differ from" if comparison.failures else "not all could be compared with"
+            headline = "not recorded as" if self._update else verdict
             raise AssertionError(f"{headline} {path}\n{comparison}")
-        warn_of_blind_spots(comparison)
 
     def _path(self, name: str | None) -> Path:
         """Each check has a file of its own, so xdist's workers never write the same one."""
@@ -128,6 +128,7 @@ def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> Non
     terminalreporter.section("logitcheck: nearest to the limit first")
     for test, note in shown:
         terminalreporter.line(printable(test if note["name"] is None else f"{test} ({note['name']})"))
-        terminalreporter.line(f"  {note['outcome']}", red=note["usage"] > 1)
+        is_incomplete = note["outcome"].startswith("INCOMPLETE")
+        terminalreporter.line(f"  {note['outcome']}", red=note["usage"] > 1, yellow=is_incomplete)
     if len(shown) < len(checks):
         terminalreporter.line(f"... and {len(checks) - len(shown)} more; -v lists them all")

@@ -12,6 +12,7 @@ PROFILES: Mapping[str, Mapping[str, float]] = {
     "bfloat16": {"mean_kl": 5e-3, "max_kl": 0.25, "logprob_gap": 2.5},
     "relaxed": {"mean_kl": 3e-2, "max_kl": 1.0, "logprob_gap": 5.0},
 }
+USELESS_FLOOR = 5e-2  # a mean KL that would excuse almost anything
 DEFAULT_REL_DIFF = 1e-3
 MONITOR_DEFAULTS = {"k3_kl": 5e-3, "rollout_probs_diff_mean": 0.01, "token_mult_prob_error": 1.05}
 MONITOR_SHARES = {"outside_support_share": 0.01, "sentinel_share": 0.0}  # these apply beside any others
@@ -21,7 +22,7 @@ COVERAGE_DEFAULTS = {"compared_values": 0.5, "cut_mass": 1e-3}
 STATISTICS = ("mean_kl", "median_kl", "p99_kl", "max_kl", "logprob_gap")
 LOGIT_LIMITS = (
     *("profile", *STATISTICS, "logprob_atol", "logprob_rtol", "noise_factor", "baseline_mean_kl"),
-    *("outlier_rows", "mean_target_gap", "compared_values"),
+    *("outlier_rows", "mean_target_gap", "scale_error", "edge_bias", "compared_values"),
 )
 RAW_LOGIT_LIMITS = ("logit_atol", "logit_rtol")
 MONITOR_LIMITS = (
@@ -40,7 +41,7 @@ _STANDING = {"compared_rows": 1, "applied_limits": 1} | dict.fromkeys(
 class Limits(dict[str, Any]):
     """Limits by name, for any check: `Limits(mean_kl=1e-4)`. docs/limits.md lists the names.
 
-    A check applies those that it can measure and warns of the others. None means not given, and infinity
+    A check applies those that it can measure and lists the others. None means not given, and infinity
     turns a profile's limit off. It is a dict, so `**limits` and `json.dumps(limits)` work.
 
     >>> logits = torch.randn(32, 100)
@@ -79,7 +80,7 @@ class Limits(dict[str, Any]):
         return found
 
     def unmeasured(self, known: Collection[str]) -> list[str]:
-        """A warning, if a check that measures the `known` names leaves any of these out."""
+        """A sentence, if a check that measures the `known` names leaves any of these out."""
         names = ", ".join(name for name in self if name not in known)
         return [f"This check cannot measure {names}, so no such limit was applied."] if names else []
 

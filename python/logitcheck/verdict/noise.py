@@ -14,11 +14,14 @@ import numpy as np
 NOISE_FACTOR = 3.0
 
 Unit = Literal["distance", "kl"]  # a KL grows with the square of a distance
+_POWERS = {"distance": 1, "kl": 2}
 
-# The next two are ratios of distances.
+# The next three are ratios of distances.
 _OUTLYING = 6.0  # of a row's error to the upper quartile; rounding alone stays below it
 _WORST_ROW_HEADROOM = 2.0  # two maxima differ more than two means do
-_ENOUGH_VALUES, _MOST_LUCK = 128, 4 / 3
+# A trusted run at expected's own precision repeats much of its rounding, which lowers the median most.
+_MEDIAN_HEADROOM = math.sqrt(2)
+_ENOUGH_VALUES, _MOST_LUCK, _LUCK_POWER = 128, 4 / 3, 0.25
 
 
 class Reading(NamedTuple):
@@ -44,32 +47,46 @@ def against_floor(
     least: float,
     unit: Unit = "distance",
     values: int | None = None,
+    is_outlier: np.ndarray | None = None,
 ) -> Reading:
     """`floors` are the trusted run's errors in the same rows, each taken as `least` or more.
 
     `values` is how many independent numbers the errors rest on; by default, one for each row.
+    `is_outlier` marks the trusted run's outliers, for a caller who has a steadier measure of them.
     """
-    power, floors = 2 if unit == "kl" else 1, np.maximum(floors, least)
-    is_outlier = floors > _OUTLYING**power * _upper_quartile(floors)
+    floors, values = np.maximum(floors, least), values or len(errors)
+    if is_outlier is None:
+        is_outlier = floors > _OUTLYING ** _POWERS[unit] * _upper_quartile(floors)
     usual = floors[~is_outlier]
-    typical, headroom = _bulk(usual, unit), _WORST_ROW_HEADROOM**power
+    typical, headroom = _bulk(usual, unit), allowance("worst", values, unit)
     is_excused = errors > factor * headroom * usual.max()
-    outliers = int(is_outlier.sum())
-    if is_excused.sum() > (factor * outliers if outliers > 1 else outliers):
+    if is_excused.sum() > allowed_outliers(int(is_outlier.sum()), factor, unit):
         is_excused[:] = False
     is_excused |= is_outlier & (errors > factor * typical)  # a row that is sensitive is so in every run
     is_excused &= errors <= factor * headroom * floors.max()
     counted = np.where(is_excused, typical, errors)
-    luck = _MOST_LUCK if (values or len(errors)) < _ENOUGH_VALUES else 1
     is_wrong = counted > factor * np.maximum(floors, typical)
     return Reading(
         _bulk(counted, unit),
-        luck * typical,
+        allowance("bulk", values, unit) * typical,
         float(counted.max()),
         headroom * usual.max(),
         is_wrong,
         is_excused,
     )
+
+
+def allowance(statistic: Literal["bulk", "median", "worst"], values: int, unit: Unit) -> float:
+    """What multiplies a trusted run's statistic, beside the factor. On few values, luck may lower it."""
+    headroom = {"bulk": 1.0, "median": _MEDIAN_HEADROOM, "worst": _WORST_ROW_HEADROOM}[statistic]
+    if unit == "kl":  # a row's KL rests on its few likely tokens, and a distance on all of the row
+        return headroom**2 * max(_ENOUGH_VALUES / values, 1) ** _LUCK_POWER
+    return headroom * (_MOST_LUCK if statistic == "bulk" and values < _ENOUGH_VALUES else 1)
+
+
+def allowed_outliers(trusted: int, factor: float, unit: Unit) -> float:
+    """How many outliers a run may have, if the trusted one has so many."""
+    return factor * trusted if trusted > 1 or unit == "kl" else trusted
 
 
 def rms(values: np.ndarray) -> float:

@@ -48,7 +48,8 @@ class Result(ABC):
     @property
     def unseen(self) -> list[str]:
         """What makes the result incomplete, unless it failed: its own gaps and those of its parts."""
-        return list(dict.fromkeys([*self.gaps, *(gap for part in self.parts for gap in part.unseen)]))
+        of_parts = [gap for part in self.parts for gap in part.unseen]
+        return list(dict.fromkeys([*self.gaps, *of_parts, *self.coverage.gaps(self.given)]))
 
     @property
     def status(self) -> Status:
@@ -72,6 +73,8 @@ class Result(ABC):
     @property
     def headline(self) -> str:
         """The verdict on one line."""
+        if self.status == "incomplete":
+            return f"INCOMPLETE: {self.unseen[0].split('. ')[0].removesuffix('.')}"
         return f"{self.status.upper()}: {self.tightest.sentence()}"
 
     @abstractmethod

@@ -62,5 +62,5 @@ def test_one_record_of_each_file_is_in_memory_at_a_time(tmp_path, monkeypatch):
 
     monkeypatch.setattr(golden_format, "stack_rows", watch)
     path = write_json_lines(tmp_path / "golden.jsonl", golden_records())
-    assert lc.check_golden(path, path, atol=0)
+    assert lc.check_golden(path, write_json_lines(tmp_path / "actual.jsonl", golden_records()), atol=0)
     assert alive == [0, 1] * 3

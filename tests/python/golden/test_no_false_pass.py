@@ -43,9 +43,9 @@ def test_the_end_of_a_long_report_repeats_the_cause(stored):
 
 def test_a_shard_of_the_vocabulary_is_not_the_whole(stored):
     peaked = LOGITS + 40 * (torch.arange(800) < 100)
-    assert failed_gates(lc.check_golden(stored(peaked[:, :100]), lambda _: peaked)) == {"compared_values"}
+    assert lc.check_golden(stored(peaked[:, :100]), lambda _: peaked).status == "incomplete"
     both = stored(LOGITS[:, :100], tokens=range(0, 800, 20))
-    assert failed_gates(lc.check_golden(both, lambda _: LOGITS[:, :100])) == {"compared_values"}
+    assert lc.check_golden(both, lambda _: LOGITS[:, :100]).status == "incomplete"
     assert lc.check_golden(both, lambda _: LOGITS[:, :100], limits=lc.Limits(compared_values=0.1))
 
 
@@ -80,7 +80,7 @@ def test_one_file_on_both_sides_warns_unless_it_holds_both(stored, tmp_path):
         "same file" in run("golden", "--golden_logits_path", stored(LOGITS), "--actual", stored(LOGITS)).words
     )
     live = write_json_lines(tmp_path / "live.jsonl", [{"hf_logits": LOGITS, "mt_logits": LOGITS}])
-    assert lc.check_golden(live, live).warnings == []
+    assert lc.check_golden(live, live).unseen == []
 
 
 def mistral(window):
@@ -111,4 +111,8 @@ def test_prompts_that_end_before_the_window_say_so(tmp_path):
     path = tmp_path / "golden.safetensors"
     with pytest.warns(lc.WeakCheckWarning, match="window 1,000"):
         lc.record_golden(path, mistral(1000), TOKENIZER, ["a prompt that is far too short"])
-    assert "window 1,000" in lc.check_golden(path, mistral(1000)).warnings[0]
+    result = lc.check_golden(path, mistral(1000))
+    assert result.status == "incomplete"
+    assert "window 1,000" in result.unseen[0]
+    assert "PASSED" not in str(result)
+    assert lc.check_golden(path, mistral(1000), skip="window")

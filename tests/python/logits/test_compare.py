@@ -131,7 +131,7 @@ class TestNoFalsePass:
         expected = model_like(32, 256)
         result = lc.compare(form(expected / 1.3), form(expected), baseline=form(expected.roll(1, 0)))
         assert "baseline_mean_kl" in failed_gates(result)
-        assert "excuse" in result.warnings[-1]
+        assert "excuse" in result.hints[-1]
 
     def test_one_wild_row_in_the_baseline_excuses_nothing(self, form):
         expected = model_like(400, 128)
@@ -253,7 +253,11 @@ def test_a_baseline_sets_limits_from_its_own_error():
     result = lc.compare(harmless, expected, baseline=baseline)
     assert result.passed
     assert result.limits["mean_kl"] == pytest.approx(3 * true_kl(expected, baseline).mean().item(), rel=1e-4)
-    assert lc.compare(harmless[:127], expected[:127], baseline=baseline[:127]).noise_factor == 4
+    doubled = lc.compare(harmless, expected, baseline=baseline, noise_factor=6)
+    assert doubled.limits["mean_kl"] == pytest.approx(2 * result.limits["mean_kl"])
+    few = lc.compare(harmless[:8], expected[:8], baseline=baseline[:8])
+    assert few.noise_factor == 3
+    assert few.limits["mean_kl"] == pytest.approx(6 * true_kl(expected, baseline)[:8].mean().item(), rel=1e-4)
     assert not lc.compare(faulty, expected, baseline=baseline).passed
     assert lc.compare(faulty, expected, baseline=baseline, noise_factor=20).passed
     assert not lc.compare(harmless, expected, baseline=baseline, max_kl=1e-9).passed
@@ -272,15 +276,15 @@ def test_a_baseline_equal_to_expected_still_admits_float32_rounding():
     ("logits", "baseline_noise", "message"),
     [
         (model_like(64, 256) / 10, None, "nearly flat"),
-        (model_like(3, 256), None, "3 tokens"),
-        (model_like(64, 256), 0.2, "floor is large"),
+        (model_like(3, 256), None, "On 3 rows"),
+        (model_like(64, 256), 0.2, "mean KL of 5"),
     ],
 )
-def test_a_pass_that_could_see_little_warns(logits, baseline_noise, message):
+def test_a_pass_that_could_see_little_states_its_resolution(logits, baseline_noise, message):
     baseline = baseline_noise and noisy(logits, baseline_noise)
-    with pytest.warns(lc.WeakCheckWarning, match=message) as caught:
-        lc.assert_logits_close(logits, logits, baseline=baseline)
-    assert caught[0].filename == __file__
+    result = lc.compare(logits.half(), logits, baseline=baseline)
+    assert (result.passed, result.warnings) == (True, [])
+    assert message in " ".join(result.resolution)
 
 
 def test_the_assertion_raises_the_report(expected):

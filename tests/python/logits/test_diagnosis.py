@@ -190,7 +190,7 @@ def test_upcast_logits_are_recognised_and_the_profile_named_fits(dtype, form):
 
 
 def test_large_logits_round_coarsely():
-    result = lc.compare((EXPECTED - 100).bfloat16(), EXPECTED - 100)
+    result = lc.compare((EXPECTED - 100).bfloat16().float(), EXPECTED - 100)
     assert kinds(result) == ["precision"]
     assert "profile=" not in str(result)
 

@@ -129,7 +129,7 @@ def test_a_profile_tightens_as_the_bound_sees_less():
     result = lc.compare(lc.fingerprint((flat / 1.2).bfloat16()), flat)
     assert result.mean_kl < 3e-3 < true_kl(flat, flat / 1.2).mean()
     assert not result.passed
-    assert any("true KL may be" in warning for warning in result.warnings)
+    assert any(f"hold {result.covered_mass:.1%} of the mass" in line for line in result.resolution)
 
 
 @pytest.mark.parametrize("stored", ["a", "e", "b", "ae", "ab", "eb", "aeb"])

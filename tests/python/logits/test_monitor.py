@@ -214,7 +214,7 @@ def test_sentinels_are_counted_and_never_averaged(dtype):
         monitor.check()
     assert monitor.check(sentinel_share=0.1)["sentinel_count"] == 6
     rollout[:, 7:] = -9999
-    assert watched(trainer, rollout).result(sentinel_share=1).tightest.name == "compared_values"
+    assert watched(trainer, rollout).result(sentinel_share=1).status == "incomplete"
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,7 @@ def test_a_gross_row_in_the_baseline_is_named_and_excuses_no_row():
 def test_flips_pass_where_the_baseline_flips_as_often(form):
     result = lc.compare(form(run(1, flips=9)), form(EXPECTED), baseline=form(run(2, flips=4)))
     assert result.passed
-    assert "routes a token otherwise" in result.warnings[0]
+    assert "9 outliers" in result.resolution[-1]
     far = (run(1, flips=9) != run(1)).any(-1).flatten().nonzero()[:, 0].tolist()
     assert result.excused_rows == result.to_dict()["excused_rows"] == far
     assert "9 outliers, held to wider limits" in str(result)
@@ -76,35 +76,35 @@ def test_a_garbled_row_is_neither_routing_nor_an_outlier_to_allow():
     assert kinds(result) == ["localized"]
 
 
-def test_actual_as_its_own_baseline_warns():
-    actual = noisy(EXPECTED, 0.05)
-    with pytest.warns(lc.WeakCheckWarning, match="baseline equals actual"):
+@both_forms
+def test_a_baseline_that_equals_actual_vouches_for_nothing(form):
+    actual = form(noisy(EXPECTED, 0.05))
+    with pytest.raises(AssertionError, match="INCOMPLETE: The baseline equals actual"):
         lc.assert_logits_close(actual, EXPECTED, baseline=actual)
+    assert lc.compare(actual, EXPECTED, baseline=actual, skip="baseline")
+    rounded = form(EXPECTED.bfloat16())
+    assert lc.compare(rounded, EXPECTED, baseline=rounded), "no bfloat16 run could be nearer"
 
 
 @both_forms
-def test_a_baseline_coarser_than_actual_warns(form):
+def test_a_baseline_coarser_than_actual_leaves_a_gap(form):
     baseline = form(noisy(EXPECTED, 0.03).bfloat16())
-    assert (
-        "baseline is bfloat16" in lc.compare(form(EXPECTED / 0.99), EXPECTED, baseline=baseline).warnings[0]
-    )
-    assert lc.compare(form(run(1).float()), EXPECTED, baseline=baseline).warnings == []
+    result = lc.compare(form(noisy(EXPECTED, 0.01, 3)), EXPECTED, baseline=baseline)
+    assert result.status == "incomplete"
+    assert "baseline is bfloat16" in result.unseen[0]
+    assert lc.compare(form(run(1).float()), EXPECTED, baseline=baseline)
+    assert lc.compare(form(noisy(EXPECTED, 1e-6)), EXPECTED, baseline=baseline)
 
 
-def test_a_quantised_baseline_serves_on_request_with_a_warning():
+def test_a_quantised_baseline_serves_on_request():
     baseline = noisy(EXPECTED, 0.75)
     actual = noisy(baseline, 0.02, seed=2)
     assert "baseline_mean_kl" in failed_gates(lc.compare(actual, EXPECTED, baseline=baseline))
     result = lc.compare(actual, EXPECTED, baseline=baseline, baseline_mean_kl=0.5)
     assert result.passed
     assert result.mean_kl > 0.2
-    assert "floor is large" in result.warnings[0]
+    assert f"mean KL of {result.limits['mean_kl']:.3g}" in result.resolution[0]
     assert not lc.compare(actual.roll(1, 1), EXPECTED, baseline=baseline, baseline_mean_kl=0.5)
-
-
-def test_sorted_top_values_in_place_of_logits_warn():
-    values = EXPECTED.topk(20).values
-    assert "top-k values" in lc.compare(values, values).warnings[0]
 
 
 def test_flips_on_top_of_a_fault_in_every_row_are_not_routing():

@@ -140,3 +140,18 @@ def test_a_migration_copies_the_golden_and_not_todays_logits(run, pytester):
     (pytester.path / "goldens/a/test_model").rename(pytester.path / "goldens/test_model")
     for _ in range(2):
         run("b").assert_outcomes(failed=1)
+
+
+def test_an_incomplete_check_fails_its_test_and_records_nothing(run, pytester):
+    pytester.makepyfile(
+        test_it="""
+        import torch
+
+        def test_values(logit_golden):
+            logit_golden(torch.randn(8, 200).topk(20).values)
+        """
+    )
+    result = run("--logitcheck-update")
+    result.assert_outcomes(failed=1)
+    result.stdout.fnmatch_lines(["  INCOMPLETE: Every row is in falling order*"])
+    assert goldens(pytester) == {}

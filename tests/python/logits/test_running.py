@@ -63,7 +63,7 @@ def test_it_cannot_pass_on_nothing(steps):
     assert not run(actual, expected, mean_kl=math.inf)
     assert not run(actual * math.nan, expected)
     assert not run(actual.float(), expected), "float32 sides get the float32 profile"
-    assert "flat" in run(actual * 0, expected * 0).warnings[0]
+    assert "never written" in run(actual * 0, expected * 0).unseen[0]
     with pytest.raises(ValueError, match=r"mask must be a tensor of shape \[2, 20\]"):
         run(actual, expected, torch.ones(5, 40))
 

@@ -174,9 +174,11 @@ def test_rows_without_entries_are_not_counted_as_agreeing():
         return lc.TopLogprobs(top.ids.masked_fill(torch.arange(40)[:, None] >= rows, -1), top.logprobs)
 
     result = lc.compare(with_only(30), EXPECTED)
-    assert (result.passed, result.tokens) == (True, 120)
-    assert "no logprob at all for 40 rows" in result.warnings[0]
-    assert lc.compare(with_only(10), EXPECTED).tightest.name == "compared_values"
+    assert (result.status, result.tokens) == ("incomplete", 120)
+    assert "40 of 160 rows" in result.unseen[0]
+    assert result.unseen[0].endswith("compared_values=0.75.")
+    assert lc.compare(with_only(30), EXPECTED, compared_values=0.75)
+    assert lc.compare(with_only(10), EXPECTED, compared_values=0.75).status == "incomplete"
     assert lc.compare(with_only(10), EXPECTED, mask=with_only(10).known)
     with pytest.raises(ValueError, match="no logprob for any row"):
         lc.compare(with_only(0), EXPECTED)
@@ -246,11 +248,8 @@ def test_a_list_rules_no_cause_out():
     assert "cannot rule one out" in result.hints[0]
 
 
-@pytest.mark.parametrize(
-    ("size", "options", "warns"),
-    [(0.05, {}, True), (0.002, {}, False), (0.05, {"profile": "bfloat16"}, False)],
-)
-def test_a_pass_that_rests_on_a_guessed_precision_says_so(size, options, warns):
-    result = lc.compare(listed(noisy(EXPECTED, size), 20, dtype=torch.bfloat16), EXPECTED, **options)
+@pytest.mark.parametrize(("dtype", "is_guessed"), [(torch.bfloat16, True), (torch.float16, False)])
+def test_a_pass_that_rests_on_a_guessed_precision_says_so(dtype, is_guessed):
+    result = lc.compare(listed(noisy(EXPECTED, 0.002), 20, dtype=dtype), EXPECTED)
     assert result.passed
-    assert any("taken to come from bfloat16" in warning for warning in result.warnings) == warns
+    assert any("taken to come from bfloat16" in line for line in result.resolution) == is_guessed

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -77,7 +78,7 @@ def test_the_noise_floor_shows_what_load_does(size):
     assert noise.runs["prefill"].max_kl == noise.runs["decode"].max_kl == 0
     assert noise.floor["mean_kl"] == max(run.mean_kl for run in noise.runs.values()) > 0
     assert noise.passed == (size < 1)
-    assert noise.suggested_limits.mean_kl == 3 * noise.floor["mean_kl"]
+    assert noise.suggested_limits.mean_kl == pytest.approx(3 * (128 / 20) ** 0.25 * noise.floor["mean_kl"])
     assert "under load" in noise.tightest.where
 
 
@@ -88,3 +89,23 @@ def test_the_command_measures_the_noise_without_a_reference():
         )
         assert "need --reference" in run("server", stand_in.url, "--tie-margin", 1).refusal
     assert (outcome.status, len(outcome.json["runs"]), outcome.json["floor"]["max_kl"]) == (0, 4, 0)
+
+
+@pytest.mark.parametrize("is_an_end", [False, True])
+def test_a_server_may_stop_early_only_where_a_text_ends(is_an_end):
+    def cut_short(handler, body):
+        if body and "sampling_params" in body:
+            body["sampling_params"]["max_new_tokens"] = 5
+
+    with serving("sglang", interfere=cut_short) as stand_in:
+        server = lc.Server(stand_in.url)
+        last = int(server.generate(PROMPTS[0], 5).targets[-1])
+
+        def reference(tokens):
+            return model(tokens)
+
+        reference.generation_config = SimpleNamespace(eos_token_id=[last] if is_an_end else None)
+        result = lc.check_generation(server, reference, PROMPTS[:1], max_tokens=30)
+        assert result.status == ("passed" if is_an_end else "incomplete")
+        assert any("only 5 of 30 tokens" in gap for gap in result.unseen) != is_an_end
+        assert lc.check_generation(server, reference, PROMPTS[:1], max_tokens=30, skip="length")

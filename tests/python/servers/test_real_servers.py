@@ -198,7 +198,7 @@ def test_ollama_agrees_through_text_alone(gguf, truth, reference, tokenizer, tmp
     tokens, logits = truth
     with ollama(gguf("F16"), tmp_path) as url:
         server = lc.Server(url, tokenizer=tokenizer, dtype=torch.float16)
-        result = lc.compare(server.score(tokens), logits)
+        result = lc.compare(server.score(tokens), logits, compared_values=0.5)
         assert lc.check_generation(server, reference, ["The capital of France is"], max_tokens=16)
         with pytest.raises(lc.InputError, match="top_logprobs must be between 0 and 20"):
             server.score(tokens, 21)

@@ -92,7 +92,7 @@ def test_limits_from_a_baseline_serve_with_it_and_without(options):
 
 def test_a_limit_that_a_check_cannot_measure_is_named():
     result = lc.compare(EXPECTED, EXPECTED, limits=lc.Limits(mean_kl=1e-4, rel_diff=1e-3))
-    assert "cannot measure rel_diff" in result.warnings[0]
+    assert "cannot measure rel_diff" in result.resolution[-1]
     with pytest.raises(ValueError, match="none of the limits"):
         lc.compare(EXPECTED, EXPECTED, limits=lc.Limits(rel_diff=1e-3))
     with pytest.raises(TypeError, match="did you mean 'mean_kl'"):
@@ -112,6 +112,7 @@ class Made(lc.Result):
     coverage: Coverage = None
     parts: tuple = ()
     gates: tuple = (lc.Gate("error", 0, 1),)
+    gaps: tuple = ()
 
     def blocks(self, verbosity="normal"):
         return []
@@ -122,7 +123,6 @@ class Made(lc.Result):
     [
         (Coverage(0, 1), "compared_rows"),
         (Coverage(1, 0), "applied_limits"),
-        (Coverage(1, 1, values=0.4), "compared_values"),
         (Coverage(1, 1, cut_mass=0.01), "cut_mass"),
         (Coverage(1, 1, cut_mass=math.nan), "cut_mass"),
     ],
@@ -132,3 +132,12 @@ def test_no_result_passes_on_too_little_nor_does_one_that_it_is_part_of(coverage
     for result in (Made(coverage), Made(Coverage(1, 1), parts=(Made(coverage),))):
         assert not result
         assert result.tightest.name == gate
+
+
+def test_a_gap_makes_a_result_incomplete_unless_it_failed():
+    whole = Coverage(1, 1)
+    for part in (Made(whole, gaps=("It did not run. Run it.",)), Made(Coverage(1, 1, values=0.4))):
+        for result in (part, Made(whole, parts=(part,))):
+            assert (result.status, result.passed, bool(result)) == ("incomplete", False, False)
+            assert result.headline.removeprefix("INCOMPLETE: ") in result.unseen[0]
+        assert Made(whole, parts=(part,), gates=(lc.Gate("error", 2, 1),)).status == "failed"

@@ -1,8 +1,10 @@
 """Comparing files of any size, a window of rows at a time."""
 
 import math
+import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -20,6 +22,7 @@ from logitcheck.logits.floors import comparable
 from logitcheck.logits.result import Comparison
 from logitcheck.memory import release_freed_memory
 from logitcheck.report.blocks import Block, Fields, Text
+from logitcheck.verdict.coverage import SAME_FILE
 
 _WINDOW_BYTES = 2**27
 _WINDOW_ROWS = 2**16
@@ -70,11 +73,19 @@ def compare_files(
     inputs = {role: {"name": x.name, "type": x.kind, "shape": x.shape} for role, x in sides.items()}
     notes = [f"{role} was rounded from float64 to float32" for role, x in sides.items() if x.is_narrowed]
     notes += dict.fromkeys(note for side in sides.values() for note in side.notes)
-    if files["actual"] == files["expected"] and reading["actual"] == reading["expected"]:
-        notes.append("both sides are the same file")
+    if (
+        _identity(files["actual"]) == _identity(files["expected"])
+        and reading["actual"] == reading["expected"]
+    ):
+        comparison = replace(comparison, gaps=[SAME_FILE, *comparison.gaps])
     lines = [Text(f"{x.name} ({x.kind}, {x.shape})", label=f"{role:<10}") for role, x in sides.items()]
     lines += [Text(note, label="note      ") for note in notes]
     return comparison, [*lines, Fields({"inputs": inputs, "notes": notes + comparison.notes})]
+
+
+def _identity(locations: Sequence[Location]) -> list[tuple[int, int, str | None]]:
+    """The same for any two names of one file."""
+    return [((found := os.stat(name)).st_dev, found.st_ino, key) for name, key in locations]
 
 
 def _per_row(

@@ -8,10 +8,11 @@ from dataclasses import dataclass, replace
 from itertools import cycle
 from typing import Any
 
-from logitcheck.checks.generation.prompts import Continuation, Prompt, continuation, encoded
+from logitcheck.checks.generation.prompts import Continuation, Prompt, continuation, encoded, limits_for
 from logitcheck.errors import InputError, as_input_error
 from logitcheck.formats.top_logprobs import TopLogprobs
 from logitcheck.logits.comparison import ComparisonStream
+from logitcheck.logits.noise import limits_above
 from logitcheck.logits.result import Comparison
 from logitcheck.report.blocks import Block, Column, Fields, Row, Table, Text, Verbosity, section
 from logitcheck.report.text import number
@@ -21,8 +22,6 @@ from logitcheck.verdict.gate import Gate
 from logitcheck.verdict.limits import PROFILES, Limits
 from logitcheck.verdict.result import Result
 
-# As with a baseline: two maxima differ far more than two means do.
-_HEADROOM = {"mean_kl": 3.0, "max_kl": 12.0, "logprob_gap": 3.0}
 _LOAD_TOKENS = 8
 
 
@@ -41,6 +40,8 @@ class NoiseFloor(Result):
         self.gates = list(worst.values())
         self.causes = [cause for run in self.runs.values() for cause in run.causes][:1]
         self.warnings = list(dict.fromkeys(warning for run in self.runs.values() for warning in run.warnings))
+        self.resolution = self.runs["decode"].resolution
+        self.gaps = [gap for run in self.runs.values() for gap in run.gaps]
         self.hints, self.given = [], next(iter(self.runs.values())).given
 
     @property
@@ -50,15 +51,14 @@ class NoiseFloor(Result):
     @property
     def floor(self) -> dict[str, float]:
         """The largest of each statistic over the runs."""
-        return {name: max(_statistics(run)[name] for run in self.runs.values()) for name in _HEADROOM}
+        found = [_statistics(run) for run in self.runs.values()]
+        return {name: max(run[name] for run in found) for name in found[0]}
 
     @property
     def suggested_limits(self) -> Limits:
         """For checking this server against a recording of itself, as after an upgrade."""
-        least = PROFILES["float32"]
-        return Limits(
-            **{name: max(least[name], _HEADROOM[name] * value) for name, value in self.floor.items()}
-        )
+        least, rows = PROFILES["float32"], min(run.tokens for run in self.runs.values())
+        return Limits(**{name: max(least[name], x) for name, x in limits_above(self.floor, rows).items()})
 
     def figures(self) -> list[Block]:
         name, run = max(self.runs.items(), key=lambda pair: pair[1].tightest.usage)
@@ -70,7 +70,7 @@ class NoiseFloor(Result):
             *(Column(name, True) for name in ("tokens", "mean KL", "max KL", "logprob gap")),
         ]
         rows = [
-            Row([name, str(run.tokens), *map(number, _statistics(run).values())], "" if run else "failed")
+            Row([name, str(run.tokens), *map(number, _statistics(run).values())], "" if run else run.status)
             for name, run in self.runs.items()
         ]
         suggested = self.suggested_limits if self.passed else None
@@ -108,9 +108,9 @@ def measure_noise(
     if server.concurrency < 2:
         raise InputError("putting a server under load needs a concurrency of at least 2")
     names = ("prefill", "prefill under load", "decode", "decode under load")
+    given, limits = encoded(server, prompts), limits_for(server, limits)
     streams = {name: ComparisonStream(top_k=max(top_k, 1), limits=limits) for name in names}
     texts: dict[str, list[Continuation]] = {name: [] for name in names}
-    given = encoded(server, prompts)
 
     def prefill(text: Continuation) -> TopLogprobs:
         return server.score(text.tokens, top_k, start=text.positions.start, reuse_cache=False)
@@ -148,17 +148,21 @@ def _statistics(run: Comparison) -> dict[str, float]:
 @contextmanager
 def _under_load(server: Server, prompts: list[Prompt]) -> Iterator[None]:
     """Requests of unequal lengths, so that the batches keep changing. A failure among them is raised."""
-    is_done = threading.Event()
+    has_begun, is_done = threading.Event(), threading.Event()
 
     def keep_busy(worker: int) -> None:
         for prompt in cycle([*prompts[worker % len(prompts) :], *prompts]):
-            server.generate(prompt.tokens, _LOAD_TOKENS + worker, 1)
+            try:
+                server.generate(prompt.tokens, _LOAD_TOKENS + worker, 1)
+            finally:
+                has_begun.set()
             if is_done.is_set():
                 return
 
     with ThreadPoolExecutor(server.concurrency - 1) as pool:
         outcomes = pool.map(keep_busy, range(server.concurrency - 1))
         try:
+            has_begun.wait()  # or a quick run could end before there is any load
             yield
         finally:
             is_done.set()

@@ -7,6 +7,9 @@ from logitcheck.errors import InputError
 from logitcheck.formats.top_logprobs import TopLogprobs
 from logitcheck.runners.models.prompts import SHORT_PROMPTS
 from logitcheck.runners.servers.server import Server
+from logitcheck.verdict.limits import COVERAGE_DEFAULTS, LOGIT_LIMITS, Limits
+
+_SKIP_PIECES = ("llama.cpp", "ollama", "tgi")
 
 
 class Prompt(NamedTuple):
@@ -34,6 +37,13 @@ def encoded(server: Server, prompts: Sequence[Any] | None) -> list[Prompt]:
         else Prompt(None, [*map(int, prompt)])
         for prompt in (SHORT_PROMPTS if prompts is None else prompts)
     ]
+
+
+def limits_for(server: Server, limits: Limits | None) -> Limits:
+    """Some engines offer no logprobs for a piece of a character, so their blank rows are no gap."""
+    api = server.api or server.identify().api
+    offered = {"compared_values": COVERAGE_DEFAULTS["compared_values"]} if api in _SKIP_PIECES else {}
+    return Limits.applied(offered | Limits.given(LOGIT_LIMITS, limits))
 
 
 def continuation(server: Server, prompt: Prompt, max_tokens: int, top_k: int) -> Continuation:

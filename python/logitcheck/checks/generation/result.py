@@ -43,7 +43,7 @@ class GenerationResult(Result):
     divergences: list[Divergence]
     tie_margin: float
     generated: list[list[int]]
-    cut_texts: int
+    gaps: list[str]
 
     def __post_init__(self) -> None:
         found, errors = self.comparison, self.errors
@@ -60,10 +60,8 @@ class GenerationResult(Result):
             self.causes.append(
                 Cause("sampler", message, {"overruled": overruled, "wrong_tokens": len(errors)})
             )
-        if self.cut_texts:
-            self.warnings.append(
-                f"{counted(self.cut_texts, 'text')} went unchecked from a token whose id could not be told."
-            )
+        margin = f"A wrong token shows if the reference puts it over {number(self.tie_margin)} below its own."
+        self.resolution = [*found.resolution, margin]
 
     @property
     def near_ties(self) -> list[Divergence]:

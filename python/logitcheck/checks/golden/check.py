@@ -10,11 +10,14 @@ from logitcheck.checks.golden.result import GoldenResult
 from logitcheck.checks.golden.rules import LIMITS, GoldenRules, golden_limits
 from logitcheck.checks.golden.sources import Path, Sources
 from logitcheck.errors import InputError, as_input_error, prefixed
+from logitcheck.logits.blind_spots import SKIPS
 from logitcheck.memory import release_freed_memory
 from logitcheck.runners.models.prompts import unreached_window
 from logitcheck.runners.models.scoring import Scorer, bos_token
 from logitcheck.runners.servers.server import Server
+from logitcheck.verdict.coverage import SAME_FILE
 from logitcheck.verdict.limits import Limits
+from logitcheck.verdict.skip import Skip, checked_skip
 
 _UNKNOWN_BOS = (
     "if the model adds a BOS token, llama.cpp put it first in every chunk, which its file does not show; "
@@ -36,6 +39,7 @@ def check_golden(
     clip_logits_epsilon: float | None = None,
     decode: Callable[[int], str] | None = None,
     baseline: Path | Scorer | None = None,
+    skip: Skip = None,
     limits: Limits | None = None,
     top_k: int = 20,
     tokenizer: Any = None,
@@ -47,7 +51,8 @@ def check_golden(
     `actual` is another such file, a `torch.nn.Module` that takes ids of shape [1, positions], a function that
     takes a list of ids, or a `Server`. `baseline` is a trusted run at `actual`'s precision, in any of those
     forms, whose error sets the limits. `progress` is called with the rows that a server has scored of a
-    record, and their total. The options are those of `logitcheck golden`. Raises ValueError on bad input.
+    record, and their total. `skip` is as in `compare`, and may also be "window". The options are those of
+    `logitcheck golden`. Raises ValueError on bad input.
 
     >>> from types import SimpleNamespace
     >>> model, tokenizer = torch.nn.Embedding(256, 256), SimpleNamespace(encode=str.encode)
@@ -60,7 +65,8 @@ def check_golden(
     with as_input_error():
         limits = golden_limits(limits, profile, atol=atol, rtol=rtol, max_kl_div=max_kl_div)
     rules = GoldenRules(limits, token_size, skip_first_token, set(skip_token_ids), clip_logits_epsilon)
-    judge, longest, holds_both_sides = RecordJudge(rules, decode), 0, False
+    skip = checked_skip(skip, (*SKIPS, "window"))
+    judge, longest, holds_both_sides = RecordJudge(rules, decode, skip.intersection(SKIPS)), 0, False
     bos_answers: list[int | None] = []
     worded: tuple[list[int], str] | None = None  # the first record that has both tokens and a prompt
 
@@ -88,15 +94,16 @@ def check_golden(
             holds_both_sides |= bool(reference and reference.is_one_of_two)
             del reference, candidate, floor  # or they would stay in memory while the next are read
             release_freed_memory()
-    warnings = [*limits.unmeasured(LIMITS), *unreached_window(actual, min(longest, token_size or longest))]
+    unreached = [] if "window" in skip else unreached_window(actual, longest)
+    gaps = [f'{reason} Record a longer prompt, or give skip="window".' for reason in unreached]
     if isinstance(actual, str | os.PathLike) and os.path.samefile(golden, actual) and not holds_both_sides:
-        warnings.append("Both sides are the same file, so this check cannot fail.")
+        gaps.append(SAME_FILE)
     with as_input_error():
-        result = judge.finish(warnings)
-    if not result.passed and isinstance(actual, Server) and worded:
+        result = judge.finish(gaps, limits.unmeasured(LIMITS))
+    if result.failures and isinstance(actual, Server) and worded:
         actual.check_tokenizer(
             *worded
         )  # only now: a prompt may be a mere label, and a pass needs no such proof
-    if not result.passed and bos_answers == [None] and callable(actual):
+    if result.failures and bos_answers == [None] and callable(actual):
         result.notes.append(_UNKNOWN_BOS)
     return result

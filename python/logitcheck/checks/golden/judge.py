@@ -1,7 +1,7 @@
 """Judging the records of a golden check, one at a time and then as a whole."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ from logitcheck.formats.golden_record import GoldenRecord, StoredRows, shared_po
 from logitcheck.formats.top_logprobs import TopLogprobs
 from logitcheck.logits.comparison import ComparisonStream
 from logitcheck.logits.floors import in_windows
-from logitcheck.verdict.coverage import Coverage
+from logitcheck.verdict.coverage import Coverage, blank_row_gaps
 from logitcheck.verdict.gate import Gate
 from logitcheck.verdict.limits import LOGIT_LIMITS, Limits
 
@@ -34,13 +34,17 @@ class _Compared(NamedTuple):
 
 
 class RecordJudge:
-    def __init__(self, rules: GoldenRules, decode: Callable[[int], str] | None) -> None:
+    def __init__(
+        self, rules: GoldenRules, decode: Callable[[int], str] | None, skip: Collection[str]
+    ) -> None:
         self._rules, self._decode = rules, decode
         on_kl = Limits(**{name: limit for name, limit in rules.limits.items() if name in LOGIT_LIMITS})
-        self._stream = ComparisonStream(limits=on_kl)
+        self._stream = ComparisonStream(limits=on_kl, skip=skip)
         self._records: list[RecordResult] = []
         self._compared: dict[int, _Compared] = {}  # by record
         self._notes: list[str] = []
+        self._resolution: list[str] = []
+        self._lacking_rows = 0  # that the golden has, and another side could have
         if "logit_rtol" in rules.limits and "logit_atol" not in rules.limits:
             self._notes.append("rtol has no effect without atol")
 
@@ -72,7 +76,8 @@ class RecordJudge:
             if record.tokens is None:
                 self._notes.append(f"{name} has no token ids, so the inputs could not be checked")
             self._notes += [record.note] if record.note else []
-        positions, mask, row_share = _shared_rows(rules, records)
+        positions, mask, row_share, lacking = _shared_rows(rules, records)
+        self._lacking_rows += lacking
         sides = _in_common_columns(
             result, {name: record.at(positions) for name, record in records.items()}, mask
         )
@@ -81,6 +86,10 @@ class RecordJudge:
         fed = (reference.tokens or [])[positions.start :]
         ids = [token for token, counts in zip(fed, mask.tolist(), strict=False) if counts]
         columns = max(max(ids, default=0) + 1, 1, *_widths(record.logits for record in records.values()))
+        if columns > (widest := max(_widths(record.logits for record in records.values()), default=columns)):
+            self._resolution.append(
+                f"The input has ids beyond the logits' {widest:,} columns, and no logit for those is offered."
+            )
         share = min(row_share, min(_widths(sides.values()), default=columns) / columns)
         result.coverage = Coverage(int(mask.sum()), 1, share, result.cut.largest_mass if result.cut else 0.0)
         if isinstance(actual, torch.Tensor | Fingerprint) and isinstance(golden, torch.Tensor | Fingerprint):
@@ -108,8 +117,9 @@ class RecordJudge:
 
     def _add_floored(self, sides: Mapping[str, torch.Tensor], mask: torch.Tensor, epsilon: float) -> None:
         if epsilon * (width := sides["golden"].shape[-1]) > _HEAVY_FLOOR:
-            self._notes.append(
-                f"a floor of {epsilon:g} under {width:,} probabilities hides much of any difference"
+            self._resolution.append(
+                f"A floor of {epsilon:g} under {width:,} probabilities can add {epsilon * width:.2g} to "
+                "their sum, and so hides much of any difference."
             )
         # Flooring yields float32, which would pick that profile whatever the logits were.
         dtypes = {name.replace("golden", "expected"): side.dtype for name, side in sides.items()}
@@ -118,10 +128,11 @@ class RecordJudge:
             actual, golden, baseline = map(floored.get, ("actual", "golden", "baseline"))
             self._stream.add(actual, golden, mask=mask[rows], baseline=baseline, dtypes=dtypes)
 
-    def finish(self, warnings: list[str]) -> GoldenResult:
-        notes = list(dict.fromkeys(self._notes))
+    def finish(self, gaps: list[str], resolution: list[str]) -> GoldenResult:
+        notes, limits = list(dict.fromkeys(self._notes)), self._rules.limits
+        resolution = [*dict.fromkeys(self._resolution), *resolution]
         if not self._compared:
-            return GoldenResult(self._records, None, notes, self._rules.limits, warnings)
+            return GoldenResult(self._records, None, notes, limits, gaps, resolution)
         records = self._records
         # A record that could not be compared stays as an empty sequence, so that the numbers agree.
         spans = [
@@ -139,7 +150,7 @@ class RecordJudge:
             else None,
             extra_gates=[] if self._rules.limits.logit_atol is None else [Gate(_ALLCLOSE_GATE, outside, 0)],
         )
-        kls, gaps = comparison.kl.split(lengths), comparison.logprob_gap.split(lengths)
+        kls, logprob_gaps = comparison.kl.split(lengths), comparison.logprob_gap.split(lengths)
         masks = comparison.mask.split(lengths)
         for index, (positions, tokens) in self._compared.items():
             record, mask = records[index], masks[index]
@@ -150,9 +161,10 @@ class RecordJudge:
             record.positions, record.mean_kl, record.max_kl = len(kl), kl.mean().item(), kl.max().item()
             record.worst_position = positions[int(mask.nonzero()[kl.argmax()])]
             record.worst_input_token = None if tokens is None else tokens[record.worst_position]
-            is_blameless = _is_blameless(record, gaps[index][mask].max().item(), comparison.gates)
+            is_blameless = _is_blameless(record, logprob_gaps[index][mask].max().item(), comparison.gates)
             record.passed = is_blameless and not record.coverage.shortfalls(self._rules.limits)
-        return GoldenResult(records, comparison, notes, self._rules.limits, warnings)
+        gaps = [*gaps, *blank_row_gaps(self._lacking_rows, comparison.tokens, limits)]
+        return GoldenResult(records, comparison, notes, limits, gaps, resolution)
 
     def _input_ids(self, spans: list[range]) -> list[list[int]] | None:
         """If every record that was compared has them."""
@@ -163,8 +175,11 @@ class RecordJudge:
 
 def _shared_rows(
     rules: GoldenRules, records: Mapping[str, GoldenRecord]
-) -> tuple[range, torch.Tensor, float]:
-    """The positions that every side has, which of them count, and their share of the golden's that would."""
+) -> tuple[range, torch.Tensor, float, int]:
+    """The positions that every side has, which of them count, and their share of the golden's that would.
+
+    Then how many of those are lacking, apart from the last, which no server can score.
+    """
     reference = records["golden"]
     selected = rules.selected_positions(reference.tokens, reference.length)
 
@@ -176,7 +191,10 @@ def _shared_rows(
         return positions, mask
 
     positions, mask = counting(*records.values())
-    return positions, mask, int(mask.sum()) / int(counting(reference)[1].sum())
+    own_positions, own = counting(reference)
+    lacks_the_last = own_positions.stop == reference.length > positions.stop and bool(own[-1])
+    compared, wanted = int(mask.sum()), int(own.sum())
+    return positions, mask, compared / wanted, wanted - compared - lacks_the_last
 
 
 def _widths(sides: Iterable[StoredRows]) -> list[int]:

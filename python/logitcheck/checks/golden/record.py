@@ -92,7 +92,7 @@ def record_golden(
     else:
         write_jsonl_records(path, records())
     for message in unreached_window(model, max(lengths)):
-        warnings.warn(message, WeakCheckWarning, stacklevel=2)
+        warnings.warn(f"{message} Record a longer prompt.", WeakCheckWarning, stacklevel=2)
     return lengths
 
 

@@ -30,16 +30,17 @@ class GoldenResult(Result):
     comparison: Comparison | None
     notes: list[str] = field(default_factory=list)
     given: Limits = field(default_factory=Limits)  # by the caller
-    warnings: list[str] = field(default_factory=list)
+    gaps: list[str] = field(default_factory=list)
+    resolution: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         unmatched = sum(record.problem is not None for record in self.records)
         self.gates = [Gate("records_not_comparable", unmatched, 0)] if unmatched else []
-        self.causes, self.hints = [], []
+        self.causes, self.hints, self.warnings = [], [], []
         if (found := self.comparison) is not None:
             self.gates = [*found.gates, *self.coverage.shortfalls(self.given), *self.gates]
             self.causes, self.hints = found.causes, found.hints
-            self.warnings = [*self.warnings, *found.warnings]
+            self.warnings, self.resolution = found.warnings, [*found.resolution, *self.resolution]
 
     @property
     def coverage(self) -> Coverage:
@@ -62,6 +63,8 @@ class GoldenResult(Result):
 
     @property
     def headline(self) -> str:
+        if self.status == "incomplete":
+            return super().headline
         total = counted(len(self.records), "record")
         unmatched = sum(record.problem is not None for record in self.records)
         beyond = sum(not record.passed for record in self.records) - unmatched
@@ -72,7 +75,8 @@ class GoldenResult(Result):
     def blocks(self, verbosity: Verbosity = "normal") -> list[Block]:
         found, verbose = self.comparison, verbosity == "verbose"
         # A pass of the remaining records must not read as a pass of the file.
-        overall = [] if found is None or found.passed != self.passed else replace(found, warnings=[]).blocks()
+        agrees = found is not None and found.status == self.status != "incomplete"
+        overall = replace(found, warnings=[], resolution=[]).blocks() if found is not None and agrees else []
         shortfalls = self.coverage.shortfalls(self.given) if found is not None else []
         return [
             *wording.record_table(self.records, verbose),

@@ -9,12 +9,10 @@ from logitcheck.report.text import counted, printable
 from logitcheck.verdict.gate import Gate
 
 _RECORDS_LISTED = 20
-_SHORTFALLS = {
-    "compared_values": "Only {0.value:.1%} of the vocabulary was compared: a side holds one shard, or a few "
-    "values. If that is meant, lower --compared-values ({0.limit:g}).",
-    "cut_mass": "The columns that were cut hold up to {0.value:.2g} of a position's probability, so they are "
-    "not mere padding. If that is meant, raise --cut-mass ({0.limit:g}).",
-}
+_MASS_IN_CUT = (
+    "The columns that were cut hold up to {0.value:.2g} of a position's probability, so they are not mere "
+    "padding. If that is meant, raise --cut-mass ({0.limit:g})."
+)
 _NAN_IN_CUT = "The columns that were cut hold NaN or +inf, which a softmax would spread over the whole row."
 _FIGURES = ("tokens", "mean KL", "max KL", "at", "top-k")
 
@@ -42,10 +40,8 @@ def cuts(records: list[RecordResult]) -> list[str]:
 
 def shortfalls(gates: list[Gate]) -> Iterator[Block]:
     for gate in gates:
-        if gate.name in _SHORTFALLS:
-            yield Text(
-                _NAN_IN_CUT if math.isnan(gate.value) else _SHORTFALLS[gate.name].format(gate), "failed"
-            )
+        if gate.name == "cut_mass":
+            yield Text(_NAN_IN_CUT if math.isnan(gate.value) else _MASS_IN_CUT.format(gate), "failed")
 
 
 def details(records: list[RecordResult], verbose: bool) -> Iterator[Block]:

@@ -19,15 +19,20 @@ from logitcheck.formats.llama_cpp import FLOOR_NOTE, BaseRows
 from logitcheck.logits.floors import listed
 from logitcheck.logits.lists import as_list
 from logitcheck.memory import release_freed_memory
-from logitcheck.report.text import counted
 from logitcheck.runners.models.scoring import Scorer, bos_token, score_positions
 from logitcheck.runners.servers.server import Server
+from logitcheck.verdict.coverage import blank_row_gaps
 from logitcheck.verdict.gate import Gate
 from logitcheck.verdict.limits import Limits
 
 Contender = Scorer | str | os.PathLike[str]
 
 _LIMITS = ("mean_kl", "p99_kl", "max_kl")
+_KNOWN = (*_LIMITS, "compared_values")
+_FEW_SEQUENCES = (
+    f"With fewer than {intervals.FEWEST_SEQUENCES} sequences the intervals rest on stretches of the same "
+    "ones, and may be too narrow. Use a longer text or a shorter context."
+)
 
 
 def rank(
@@ -52,7 +57,7 @@ def rank(
     >>> [standing.name for standing in lc.rank(candidates, reference, [token_ids]).candidates]
     ['near', 'far']
     """
-    limits = Limits.given(_LIMITS, limits)
+    limits = Limits.given(_KNOWN, limits)
     if not candidates or reference_name in candidates:
         raise InputError("give one or more candidates, none of them under the reference's name")
     run = _Run({reference_name: reference, **candidates}, top_k)
@@ -152,21 +157,11 @@ class _Run:
             blank_rows=self._left_out,
             is_lower_bound=bool(self._bounds),
             gates=[Gate("non_finite_rows", broken[worst], 0, worst), *_gates(standings, limits)],
-            warnings=self._warnings() + limits.unmeasured(_LIMITS),
+            given=limits,
+            gaps=blank_row_gaps(self._left_out, sum(self._lengths), limits),
+            resolution=[*(f"{why[0].upper()}{why[1:]}." for why in self._bounds), *limits.unmeasured(_KNOWN)],
+            warnings=[_FEW_SEQUENCES] * (len(self._lengths) < intervals.FEWEST_SEQUENCES),
         )
-
-    def _warnings(self) -> list[str]:
-        found = [f"{reason[0].upper()}{reason[1:]}." for reason in self._bounds]
-        if self._left_out:
-            found.append(
-                f"{counted(self._left_out, 'position')} had no logprobs on some side, and count for none."
-            )
-        if len(self._lengths) < intervals.FEWEST_SEQUENCES:
-            found.append(
-                f"With fewer than {intervals.FEWEST_SEQUENCES} sequences the intervals rest on stretches "
-                "of the same ones, and may be too narrow. Use a longer text or a shorter context."
-            )
-        return found
 
 
 def _gates(standings: list[Standing], limits: Limits) -> list[Gate]:

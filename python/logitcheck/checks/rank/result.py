@@ -1,7 +1,7 @@
 """The outcome of a ranking."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 
 from logitcheck.report.blocks import (
@@ -20,6 +20,7 @@ from logitcheck.report.blocks import (
 from logitcheck.report.text import counted, number, printable
 from logitcheck.verdict.coverage import Coverage
 from logitcheck.verdict.gate import Gate
+from logitcheck.verdict.limits import Limits
 from logitcheck.verdict.result import Result
 
 _FIGURES = ("mean KL", "95% interval", "p99 KL", "top-1", "perplexity")
@@ -53,6 +54,9 @@ class Ranking(Result):
     is_lower_bound: bool
     gates: list[Gate]
     warnings: list[str]
+    given: Limits = field(default_factory=Limits)
+    gaps: list[str] = field(default_factory=list)
+    resolution: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.causes, self.hints = [], []
@@ -68,7 +72,9 @@ class Ranking(Result):
 
     @property
     def headline(self) -> str:
-        if not self.passed:
+        if self.status == "incomplete":
+            return super().headline
+        if self.failures:
             return super().headline + (f", for {printable(name)}" if (name := self.tightest.where) else "")
         nearest = next(index for index, standing in enumerate(self.candidates) if not standing.ties_next)
         names = " or ".join(printable(standing.name) for standing in self.candidates[: nearest + 1])
@@ -79,7 +85,7 @@ class Ranking(Result):
         scope = f"{measure} from the reference, on {counted(self.tokens, 'token')}"
         columns = [Column("candidate", keep="end"), *(Column(title, is_number=True) for title in _FIGURES)]
         reference = Row(["(reference)", *[""] * 4, _perplexity(self.reference_perplexity)], "aside")
-        has_limits = len(self.gates) > 1 or not self.passed
+        has_limits = len(self.gates) > 1 or bool(self.failures)
         facts = ("reference", "reference_perplexity", "candidates", "ties", "tokens", "sequences")
         return [
             *self._verdict_blocks(),

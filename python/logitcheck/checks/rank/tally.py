@@ -30,7 +30,7 @@ class Scores(NamedTuple):
 def score(sides: Mapping[str, Any], targets: Tensor) -> Scores:
     parts = []
     for window, cut in in_windows(sides):
-        rows = measure(cut, None, None, targets[window], 1, Limits()).rows
+        rows = measure(cut, None, None, targets[window], 1, Limits(), allows_edges=False).rows
         tops = rows.actual.top_ids[:, 0], rows.expected.top_ids[:, 0]
         unknown = torch.full_like(rows.errors.kl, math.nan)
         agrees = (tops[0] == tops[1]).float().where(torch.minimum(*tops) >= 0, unknown)

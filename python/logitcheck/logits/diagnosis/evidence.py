@@ -14,6 +14,7 @@ from logitcheck.logits.losses import kl_divergence
 from logitcheck.logits.measure import Setting
 from logitcheck.logits.rows import Rows, Sample
 from logitcheck.logits.sampling import sample_weights, spread
+from logitcheck.logits.terms import Terms
 from logitcheck.report.text import number
 from logitcheck.verdict.gate import Cause
 
@@ -37,6 +38,7 @@ class Evidence:
     rows: Rows
     layout: Layout
     rule: Rule
+    sums: Terms
     get_sample: Callable[[], Sample | None]
 
     @property

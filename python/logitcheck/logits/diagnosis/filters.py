@@ -6,11 +6,11 @@ from typing import Any
 from torch import Tensor
 
 from logitcheck.logits.diagnosis.evidence import Evidence
+from logitcheck.logits.edges import MASKED
 from logitcheck.logits.rows import Tops
 from logitcheck.report.text import number
 from logitcheck.verdict.gate import Cause
 
-_MASKED = -5000.0  # a logprob below this comes from a mask
 _MOST_ROWS = 0.75
 _TOP_MASS = 0.9  # of the most that so many tokens could hold; rounding moves a filter's edge
 _SLACK = 0.02
@@ -24,9 +24,9 @@ def sampling_filter(evidence: Evidence) -> Cause | None:
         if evidence.setting.is_lower_bound:
             rows = evidence.usable[:_MOST_LISTED_ROWS]
             tops, others = getattr(rows, name), getattr(rows, other)
-            is_cut = (tops.target_logprob < _MASKED) & (others.target_logprob > _MASKED)
+            is_cut = (tops.target_logprob < MASKED) & (others.target_logprob > MASKED)
             cut_ids = rows.errors.gap_token[is_cut].unique() if name in evidence.setting.lists else None
-            facts = _from_lists(tops, own > _MASKED, full > _MASKED, cut_ids)
+            facts = _from_lists(tops, own > MASKED, full > MASKED, cut_ids)
         else:
             facts = _from_rows(own, full)
         if facts is not None:
@@ -35,10 +35,10 @@ def sampling_filter(evidence: Evidence) -> Cause | None:
 
 
 def _from_rows(own: Tensor, full: Tensor) -> dict[str, Any] | None:
-    kept = own > _MASKED
+    kept = own > MASKED
     counts = kept.sum(-1)
     # Two sides with one filter differ by a token at its edge, in a few rows.
-    if (counts < (full > _MASKED).sum(-1)).double().mean() < _MOST_ROWS:
+    if (counts < (full > MASKED).sum(-1)).double().mean() < _MOST_ROWS:
         return None
     mass, ordered = full.exp().where(kept, 0).sum(-1), full.exp().sort(descending=True).values
     best = ordered.cumsum(-1).gather(-1, counts[:, None] - 1)[:, 0]
@@ -71,8 +71,8 @@ def _from_lists(
 
     A bare list has no ranges, but `cut_ids`: the targets to which it gives no mass.
     """
-    is_kept = (own.top_logprobs > _MASKED) & (own.top_ids >= 0)
-    known = is_kept & own.other_known & (own.other_logprobs > _MASKED)
+    is_kept = (own.top_logprobs > MASKED) & (own.top_ids >= 0)
+    known = is_kept & own.other_known & (own.other_logprobs > MASKED)
     is_short = ~is_kept.all(-1) & (own.top_logprobs.exp().sum(-1) > 1 - 1e-4)
     lost = full_ranges & ~ranges
     has_gaps = lost.any(-1).double().mean() >= 0.5 and not (lost == lost[0]).all()

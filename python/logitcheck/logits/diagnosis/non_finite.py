@@ -35,6 +35,7 @@ def missing_mass(evidence: Evidence) -> Cause:
     return Cause(
         "non_finite",
         f"actual is -inf for tokens to which expected gives mass, in {counted(len(places), 'row')}, first at "
-        f"{evidence.layout.label(int(places[0]))}. Look for a top-k, top-p or token filter on one side.",
+        f"{evidence.layout.label(int(places[0]))}. Look for a top-k, top-p or token filter in which the "
+        "sides differ.",
         {"rows": len(places), "first_row": int(places[0])},
     )

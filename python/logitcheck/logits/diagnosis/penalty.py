@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from logitcheck.logits.diagnosis.evidence import Evidence, Finding
+from logitcheck.logits.edges import MASKED
 from logitcheck.logits.losses import kl_divergence
 from logitcheck.report.text import counted
 
-_MASKED = -5000.0
 _ABOVE_NOISE, _SPREADS, _LEAST_DROP = 2.0, 4.0, 1e-2
 _FEWEST_LOWERED, _FEWEST_IDS = 8, 3
 _MOST = 0.85
@@ -51,7 +51,7 @@ def _entries(evidence: Evidence) -> _Entries:
         sample = evidence.sample
         row, sides = sample.row, (sample.expected, sample.actual)
         ids, known = torch.arange(evidence.vocab_size).expand_as(sides[0]), torch.tensor(True)
-    known = known & (sides[0] > _MASKED) & (sides[1] > _MASKED)
+    known = known & (sides[0] > MASKED) & (sides[1] > MASKED)
     return _Entries(row, ids, *(side.where(known, math.nan) for side in sides))
 
 

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from logitcheck.logits.diagnosis.evidence import Evidence
-from logitcheck.logits.gates import error_gates, profile_limits
+from logitcheck.logits.gates import error_gates, profile_limits, scale_gates
 from logitcheck.logits.rows import Tops
+from logitcheck.logits.terms import rounding_kl
 from logitcheck.report.text import number
 from logitcheck.verdict.gate import Cause
 from logitcheck.verdict.limits import PROFILES
@@ -20,10 +21,12 @@ _WHOLE_MODEL = 8.0
 
 
 def rounding(evidence: Evidence) -> Cause | None:
+    if not all(gate.passed for gate in scale_gates(evidence.sums, evidence.rule.limits)):
+        return None
     rows = evidence.rows[evidence.some_rows]
     measured = float(rows.errors.kl.double().mean())
     for format_name, dtype in _FORMATS.items():
-        predicted = _rounding_kl(rows.expected, dtype)
+        predicted = rounding_kl(evidence.sums, format_name)
         if not predicted / _WHOLE_MODEL**2 <= measured <= predicted * _WHOLE_MODEL:
             continue
         if rows.baseline is not None and float(rows.baseline.kl.double().mean()) > predicted / _WHOLE_MODEL:
@@ -61,24 +64,14 @@ def _fitting_profile(evidence: Evidence, strictest: str) -> str | None:
     """Never "relaxed", which no rounding calls for."""
     usable, profiles = evidence.usable, [name for name in PROFILES if name != "relaxed"]
     for profile in profiles[profiles.index(strictest) :]:
-        if all(gate.passed for gate in error_gates(usable.errors, profile_limits(profile, usable))):
+        limits = profile_limits(profile, evidence.sums, covered_mass=usable.covered_mass)
+        if all(gate.passed for gate in error_gates(usable.errors, limits)):
             return profile
     return None
 
 
 def _top_logits(side: Tops) -> Tensor:
     return (side.top_logprobs.double() + side.logsumexp[:, None]).nan_to_num(neginf=0)
-
-
-def _spacing(logits: Tensor, dtype: torch.dtype) -> Tensor:
-    return logits.abs().clamp(min=1e-30).log2().floor().exp2() * torch.finfo(dtype).eps
-
-
-def _rounding_kl(side: Tops, dtype: torch.dtype) -> float:
-    """Independent errors of variance s^2 / 12 give KL = sum p (1 - p) s^2 / 24."""
-    p, spacing = side.top_logprobs.double().exp(), _spacing(_top_logits(side), dtype)
-    tail = (1 - p.sum(-1)).clamp(min=0) * spacing[:, -1].square()
-    return float(((p * (1 - p) * spacing.square()).sum(-1) + tail).mean()) / 24
 
 
 def holds_only(side: Tops, dtype: torch.dtype) -> bool:

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from logitcheck import ops
 from logitcheck.logits.diagnosis.evidence import Evidence, Finding
+from logitcheck.logits.edges import MASKED
 from logitcheck.logits.losses import kl_divergence
 from logitcheck.report.text import number
 
-_MASKED = -5000.0  # a logprob below this comes from a mask, which is not scaled
 _LEAST_SHARE = 0.02  # of the KL that must lie among the known tokens; the rest is mass leaving them
 _CAP_RANGE = (0.0, 3.5)  # as powers of ten
 _CAP_STEPS, _CAP_ROUNDS = 17, 6
@@ -132,7 +132,7 @@ def softcap(evidence: Evidence) -> Finding | None:
 def _top_logits(evidence: Evidence, fewest_free_values: int = 2) -> _TopLogits | None:
     rows = evidence.rows[evidence.some_rows]
     side = rows.expected
-    known = side.other_known & (side.top_logprobs > _MASKED) & (side.other_logprobs > _MASKED)
+    known = side.other_known & (side.top_logprobs > MASKED) & (side.other_logprobs > MASKED)
     keep = known.sum(-1) >= 2
     rows, side, known = rows[keep], side[keep], known[keep]
     if int(known.sum()) - len(known) < fewest_free_values:  # one free value fits any one-parameter function

@@ -1,7 +1,6 @@
 """Watching the gap between a trainer's and a rollout engine's logprobs for the sampled tokens."""
 
 import threading
-import warnings
 from typing import Any
 
 import torch
@@ -10,7 +9,6 @@ from torch import Tensor
 
 from logitcheck import ops
 from logitcheck.formats.arrays import as_tensor, logits_in
-from logitcheck.logits.comparison import WeakCheckWarning
 from logitcheck.logits.inputs import read_logits
 from logitcheck.logits.monitor.result import LIMITS, MonitorResult, judge, metric_limits
 from logitcheck.logits.monitor.totals import batch_totals, metrics_of, no_totals
@@ -88,8 +86,6 @@ class MismatchMonitor:
         result = self.result(group, **limits)
         if not result.passed:
             raise AssertionError(str(result))
-        for message in result.warnings:
-            warnings.warn(message, WeakCheckWarning, stacklevel=2)
         return result.metrics
 
     def _gathered(self, group: "dist.ProcessGroup | None") -> dict[str, float]:

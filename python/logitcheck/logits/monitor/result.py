@@ -1,6 +1,7 @@
 """The verdict on a monitor's sums."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from logitcheck.logits.monitor.causes import diagnose, trainers_filter, wrong_values
@@ -36,6 +37,8 @@ class MonitorResult(Result):
     metrics: dict[str, float]
     seen: int  # the tokens that the masks chose
     given: Limits = field(default_factory=Limits)
+    gaps: list[str] = field(default_factory=list)
+    resolution: list[str] = field(default_factory=list)
 
     @property
     def coverage(self) -> Coverage:
@@ -44,7 +47,7 @@ class MonitorResult(Result):
 
     def blocks(self, verbosity: Verbosity = "normal") -> list[Block]:
         scope = counted(self.seen, "token")
-        title = f"trainer and rollout logprobs {'agree' if self.passed else 'differ'}, over {scope}"
+        title = f"trainer and rollout logprobs {'differ' if self.failures else 'agree'}, over {scope}"
         checked = section((Text(self._in_words(gate), depth=1) for gate in self.gates), title)
         rest = [*self._cause_blocks(), *self._warning_blocks(), Fields({"metrics": self.metrics})]
         return [*self._verdict_blocks(), *checked, *rest]
@@ -93,10 +96,22 @@ def judge(totals: Totals, limits: dict[str, float], given: Limits) -> MonitorRes
     is_explained = any(cause.kind != "one-sided bias" for cause in causes)
     if not is_explained and any(gate.name == "outside_support_share" and not gate.passed for gate in gates):
         causes, hints = [trainers_filter(totals), *causes], []
-    warnings = given.unmeasured(LIMITS)
+    gaps = []
     if totals["tokens"] and not totals["rollout^2"] + totals["log_ratio^2"]:
-        warnings.append("Every logprob is 0 on both sides, as if never written, so nothing was learnt.")
-    return MonitorResult(gates, causes, warnings, hints, metrics, int(totals["chosen"]), given)
+        gaps.append(
+            "Every logprob is 0 on both sides, as if never written. Give those of the model, from before any "
+            "sampler that keeps one token."
+        )
+    resolution = [*_resolution(metrics, limits), *given.unmeasured(LIMITS)]
+    return MonitorResult(gates, causes, [], hints, metrics, int(totals["chosen"]), given, gaps, resolution)
+
+
+def _resolution(metrics: dict[str, float], limits: dict[str, float]) -> Iterator[str]:
+    sizes = ", or ".join(f"{name} {limit:g}" for name, limit in limits.items())
+    yield f"Only the sampled tokens are seen, and a fault shows from {sizes}."
+    for name, words in _COUNTED.items():
+        if count := int(metrics[name.replace("_share", "_count")]):
+            yield f"The means leave out {counted(count, 'token')} {words}."
 
 
 def _can_fail(name: str, limit: float) -> bool:

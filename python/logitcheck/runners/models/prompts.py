@@ -30,10 +30,10 @@ def attention_window(model: object) -> int | None:
 
 
 def unreached_window(model: object, longest: int) -> list[str]:
-    """A warning, if sequences of up to `longest` tokens never make the model's attention slide."""
+    """A sentence, if sequences of up to `longest` tokens never make the model's attention slide."""
     if (window := attention_window(model)) is None or longest > window:
         return []
     return [
         f"The longest prompt has {longest:,} tokens and the model's attention window {window:,}, so a fault "
-        "in the sliding window cannot show. Record a longer prompt."
+        "in the sliding window cannot show."
     ]
