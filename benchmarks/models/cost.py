@@ -39,14 +39,18 @@ def measured(work: Callable[[], Any]) -> tuple[Any, float, float]:
 def plain_passes(model: Any, tokenizer: Any, probes: list[str] | None) -> None:
     runner = ModuleRunner("expected", model)
     tokens, marks = (
-        Tokens(model.config.vocab_size, tokenizer, 0),
+        Tokens(model.config.vocab_size, tokenizer, 0, runner.facts.settings),
         landmarks_of(runner.facts.settings, "expected"),
     )
-    catalogue = Catalogue(tokens, marks, suspects=[], max_tokens=8300, is_alone=False, may_overrun=True)
+    catalogue = Catalogue(tokens, marks, max_tokens=8300, may_overrun=True)
     with runner.started():
         for name in chosen_probes(probes, is_alone=False, has_inputs=False):
             for probe in catalogue.probes(name):
-                runner.run(probe.steps, cotangents=fixed_cotangents if probe.backward else None)
+                runner.run(
+                    probe.steps,
+                    cotangents=fixed_cotangents if probe.backward else None,
+                    training=probe.is_training,
+                )
 
 
 def set_depth(model: Any, count: int) -> None:

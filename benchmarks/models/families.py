@@ -179,7 +179,7 @@ FAMILIES = {
     family.name: family
     for family in (
         Family("llama", "llama", _LLAMA),
-        Family("gpt2", "gpt2", _GPT2),
+        Family("gpt2", "gpt2", _GPT2, settings={"attn_pdrop": 0.0}),
         Family(
             "gemma2", "gemma2", _LLAMA, settings={"attn_logit_softcapping": None, "query_pre_attn_scalar": 16}
         ),

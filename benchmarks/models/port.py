@@ -106,6 +106,9 @@ class Port(nn.Module):
         allowed = ((distance >= 0) & (distance < self.window))[None, None]
         if attention_mask is not None:
             allowed = allowed & attention_mask.bool()[:, None, None]
+        elif position_ids is not None and not past:  # packed documents
+            documents = (position_ids.diff(prepend=position_ids[:, :1] - 1) != 1).cumsum(-1)
+            allowed = allowed & (documents[:, None, :, None] == documents[:, None, None])
         x = self.table(input_ids)
         mask = x.new_zeros(allowed.shape).masked_fill(~allowed, torch.finfo(x.dtype).min)
         for block, memory in zip(self.blocks, memories, strict=True):

@@ -35,9 +35,9 @@ def findings(model_type: str, dtype: torch.dtype) -> list[tuple[str, str]]:
     found = []
     for check, other in (("paired" if expected._supports_sdpa else "copied", expected), ("alone", None)):
         result = lc.check_model(actual, other, max_tokens=_MAX_TOKENS)
-        words = [result.headline, *dict.fromkeys(run.remark for run in result.probes if run.remark)]
-        evidence = None if result else witness(actual, other, result)
-        outcome = "passed" if result else "real difference" if evidence else _UNEXPLAINED
+        words = [result.headline, *result.unseen]
+        evidence = witness(actual, other, result) if result.failures else None
+        outcome = "real difference" if evidence else _UNEXPLAINED if result.failures else result.status
         found.append((f"{check}, {outcome}", "; ".join([*words, evidence] if evidence else words)))
     return found
 

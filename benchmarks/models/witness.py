@@ -20,7 +20,7 @@ _PADDING = 9
 def witness(actual: Any, expected: Any, result: lc.ModelResult) -> str | None:
     """Words for what plain calls show on the failed probe's kind of input, if they show a difference."""
     (failed,) = (run for run in result.probes if run.status == "failed")
-    padding = _PADDING if "padded" in failed.title else 0
+    padding = -_PADDING if "right" in failed.title else _PADDING if "padded" in failed.title else 0
     length = max(failed.tokens, 37) if failed.name == "long" or "across" in failed.title else 37
     ids = torch.randint(3, VOCABULARY - 8, (3, length), generator=torch.Generator().manual_seed(1))
     try:
@@ -37,6 +37,14 @@ def witness(actual: Any, expected: Any, result: lc.ModelResult) -> str | None:
 def _two_ways(model: Any, ids: Tensor, probe: str, padding: int) -> tuple[Tensor, Tensor]:
     """The logits as the probe asks for them, and by a plainer call."""
     length = ids.shape[1]
+    if probe == "packed":
+        positions = torch.arange(length).remainder(length // 2 + 1)[None]
+        packed = model(ids[:1], position_ids=positions, use_cache=False).logits[:, length // 2 + 1 :]
+        return packed, _call(model, ids[:1, length // 2 + 1 :], None, use_cache=False).logits
+    if padding < 0:
+        mask = (torch.arange(length) < length + padding).long().expand_as(ids)
+        padded = model(ids, attention_mask=mask, use_cache=False).logits[:, :padding]
+        return padded, _call(model, ids[:, :padding], None, use_cache=False).logits
     mask = (torch.arange(length) >= padding).long().expand_as(ids) if padding else None
     whole = _call(model, ids, mask, use_cache=False).logits[:, padding:]
     if probe == "causal":

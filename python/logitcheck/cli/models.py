@@ -35,8 +35,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="for loading, and for each probe (600)",
     )
     probes = parser.add_argument_group("probes")
-    names = "short, batched, padded, decode, chunked, long, backward; causal for one model (default: all)"
+    names = "such as short, padded, decode, long or training (default: all)"
     probes.add_argument("--probes", action="extend", nargs="+", metavar="NAME", help=names)
+    skipped = "probes, modules, weights or settings to leave out on purpose"
+    probes.add_argument("--skip", action="extend", nargs="+", metavar="PATTERN", help=skipped)
     probes.add_argument("--prompt", action="extend", nargs="+", metavar="TEXT", help="also run on this text")
     probes.add_argument(
         "--max-tokens", type=options.positive_int, metavar="N", help="of the longest probe (8300)"
@@ -90,6 +92,7 @@ def run(args: argparse.Namespace) -> Result:
             inputs=args.prompt,
             tokenizer=tokenizer,
             probes=probes,
+            skip=args.skip,
             progress=progress,
             **{name: value for name, value in given.items() if value is not None},
         )

@@ -92,17 +92,18 @@ class Baseline(SameChoices):
         return point
 
 
-def shaken(tensor: Tensor, one_in: int = 1) -> Tensor:
-    """One element in `one_in` moves up or down by about its last bit."""
-    signs = _signs(tensor.device, one_in).repeat(-(-tensor.numel() // _PATTERN_LENGTH))[: tensor.numel()]
-    return torch.addcmul(
-        tensor, tensor, signs.view(tensor.shape).to(tensor.dtype), value=torch.finfo(tensor.dtype).eps
-    )
+def shaken(tensor: Tensor, one_in: int = 1, dtype: torch.dtype | None = None, seed: int = 0) -> Tensor:
+    """One element in `one_in` moves up or down by about its last bit in `dtype`, by default its own."""
+    signs = _signs(tensor.device, one_in, seed).repeat(-(-tensor.numel() // _PATTERN_LENGTH))[
+        : tensor.numel()
+    ]
+    step = torch.finfo(dtype or tensor.dtype).eps
+    return torch.addcmul(tensor, tensor, signs.view(tensor.shape).to(tensor.dtype), value=step)
 
 
 @lru_cache
-def _signs(device: torch.device, one_in: int) -> Tensor:
+def _signs(device: torch.device, one_in: int, seed: int) -> Tensor:
     draws = torch.randint(
-        2 * one_in, (_PATTERN_LENGTH,), generator=torch.Generator().manual_seed(0), device="cpu"
+        2 * one_in, (_PATTERN_LENGTH,), generator=torch.Generator().manual_seed(seed), device="cpu"
     )
     return ((draws == 0).char() - (draws == 1).char()).to(device)

@@ -14,9 +14,10 @@ from logitcheck.replay.points import Key, Plan, Point
 from logitcheck.replay.search import Search
 from logitcheck.replay.suspects import Suspects
 from logitcheck.traces.names import outwards, owner_of
+from logitcheck.traces.outputs import main_output
 from logitcheck.traces.recording import Call, Entry
 
-Event = Literal["overwrites", "detaches", "nan_in_padding", "routing"]
+Event = Literal["overwrites", "detaches", "nan_in_padding", "routing", "dropout"]
 
 _MOST_FAULTS, _MOST_ROUNDS = 3, 8
 _MOST_TRIALS = 24
@@ -40,12 +41,16 @@ def find_faults(replayer: Replayer, replay: Replay) -> tuple[list[Fault], Replay
     """The first fault and those behind it that are other modules' own, with the replay that got furthest."""
     faults: dict[str, Fault] = {}
     explained: set[Key] = set()
-    for _ in range(_MOST_ROUNDS):
+    skipped = replayer.precision.skipped
+    for _ in range(_MOST_ROUNDS + len(skipped)):
         failure = next((one for one in replay.failures if one.key not in explained), None)
         if failure is None or len(faults) == _MOST_FAULTS:
             break
         fault, plan = _Blame(replayer, replay, failure).explanation()
-        if not faults or fault.is_certain:
+        if fault.call.module in skipped and plan:
+            replay = replayer.settled(plan)
+            continue
+        if not faults or _is_beyond_doubt(fault, replayer.searches[failure.step]):
             faults.setdefault(fault.call.module, fault)
         if not fault.is_certain or fault.event in ("detaches", "nan_in_padding"):
             break  # nothing puts the reference back on track, so what follows says nothing
@@ -54,6 +59,13 @@ def find_faults(replayer: Replayer, replay: Replay) -> tuple[list[Fault], Replay
         sites = {fault.point.site, *(plan.forced if plan else [failure.site])}
         explained |= {one.key for one in replay.failures if one.site in sites}
     return list(faults.values()), replay
+
+
+def _is_beyond_doubt(fault: Fault, search: Search) -> bool:
+    """What a further fault must be, since the first may have caused it."""
+    namesake = search.namesake(fault.point.site, fault.point.shape)
+    is_mismatched = namesake is not None and not namesake.holds_the_same(fault.point.counterpart)
+    return fault.is_certain and not fault.unchecked and not is_mismatched
 
 
 class _Blame:
@@ -209,6 +221,8 @@ class _Blame:
     def _gradient_fault(self, point: Point, entry: Entry | None, score: Score) -> Fault:
         calls = self._recording.calls
         call = entry.maker if entry else calls[0]
+        if entry and (returned := self._as_returned(entry)):
+            return Fault(calls[0], returned, point, score, self._replay)
         if point.site.edge == "weight":
             by_module = {one.module: one for one in reversed(calls)}
             call = next(
@@ -229,6 +243,14 @@ class _Blame:
             if cut.is_detaching and outer in cut.outwards() and self._should_have_gradient(cut):
                 return Fault(self._innermost_detaching(cut), entry, point, score, self._replay, "detaches")
         return Fault(outer, entry, point, score, self._replay)
+
+    def _as_returned(self, gradient: Entry) -> Entry | None:
+        """A side output, such as a router's logits, gets its gradient from a loss in the model's own forward."""
+        forward, outputs = self._recording.entries.get(gradient.site.forward), self._recording.outputs()
+        if forward is None or gradient.site.edge != "output" or not any("_loss" in name for name in outputs):
+            return None
+        sides = (one for name, one in outputs.items() if name != main_output(outputs))
+        return next((one for one in sides if one.value is forward.value), None)
 
     def _should_have_gradient(self, call: Call) -> bool:
         outputs = {one.value for one in self._entries(call, "output")}

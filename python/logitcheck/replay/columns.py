@@ -44,7 +44,14 @@ def find_columns(rows: Tensor, candidates: Sequence[Entry]) -> tuple[Link, bool]
         if (span := next(free, None)) is None:
             return None
         places[~is_found] = torch.tensor(span)
-    return _link(places.tolist(), dict(zip(candidates, spans, strict=True))), is_whole
+    link = _link(places.tolist(), parts := dict(zip(candidates, spans, strict=True)))
+    if len(link.sites) > 1 and sum(len(span) for one, span in parts.items() if one.site in link.sites) > len(
+        wanted
+    ):
+        # A fused tensor takes all of its parts. Else a few channels are alike, as before and after an activation.
+        most = max(parts, key=lambda one: sum(place in parts[one] for place in places.tolist()))
+        return (Link((most.site,)), False) if len(parts[most]) == len(wanted) else None
+    return link, is_whole
 
 
 def _link(places: list[int], spans: dict[Entry, range]) -> Link:
@@ -55,7 +62,10 @@ def _link(places: list[int], spans: dict[Entry, range]) -> Link:
     }
     columns = tuple(column_of[place] for place in places)
     run = range(columns[0], columns[0] + len(columns))
-    return Link(tuple(entry.site for entry in parts), run if columns == tuple(run) else columns)
+    sites = tuple(entry.site for entry in parts)
+    if columns != tuple(run):
+        return Link(sites, columns)
+    return Link(sites, None if len(parts) == 1 and len(run) == len(column_of) else run)
 
 
 def _channels(rows: Tensor, picked: Tensor) -> Tensor:

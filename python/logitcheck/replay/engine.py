@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from logitcheck.replay.baseline import Baseline
+from logitcheck.replay.baseline import Baseline, Floors
 from logitcheck.replay.columns import FEWEST_ROWS
 from logitcheck.replay.following import Follower, StopReplay
 from logitcheck.replay.links import Lessons
@@ -19,6 +19,7 @@ from logitcheck.replay.reference import Reference
 from logitcheck.replay.search import Search
 from logitcheck.replay.tensors.matching import RADIUS
 from logitcheck.replay.ties import with_hidden_choices
+from logitcheck.runners.models.variation import Variation
 from logitcheck.traces.operations import OperationLog
 from logitcheck.traces.recording import Recording
 from logitcheck.traces.store import Store
@@ -33,6 +34,8 @@ class Settings(NamedTuple):
     memory: int  # the bytes of the reference's values that may stay in memory
     room: float  # and that may be kept at all
     reuses_floors: bool = False  # a finer run follows, so another probe's floors may clear this one
+    variation: Variation = Variation()  # expected's, to match actual's
+    baseline_seed: int | None = None  # if it is to draw other random numbers than the reference
 
 
 class Replayer:
@@ -53,6 +56,7 @@ class Replayer:
         self._lessons, self._settings = lessons, settings
         self._steps = [recording.step for recording in recordings]
         self._is_backward = backward
+        self.jitter: Floors = {}
         self._baseline_dtype = reference.baseline_dtype(precision)
         self._shakes = self._baseline_dtype == reference.dtype
         self._may_reuse = settings.reuses_floors and not self._is_backward and not self._shakes
@@ -81,6 +85,10 @@ class Replayer:
         self._learn(replay)
         return replay
 
+    def measured(self, plan: Plan) -> Replay:
+        """With floors of its own, and nothing set aside."""
+        return self._with_baseline(self.follow(plan, keeps=True))
+
     def trial(self, plan: Plan, known: Replay) -> Replay | None:
         """A replay that is judged by the floors of a `known` one. None if the reference crashes on it."""
         try:
@@ -107,6 +115,7 @@ class Replayer:
         return run
 
     def _run(self, watcher: Follower | Baseline, run: Follower, *, is_baseline: bool) -> None:
+        variation, seed = self._settings.variation, self._settings.baseline_seed
         self.reference.run(
             self._steps,
             watcher,
@@ -114,6 +123,7 @@ class Replayer:
             run.plan.substitutes,
             cotangents=run.cotangents if self._is_backward else None,
             training=self.recordings[0].is_training,
+            variation=variation._replace(seed=seed) if is_baseline and seed else variation,
         )
 
     def _has_floors(self) -> bool:
@@ -127,15 +137,17 @@ class Replayer:
             limit = noise.limit * (1 if self._shakes else _CLEARLY_WITHIN)
             if all(score.ratio <= limit for score in replay.scores.values()):
                 return replay
-        if not run.has_kept:
-            run = self.follow(run.plan, keeps=True)
+        replay = self._with_baseline(run if run.has_kept else self.follow(run.plan, keeps=True))
+        if not self._shakes and not run.plan.may_patch:
+            self._lessons.floors = replay.noise.pooled
+        return replay
+
+    def _with_baseline(self, run: Follower) -> Replay:
         baseline = Baseline(
             run.points, self.reference.gradients, shakes=self._shakes, with_gradients=self._is_backward
         )
         self._run(baseline, run, is_baseline=True)
         noise = replace(self._noise(run), floors=baseline.floors)
-        if not self._shakes and not run.plan.may_patch:
-            self._lessons.floors = noise.pooled
         for point in run.points.values():
             point.own = None  # which frees the store
         return Replay(run, noise)
@@ -153,6 +165,7 @@ class Replayer:
             self._settings.limit,
             [grid.of_judged(grid.positions).numpy() if grid else np.zeros(0) for grid in grids],
             [self.precision.raised_floors(recording, patched) for recording in self.recordings],
+            jitter=self.jitter,
         )
 
     def _learn(self, replay: Replay) -> None:

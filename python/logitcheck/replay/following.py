@@ -54,7 +54,7 @@ class Follower(Patcher):
         with_gradients: bool,
         log: OperationLog | None = None,
     ) -> None:
-        super().__init__(with_gradients=with_gradients, log=log)
+        super().__init__(with_gradients=with_gradients, log=log, usage=reference.runner.usage)
         self.points: dict[Key, Point] = {}
         self.plan, self.has_kept = plan, store is not None
         self.unpaired_outputs: list[str] = []
@@ -75,7 +75,7 @@ class Follower(Patcher):
         if site.module == "" and site.is_gradient:
             self._judge_by_role(point, rows, self.search.entry_named(site))
             return None
-        is_forced = site in self.plan.forced
+        is_forced = site in self.plan.forced or self._is_skipped(point)
         for counterpart in self._counterparts(point, rows):
             value = counterpart.load(rows.device)
             errors = errors_between(value, rows, point.kind)
@@ -165,6 +165,12 @@ class Follower(Patcher):
         for name in gradients.add_zeros(self._sketches, self.reference.runner.weights):
             for user in gradients.users[name]:
                 self._judge_weight(user)
+
+    def _is_skipped(self, point: Point) -> bool:
+        """What a skipped module makes is taken over, whatever it holds."""
+        skipped = self.reference.precision.skipped
+        namesake = self.search.namesake(point.site, point.shape) if skipped else None
+        return namesake is not None and namesake.entries[0].maker.module in skipped
 
     def _judge_weight(self, name: str) -> None:
         site, recording = Site(name, 0, "weight", "", True), self.search.recording

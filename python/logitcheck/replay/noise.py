@@ -14,12 +14,11 @@ from logitcheck.replay.points import Point
 from logitcheck.replay.precision import LEAST_FLOORS, Precision
 from logitcheck.replay.tensors.matching import RADIUS
 from logitcheck.traces.recording import Site
+from logitcheck.verdict.noise import against_floor, rms
 
 # A rotary angle is a position times a float32 frequency, so its rounding grows with the position.
 _FLOAT32_FLOOR = min(LEAST_FLOORS.values())
 _POSITIONS_PER_FLOOR = 64
-# The worst row of noise varies more than its mean does.
-_WORST_ROW_HEADROOM = 2
 # A fused backward pass recomputes what autograd keeps, so its rounding does not cancel as the baseline's does.
 _GRADIENT_HEADROOM = 2
 _ENOUGH_ROWS = 8
@@ -40,6 +39,7 @@ class Noise:
     raised: Sequence[Mapping[Site, float]]  # for each step, actual's sites that a coarse module reaches
     floors: Floors = field(default_factory=dict)
     assumed: Mapping[Site, float] = field(default_factory=dict)  # for a point that has no floor of its own
+    jitter: Floors = field(default_factory=dict)  # actual's own rounding, where that had to be measured
 
     @cached_property
     def pooled(self) -> dict[Site, float]:
@@ -57,25 +57,24 @@ class Noise:
         sites = point.counterpart.link.sites if point.counterpart else ()
         own = max([self.precision.least_floor, *(self.raised[point.step].get(site, 0) for site in sites)])
         measured = self.floors.get(point.key, np.full(len(errors), self.assumed.get(point.site, 0.0)))
-        is_noise = (
-            point.site.edge == "weight" and measured.max() > RADIUS
-        )  # as the gradient of a key's bias is
+        is_noise = point.site.edge == "weight" and measured.max() > RADIUS  # as a key's bias's gradient is
         if (own == math.inf or is_noise) and np.isfinite(errors).all():
             return Score(0.0, rms(errors), math.inf, np.zeros(len(errors), bool))
 
         headroom = _GRADIENT_HEADROOM if point.site.is_gradient else 1
         positions = positions if point.is_per_token else np.full(len(errors), positions.max(initial=0))
         least = np.maximum(min(own, 1), float32_floor(positions))
-        # In units of the least floor, which differs between tokens.
-        sizes, floors = errors / (headroom * least), np.maximum(measured / least, 1)
-        typical = rms(floors)
+        measured = np.maximum(measured, self.jitter.get(point.key, 0))
         if len(errors) < _ENOUGH_ROWS:
-            typical = max(typical, self.pooled.get(point.site, 0) / least.max())
-        ratio = max(rms(sizes) / typical, sizes.max() / max(floors.max(), typical) / _WORST_ROW_HEADROOM)
+            measured = np.maximum(measured, self.pooled.get(point.site, 0))
+        # In units of the least floor, which differs between tokens.
+        sizes, values = errors / (headroom * least), math.prod(point.shape)
+        reading = against_floor(sizes, measured / least, self.limit, least=1, values=values)
+        ratio = reading.ratio
         if point.kind == "choice":  # a shortfall lies between two scores, each of which may be off
-            ratio = float((sizes / np.maximum(floors, typical)).max()) / 2
-        is_wrong = sizes > self.limit * np.maximum(floors, typical)
-        return Score(float(ratio), rms(errors), headroom * typical * rms(least), is_wrong)
+            ratio = float((sizes / np.maximum(measured / least, reading.bulk_floor)).max()) / 2
+        ratio = ratio if np.isfinite(errors).all() else math.inf
+        return Score(float(ratio), rms(errors), headroom * reading.bulk_floor * rms(least), reading.is_wrong)
 
     def allows(self, point: Point) -> bool:
         return point.kind == "indices" or self.score(point).ratio <= self.limit
@@ -83,7 +82,3 @@ class Noise:
 
 def float32_floor(positions: np.ndarray) -> np.ndarray:
     return _FLOAT32_FLOOR * (1 + positions / _POSITIONS_PER_FLOOR)
-
-
-def rms(values: np.ndarray) -> float:
-    return math.sqrt(values @ values / len(values))

@@ -18,6 +18,7 @@ from logitcheck.traces.nested import tensors_in
 from logitcheck.traces.operations import OperationLog, results_of
 from logitcheck.traces.recorder import READABLE_DTYPES
 from logitcheck.traces.recording import Call, Site, Step
+from logitcheck.traces.usage import Usage
 from logitcheck.traces.watching import Watcher, version_of
 
 
@@ -39,8 +40,10 @@ class _Argument(NamedTuple):
 class Patcher(Watcher):
     """It finds the tensors and puts values in. A subclass decides on the values, as rows."""
 
-    def __init__(self, *, with_gradients: bool = False, log: OperationLog | None = None) -> None:
-        super().__init__()
+    def __init__(
+        self, *, with_gradients: bool = False, log: OperationLog | None = None, usage: Usage | None = None
+    ) -> None:
+        super().__init__(usage)
         self.index = -1  # of the step
         self._with_gradients, self._log = with_gradients, log
 
@@ -70,7 +73,7 @@ class Patcher(Watcher):
         self._seen: dict[int, _Seen] = {}
         self._arguments: dict[Call, list[_Argument]] = {}
         self._choices: Counter[Call] = Counter()
-        with self.model_call() as call:
+        with self.model_call(model) as call:
             with DisableTorchFunction():
                 for slot, tensor in self._inputs.items():
                     self._see_input(Site("", 0, "input", slot), call, tensor)
@@ -129,7 +132,11 @@ class Patcher(Watcher):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = function(*args, **kwargs)
-        if (self._log or function in SELECTIONS) and not torch.compiler.is_compiling():
+        if torch.compiler.is_compiling():
+            return result
+        if self.usage:
+            self.usage.note_operation(function, args, kwargs)
+        if self._log or function in SELECTIONS:
             with DisableTorchFunction():
                 if function in SELECTIONS:
                     result = self._chosen(function, args, kwargs, result)

@@ -7,26 +7,22 @@ from dataclasses import dataclass, field
 import torch
 
 from logitcheck.errors import InputError
-from logitcheck.traces.facts import Quantised, name_of
+from logitcheck.traces.facts import name_of
 from logitcheck.traces.names import outwards, owner_of
 from logitcheck.traces.recording import Call, Recording, Site, Value
 
 # A little over the relative error of rounding once; for float32, of a long sum. From fine to coarse.
 LEAST_FLOORS = {torch.float32: 2e-6, torch.float16: 2.5e-4, torch.bfloat16: 2e-3}
 
-_FLOAT8_FLOOR, _PACKED_FLOOR = 3e-2, 0.12
-# The largest keeps a quantiser that wastes its range from excusing itself.
-_LEAST_INT8_FLOOR, _LARGEST_INT8_FLOOR = 1.5e-2, 4e-2
-_ROUNDING = 12**-0.5  # the root mean square of a rounding to integers
-
 
 @dataclass(frozen=True)
 class Precision:
     dtype: torch.dtype
     least_floor: float
-    # For the modules that hold these tensors. A quantised weight has an estimate. In a run that was widened,
+    # For the modules that hold these tensors. A quantised weight has a measured one. In a run that was widened,
     # one that was rounded otherwise than the reference's has infinity: its module is judged only as it is.
     tensor_floors: Mapping[str, float] = field(default_factory=dict)
+    skipped: Set[str] = frozenset()  # actual's modules that are not to be judged
 
     @property
     def name(self) -> str:
@@ -38,7 +34,8 @@ class Precision:
 
     def coarse_calls(self, recording: Recording) -> dict[Call, float]:
         """The calls whose own arithmetic is coarser than the rest, each with its floor."""
-        floors = dict.fromkeys((call for call in recording.calls if call.is_rounding), math.inf)
+        unjudged = (call for call in recording.calls if call.is_rounding or call.module in self.skipped)
+        floors = dict.fromkeys(unjudged, math.inf)
         called, by_module = {call.module for call in recording.calls}, dict[str, float]()
         for name, floor in self.tensor_floors.items():
             module = next(outer for outer in outwards(owner_of(name)) if outer in called)
@@ -48,35 +45,18 @@ class Precision:
     def raised_floors(self, recording: Recording, patched: Set[Value]) -> dict[Site, float]:
         """The sites that a coarse call's rounding reaches: it spreads until the reference takes a value over."""
         coarse, raised = self.coarse_calls(recording), {}
+        by_module = {call.module: call for call in recording.calls}
         spreading: dict[Call, float] = {}  # within each of these calls
         for site, entry in recording.entries.items() if coarse else ():
-            if site.is_gradient:
-                raised[site] = max(coarse.values())
-                continue
-            around = (spreading.get(call, 0) for call in entry.maker.outwards())
-            if floor := max(coarse.get(entry.maker, 0), *around):
+            is_weight = site.edge == "weight"
+            owners = (by_module[name] for name in outwards(owner_of(site.module)) if name in by_module)
+            maker = next(owners) if is_weight else entry.maker
+            if floor := max(coarse.get(maker, 0), *(spreading.get(call, 0) for call in maker.outwards())):
                 raised[site] = floor
-                if entry.value not in patched and entry.value.dtype.is_floating_point:
+                if entry.value not in patched and entry.value.dtype.is_floating_point and not is_weight:
                     scope = entry.call.caller or entry.call
                     spreading[scope] = max(floor, spreading.get(scope, 0))
         return raised
-
-
-def quantised_floors(stored: Mapping[str, Quantised], replaced: int, *, is_alone: bool) -> dict[str, float]:
-    """Estimates for round-to-nearest weights, which stand in for `replaced` elements of expected's.
-
-    A model shares its weights with itself, so alone only rounded activations count.
-    """
-    if sum(one.size for one in stored.values()) < 0.75 * replaced:
-        return dict.fromkeys(stored, _PACKED_FLOOR)
-    return {name: _floor(one) for name, one in stored.items() if one.kind == "dynamic" or not is_alone}
-
-
-def _floor(weight: Quantised) -> float:
-    if weight.kind == "float8":
-        return _FLOAT8_FLOOR
-    floor = min(max(_ROUNDING / (weight.spread or math.inf), _LEAST_INT8_FLOOR), _LARGEST_INT8_FLOOR)
-    return 3 * floor if weight.kind == "dynamic" else floor  # those round their whole input, to 7 bits
 
 
 def coarsest(dtypes: Iterable[torch.dtype | None]) -> torch.dtype:

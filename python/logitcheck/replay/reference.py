@@ -5,16 +5,16 @@
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from logitcheck.replay.precision import LEAST_FLOORS, Precision, coarsest, quantised_floors
+from logitcheck.replay.precision import LEAST_FLOORS, Precision, coarsest
 from logitcheck.replay.weights.gradients import WeightGradients
-from logitcheck.replay.weights.pairing import Pairing
+from logitcheck.replay.weights.quantised import Quantisation
 from logitcheck.runners.models.casting import Cast, is_cast_with_weights
 from logitcheck.runners.module import ModuleRunner, StepWatcher
 from logitcheck.runners.runner import CrashError, Runner
@@ -32,20 +32,23 @@ class Reference:
         self,
         expected: ModuleRunner,
         actual: Runner,
-        pairing: Pairing,
+        gradients: WeightGradients,
         first: Recording,
         trial: Step,
         dtype: torch.dtype | None = None,
         least_floor: float | None = None,
+        skipped: Set[str] = frozenset(),
     ) -> None:
         self.runner, self._actual, self.is_alone = expected, actual, actual is expected
-        self.pairing, self.renaming, self.gradients = pairing, pairing.renaming, WeightGradients(pairing)
+        pairing = gradients.pairing
+        self.pairing, self.renaming, self.gradients = pairing, pairing.renaming, gradients
         inputs = [tensor.dtype for _, tensor in tensors_in(first.step.arguments)]
-        shown = [first.autocast, *(entry.value.dtype for entry in first.outputs().values())]
+        shown = [first.autocast, first.products, *(entry.value.dtype for entry in first.entries.values())]
         self.stored_dtype = coarsest([self.pairing.dtype, *inputs])
         dtype = dtype or coarsest([self.stored_dtype, *shown])
-        floor = least_floor if least_floor and not actual.facts.quantised else LEAST_FLOORS[dtype]
-        self.precision = Precision(dtype, floor, self._quantised_floors(least_floor))
+        self.quantisation = Quantisation(actual, pairing, first, least_floor)
+        floor = least_floor if least_floor and not self.quantisation.modules else LEAST_FLOORS[dtype]
+        self.precision = Precision(dtype, floor, self.quantisation.floors, skipped)
         self._sources = self._find_sources()
         self.dtype = torch.float32 if self._runs_in(torch.float32, trial) else None  # None: only as it is
         self.has_baseline = bool(self.dtype) and dtype != torch.float32 and self._runs_in(dtype, trial)
@@ -71,15 +74,16 @@ class Reference:
     @cached_property
     def widened_precision(self) -> Precision:
         """For a 16-bit actual that is run in float32."""
-        return Precision(
-            torch.float32, LEAST_FLOORS[torch.float32], dict.fromkeys(self._inexact_tensors(), math.inf)
-        )
+        inexact = dict.fromkeys(self._inexact_tensors(), math.inf)
+        return Precision(torch.float32, LEAST_FLOORS[torch.float32], inexact, self.precision.skipped)
 
     def _inexact_tensors(self) -> list[str]:
         """Actual's weights and buffers that were rounded to 16 bits otherwise than the reference's."""
         if self.is_alone:
             return []
         facts, pairing, tensors = self._actual.facts, self.pairing, self._actual.tensors() or {}
+        if pairing.dtype == torch.float32:  # it only computes in 16 bits
+            return [name for name, (dtype, _) in facts.weights.items() if getattr(torch, dtype).itemsize == 2]
         is_finer = coarsest([facts.dtype]) != pairing.dtype
         weights = [
             name
@@ -102,9 +106,7 @@ class Reference:
         for name, buffer in self.runner.tensors().items():
             if buffer not in casts and (dtype == torch.float32 or is_cast_with_weights(name, buffer)):
                 casts[buffer] = Cast(buffer, buffer.dtype, dtype)
-        return {
-            one: cast for one, cast in casts.items() if cast.source is not one or {*cast[1:]} != {one.dtype}
-        }
+        return {one: cast for one, cast in casts.items() if cast.source is not one or not cast.is_source}
 
     def _find_sources(self) -> dict[Tensor, tuple[Tensor, torch.dtype]]:
         """For each of expected's weights, a tensor of its values, and the dtype that actual has them in."""
@@ -126,13 +128,6 @@ class Reference:
             return True
         weight = (self._actual.tensors() or {}).get(name)
         return weight is not None and _are_equal(weight.detach().to(dtype), weight)
-
-    def _quantised_floors(self, given: float | None) -> dict[str, float]:
-        stored = self._actual.facts.quantised
-        if given:
-            return dict.fromkeys(stored, given)
-        unused = (self.runner.weights[name] for name, users in self.pairing.users().items() if not users)
-        return quantised_floors(stored, sum(map(Tensor.numel, unused)), is_alone=self.is_alone)
 
     def _runs_in(self, dtype: torch.dtype, step: Step) -> bool:
         if self.runner.facts.compiled:

@@ -32,7 +32,7 @@ def regrouped(recordings: Sequence[Recording], steps: Sequence[Step]) -> list[Re
             for values in dict.fromkeys(parts.values())
         }
         entries = {site: Entry(site, last.entries[site].call, cut[values]) for site, values in parts.items()}
-        found.append(Recording(step, entries, last.calls, autocast=last.autocast))
+        found.append(Recording(step, entries, last.calls, autocast=last.autocast, unused=last.unused))
     return found
 
 

@@ -18,15 +18,16 @@ class Roles(NamedTuple):
 
 
 def paired_outputs(outputs: Mapping[str, Tensor], recording: Recording, facts: Facts) -> Roles:
-    """`facts` are expected's. Of a language model's outputs, the logits and the loss count."""
+    """`facts` are expected's. Of a language model's outputs, the logits and the losses count."""
     theirs, logits = recording.outputs(), logits_among(outputs, recording.step, facts)
     main, their_main = main_output(outputs), main_output(theirs)
     pairs = {main: theirs[main if main in theirs else their_main]} if main and their_main else {}
-    names = [name for name in outputs if name not in pairs and (not logits or name == "loss")]
+    names = [name for name in outputs if name not in pairs and (not logits or "loss" in name)]
+    names.sort(key=lambda name: name == "loss")  # a part of the loss says more than the whole
     pairs |= {name: theirs[name] for name in names if name in theirs}
     lone = [name for name in names if name not in pairs and name != "loss"]
     free = [entry for name, entry in theirs.items() if entry not in pairs.values() and name != "loss"]
-    if len(lone) == len(free):
+    if len(lone) == len(free) and not logits:
         pairs |= dict(zip(lone, free, strict=True))
     return Roles(pairs, logits, [name for name in lone if name not in pairs])
 

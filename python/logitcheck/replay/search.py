@@ -40,6 +40,10 @@ class Search:
         module = "" if is_models_own else self._renaming.to_actual.get(site.module)
         return None if module is None else self.recording.entries.get(Site(module, *site[1:]))
 
+    def has_idle_namesake(self, site: Site) -> bool:
+        module = self._renaming.to_actual.get(site.module)
+        return module is not None and all(call.module != module for call in self.recording.calls)
+
     def named(self, site: Site, shape: Shape) -> Iterator[Counterpart]:
         """Its namesake, and what agreed with it in another layer or on another probe."""
         if found := self.namesake(site, shape):

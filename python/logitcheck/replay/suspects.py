@@ -41,6 +41,7 @@ class Suspects:
     def trials(self) -> Iterator[Trial]:
         """In the order of the run. The outputs of one call, such as cos and sin, are tried together."""
         yield from islice(self._unnoticed_in_forward(), 2 * _GUESSES)
+        yield from islice(self._changed_on_the_way_out(), _GUESSES)
         siblings: Trial = {}
         caller = None
         guessed = ((point, links) for point in self.points if (links := self._guesses(point)))
@@ -65,6 +66,21 @@ class Suspects:
                     {point.site: one.link} for one in [self._search.namesake(point.site, point.shape)] if one
                 )
 
+    def _changed_on_the_way_out(self) -> Iterator[Trial]:
+        """Where the reference hands a child's output on as it is, and actual's call returns something else."""
+        replay = self._replay
+        for point in replay.points[: replay.index[self._failure]]:
+            is_handed_on = point.first and point.site.edge == "output" and not point.site.is_gradient
+            if not (
+                is_handed_on and point.step == self._failure.step and point.entry and replay.agrees(point)
+            ):
+                continue
+            caller = point.entry.call.caller
+            if point.entry.site.is_result and not replay.is_excused(point, self._failure):
+                changed = (one for one in self._unexplained if one.call is caller and one.site.is_result)
+                if entry := next((one for one in changed if one.value.shape == point.shape), None):
+                    yield {point.site: Link((entry.site,))}
+
     def is_mended(self, trial: Trial, tried: Replay) -> bool:
         """Whether one more of actual's tensors agrees, which must then have been made from the forced ones."""
         replay, failure = self._replay, self._failure
@@ -80,6 +96,8 @@ class Suspects:
 
     def _guesses(self, point: Point) -> list[Link]:
         named = self.named(point)
+        if self._search.has_idle_namesake(point.site):
+            return [point.guess] if point.guess else []
         if named and self._search.namesake(point.site, point.shape):
             return [named.link]
         links = [named.link] if named else []
@@ -112,6 +130,8 @@ class Suspects:
                 ):
                     found.append(entry)
         cleared = {call for call, agreeing in results.items() if all(agreeing)}
+        if self._failure.entry:  # those around it agree only since the reference was patched there
+            cleared -= set(self._failure.entry.call.outwards())
         order = {site: index for index, site in enumerate(search.recording.entries)}
         return sorted(
             (

@@ -1,5 +1,6 @@
 """A torch module or function in this process. The reference is always one."""
 
+import dis
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -13,6 +14,7 @@ from logitcheck.errors import InputError, described
 from logitcheck.runners.models.casting import Cast, Casting
 from logitcheck.runners.models.convention import Caller
 from logitcheck.runners.models.state import Snapshot, in_mode, seeded
+from logitcheck.runners.models.variation import Variation
 from logitcheck.runners.runner import CrashError, Request, Runner, UnsupportedError
 from logitcheck.traces.facts import facts_of
 from logitcheck.traces.insides import is_plain, visible_modules, weights_of
@@ -24,13 +26,18 @@ from logitcheck.traces.recorder import Recorder
 from logitcheck.traces.recording import Step
 from logitcheck.traces.sketches import seeded_integers
 from logitcheck.traces.store import Store
+from logitcheck.traces.tf32 import exact_products, product_dtype
 from logitcheck.traces.trace import Trace
+from logitcheck.traces.usage import Usage
 from logitcheck.traces.watching import Run, intercepted
 
 Outputs = dict[str, Tensor]
 Cotangents = Callable[[Step, Outputs], Outputs]
 
 _MASKED = -9000.0  # as the padding of a vocabulary is
+_LOSS_SCALE = 0.375  # as in gradient accumulation; with 1, a loss that ignores it would pass
+_REFUSALS = (NotImplementedError, ValueError, AssertionError)
+_AS_IT_IS = Variation()
 
 
 class StepWatcher(Protocol):
@@ -41,6 +48,10 @@ class StepWatcher(Protocol):
     def finish(self, outputs: Outputs) -> None: ...
 
     def watch_weights(self, weights: Mapping[str, Tensor]) -> list[Any]: ...
+
+
+class _NoGradientsError(UnsupportedError):
+    pass
 
 
 class _Function(nn.Module):
@@ -68,6 +79,7 @@ class ModuleRunner(Runner):
         self.why_not_widened = "a side is compiled" if self.facts.compiled else ""
         self.device = tensors[0].device if tensors else None
         self._caller, self._modules = Caller(self.model, call), visible_modules(self.model)
+        self.usage = Usage(self.model)
         self._default_device = torch.get_default_device()
         self._snapshot: Snapshot | None = None
 
@@ -90,12 +102,13 @@ class ModuleRunner(Runner):
         assert self._snapshot is not None, "the runner has not been started"
         return self._snapshot.restoring(is_cast=is_cast)
 
+    def takes(self, argument: str) -> bool:
+        return self._caller.takes(argument)
+
     def tensors(self) -> Mapping[str, Tensor]:
         return {name: one for name, one in self.model.named_buffers() if is_plain(one)} | self.weights
 
     def record(self, request: Request) -> Trace:
-        if request.backward and self.facts.quantised:
-            raise UnsupportedError("is quantised")
         store = Store(request.memory, request.limit)
         casts = {
             one: Cast(one, one.dtype, torch.float32) for one in self.tensors().values() if request.is_widened
@@ -105,17 +118,24 @@ class ModuleRunner(Runner):
             "dtype": torch.float32 if request.is_widened else None,
             "cotangents": fixed_cotangents if request.backward else None,
             "training": request.is_training,
+            "variation": request.variation,
         }
         with ExitStack() as hooks, self.blamed_for_errors(request.steps, **options):
             recorder = Recorder(
                 store,
                 hooks,
+                self.usage,
                 gradients=request.backward,
                 operations=request.operations,
                 is_widened=request.is_widened,
                 transposed=request.transposed,
             )
-            self.run(request.steps, recorder, **options)
+            try:
+                self.run(request.steps, recorder, **options)
+            except _NoGradientsError as error:
+                if recorder.cut_off_in is None:
+                    raise
+                raise CrashError(recorder.cut_off_in, "Its output is cut off from the gradient") from error
         store.check()
         return Trace(recorder.recordings, self.facts, recorder.sources, [])
 
@@ -128,6 +148,7 @@ class ModuleRunner(Runner):
         dtype: torch.dtype | None = None,
         cotangents: Cotangents | None = None,
         training: bool = False,
+        variation: Variation = _AS_IT_IS,
         keep: Callable[[Outputs], None] | None = None,
     ) -> None:
         """Call the model for each step, and then put its state back.
@@ -137,24 +158,27 @@ class ModuleRunner(Runner):
         """
         if cotangents and any(weight.is_inference() for weight in self.weights.values()):
             raise UnsupportedError("was built in inference mode")
+        casts = variation.applied(casts or {}, self.weights)
         with ExitStack() as context:
             context.enter_context(self.in_mode(training=True) if training else nullcontext())
             context.enter_context(self.restoring(is_cast=bool(casts)))
-            given = (one for _, one in tensors_in([step.arguments for step in steps]))
-            context.enter_context(seeded(self.model, inputs=given if self.device is None else ()))
+            given = [] if self.device else [one for _, one in tensors_in([one.arguments for one in steps])]
+            context.enter_context(seeded(self.model, variation.seed, given))
             context.enter_context(torch.set_grad_enabled(cotangents is not None))
             if dtype == torch.float32:
+                device = self.device or (given[0].device if given else self._default_device)
+                context.enter_context(torch.autocast(device.type, enabled=False))
                 context.enter_context(
-                    torch.autocast((self.device or self._default_device).type, enabled=False)
+                    exact_products() if product_dtype(self.model, device) else nullcontext()
                 )
             context.enter_context(self._on_default_device())
-            context.enter_context(Casting(self.model, casts or {}).applied())
+            context.enter_context(Casting(self.model, casts).applied())
             if cotangents:
                 self._differentiate_weights(context, watcher)
             context.enter_context(intercepted(self._modules, watcher.around) if watcher else nullcontext())
             cache = None
             for step in steps:
-                arguments = self._placed(step, dtype, with_gradients=cotangents is not None)
+                arguments = self._placed(step, dtype, variation.factor, with_gradients=cotangents is not None)
                 with watcher.step(step, arguments, self.model) if watcher else nullcontext():
                     parts, cache = self._caller(step, arguments, cache if step.is_continued else None)
                     outputs = output_tensors(parts)
@@ -168,13 +192,25 @@ class ModuleRunner(Runner):
     def call(self, step: Step) -> dict[str, Any]:
         """One call as the model stands, with nothing put back."""
         with self._on_default_device():
-            return self._caller(step, self._placed(step, None, with_gradients=False), None)[0]
+            return self._caller(step, self._placed(step, None, 1, with_gradients=False), None)[0]
+
+    def call_module(self, name: str, argument: Tensor) -> Tensor | None:
+        with self.restoring(is_cast=False), self._on_default_device(), torch.no_grad():
+            try:
+                output = self.model.get_submodule(name)(argument.to(self.device, copy=True))
+            except (MemoryError, torch.OutOfMemoryError):
+                raise
+            except Exception:  # it takes more arguments, or another shape
+                return None
+        return output.cpu() if type(output) is Tensor else None
 
     def _on_default_device(self) -> AbstractContextManager[Any]:
         """The user's, on which the model may rely."""
         return nullcontext() if torch.get_default_device() == self._default_device else self._default_device
 
-    def _placed(self, step: Step, dtype: torch.dtype | None, *, with_gradients: bool) -> dict[str | int, Any]:
+    def _placed(
+        self, step: Step, dtype: torch.dtype | None, factor: float, *, with_gradients: bool
+    ) -> dict[str | int, Any]:
         """Copies of the step's arguments, on the model's device."""
 
         def place(tensor: Tensor) -> Tensor:
@@ -183,6 +219,7 @@ class ModuleRunner(Runner):
                 dtype == torch.float32 or (tensor.ndim > 1 and self.weights)
             )
             copy = tensor.detach().to(self.device, dtype if is_cast else None, copy=True)
+            copy = copy * factor if is_cast and factor != 1 else copy
             # No leaf, so that the model may write to it.
             return copy.requires_grad_().clone() if with_gradients and tensor.requires_grad else copy
 
@@ -193,7 +230,7 @@ class ModuleRunner(Runner):
         """Turn an error into a `CrashError` if the model also raises while nothing watches it."""
         try:
             yield
-        except (InputError, UnsupportedError, MemoryError, torch.OutOfMemoryError):
+        except (InputError, UnsupportedError, CrashError, MemoryError, torch.OutOfMemoryError):
             raise
         except Exception:
             self.run_plainly(steps, **options)
@@ -208,7 +245,7 @@ class ModuleRunner(Runner):
             names = {id(module): name for name, module in self.model.named_modules()}
             owners = (id(frame.f_locals.get("self")) for frame, _ in traceback.walk_tb(error.__traceback__))
             module = ["", *(names[owner] for owner in owners if owner in names)][-1]
-            raise CrashError(module, described(error), isinstance(error, NotImplementedError)) from error
+            raise CrashError(module, described(error), _refusal(error)) from error
 
     def _differentiate_weights(self, context: ExitStack, watcher: StepWatcher | None) -> None:
         for weight in self.weights.values():
@@ -218,13 +255,24 @@ class ModuleRunner(Runner):
             context.enter_context(handle)
 
 
+def _refusal(error: Exception) -> str:
+    """The error's type, if a `raise` or an `assert` turned the input down. An operation that fails is no refusal."""
+    place = error.__traceback__
+    while place and place.tb_next:
+        place = place.tb_next
+    is_raised = (
+        place is not None and dis.opname[place.tb_frame.f_code.co_code[place.tb_lasti]] == "RAISE_VARARGS"
+    )
+    return type(error).__name__ if is_raised and isinstance(error, _REFUSALS) else ""
+
+
 def _drop_gradient(weight: Tensor) -> None:
     weight.grad = None  # a whole set would be as large as the model
 
 
 def _backward(outputs: Outputs, cotangents: Outputs) -> None:
     if not (names := [name for name in cotangents if outputs[name].requires_grad]):
-        raise UnsupportedError("computes no gradients")
+        raise _NoGradientsError("computes no gradients")
     torch.autograd.backward(
         [outputs[name] for name in names], [cotangents[name].to(outputs[name]) for name in names]
     )
@@ -233,7 +281,7 @@ def _backward(outputs: Outputs, cotangents: Outputs) -> None:
 def fixed_cotangents(step: Step, outputs: Outputs) -> Outputs:
     """For the loss alone where there is one, else for the logits alone, else for every output."""
     if "loss" in outputs:
-        return {"loss": torch.ones_like(outputs["loss"])}
+        return {"loss": torch.full_like(outputs["loss"], _LOSS_SCALE)}
     floats = [name for name, output in outputs.items() if output.is_floating_point()]
     cotangents = {}
     for index, name in enumerate(["logits"] if "logits" in floats else floats):

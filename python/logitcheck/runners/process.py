@@ -105,6 +105,9 @@ class Subprocess(Runner):
     def tensors(self) -> Mapping[str, Tensor]:
         return self._tensors
 
+    def call_module(self, name: str, argument: Tensor) -> Tensor | None:
+        return self._ask("call a module", "call", name, argument)
+
     def _spawned(self, channel: int, log: IO[bytes]) -> subprocess.Popen[bytes]:
         environment = dict(os.environ)
         if self._python != sys.executable:  # these describe our own environment

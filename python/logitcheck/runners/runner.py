@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from logitcheck.runners.models.variation import Variation
 from logitcheck.traces.facts import Facts
 from logitcheck.traces.recording import Step
 from logitcheck.traces.store import ACTIVATION_MEMORY
@@ -17,14 +18,21 @@ from logitcheck.traces.trace import Trace
 class UnsupportedError(Exception):
     """The model has no way to do what was asked, as opposed to failing at it. The message completes "it"."""
 
+    def __init__(self, message: str, is_offered: bool = False) -> None:
+        super().__init__(message, is_offered)
+        self.message, self.is_offered = message, is_offered  # its signature says that it can
+
+    def __str__(self) -> str:
+        return self.message
+
 
 class CrashError(Exception):
     """The model's own code raised. An error of ours, or a lack of memory, is never this."""
 
-    def __init__(self, module: str, message: str, is_refusal: bool = False) -> None:
-        super().__init__(module, message, is_refusal)
+    def __init__(self, module: str, message: str, refusal: str = "") -> None:
+        super().__init__(module, message, refusal)
         self.module, self.message = module, message
-        self.is_refusal = is_refusal  # it said that this is not implemented
+        self.refusal = refusal  # the error's type, if the model raised it on purpose to turn the input down
 
     def __str__(self) -> str:
         return self.message
@@ -35,6 +43,7 @@ class Request(NamedTuple):
     is_widened: bool = False  # run a 16-bit model in float32, where a far smaller fault shows
     backward: bool = False
     is_training: bool = False
+    variation: Variation = Variation()
     operations: bool = False  # also log what happens inside modules, from which the faulty lines are found
     transposed: Collection[str] = ()  # the weights whose gradients are to be sketched by columns
     memory: int = ACTIVATION_MEMORY  # the bytes of activations that may stay in memory
@@ -59,4 +68,8 @@ class Runner(ABC):
 
     def tensors(self) -> Mapping[str, Tensor] | None:
         """The weights and buffers that `facts` names, if they can be had."""
+        return None
+
+    def call_module(self, name: str, argument: Tensor) -> Tensor | None:
+        """What one module gives for one tensor, if it can be called so. It is how a quantised weight is read."""
         return None

@@ -70,6 +70,9 @@ class _Worker:
             recording.step = type(recording.step)({}, recording.step.grid)
         write_trace(path, Contents(trace.recordings, trace.facts, trace.sources, trace.remarks), {})
 
+    def call(self, name: str, argument: Tensor) -> Tensor | None:
+        return self._runner.call_module(name, argument)
+
     def tensor(self, name: str) -> Tensor:
         return self._tensors[name].detach()
 

@@ -1,6 +1,7 @@
 """What is known of a model without running it, as plain data that a file or another process can carry."""
 
 import re
+import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -21,9 +22,9 @@ _OF_THE_WHOLE = ("token_id", "token_index", "is_encoder_decoder")
 
 
 class Quantised(NamedTuple):
-    size: int  # in stored elements
-    kind: str  # "integers", "float8", or "dynamic" for torch's own modules, which round their input too
-    spread: float | None  # the standard deviation of the integers, where they can be read
+    size: int  # in bytes
+    kind: str  # "integers", or a float8 dtype; or "dynamic" for torch's own modules, which round their input too
+    levels: int | None  # how many integers its values span, where they can be read
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Facts:
     quantised: dict[str, Quantised]
     compiled: list[str]
     modules: dict[str, dict[str, Any]]  # with their public numbers and strings
+    classes: dict[str, str]  # of the modules that have code to run
     settings: dict[str, Any]  # the language model's config, flattened
     table: list[int] | None  # the shape of the embedding of its input ids
     device: str
@@ -63,7 +65,12 @@ def facts_of(model: nn.Module) -> Facts:
         quantised=dict(_quantised(model)),
         compiled=compiled_modules(model),
         modules={name: _attributes(module) for name, module in model.named_modules()},
-        settings=special | dict(_settings(text_config(model))),
+        classes={
+            name: type(module).__name__
+            for name, module in model.named_modules()
+            if type(module).forward is not nn.Module.forward
+        },
+        settings=_implied_settings(model) | special | dict(_settings(text_config(model))),
         table=_table(model),
         device=tensors[0].device.type if tensors else "cpu",
     )
@@ -77,6 +84,20 @@ def text_config(model: object) -> Any:
 
 def name_of(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def _implied_settings(model: nn.Module) -> dict[str, Any]:
+    """What no config says in a field of its own."""
+    config, found = getattr(model, "config", None), dict[str, Any]()
+    if config is not None:
+        found["model_type"] = getattr(config, "model_type", None) or type(config).__name__
+    for name, module in model.named_modules():
+        if config is None and isinstance(module, nn.Embedding) and re.search("pos|wpe", name.split(".")[-1]):
+            found.setdefault("max_positions", module.num_embeddings)
+        # Only with that module did transformers begin to part documents by their position ids.
+        if type(module).__module__.startswith("transformers.models."):
+            found["packs_documents"] = "transformers.masking_utils" in sys.modules
+    return found
 
 
 def _table(model: nn.Module) -> list[int] | None:
@@ -113,17 +134,18 @@ def _quantised(model: nn.Module) -> Iterator[tuple[str, Quantised]]:
     for name, value in model.state_dict(keep_vars=True).items():
         for tensor in value if isinstance(value, tuple) else [value]:  # torch packs a weight with its bias
             if isinstance(tensor, Tensor) and _is_quantised(tensor):
-                codes = tensor.int_repr() if tensor.is_quantized else tensor
-                is_readable = codes.dtype in (torch.int8, torch.uint8) and type(codes) in (
-                    Tensor,
-                    nn.Parameter,
-                )
-                is_float8 = tensor.itemsize == 1 and tensor.is_floating_point()
-                kind = "dynamic" if tensor.is_quantized else "float8" if is_float8 else "integers"
-                yield (
-                    name,
-                    Quantised(tensor.numel(), kind, float(codes.float().std()) if is_readable else None),
-                )
+                yield name, _storage_of(tensor)
+
+
+def _storage_of(tensor: Any) -> Quantised:
+    while hasattr(tensor, "__tensor_flatten__"):  # a subclass, such as torchao's
+        tensor = max((getattr(tensor, part) for part in tensor.__tensor_flatten__()[0]), key=Tensor.numel)
+    codes = tensor.int_repr() if tensor.is_quantized else tensor
+    is_readable = codes.dtype in (torch.int8, torch.uint8) and type(codes) in (Tensor, nn.Parameter)
+    is_float8 = tensor.itemsize == 1 and tensor.is_floating_point()
+    kind = "dynamic" if tensor.is_quantized else name_of(tensor.dtype) if is_float8 else "integers"
+    levels = int(codes.max()) - int(codes.min()) + 1 if is_readable else None
+    return Quantised(codes.numel() * codes.itemsize, kind, levels)
 
 
 def _is_quantised(tensor: Tensor) -> bool:

@@ -37,7 +37,8 @@ _DTYPES = {
 }
 _CALL_FLAGS = ("is_rounding", "is_detaching", "has_nan_in_padding")
 _STEP_FLAGS = ("use_cache", "is_continued", "needs_loss")
-_RECORDING_FIELDS = ("has_weight_gradients", "frozen", "is_training", "obstacle")
+_RECORDING_FIELDS = ("has_weight_gradients", "frozen", "is_training", "unused", "obstacle")
+_RECORDING_DTYPES = ("autocast", "products")
 
 
 class Contents(NamedTuple):
@@ -133,7 +134,7 @@ class _Writer:
         return {
             **{name: getattr(step, name) for name in _STEP_FLAGS},
             **{name: getattr(recording, name) for name in _RECORDING_FIELDS},
-            "autocast": recording.autocast and name_of(recording.autocast),
+            **{name: (dtype := getattr(recording, name)) and name_of(dtype) for name in _RECORDING_DTYPES},
             "arguments": [[key, self._argument(value)] for key, value in step.arguments.items()],
             "grid": grid
             and [self._tensor(grid.places), self._tensor(grid.positions), grid.past, grid.is_thinned],
@@ -228,7 +229,7 @@ class _Reader:
         arguments = {key: self._argument(value) for key, value in data["arguments"]}
         step = Step(arguments, grid, *(bool(data[name]) for name in _STEP_FLAGS))
         recording = Recording(step, **{name: data[name] for name in _RECORDING_FIELDS})
-        recording.autocast = data["autocast"] and _float_dtype(data["autocast"])
+        vars(recording).update({name: data[name] and _float_dtype(data[name]) for name in _RECORDING_DTYPES})
         for module, repeat, caller, lines, body, flags in data["calls"]:
             call = Call(module, repeat, None if caller is None else recording.calls[caller], self._at(lines))
             call.body = next(iter(self._at(body)), None)

@@ -9,6 +9,9 @@ from torch import Tensor, nn
 
 from logitcheck.traces.names import is_within
 
+# These take another path, with other rounding, while operations are watched.
+_FUSED = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
+
 
 def visible_modules(model: nn.Module) -> dict[str, nn.Module]:
     """The submodules whose calls can be watched. A parametrisation makes a weight, and no activation."""
@@ -38,6 +41,11 @@ def is_compiled(module: nn.Module) -> bool:
         or "_orig_mod" in module._modules
         or hasattr(held.get("forward"), "_torchdynamo_orig_callable")
     )
+
+
+def hides_operations(module: nn.Module) -> bool:
+    """Whether watching its operations would change them."""
+    return isinstance(module, _FUSED) or is_compiled(module)
 
 
 @contextmanager

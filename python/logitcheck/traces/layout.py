@@ -95,7 +95,7 @@ def plain_layout(shape: torch.Size) -> Layout:
 
 def _layout_in(shape: torch.Size, grid: Grid) -> Layout | None:
     batch, length = grid.places.shape
-    is_hidden_state = len(shape) == 3 and shape[0] == batch
+    is_hidden_state = len(shape) == 3 and (shape[0] == batch or length == 1)
     if len(shape) > 2 and shape[-2:] == (length, grid.past + length) and not is_hidden_state:
         return None
     if len(shape) > 1:

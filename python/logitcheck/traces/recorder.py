@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from torch.overrides import _get_current_function_mode, _pop_mode_temporarily
 
 from logitcheck.traces.choices import SELECTIONS, choice_in
 from logitcheck.traces.gradients import BoundaryGradients, nodes_behind
-from logitcheck.traces.insides import is_compiled
+from logitcheck.traces.insides import hides_operations
 from logitcheck.traces.layout import Layout, layout_of, plain_layout
 from logitcheck.traces.nested import tensors_in
 from logitcheck.traces.operations import OperationLog, Sources, results_of
@@ -21,13 +22,13 @@ from logitcheck.traces.ranks import Spread, local_piece
 from logitcheck.traces.recording import Call, Entry, Recording, Site, Step, Value
 from logitcheck.traces.sketches import sketch
 from logitcheck.traces.store import Store
+from logitcheck.traces.tf32 import product_dtype
+from logitcheck.traces.usage import Usage
 from logitcheck.traces.watching import Run, Watcher, version_of
 
 READABLE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64, torch.int32)
 _BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 _HALVES = (torch.bfloat16, torch.float16)
-# These take another path, with other rounding, while operations are watched.
-_FUSED = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 
 
 class _Kept(NamedTuple):
@@ -52,37 +53,43 @@ class Recorder(Watcher):
         self,
         store: Store,
         hooks: ExitStack,
+        usage: Usage,
         *,
         gradients: bool = False,
         operations: bool = False,
         is_widened: bool = False,
         transposed: Collection[str] = (),
     ) -> None:
-        super().__init__()
+        super().__init__(usage)
         self.recordings: list[Recording] = []
         self.sources: Sources = {}
         self.spreads: dict[Value, Spread] = {}  # such a value holds this rank's piece, as it stands
         self._store, self._hooks, self._transposed = store, hooks, transposed
         self._with_gradients, self._with_operations, self._is_widened = gradients, operations, is_widened
+        self.cut_off_in: str | None = None  # the module behind which no tensor had a gradient any more
         self._frozen: list[str] = []
         self._in_backward: dict[Recording, int] = {}  # with the number of the backward pass
 
     @contextmanager
     def step(self, step: Step, arguments: Mapping[str | int, Any], model: nn.Module) -> Iterator[None]:
         """Encloses one call of the model, which ends with `finish`."""
-        self._recording = Recording(step, frozen=self._frozen, is_training=model.training)
+        modes = [module.training for module in model.modules()]  # a wrapper's own says little
+        self._recording = Recording(step, frozen=self._frozen, is_training=2 * sum(modes) > len(modes))
+        tensors = chain(model.parameters(), (one for _, one in tensors_in(dict(arguments))))
+        if (first := next(tensors, None)) is not None:
+            self._recording.products = product_dtype(model, first.device)
         self._kept: dict[tuple[int, int], _Kept] = {}
         self._arguments: dict[Call, list[_Argument]] = {}
         self._choices: dict[Call, int] = {}
         self._log = OperationLog(self.sources) if self._with_operations else None
         is_differentiated = self._with_gradients and torch.is_grad_enabled()
         self._gradients = BoundaryGradients(self._hooks) if is_differentiated else None
-        with self.model_call() as call:
+        with self.model_call(model) as call:
             with DisableTorchFunction():
                 self._begin(call, model)
                 for slot, tensor in tensors_in(dict(arguments)):
                     self.visit(Site("", 0, "input", slot), call, tensor)
-            with nullcontext() if _is_shy(model) else self:
+            with nullcontext() if hides_operations(model) else self:
                 yield
 
     def finish(self, outputs: Mapping[str, Tensor]) -> None:
@@ -96,6 +103,7 @@ class Recorder(Watcher):
                 self._log_custom_backwards(outputs.values())
             if self._log:
                 recording.operations, recording.samples = self._log.operations, self._log.samples()
+        recording.unused = self.usage.unused if self.usage else ()
         self._kept, self._arguments = {}, {}
         self.recordings.append(recording)
 
@@ -111,7 +119,7 @@ class Recorder(Watcher):
     def around(
         self, name: str, module: nn.Module, run: Run, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        is_unwatched = _is_shy(module) and _get_current_function_mode() is self
+        is_unwatched = hides_operations(module) and _get_current_function_mode() is self
         with _pop_mode_temporarily() if is_unwatched else nullcontext():
             return super().around(name, module, run, args, kwargs)
 
@@ -136,7 +144,11 @@ class Recorder(Watcher):
         if site.edge == "input":
             arguments.append(_Argument(tensor, entry))
         elif self._gradients and site.slot == "0" and tensor.is_floating_point() and not tensor.requires_grad:
-            call.is_detaching = any(given.requires_grad for given, _ in arguments)
+            call.is_detaching = torch.is_grad_enabled() and any(given.requires_grad for given, _ in arguments)
+        if tensor.requires_grad:
+            self.cut_off_in = ""
+        elif call.is_detaching and self.cut_off_in == "":
+            self.cut_off_in = call.module
         if self._gradients and tensor.requires_grad and not (is_repeated and call.caller):
             watch = self._gradients.of_input if site.edge == "input" else self._gradients.of_output
             watch(call, tensor, partial(self._keep_gradient, self._recording, entry))
@@ -145,7 +157,11 @@ class Recorder(Watcher):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = function(*args, **kwargs)
-        if (self._is_widened or self._log or function in SELECTIONS) and not torch.compiler.is_compiling():
+        if torch.compiler.is_compiling():
+            return result
+        if self.usage:
+            self.usage.note_operation(function, args, kwargs)
+        if self._is_widened or self._log or function in SELECTIONS:
             with DisableTorchFunction():
                 self._note_operation(function, args, kwargs, result)
         return result
@@ -257,11 +273,6 @@ class Recorder(Watcher):
                 )
                 if call := next(callers, None):
                     self._log.add_backward(call, kernel.backward)
-
-
-def _is_shy(module: nn.Module) -> bool:
-    """Whether watching its operations would change them."""
-    return isinstance(module, _FUSED) or is_compiled(module)
 
 
 def _holds(value: Value, rows: Tensor) -> bool:

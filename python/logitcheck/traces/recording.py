@@ -22,6 +22,8 @@ class Step:
     use_cache: bool = False
     is_continued: bool = False  # from the cache that the step before left
     needs_loss: bool = False  # the next token's cross-entropy stands in if the model computes none
+    needs_positions: bool = False  # its position ids are not those that a model would assume
+    order: Tensor | None = None  # in which the cache's sequences are put first, as beam search does
 
 
 class Line(NamedTuple):
@@ -116,6 +118,8 @@ class Recording:
     frozen: Sequence[str] = ()  # the weights whose gradients were not asked for
     is_training: bool = False
     autocast: torch.dtype | None = None
+    products: torch.dtype | None = None  # whose digits float32 products keep, as under TF32
+    unused: Sequence[str] = ()  # the weights that neither this call nor an earlier one has used
     obstacle: str = ""  # why no reference can be run on this call
 
     def outputs(self) -> dict[str, Entry]:

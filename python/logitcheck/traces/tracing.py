@@ -17,12 +17,14 @@ from logitcheck.traces.facts import Facts, facts_of
 from logitcheck.traces.file import Contents, can_store, is_trace_file, write_trace
 from logitcheck.traces.insides import visible_modules, weights_of
 from logitcheck.traces.layout import grid_of
+from logitcheck.traces.nested import leaves, members_of
 from logitcheck.traces.outputs import CACHE_NAMES, cache_in, named_parts, output_tensors
 from logitcheck.traces.ranks import is_distributed, local_piece
 from logitcheck.traces.recorder import Recorder
 from logitcheck.traces.recording import Step
 from logitcheck.traces.store import ACTIVATION_LIMIT, ACTIVATION_MEMORY, Store
 from logitcheck.traces.trace import SUFFIX, rank_file
+from logitcheck.traces.usage import Usage
 from logitcheck.traces.watching import Run, intercepted, random_state, version_of
 
 
@@ -72,7 +74,7 @@ def trace(
     store, facts = Store(activation_memory, activation_limit), facts_of(model)
     is_sharded = any(map(is_distributed, model.parameters()))
     with ExitStack() as hooks:
-        recorder = Recorder(store, hooks, gradients=not is_sharded, operations=source)
+        recorder = Recorder(store, hooks, Usage(model), gradients=not is_sharded, operations=source)
         for handle in recorder.watch_weights(weights_of(model)):
             hooks.enter_context(handle)
         calls = _Calls(recorder, model, facts)
@@ -100,6 +102,7 @@ class _Calls:
         self._names = dict(enumerate(_parameters(model)))
         self._versions: list[int] | None = None
         self._cache: Any = None
+        self._held: list[tuple[int, int]] = []
         self._past = 0
 
     def around(
@@ -121,10 +124,11 @@ class _Calls:
             takes_cache = any(name in CACHE_NAMES for name in self._names.values())
             parts = named_parts(output, has_cache=takes_cache, has_loss=kwargs.get("labels") is not None)
             recorder.finish(output_tensors(parts))
-        if model.training and random_state(self._weights) != before:
+        if recorder.recordings[-1].is_training and random_state(self._weights) != before:
             obstacle = "the model drew random numbers, as dropout does; record it in eval mode"
         recorder.recordings[-1].obstacle = obstacle
         self._cache = cache_in(parts)
+        self._held = _contents(self._cache)
         self._past = step.grid.past + step.grid.places.shape[1] if step.grid else 0
         self._versions = [version_of(weight) for weight in self._weights]
         return output
@@ -139,6 +143,8 @@ class _Calls:
         if is_continued:
             last = self._recorder.recordings[-1]
             last.step = replace(last.step, use_cache=True)
+            if _contents(cache) != self._held:
+                obstacle = "its cache was changed since the call before, as beam search does"
         elif cache is not None and _is_filled(cache):
             obstacle = "its cache was filled by a call that is not in the trace"
         copies = {key: value for key, value in copies.items() if key not in unstorable}
@@ -153,6 +159,16 @@ def _copy(tensor: Tensor) -> Any:
         return tensor
     with torch.inference_mode(False):
         return piece.detach().to("cpu", copy=True).requires_grad_(tensor.requires_grad)
+
+
+def _contents(cache: Any) -> list[tuple[int, int]]:
+    """It changes when a tensor of the cache is replaced or written to."""
+
+    def opened(value: Any) -> dict[Any, Any] | None:
+        is_part = hasattr(value, "reorder_cache") and not isinstance(value, nn.Module)
+        return vars(value) if is_part else members_of(value)
+
+    return [(id(one), version_of(one)) for _, one in leaves(cache, opened=opened) if isinstance(one, Tensor)]
 
 
 def _is_filled(cache: Any) -> bool:

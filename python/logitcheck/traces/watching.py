@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from logitcheck.traces.nested import mapped, members_of
 from logitcheck.traces.outputs import CACHE_NAMES
 from logitcheck.traces.recording import Call, Edge, Site
+from logitcheck.traces.usage import Usage
 
 Run = Callable[..., Any]
 Around = Callable[[str, nn.Module, Run, tuple[Any, ...], dict[str, Any]], Any]
@@ -53,15 +54,17 @@ class Watcher(TorchFunctionMode):
     A subclass overrides `visit`, or `enter` and `leave`. Entered as a context, it also sees each operation.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, usage: Usage | None = None) -> None:
         super().__init__()
-        self.stack: list[
-            Call
-        ] = []  # empty outside the model's call, as when checkpointing runs modules again
+        self.usage = usage
+        # Empty outside the model's call, as when checkpointing runs modules again.
+        self.stack: list[Call] = []
         self._repeats: Counter[str] = Counter()
 
     @contextmanager
-    def model_call(self) -> Iterator[Call]:
+    def model_call(self, model: nn.Module) -> Iterator[Call]:
+        if self.usage:
+            self.usage.note_call(model)
         self._repeats.clear()
         self.stack.append(Call(""))
         try:
@@ -76,6 +79,8 @@ class Watcher(TorchFunctionMode):
             return run(*args, **kwargs)
         call = Call(name, self._repeats[name], self.stack[-1])
         self._repeats[name] += 1
+        if self.usage:
+            self.usage.note_call(module)
         with DisableTorchFunction():
             args, kwargs = self.enter(call, module, args, kwargs)
         self.stack.append(call)

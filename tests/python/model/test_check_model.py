@@ -19,10 +19,10 @@ def test_probes_that_a_model_has_no_arguments_for_are_reported_as_not_run():
     result = lc.check_model(*plain_pair(torch.bfloat16))
     assert result
     assert (result.module, result.probe) == (None, None)
-    assert {run.name for run in result.probes if run.status == "not run"} == {"padded", "decode", "chunked"}
+    not_run = {run.name for run in result.probes if run.status == "not run"}
+    assert not_run == {"padded", "decode", "chunked", "reordered", "positions", "packed"}
     assert json.loads(json.dumps(result.to_dict()))["modules"][0]["name"] == "table"
-    with pytest.warns(lc.WeakCheckWarning, match="Not run"):
-        lc.assert_models_close(*plain_pair())
+    assert "Not run, since expected takes no cache: cached decoding" in " ".join(result.resolution)
 
 
 def test_the_assertion_carries_the_report():
@@ -130,7 +130,7 @@ def test_a_compiled_part_is_judged_from_outside_and_its_source_from_inside():
     actual.body = torch.compile(actual.body, backend="eager")
     result = lc.check_model(actual, expected, probes="short")
     assert (result.passed, result.opaque) == (True, ["body"])
-    assert "Compiled" in result.warnings[0]
+    assert "Compiled" in " ".join(result.resolution)
     actual.body._orig_mod[2].weight.data *= 1.5
     compiled = actual.body
     assert lc.check_model(actual, expected, probes="short").module == "body.2"
@@ -227,8 +227,9 @@ def test_an_expert_that_no_probe_reaches_fails_by_its_weights():
     expected.body = Experts(nn.Linear(16, 16) for _ in range(2))
     expected.spare = nn.Linear(16, 16)
     actual = copy.deepcopy(expected)
-    nn.init.normal_(actual.spare.weight)
     assert lc.check_model(actual, expected)
+    nn.init.normal_(actual.spare.weight)
+    assert lc.check_model(actual, expected).status == "incomplete"
     nn.init.normal_(actual.body[1].weight)
     result = lc.check_model(actual, expected)
     assert (result.passed, result.module, result.probe) == (False, "body.1", "weights")

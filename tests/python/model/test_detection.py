@@ -92,7 +92,9 @@ def test_a_kernel_that_exists_only_in_bfloat16_is_judged_in_it():
     wrap(actual.model.layers[0].mlp.act_fn, lambda forward, x: forward(x.bfloat16()).to(x.dtype))
     result = lc.check_model(actual, expected, probes="short")
     assert result
-    assert "not also judged in float32" in result.warnings[0]
+    assert "to which it rounds whatever its weights are: model.layers.0.mlp.act_fn" in " ".join(
+        result.resolution
+    )
 
 
 @pytest.mark.parametrize(
@@ -183,8 +185,7 @@ def test_one_wrong_gain_fails_although_rounding_is_larger():
 def test_weights_that_could_not_be_judged_in_float32_are_named():
     result = lc.check_model(*changed("llama", "values_rescaled", torch.bfloat16), probes="short")
     assert result
-    assert "Judged only in bfloat16" in result.warnings[0]
-    assert "v_proj.weight" in result.warnings[0]
+    assert any("Judged only in bfloat16" in line and "v_proj.weight" in line for line in result.resolution)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

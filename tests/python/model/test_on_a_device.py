@@ -105,7 +105,7 @@ def test_the_stand_in_is_as_strict_as_a_card():
         torch.rand(2, device=CARD, generator=torch.Generator())
     with memory.limited(spare=127), pytest.raises(torch.OutOfMemoryError):
         weight.clone()
-    del weight
+    weight = None
     gc.collect()
     assert memory.current == before
 

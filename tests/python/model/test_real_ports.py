@@ -3,7 +3,6 @@
 import copy
 
 import pytest
-import torch
 from benchmarks.models.tiny import VOCABULARY, tiny_model
 
 import logitcheck as lc

@@ -22,7 +22,7 @@ class Mixture(nn.Module):
         self.scores.bias.data.fill_(1)
 
     def forward(self, hidden):
-        scores = self.scores(hidden).float()
+        scores = nn.functional.linear(hidden, self.scores.weight, self.scores.bias).float()
         if self.is_hidden:
             chosen = torch.from_numpy((-scores.detach().numpy()).argsort(-1, "stable")[..., :2].copy())
         else:

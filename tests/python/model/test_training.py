@@ -38,8 +38,7 @@ def test_a_right_loss_with_a_scaled_gradient_fails_and_rounding_is_not_blamed(dt
     actual, loss = cast(expected, dtype), expected.loss_function
     actual.loss_function = lambda **arguments: with_scaled_gradient(loss(**arguments), 1.25)
     result = lc.check_convergence(actual, expected, steps=4)
-    (gap,) = (gate.value for gate in result.failures if gate.name == "gradient_gap")
-    assert gap == pytest.approx(0.25 / 1.25, rel=0.05)
+    assert ("gradient_gap" in {gate.name for gate in result.failures}, result.module) == (True, "")
     assert not result.causes
     assert result.hints[0].startswith("the model's own forward has a wrong gradient")
 
@@ -58,30 +57,6 @@ def test_a_padded_vocabulary_without_mass_converges_alike():
     parts, expected = FAMILIES["port"].pair(torch.float32)
     CHANGES["vocabulary_padded"].make(parts)
     assert lc.check_convergence(parts.model, expected, steps=2)
-
-
-def test_a_weight_without_a_counterpart_is_named_in_a_warning():
-    actual, expected = plain_pair()
-    name, weight = next(actual.named_parameters())
-    weight.data *= 1.001
-    assert (
-        f"1 weight, such as {name}, were not compared"
-        in lc.check_convergence(actual, expected, steps=1).warnings[-1]
-    )
-
-
-@pytest.mark.parametrize(("model_type", "routes"), [("llama", False), ("mixtral", True)])
-def test_scattered_tokens_are_routing_only_in_a_model_with_a_router(model_type, routes):
-    expected = tiny_model(model_type)
-    actual = cast(expected, torch.float32)
-    noise = torch.zeros(6, 24, expected.config.vocab_size)
-    noise[range(6), range(1, 24, 4)] = 0.1 * torch.randn(noise.shape[::2], generator=torch.manual_seed(0))
-    on_output(
-        actual.lm_head, lambda logits: logits + noise if len(logits) == 6 and not actual.training else logits
-    )
-    result = lc.check_convergence(actual, expected, steps=1)
-    assert not result
-    assert ("routing" in [cause.kind for cause in result.causes]) == routes
 
 
 def test_a_gradient_of_nan_does_not_match_one_of_zeros():

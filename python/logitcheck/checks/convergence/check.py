@@ -4,44 +4,51 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
-from logitcheck.checks.convergence.course import (
-    Course,
-    MakeOptimizer,
-    Trained,
-    labels_of,
-    trained_weights,
-    training_step,
-)
-from logitcheck.checks.convergence.first_gradients import gradient_gate
+from logitcheck.checks.convergence.course import Course, MakeOptimizer, Shake, Trained
+from logitcheck.checks.convergence.first_step import gradient_gate
 from logitcheck.checks.model.end_to_end import widened
 from logitcheck.checks.model.examination import Examiner
-from logitcheck.checks.model.probes.inputs import batch_of
-from logitcheck.checks.model.probes.landmarks import landmarks_of
-from logitcheck.checks.model.probes.probe import Batch, Probe
-from logitcheck.checks.model.probes.tokens import Tokens, special_tokens
+from logitcheck.checks.model.passes import Passes
+from logitcheck.checks.model.probes.inputs import parsed_inputs
+from logitcheck.checks.model.probes.probe import Batch
+from logitcheck.checks.model.probes.tokens import Tokens
+from logitcheck.checks.model.probes.training import fine_tuning_step, probe_of_training, with_labels
+from logitcheck.checks.model.result import ModelResult
+from logitcheck.checks.model.skips import Skips
 from logitcheck.checks.model.subjects import Subjects, started
-from logitcheck.checks.model.wording import account_of
+from logitcheck.checks.model.tally import Tally
+from logitcheck.checks.model.unprobed import shared_modules
 from logitcheck.errors import InputError
-from logitcheck.logits.comparison import ComparisonStream, warn_of_blind_spots
+from logitcheck.logits.comparison import ComparisonStream
 from logitcheck.logits.result import Comparison
 from logitcheck.replay.tensors.matching import on_kernel_device
-from logitcheck.report.text import counted, printable
+from logitcheck.report.text import printable
 from logitcheck.runners.models.convention import IGNORED_LABEL
 from logitcheck.runners.models.loading import token_decoder
 from logitcheck.runners.module import ModuleRunner
+from logitcheck.traces.names import owner_of
+from logitcheck.traces.recording import Step
+from logitcheck.traces.store import ACTIVATION_LIMIT, ACTIVATION_MEMORY
 from logitcheck.verdict.gate import Gate
-from logitcheck.verdict.limits import Limits
+from logitcheck.verdict.limits import LOGIT_LIMITS, Limits
+from logitcheck.verdict.noise import NOISE_FACTOR, against_floor
+
+Judge = Callable[[Trained, Trained, Trained, float], Comparison]
 
 _SEQUENCES, _LENGTH = 6, 24
-_LOSS_NOISE_FACTOR = 4.0
-_DROPOUT = "Training draws random numbers, as dropout does, and their noise hides small faults."
-_NO_GRADIENTS = "No gradient was compared, so one that is only scaled would pass."
-_NEXT = "The first step names no module. check_model(actual, expected) tries other inputs, and sees smaller faults."
+# Training can amplify one rounding a lot, as when it tips a router, so one baseline may be lucky.
+_MOST_BASELINES = 6
+_DROPOUT = (
+    "Training draws random numbers, as dropout does, so after the first step only a larger fault shows."
+)
+_NEXT = "The first step names no module. check_model(actual, expected) tries other inputs."
 
 
 @torch.inference_mode(False)
@@ -54,6 +61,7 @@ def check_convergence(
     learning_rate: float = 1e-3,
     optimizer: MakeOptimizer | None = None,
     tokenizer: Any = None,
+    skip: Sequence[str] | str | None = None,
     call: Callable[..., Any] | None = None,
     call_expected: Callable[..., Any] | None = None,
     seed: int = 0,
@@ -62,8 +70,9 @@ def check_convergence(
 ) -> Comparison:
     """Train copies of both models for `steps` at actual's dtype, and compare how they learn.
 
-    The first gradients, the losses and the final logits are judged.
-    The baseline is a third run: expected again, with its rounding disturbed. The models stay as they are.
+    The first step is judged module by module, as `check_model` does, and `.module` names a faulty one.
+    Then the losses and the final logits are judged.    Their baseline is a third run: expected again, with its
+    rounding disturbed. The models stay as they are.
 
     >>> import copy
     >>> reference = nn.Sequential(nn.Embedding(50, 16), nn.GELU(), nn.Linear(16, 50))
@@ -73,21 +82,30 @@ def check_convergence(
     False
 
     Args:
-        batches: `steps + 1` inputs as `check_model` takes them, of which the last is held out.
+        batches: `steps + 1` inputs as `check_model` takes them, with any keys. The last is held out.
         optimizer: makes an optimizer from a list of parameters. The default is AdamW at `learning_rate`.
-        tokenizer, call, call_expected, limits: as for `check_model`.
+        tokenizer, skip, call, call_expected, limits: as for `check_model`.
     """
     if steps < 1:
         raise InputError(f"steps must be 1 or more, not {steps}")
-    stream = ComparisonStream(limits=limits, **named_limits)
+    given = Limits.given(LOGIT_LIMITS, limits, **named_limits)
     ours, theirs = ModuleRunner("actual", actual, call), ModuleRunner("expected", expected, call_expected)
     with started(ours, theirs):
-        subjects = Subjects(ours, theirs)
-        data = _batches(subjects, batches, steps, tokenizer, seed)
+        subjects = Subjects(ours, theirs, Skips(skip))
+        subjects.shared = shared_modules(ours, theirs) if call is call_expected else []
+        if batches is None:
+            data = _seeded_steps(subjects, ours, steps + 1, tokenizer, seed)
+        else:
+            data = _users_steps(subjects, batches, steps + 1, tokenizer)
+        first, gradients = _first_step(subjects, ours, data[0], given.get("noise_factor", NOISE_FACTOR))
         # AdamW's usual epsilon is 0 in float16.
         epsilon = 1e-4 if ours.facts.dtype == torch.float16 else 1e-8
-        course = Course(data, optimizer or partial(torch.optim.AdamW, lr=learning_rate, eps=epsilon))
-        return _judged(subjects, ours, course, seed, stream, tokenizer)
+        make_optimizer = optimizer or partial(torch.optim.AdamW, lr=learning_rate, eps=epsilon)
+        course = Course(
+            data[:-1], data[-1] if subjects.has_decoder else _without_labels(data[-1]), make_optimizer
+        )
+        judge = partial(_compared, data[-1], given, tokenizer, [*first.gates, *gradients])
+        return _explained(_trained(subjects, ours, course, seed, judge, first.passed), first, gradients)
 
 
 def assert_converges_alike(actual: nn.Module, expected: nn.Module, **options: Any) -> None:
@@ -101,92 +119,119 @@ def assert_converges_alike(actual: nn.Module, expected: nn.Module, **options: An
     comparison = check_convergence(actual, expected, **options)
     if not comparison.passed:
         raise AssertionError(str(comparison))
-    warn_of_blind_spots(comparison)
 
 
-def _batches(
-    subjects: Subjects, given: Iterable[Any] | None, steps: int, tokenizer: Any, seed: int
-) -> list[Batch]:
+def _seeded_steps(
+    subjects: Subjects, actual: ModuleRunner, count: int, tokenizer: Any, seed: int
+) -> list[Step]:
     vocabulary, settings = subjects.vocabulary(), subjects.expected.facts.settings
-    if subjects.has_decoder or not subjects.has_logits:
-        raise InputError("a convergence test needs decoders that return logits; check_model takes any model")
-    if given is None:
-        ends = [mark.position for mark in landmarks_of(settings, "expected") if mark.kind == "end"]
-        tokens = Tokens(vocabulary, tokenizer, seed, special_tokens(settings))
-        return list(
-            map(Batch, tokens.learnable((steps + 1) * _SEQUENCES, min([_LENGTH, *ends])).split(_SEQUENCES))
-        )
-    data = [batch_of(batch, tokenizer, vocabulary) for _, batch in zip(range(steps + 1), given, strict=False)]
-    if len(data) <= steps:
+    if subjects.has_decoder or not subjects.predicts_tokens:
+        raise InputError("only a decoder that predicts tokens has seeded batches; give batches= with labels")
+    length = min([_LENGTH, *(mark.position for mark in subjects.landmarks if mark.kind == "end")])
+    ids = Tokens(vocabulary, tokenizer, seed, settings).learnable(count * _SEQUENCES, length)
+    is_padded = actual.takes("attention_mask") and subjects.expected.takes("attention_mask")
+    return [fine_tuning_step(batch, is_padded=is_padded) for batch in ids.split(_SEQUENCES)]
+
+
+def _users_steps(subjects: Subjects, batches: Iterable[Any], count: int, tokenizer: Any) -> list[Step]:
+    steps, facts = [], (subjects.actual.facts, subjects.expected.facts)
+    for batch in islice(batches, count):
+        parsed = parsed_inputs(batch, tokenizer, *facts, is_function=False)
+        step = parsed.plain() if isinstance(parsed, Batch) else parsed
+        if "labels" not in step.arguments and (subjects.has_decoder or "input_ids" not in step.arguments):
+            raise InputError(f"a batch for this model needs labels, but it holds {list(step.arguments)}")
+        steps.append(with_labels(step))
+    if len(steps) < count:
         raise InputError(
-            f"{steps} steps need {steps + 1} batches, with one held out, but there are {len(data)}"
+            f"{count - 1} steps need {count} batches, with one held out, but there are {len(steps)}"
         )
-    return data
+    return steps
 
 
-def _judged(
-    subjects: Subjects,
-    actual: ModuleRunner,
-    course: Course,
-    seed: int,
-    stream: ComparisonStream,
-    tokenizer: Any,
+def _without_labels(step: Step) -> Step:
+    """With them, a fused loss returns no logits."""
+    arguments = {name: value for name, value in step.arguments.items() if name != "labels"}
+    return replace(step, arguments=arguments, needs_loss=False)
+
+
+def _first_step(
+    subjects: Subjects, actual: ModuleRunner, step: Step, factor: float
+) -> tuple[ModelResult, list[Gate]]:
+    examiner = Examiner(Passes(subjects, factor, ACTIVATION_MEMORY, ACTIVATION_LIMIT), None)
+    outcome = examiner.examine(probe_of_training(step, "first training step"))
+    if outcome.crash:
+        raise InputError(f"the first training step cannot be run: actual raises {outcome.crash}")
+    if outcome.not_run:
+        raise InputError(f"the first training step cannot be run: {outcome.not_run.reason}")
+    tally = Tally(subjects, factor)
+    tally.add(outcome)
+    return tally.result("batches"), list(filter(None, [gradient_gate(outcome, subjects, actual)]))
+
+
+def _trained(
+    subjects: Subjects, actual: ModuleRunner, course: Course, seed: int, judge: Judge, may_pass: bool
 ) -> Comparison:
-    first, last = course.batches[0], course.batches[-1]
-    probe = Probe("backward", "first training step", [training_step(first)], first.counted, backward=True)
-    ours = course.run(actual, {}, seed)
-    # Two implementations need not draw the same dropout, so gradients are then compared without it.
-    examiner = Examiner(subjects, None, training=not ours.is_random)
-    step = examiner.replayed(probe)
-    reference = step.replayer.reference
-    stock = partial(
-        course.run, subjects.expected, reference.casts(reference.baseline_dtype(reference.precision))
+    reference = subjects.reference
+    assert reference is not None
+    precision = reference.precision
+    # Under autocast the weights stay as they are stored, and only the products are rounded.
+    dtype = (
+        reference.baseline_dtype(precision) if precision.dtype == reference.stored_dtype else reference.dtype
     )
-    theirs = stock(seed)
-    baseline = stock(seed + theirs.is_random, shakes=True)
+    stock = partial(course.run, subjects.expected, reference.casts(dtype))
+    ours, theirs, comparisons = course.run(actual, {}, seed), stock(seed), []
+    loss_floor = precision.least_floor
+    for turn in range(1, _MOST_BASELINES + 1 if may_pass else 2):
+        baseline = stock(seed + turn * theirs.is_random, Shake(precision.dtype, turn))
+        loss_floor = max(loss_floor, _loss_gap(baseline, theirs))
+        comparisons.append(judge(ours, theirs, baseline, loss_floor))
+        if not comparisons[-1].failures:
+            break
+    best = min(comparisons, key=lambda one: one.tightest.usage)
+    return replace(best, resolution=[*best.resolution, *[_DROPOUT] * theirs.is_random])
 
+
+def _compared(
+    held_out: Step,
+    limits: Limits,
+    tokenizer: Any,
+    gates: Sequence[Gate],
+    ours: Trained,
+    theirs: Trained,
+    baseline: Trained,
+    loss_floor: float,
+) -> Comparison:
     width = max(ours.logits.shape[-1], theirs.logits.shape[-1])
     device = on_kernel_device(ours.logits[:0]).device
     sides = [widened(run.logits, width, device) for run in (ours, theirs, baseline)]
-    targets = nn.functional.pad(labels_of(last)[:, 1:], (0, 1), value=IGNORED_LABEL)
-    stream.add(
-        sides[0], sides[1], baseline=sides[2], mask=last.counted.to(device), targets=targets.to(device)
+    shape, options, text = sides[0].shape[:-1], {}, {}
+    if (grid := held_out.grid) and grid.places.shape == shape:
+        targets = nn.functional.pad(held_out.arguments["labels"][:, 1:], (0, 1), value=IGNORED_LABEL)
+        options = {"mask": (grid.places >= 0).to(device), "targets": targets.to(device)}
+        decode = token_decoder(tokenizer) if hasattr(tokenizer, "decode") else None
+        text = {"input_ids": held_out.arguments["input_ids"].cpu(), "decode": decode}
+    stream, factor = ComparisonStream(limits=limits), limits.get("noise_factor", NOISE_FACTOR)
+    stream.add(sides[0], sides[1], baseline=sides[2], **options)
+    gap = _loss_gap(ours, theirs)
+    floor = against_floor(np.array([gap]), np.array([loss_floor]), factor, least=loss_floor).bulk_floor
+    return stream.finish(shape, extra_gates=[Gate("loss_gap", gap, factor * floor), *gates], **text)
+
+
+def _explained(comparison: Comparison, first: ModelResult, gradients: Sequence[Gate]) -> Comparison:
+    comparison = replace(
+        comparison,
+        gaps=[*first.gaps, *comparison.gaps],
+        resolution=[*first.resolution, *comparison.resolution],
     )
-    floor = max(_loss_gap(baseline, theirs), reference.precision.least_floor)
-    gates = [Gate("loss_gap", _loss_gap(ours, theirs), _LOSS_NOISE_FACTOR * floor)]
-    warnings = [_DROPOUT] * theirs.is_random
-    if gate := gradient_gate(
-        step.replayer, step.replay, trained_weights(actual), trained_weights(subjects.expected)
-    ):
-        gates.append(gate)
-    else:
-        warnings.append(_NO_GRADIENTS)
-    if unpaired := [name for name in actual.weights if name not in reference.gradients.pairs]:
-        warnings.append(
-            f"The gradients of {counted(len(unpaired), 'weight')}, such as {printable(unpaired[0])}, were "
-            "not compared: expected has no single counterpart with the same values."
-        )
-    decode = token_decoder(tokenizer) if hasattr(tokenizer, "decode") else None
-    comparison = stream.finish(last.ids.shape, extra_gates=gates, input_ids=last.ids, decode=decode)
-    comparison = replace(comparison, warnings=[*comparison.warnings, *warnings])
-    if comparison.passed:
-        return comparison
-    if (outcome := examiner.examine(probe)).findings:
-        account = account_of(outcome, subjects, [])
-        return replace(
-            comparison,
-            causes=list(account.causes),
-            hints=[f"{account.finding}.", *account.details, *account.hints],
-        )
-    return _explained(comparison, gates, routes=any(point.selection for point in step.replay.points))
-
-
-def _explained(comparison: Comparison, training_gates: Sequence[Gate], *, routes: bool) -> Comparison:
-    """Without the causes that fit the logits, but that the training rules out."""
-    if not all(gate.passed for gate in training_gates):  # the weights have parted, so the logits say nothing
-        return replace(comparison, causes=[], hints=[_NEXT])
-    causes = [cause for cause in comparison.causes if routes or cause.kind != "routing"]
-    return replace(comparison, causes=causes, hints=[*comparison.hints, _NEXT])
+    if first.failures:
+        hints = [f"{first.finding}.", *first.details, *first.hints]
+        return replace(comparison, module=first.module, causes=list(first.causes), hints=hints)
+    if frozen := [gate.where or "" for gate in gradients if not gate.passed]:
+        hints = [f"Only one side trains {printable(frozen[0])}: their requires_grad differs."]
+        return replace(comparison, module=owner_of(frozen[0]), causes=[], hints=hints)
+    # The weights have parted, so a cause that fits the logits says nothing.
+    causes = [cause for cause in comparison.causes if cause.kind == "non_finite"]
+    return replace(comparison, causes=causes, hints=[_NEXT]) if comparison.failures else comparison
 
 
 def _loss_gap(run: Trained, expected: Trained) -> float:

@@ -2,17 +2,16 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from logitcheck.checks.model.probes.probe import Batch
 from logitcheck.errors import InputError
 from logitcheck.replay.baseline import shaken
 from logitcheck.runners.models.casting import Cast, give_data
-from logitcheck.runners.models.convention import IGNORED_LABEL
 from logitcheck.runners.models.state import seeded
 from logitcheck.runners.module import ModuleRunner
 from logitcheck.traces.insides import visible_modules
@@ -26,6 +25,13 @@ MakeOptimizer = Callable[[list[Tensor]], torch.optim.Optimizer]
 _SHAKEN_ONE_IN = 16
 
 
+class Shake(NamedTuple):
+    """How a baseline's rounding is disturbed."""
+
+    dtype: torch.dtype
+    seed: int
+
+
 class Trained(NamedTuple):
     losses: Tensor
     logits: Tensor  # for the held-out batch
@@ -34,31 +40,36 @@ class Trained(NamedTuple):
 
 @dataclass(frozen=True)
 class Course:
-    batches: Sequence[Batch]  # the last is held out
+    steps: Sequence[Step]
+    held_out: Step
     make_optimizer: MakeOptimizer
 
     def run(
-        self, runner: ModuleRunner, casts: Mapping[Tensor, Cast], seed: int, *, shakes: bool = False
+        self, runner: ModuleRunner, casts: Mapping[Tensor, Cast], seed: int, shake: Shake | None = None
     ) -> Trained:
         model, weights = runner.model, list(runner.weights.values())
         trained = trained_weights(runner)
         leaves = {
-            name: one for name, one in visible_modules(model).items() if shakes and not any(one.children())
+            name: one for name, one in visible_modules(model).items() if shake and not any(one.children())
         }
         casts = {weight: Cast(weight, weight.dtype, weight.dtype) for weight in weights} | dict(casts)
         with ExitStack() as context:
             context.enter_context(runner.in_mode(training=True))
             context.enter_context(runner.restoring(is_cast=True))
-            for tensor, (source, through, dtype) in casts.items():
+            for tensor, (source, through, dtype, _) in casts.items():
                 context.callback(give_data, tensor, tensor.data)
                 give_data(tensor, source.detach().to(through).to(dtype, copy=True))
             for weight in trained.values():
                 weight.requires_grad_(True).grad = None
-            for entered in (seeded(model, seed), intercepted(leaves, _shaking), torch.enable_grad()):
+            for entered in (
+                seeded(model, seed),
+                intercepted(leaves, partial(_shaking, *shake or ())),
+                torch.enable_grad(),
+            ):
                 context.enter_context(entered)  # type: ignore[arg-type]
             optimizer, state, losses = self.make_optimizer(list(trained.values())), random_state(weights), []
-            for batch in self.batches[:-1]:
-                loss = runner.call(training_step(batch))["loss"]
+            for step in self.steps:
+                loss = runner.call(step)["loss"]
                 if not loss.requires_grad:
                     raise InputError(f"{runner.name} computes no gradients, so it cannot be trained")
                 loss.backward()
@@ -67,7 +78,7 @@ class Course:
                 optimizer.zero_grad()
             is_random = random_state(weights) != state
             with runner.in_mode(training=False), torch.no_grad():
-                parts = runner.call(_without_positions(self.batches[-1]))
+                parts = runner.call(self.held_out)
         return Trained(torch.stack(losses).double().cpu(), parts[main_output(parts) or "logits"], is_random)
 
 
@@ -75,24 +86,10 @@ def trained_weights(runner: ModuleRunner) -> dict[str, Tensor]:
     return {name: weight for name, weight in runner.weights.items() if weight.requires_grad} or runner.weights
 
 
-def training_step(batch: Batch) -> Step:
-    """With labels, so that a model uses its own loss: a fused one is often what is under test."""
-    step = _without_positions(batch)
-    return replace(step, arguments=step.arguments | {"labels": labels_of(batch)}, needs_loss=True)
-
-
-def labels_of(batch: Batch) -> Tensor:
-    return batch.ids.masked_fill(~batch.counted, IGNORED_LABEL)
-
-
-def _without_positions(batch: Batch) -> Step:
-    (step,) = batch.whole()
-    return replace(
-        step, arguments={name: one for name, one in step.arguments.items() if name != "position_ids"}
-    )
-
-
-def _shaking(_: str, __: nn.Module, run: Run, args: Any, kwargs: dict[str, Any]) -> Any:
+def _shaking(
+    dtype: torch.dtype, seed: int, _: str, __: nn.Module, run: Run, args: Any, kwargs: dict[str, Any]
+) -> Any:
     output = run(*args, **kwargs)
-    is_float = isinstance(output, Tensor) and output.is_floating_point()
-    return shaken(output, one_in=_SHAKEN_ONE_IN if output.itemsize == 2 else 1) if is_float else output
+    if not (isinstance(output, Tensor) and output.is_floating_point()):
+        return output
+    return shaken(output, _SHAKEN_ONE_IN if dtype.itemsize == 2 else 1, dtype, seed)

@@ -1,23 +1,22 @@
 """`check_model`: two models in, the first faulty module out."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
-from logitcheck.checks.model.examination import NOISE_FACTOR
 from logitcheck.checks.model.probes.probe import FEWEST_TOKENS
-from logitcheck.checks.model.programme import Programme
+from logitcheck.checks.model.programme import MAX_TOKENS, Programme
 from logitcheck.checks.model.result import ModelResult
+from logitcheck.checks.model.skips import Skips
 from logitcheck.errors import InputError
-from logitcheck.logits.comparison import WeakCheckWarning
 from logitcheck.replay.precision import parsed_dtype
 from logitcheck.runners.runner import Runner
 from logitcheck.traces.store import ACTIVATION_LIMIT, ACTIVATION_MEMORY
 from logitcheck.traces.trace import Trace
 from logitcheck.verdict.limits import LOGIT_LIMITS, Limits
+from logitcheck.verdict.noise import NOISE_FACTOR
 
 Model = nn.Module | Callable[..., Any]
 
@@ -32,11 +31,12 @@ def check_model(
     inputs: Any = None,
     tokenizer: Any = None,
     probes: Sequence[str] | str | None = None,
+    skip: Sequence[str] | str | None = None,
     call: Callable[..., Any] | None = None,
     call_expected: Callable[..., Any] | None = None,
     precision: torch.dtype | str | None = None,
     least_floor: float | None = None,
-    max_tokens: int = 8300,
+    max_tokens: int = MAX_TOKENS,
     activation_memory: int = ACTIVATION_MEMORY,
     activation_limit: int = ACTIVATION_LIMIT,
     seed: int = 0,
@@ -63,8 +63,9 @@ def check_model(
             position, if it holds a float tensor or `expected` is a function. They run as a further probe.
         tokenizer: makes the probes real text. Without one they are seeded ids.
         probes: the names of the probes to run; docs/models.md lists them.
+        skip: patterns, as in a shell, for the probes, modules, weights and settings to leave out on purpose.
         call, call_expected: `function(model, input_ids, ...)` for a model with another signature.
-        precision: the dtype in which actual computes, if neither its weights nor its logits show it.
+        precision: the dtype in which actual computes, if nothing in its calls shows it.
         least_floor: the relative error that counts as noise in any module, or in any quantised one.
         max_tokens: the length of the longest probe.
         activation_memory: how many bytes of activations stay in memory. The rest go to a temporary file.
@@ -92,6 +93,7 @@ def check_model(
         limit=activation_limit,
         seed=seed,
         progress=progress,
+        skips=Skips(skip),
         noise_factor=noise_factor,
         logit_limits=logit_limits,
     )
@@ -103,8 +105,6 @@ def assert_models_close(
 ) -> None:
     """Raise an AssertionError with the report unless `check_model`, given the same arguments, passes.
 
-    What a pass could not see, such as a probe that did not run, gives a `WeakCheckWarning`.
-
     >>> import copy
     >>> reference = nn.Sequential(nn.Embedding(50, 16), nn.GELU(), nn.Linear(16, 50))
     >>> assert_models_close(copy.deepcopy(reference).bfloat16(), reference, probes=["short", "backward"])
@@ -113,5 +113,3 @@ def assert_models_close(
     result = check_model(actual, expected, **options)
     if not result.passed:
         raise AssertionError(str(result))
-    for message in result.warnings:
-        warnings.warn(message, WeakCheckWarning, stacklevel=2)

@@ -22,6 +22,7 @@ from logitcheck.replay.tensors.matching import on_kernel_device
 from logitcheck.traces.layout import layout_of
 from logitcheck.verdict.gate import Gate
 from logitcheck.verdict.limits import PROFILES, Limits
+from logitcheck.verdict.noise import against_floor
 
 _ALWAYS = ("non_finite_rows", "infinite_kl_rows")
 _SPREAD = 8  # KL over the square of the logits' relative error, for a trained model
@@ -37,7 +38,7 @@ class LogitJudge:
 
     def __init__(self, limits: Limits, noise_factor: float, decode: Callable[[int], str] | None) -> None:
         self._limits, self._decode = limits, decode
-        self._factor = noise_factor**2  # KL is quadratic in the error
+        self._factor = noise_factor
         self.has_judged = False
 
     def judge(self, probe: Probe, replayer: Replayer, replay: Replay, has_failed: bool) -> EndToEnd | None:
@@ -67,9 +68,14 @@ class LogitJudge:
                 )
                 comparison = compared(baseline.nan_to_num(0, neginf=-math.inf))
                 assert comparison.baseline_kl is not None
+                rows = (
+                    one[comparison.mask].nan_to_num(0, 0).double().numpy()
+                    for one in (comparison.kl, comparison.baseline_kl)
+                )
+                reading = against_floor(*rows, self._factor, least=1e-30, unit="kl")  # type: ignore[call-arg]
+                # The gate is on the mean of all rows, so it makes room for those that the rule excuses.
                 limit = max(
-                    limit,
-                    self._factor * float(comparison.baseline_kl[comparison.mask].nan_to_num(0, 0).mean()),
+                    limit, self._factor * reading.bulk_floor + max(comparison.mean_kl - reading.bulk, 0)
                 )
             gates.insert(0, Gate("mean_kl", comparison.mean_kl, limit))
         if not any(point.selection for point in replay.points):
@@ -81,7 +87,8 @@ class LogitJudge:
     def _least_limit(self, replay: Replay) -> float:
         precision = replay.noise.precision
         if precision.coarsest_floor > LEAST_FLOORS[precision.dtype]:
-            return max(PROFILES["relaxed"]["mean_kl"], self._factor * _SPREAD * precision.coarsest_floor**2)
+            floors = [precision.least_floor, *precision.tensor_floors.values()]
+            return max(PROFILES["relaxed"]["mean_kl"], self._factor * _SPREAD * sum(one**2 for one in floors))
         growth = (
             max(float32_floor(positions).max() for positions in replay.noise.positions)
             / LEAST_FLOORS[torch.float32]

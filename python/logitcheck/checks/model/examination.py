@@ -1,30 +1,20 @@
 """Everything that is done with one probe."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from logitcheck.checks.model.dropout import OtherPathsError, fault_by_spread, random_sides
 from logitcheck.checks.model.end_to_end import EndToEnd, LogitJudge
+from logitcheck.checks.model.passes import Pass, Passes
 from logitcheck.checks.model.probes.probe import Probe
-from logitcheck.checks.model.subjects import Subjects
-from logitcheck.errors import InputError
+from logitcheck.checks.model.refusals import Error, NotRun, not_run
 from logitcheck.replay.blame import Fault, find_faults
-from logitcheck.replay.engine import Replayer, Settings
-from logitcheck.replay.links import Lessons
 from logitcheck.replay.outcome import Replay
 from logitcheck.replay.proof import is_mended_by_weights
-from logitcheck.replay.regrouping import regrouped
 from logitcheck.replay.source import SourceLine, faulty_lines
-from logitcheck.replay.weights.gradients import WeightGradients
 from logitcheck.runners.module import fixed_cotangents
-from logitcheck.runners.runner import CrashError, Request, UnsupportedError
-from logitcheck.traces.store import ACTIVATION_LIMIT, ACTIVATION_MEMORY, TooLargeError
-from logitcheck.traces.trace import Trace
-
-NOISE_FACTOR = 3.0
-
-# Of the limit on activations. Actual's trace is kept as it is and in float32, beside the reference's values.
-_SHARE_PER_BYTE, _REFERENCES_SHARE = 1 / 12, 1 / 2
-_MARGIN = 0.95
+from logitcheck.runners.runner import CrashError, UnsupportedError
+from logitcheck.traces.store import TooLargeError
 
 
 class Finding(NamedTuple):
@@ -36,11 +26,12 @@ class Finding(NamedTuple):
 @dataclass
 class Outcome:
     probe: Probe
-    not_run: str | None = None  # why
+    not_run: NotRun | None = None
     crash: CrashError | None = None
     end_to_end: EndToEnd | None = None
     replays: list[Replay] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
+    random_sides: list[str] = field(default_factory=list)  # if their random numbers did not coincide
 
     @property
     def failed(self) -> bool:
@@ -48,160 +39,92 @@ class Outcome:
         return bool(self.crash or self.findings) or not all(gate.passed for gate in gates)
 
 
-class Pass(NamedTuple):
-    """Actual at one precision, with the reference replayed along it."""
-
-    request: Request
-    trace: Trace
-    replayer: Replayer
-    replay: Replay
-
-    @property
-    def place(self) -> int:
-        """Of its first failure. Both passes of a probe go through the same sites of the reference."""
-        return self.replay.index[self.replay.failures[0]]
-
-
 class Examiner:
-    def __init__(
-        self,
-        subjects: Subjects,
-        logits: LogitJudge | None,
-        noise_factor: float = NOISE_FACTOR,
-        *,
-        memory: int = ACTIVATION_MEMORY,
-        limit: int = ACTIVATION_LIMIT,
-        training: bool = False,
-    ) -> None:
-        self._subjects, self._logits, self._lessons = subjects, logits, Lessons()
-        self._memory, self._limit, self._training = memory, limit, training
-        self._settings = Settings(noise_factor, memory // 2, _REFERENCES_SHARE * limit)
-        self.rounding_modules: dict[str, None] = {}  # that make 16-bit tensors even when they are widened
-
-    def replayed(self, probe: Probe) -> Pass:
-        """Actual as it is, with nothing blamed."""
-        try:
-            probe, request, trace = self._recorded(probe)
-            self._subjects.calibrated(trace.recordings[0])
-            return self._judged(probe, request, trace)
-        except (UnsupportedError, CrashError) as error:
-            raise InputError(f"the {probe.title} cannot be run: {_refusal('a model', error)}") from error
+    def __init__(self, passes: Passes, logits: LogitJudge | None) -> None:
+        self._passes, self._subjects, self._logits = passes, passes.subjects, logits
 
     def examine(self, probe: Probe) -> Outcome:
+        try:
+            outcome = self._examined(probe)
+        except TooLargeError as error:
+            if probe.name in ("inputs", "trace"):
+                raise
+            return Outcome(probe, NotRun(str(error), is_gap=True))
+        is_declined = outcome.not_run and not outcome.not_run.is_gap
+        return self.examine(probe.fallback) if is_declined and probe.fallback else outcome
+
+    def _examined(self, probe: Probe) -> Outcome:
         subjects = self._subjects
+        if probe.backward and subjects.reference and subjects.reference.quantisation.modules:
+            return Outcome(probe, NotRun("actual is quantised"))
         try:
-            probe, request, trace = self._recorded(probe)
+            native = self._passes.recorded(probe)
         except (UnsupportedError, CrashError) as error:
-            return self._unrecorded(probe, error)
-        reference = subjects.calibrated(trace.recordings[0])
-        plain = {
-            "casts": reference.casts(reference.dtype),
-            "dtype": reference.dtype,
-            "training": self._training,
-        }
+            return self._unfinished(probe, error, self._error_of_expected(probe))
+        probe, reference = native.probe, subjects.calibrated(native.trace.recordings[0])
+        options = {"casts": reference.casts(reference.dtype), "dtype": reference.dtype, **self._mode(probe)}
         try:
-            cotangents = fixed_cotangents if probe.backward else None
-            with subjects.expected.blamed_for_errors(probe.reference_steps, cotangents=cotangents, **plain):
-                passes = [self._judged(probe, request, trace)]
+            with subjects.expected.blamed_for_errors(probe.reference_steps, **options):
+                passes = self._passes.judged(native)
         except (UnsupportedError, CrashError) as error:
-            return Outcome(probe, not_run=_refusal("expected", error))
-        passes += self._widened(probe, passes[0])
-        if passes[0].replay.failures and len(passes) > 1 and not passes[1].replay.failures:
-            passes[0] = passes[0]._replace(
-                replay=passes[0].replayer.settled()
-            )  # with what that has shown harmless
+            return self._unfinished(probe, None, error)
+        failures = (one.replay.failures[0] for one in passes if one.replay.failures)
+        # If the forward pass agrees, both sides have drawn the same, and a wrong gradient is simply wrong.
+        if probe.is_training and not all(point.site.is_gradient for point in failures):
+            sides = random_sides(self._passes, passes[-1].recorded)
+            outcome = self._by_spread(passes[-1]) if len(sides) == 2 else self._blamed(passes)
+            return replace(outcome, probe=probe, random_sides=sides)
+        return self._blamed(passes)
+
+    def _blamed(self, passes: list[Pass]) -> Outcome:
+        probe = passes[0].recorded.probe
         outcome = Outcome(probe, replays=[one.replay for one in passes])
         # The earliest failure; and for the same one, the finer pass, whose trials are the more telling.
-        if failed := [one for one in reversed(passes) if one.replay.failures]:
-            chosen = min(failed, key=lambda one: one.place)
+        for chosen in sorted((one for one in passes[::-1] if one.replay.failures), key=lambda one: one.place):
             faults, furthest = find_faults(chosen.replayer, chosen.replay)
             outcome.replays, outcome.findings = [furthest], self._findings(faults, chosen)
-        if self._logits and not probe.backward:
+            if faults:  # or else they were all in skipped modules
+                break
+        if self._logits and not (probe.backward or self._has_skipped(passes[0])):
             outcome.end_to_end = self._logits.judge(
                 probe, passes[0].replayer, passes[0].replay, outcome.failed
             )
         return outcome
 
-    def _recorded(self, probe: Probe) -> tuple[Probe, Request, Trace]:
-        """A probe whose activations do not fit is judged at fewer tokens."""
-        subjects = self._subjects
-        dtype = subjects.actual.facts.dtype
-        limit = self._limit * _SHARE_PER_BYTE * min(dtype.itemsize if dtype else 4, 4)
-        while True:
-            request = Request(
-                probe.steps,
-                backward=probe.backward,
-                is_training=self._training,
-                memory=self._memory // 2,
-                limit=limit,
-            )
-            try:
-                if probe.backward:
-                    gradients = (
-                        subjects.reference.gradients
-                        if subjects.reference
-                        else WeightGradients(subjects.pairing)
-                    )
-                    request = request._replace(transposed=gradients.transposed)
-                return probe, request, subjects.actual.record(request)
-            except TooLargeError as error:
-                thinner = probe.thinned(_MARGIN * error.limit / error.needed)
-                if thinner is None or thinner.size >= probe.size:
-                    raise
-                probe = thinner
-
-    def _unrecorded(self, probe: Probe, error: UnsupportedError | CrashError) -> Outcome:
-        subjects = self._subjects
+    def _by_spread(self, training: Pass) -> Outcome:
+        probe = training.recorded.probe
+        calm = self._passes.judged(self._passes.recorded(replace(probe, is_training=False)))
+        if (outcome := self._blamed(calm)).failed:
+            return outcome
         try:
-            cotangents = fixed_cotangents if probe.backward else None
-            if not (probe.backward and isinstance(error, UnsupportedError)):
-                subjects.expected.run_plainly(
-                    probe.reference_steps, cotangents=cotangents, dtype=subjects.expected.facts.dtype
-                )
-        except (UnsupportedError, CrashError) as refusal:
-            return Outcome(probe, not_run=_refusal("expected", refusal))
-        if (
-            isinstance(error, UnsupportedError)
-            or probe.is_optional
-            or (error.is_refusal and subjects.is_alone)
-        ):
-            return Outcome(probe, not_run=_refusal("actual", error))
-        return Outcome(probe, crash=error)
+            fault = fault_by_spread(self._passes, training.recorded, calm[-1])
+        except OtherPathsError:
+            return Outcome(probe, NotRun("random numbers decide which modules run", is_gap=True))
+        return replace(outcome, findings=[Finding(fault, [], False)] if fault else [])
 
-    def _judged(self, probe: Probe, request: Request, trace: Trace) -> Pass:
-        subjects = self._subjects
-        assert subjects.reference is not None
-        recordings = regrouped(trace.recordings, probe.plain_steps) if probe.plain_steps else trace.recordings
-        precision = (
-            subjects.reference.widened_precision if request.is_widened else subjects.reference.precision
-        )
-        settings = self._settings._replace(reuses_floors=subjects.can_widen)
-        replayer = Replayer(
-            subjects.reference, recordings, precision, self._lessons, settings, backward=probe.backward
-        )
-        return Pass(request, trace, replayer, replayer.settled())
+    def _unfinished(self, probe: Probe, actual: Error | None, expected: Error | None) -> Outcome:
+        verdict = not_run(actual, expected, is_alone=self._subjects.is_alone, is_optional=probe.is_optional)
+        return Outcome(probe, verdict, actual if verdict is None and isinstance(actual, CrashError) else None)
 
-    def _widened(self, probe: Probe, native: Pass) -> list[Pass]:
-        """A 16-bit actual once more in float32, where a fault a thousand times smaller shows."""
-        subjects = self._subjects
-        if not subjects.can_widen or subjects.reference is None:
-            return []
-        request = native.request._replace(is_widened=True, limit=self._limit * _SHARE_PER_BYTE * 4)
+    def _error_of_expected(self, probe: Probe) -> Error | None:
+        expected = self._subjects.expected
         try:
-            trace = subjects.actual.record(request)
-        except (CrashError, UnsupportedError) as error:
-            subjects.stop_widening(f"it does not run in it ({error})")
-            return []
-        for recording in trace.recordings:
-            self.rounding_modules |= dict.fromkeys(
-                call.module for call in recording.calls if call.is_rounding
-            )
-        return [self._judged(probe, request, trace)]
+            expected.run_plainly(probe.reference_steps, dtype=expected.facts.dtype, **self._mode(probe))
+        except (UnsupportedError, CrashError) as error:
+            return error
+        return None
+
+    def _mode(self, probe: Probe) -> dict[str, object]:
+        return {"cotangents": fixed_cotangents if probe.backward else None, "training": probe.is_training}
+
+    def _has_skipped(self, native: Pass) -> bool:
+        calls = (call for recording in native.recorded.trace.recordings for call in recording.calls)
+        return any(call.module in native.replayer.precision.skipped for call in calls)
 
     def _findings(self, faults: list[Fault], chosen: Pass) -> list[Finding]:
         subjects, logged = self._subjects, None
-        if not subjects.is_alone:  # its two runs differ in shape, so their operations cannot be matched
-            logged = subjects.actual.record(chosen.request._replace(operations=True))
+        if faults and not subjects.is_alone:  # its two runs differ in shape, so their operations do not match
+            logged = self._passes.again(chosen.recorded, operations=True).trace
         return [
             Finding(
                 fault,
@@ -212,7 +135,3 @@ class Examiner:
             )
             for fault in faults
         ]
-
-
-def _refusal(side: str, error: UnsupportedError | CrashError) -> str:
-    return f"{side} {error}" if isinstance(error, UnsupportedError) else f"{side} raises {error}"

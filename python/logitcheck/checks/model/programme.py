@@ -1,5 +1,6 @@
 """Running the chosen probes on a pair of models."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import KW_ONLY, dataclass, replace
@@ -10,15 +11,21 @@ from torch import nn
 
 from logitcheck.checks.model.end_to_end import LogitJudge
 from logitcheck.checks.model.examination import Examiner
-from logitcheck.checks.model.probes.catalogue import Catalogue, chosen_probes, probe_of_tokens
+from logitcheck.checks.model.packing import why_not_packed
+from logitcheck.checks.model.passes import Passes
+from logitcheck.checks.model.probes.catalogue import ONLY_DECODERS, Catalogue, chosen_probes, probe_of_tokens
 from logitcheck.checks.model.probes.inputs import differentiated, has_floats, parsed_inputs
-from logitcheck.checks.model.probes.landmarks import Landmark, has_rotary_positions, landmarks_of
+from logitcheck.checks.model.probes.landmarks import has_rotary_positions
 from logitcheck.checks.model.probes.probe import Batch, Probe, for_encoder_decoder
 from logitcheck.checks.model.probes.recorded import recorded_probes
-from logitcheck.checks.model.probes.tokens import Tokens, special_tokens
+from logitcheck.checks.model.probes.tokens import Tokens
+from logitcheck.checks.model.probes.training import probe_of_training
+from logitcheck.checks.model.refusals import NotRun
 from logitcheck.checks.model.result import ModelResult
+from logitcheck.checks.model.skips import Skips
 from logitcheck.checks.model.subjects import NoLanguageModelError, Subjects, started
 from logitcheck.checks.model.tally import Tally
+from logitcheck.checks.model.unprobed import shared_modules
 from logitcheck.errors import InputError
 from logitcheck.replay.weights.differences import suspect_tokens
 from logitcheck.runners.models.loading import token_decoder
@@ -26,8 +33,13 @@ from logitcheck.runners.module import ModuleRunner
 from logitcheck.runners.recorded import TraceRunner
 from logitcheck.runners.runner import Runner
 from logitcheck.traces.insides import compiled_modules, uncompiled
+from logitcheck.traces.recording import Step
 from logitcheck.traces.trace import Trace
 from logitcheck.verdict.limits import Limits
+
+MAX_TOKENS = 8300
+
+_ON_ANY_INPUTS = ("inputs", "backward", "training")  # a function has no training mode
 
 
 @dataclass(frozen=True)
@@ -46,19 +58,24 @@ class Programme:
     limit: int
     seed: int
     progress: Callable[[int, int], None] | None
+    skips: Skips
     noise_factor: float
     logit_limits: Limits
 
     def check(self, actual: Any, expected: Any) -> ModelResult:
         """Compiled code is judged from outside, and then the code that it was compiled from, inside."""
-        result = self._run(actual, expected)
+        result = self._run(
+            actual, expected, may_share=actual is expected and self.calls[0] is not self.calls[1]
+        )
         source = self._run_uncompiled(actual, expected)
         if source is None or any(cause.kind == "crash" for cause in source.causes):
             return result
-        if source.passed:
-            return replace(result, details=[*result.details, f"Without compiling, {source.finding}."])
-        details = [*source.details, "This was found in the code as it was before compiling."]
-        return replace(source, details=details, opaque=result.opaque)
+        if source.failures:
+            details = [*source.details, "This was found in the code as it was before compiling."]
+            return replace(source, details=details, opaque=result.opaque)
+        finding = source.finding if source.gaps and not result.failures else result.finding
+        details = [*result.details, f"Without compiling, {source.finding}."]
+        return replace(result, finding=finding, details=details, gaps=[*result.gaps, *source.gaps])
 
     def _run_uncompiled(self, *models: Any) -> ModelResult | None:
         def compiled(models: Sequence[Any]) -> list[list[str]]:
@@ -72,28 +89,31 @@ class Programme:
                 for one in models
             ]
             try:
-                return None if compiled(sources) == before else self._run(*sources)
+                return None if compiled(sources) == before else self._run(*sources, may_share=True)
             except InputError:  # it runs only when compiled
                 return None
 
-    def _run(self, actual: Any, expected: Any) -> ModelResult:
+    def _run(self, actual: Any, expected: Any, *, may_share: bool) -> ModelResult:
         ours, theirs = self._runners(actual, expected)
         with started(ours, theirs):
-            subjects = Subjects(ours, theirs, self.dtype, self.least_floor)
-            sides = {"actual": ours, "expected": theirs}
-            landmarks = [
-                mark for side, one in sides.items() for mark in landmarks_of(one.facts.settings, side)
-            ]
-            planned = self._planned(
-                subjects, landmarks, is_function=not isinstance(expected, nn.Module | None)
-            )
+            subjects = Subjects(ours, theirs, self.skips, self.dtype, self.least_floor)
+            subjects.shared = [] if may_share else shared_modules(ours, theirs)
+            planned = self._planned(subjects, is_function=not isinstance(expected, nn.Module | None))
             decode = token_decoder(self.tokenizer) if hasattr(self.tokenizer, "decode") else None
             logits = LogitJudge(self.logit_limits, self.noise_factor, decode)
-            examiner = Examiner(subjects, logits, self.noise_factor, memory=self.memory, limit=self.limit)
-            tally = Tally(subjects, landmarks, self.noise_factor)
+            examiner = Examiner(Passes(subjects, self.noise_factor, self.memory, self.limit), logits)
+            tally = Tally(subjects, self.noise_factor)
             for done, probe in enumerate(planned, 1):
-                if tally.has_failed:
-                    tally.skip(probe)
+                if tally.has_failed or self.skips.cover(probe.name, probe.title):
+                    tally.leave_out(probe)
+                elif probe.obstacle:
+                    # Whoever lowers a limit has left out what lies beyond it.
+                    is_lowered = probe.name == "long" and self.max_tokens < MAX_TOKENS
+                    tally.leave_out(
+                        probe, NotRun(probe.obstacle, probe.name in tally.seen.probes and not is_lowered)
+                    )
+                elif probe.name == "packed" and (why := why_not_packed(subjects, probe)):
+                    tally.leave_out(probe, NotRun(why))
                 else:
                     tally.add(examiner.examine(probe))
                 if self.progress:
@@ -102,11 +122,7 @@ class Programme:
                 raise InputError(
                     f"no probe gave logits for each token, so {', '.join(self.logit_limits)} cannot be applied"
                 )
-            if actual is expected:
-                subjects.warnings.append(
-                    "Actual and expected are one object. To check a model against itself, give only actual."
-                )
-            return tally.result(list(examiner.rounding_modules))
+            return tally.result()
 
     def _runners(self, actual: Any, expected: Any) -> tuple[Runner, ModuleRunner]:
         if not isinstance(actual, Trace | Runner):
@@ -122,75 +138,69 @@ class Programme:
             "expected", expected, self.calls[1]
         )
 
-    def _planned(
-        self, subjects: Subjects, landmarks: Sequence[Landmark], *, is_function: bool
-    ) -> list[Probe]:
+    def _planned(self, subjects: Subjects, *, is_function: bool) -> list[Probe]:
         if isinstance(subjects.actual, TraceRunner):
-            subjects.warnings += subjects.actual.trace.remarks
+            subjects.remarks += subjects.actual.trace.remarks
             return list(recorded_probes(subjects.actual.trace))
         names = chosen_probes(self.probes, is_alone=subjects.is_alone, has_inputs=self.inputs is not None)
-        facts = subjects.actual.facts, subjects.expected.facts
-        given = (
-            None
-            if self.inputs is None
-            else parsed_inputs(self.inputs, self.tokenizer, *facts, is_function=is_function)
-        )
-        if subjects.is_alone and (subjects.has_decoder or not isinstance(given, Batch | None)):
+        facts, given = (subjects.actual.facts, subjects.expected.facts), None
+        if self.inputs is not None:
+            given = parsed_inputs(self.inputs, self.tokenizer, *facts, is_function=is_function)
+        if subjects.is_alone and (subjects.has_decoder or isinstance(given, Step)):
             raise InputError(
                 "only a decoder that takes token ids can be checked against itself; give expected"
             )
-        takes_ids = isinstance(given, Batch | None) or "input_ids" in given.arguments
         catalogue = None
-        if takes_ids and names != ["inputs"]:
+        if names != ["inputs"] and (not isinstance(given, Step) or "input_ids" in given.arguments):
             try:
-                catalogue = self._catalogue(subjects, landmarks)
+                catalogue = self._catalogue(subjects)
             except NoLanguageModelError:
-                if isinstance(given, Batch | None):
+                if not isinstance(given, Step):
                     raise
-        if catalogue is None and self.probes is not None and (rest := set(names) - {"inputs", "backward"}):
+        if catalogue is None and self.probes is not None and (rest := set(names) - set(_ON_ANY_INPUTS)):
             raise InputError(f"the probe {min(rest)!r} needs a model that can be called on token ids alone")
         planned = []
         for name in names:
             if name == "inputs" and isinstance(given, Batch):
-                planned.append(
-                    replace(
-                        probe_of_tokens(given, is_alone=subjects.is_alone),
-                        landmarks=[m.position for m in landmarks],
-                    )
+                probe = probe_of_tokens(given, is_alone=subjects.is_alone)
+                planned.append(replace(probe, landmarks=[mark.position for mark in subjects.landmarks]))
+            elif isinstance(given, Step) and name in _ON_ANY_INPUTS[: 2 if is_function else 3]:
+                is_new = (
+                    name == "inputs" or catalogue is None or has_floats(given) or "labels" in given.arguments
                 )
-            elif name in ("inputs", "backward") and not isinstance(given, Batch | None):
-                counted = given.grid.places >= 0 if given.grid else None
-                if name == "inputs":
-                    planned.append(Probe(name, "your inputs", [given], counted))
-                elif catalogue is None or has_floats(given):
-                    planned.append(
-                        Probe(
-                            name, "backward on your inputs", [differentiated(given)], counted, backward=True
-                        )
-                    )
+                planned += [_probe_of_step(name, given)] if is_new else []
             # Only what predicts the next token has to be blind to it.
-            if catalogue and name != "inputs" and (name != "causal" or subjects.has_logits):
-                planned += (
-                    map(for_encoder_decoder, catalogue.probes(name))
-                    if subjects.has_decoder
-                    else catalogue.probes(name)
-                )
+            if catalogue is None or name == "inputs" or (name == "causal" and not subjects.has_logits):
+                continue
+            if not subjects.has_decoder:
+                planned += catalogue.probes(name)
+            elif name not in ONLY_DECODERS:
+                planned += [
+                    one if one.obstacle else for_encoder_decoder(one) for one in catalogue.probes(name)
+                ]
         return planned
 
-    def _catalogue(self, subjects: Subjects, landmarks: Sequence[Landmark]) -> Catalogue:
+    def _catalogue(self, subjects: Subjects) -> Catalogue:
         vocabulary, settings = subjects.vocabulary(), subjects.expected.facts.settings
+        # On a GPU, an index past a table ends the process.
         is_on_cpu = subjects.actual.facts.device == subjects.expected.facts.device == "cpu"
-        catalogue = Catalogue(
-            Tokens(vocabulary, self.tokenizer, self.seed, special_tokens(settings)),
-            landmarks,
+        maps = math.prod(settings.get(name) or 1 for name in ("num_hidden_layers", "num_attention_heads"))
+        return Catalogue(
+            Tokens(vocabulary, self.tokenizer, self.seed, subjects.actual.facts.settings | settings),
+            subjects.landmarks,
             suspects=suspect_tokens(subjects.pairing, vocabulary),
             max_tokens=self.max_tokens,
+            longest_backward=math.sqrt(self.limit / 4 / maps),
             is_alone=subjects.is_alone,
-            may_overrun=has_rotary_positions(settings)
-            and is_on_cpu,  # on a GPU, an index past a table ends the process
+            has_labels=subjects.predicts_tokens,
+            may_overrun=has_rotary_positions(settings) and is_on_cpu,
         )
-        subjects.warnings += dict.fromkeys(
-            f"No probe reaches {mark.setting}={mark.position}, which is past max_tokens={self.max_tokens}."
-            for mark in catalogue.out_of_reach
-        )
-        return catalogue
+
+
+def _probe_of_step(name: str, step: Step) -> Probe:
+    if name == "training":
+        return probe_of_training(differentiated(step), "training step on your inputs")
+    counted = step.grid.places >= 0 if step.grid else None
+    if name == "backward":
+        return Probe(name, "backward on your inputs", [differentiated(step)], counted, backward=True)
+    return Probe(name, "your inputs", [step], counted)

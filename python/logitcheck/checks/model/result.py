@@ -68,11 +68,10 @@ class ModuleFault:
     lines: Sequence[SourceLine] = ()  # of actual's code, likeliest first
 
     def blocks(self) -> list[Block]:
-        rows = [
-            Row([f"{printable(os.path.basename(file))}:{line}", printable(text, 100)])
+        return [
+            Text(printable(text, 160), label=f"{printable(os.path.basename(file))}:{line}", depth=1)
             for file, line, text in self.lines
         ]
-        return [Table((Column(keep="end"), Column(keep="start")), rows)] if rows else []
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -88,7 +87,9 @@ class ModelResult(Result):
 
     gates: Sequence[Gate]
     causes: Sequence[Cause]
-    warnings: Sequence[str]
+    gaps: Sequence[str]
+    resolution: Sequence[str]
+    warnings: Sequence[str] = ()
     hints: Sequence[str]
     faults: Sequence[ModuleFault]  # the first, and up to two more that the same probe showed
     probe: str | None  # the name of the probe that failed
@@ -128,7 +129,7 @@ class ModelResult(Result):
 
     @property
     def headline(self) -> str:
-        return f"{'PASSED' if self.passed else 'FAILED'}: {self.finding}"
+        return f"{self.status.upper()}: {self.finding}"
 
     def blocks(self, verbosity: Verbosity = "normal") -> list[Block]:
         names: tuple[str, ...] = ("module", "expected_module", "probe", "position", "source", "faults")
@@ -187,7 +188,7 @@ class ModelResult(Result):
         lines = [difference.message for difference in self.weights[:shown]]
         if rest := [difference.name for difference in self.weights[len(lines) :]]:
             lines.append(f"Also {some_of(rest, 2)}")
-        title = "Weights that differ, to no effect on the probes" if self.passed else "Weights that differ"
+        title = "Weights that differ" if self.failures else "Weights that differ, to no effect on the probes"
         return section((Text(line, depth=1) for line in lines), title)
 
     def _probe_blocks(self) -> list[Block]:

@@ -1,20 +1,48 @@
-"""Hints from the settings in which two models, or two of their modules, differ."""
+"""The settings in which two models, or two of their modules, differ."""
+
+import re
 
 from logitcheck.report.text import printable, some_of
 from logitcheck.traces.facts import Facts
 
 # Settings that name the model or say how to run it, rather than what it computes.
-_INCIDENTAL_SETTINGS = ("dtype", "torch_dtype", "transformers_version", "use_cache", "name", "model_type")
+_INCIDENTAL_SETTINGS = (
+    "dtype",
+    "torch_dtype",
+    "transformers_version",
+    "use_cache",
+    "name",
+    "model_type",
+    "packs_",
+)
+# And those that are for others than the forward pass, that pick a kernel, or that a probe goes after anyway.
+_NOT_LATENT = re.compile(
+    r"^(\d+|LABEL_\d+|architectures|output_.*|return_dict.*|init\w*|vocab_size|tie_\w+|pretraining_tp)$"
+    r"|^(max_length|min_length|do_sample|temperature|top_p|num_beams|\w*_penalty)$"
+    r"|token_id|drop|checkpointing|implementation|kernel|fused|flash"
+)
 
 
 def config_differences(actual: Facts, expected: Facts) -> list[str]:
+    differences = list(_differences(actual, expected).values())
+    return [f"The configs differ: {some_of(differences, 3)}."] if differences else []
+
+
+def latent_differences(actual: Facts, expected: Facts) -> dict[str, str]:
+    """Between configs of one type, each in words. Such a setting, as a clip, may matter on rare inputs only."""
+    if actual.settings.get("model_type") != expected.settings.get("model_type"):
+        return {}
+    found = _differences(actual, expected)
+    return {name: f"The config's {words}" for name, words in found.items() if not _NOT_LATENT.search(name)}
+
+
+def _differences(actual: Facts, expected: Facts) -> dict[str, str]:
     ours = actual.settings
-    differences = [
-        f"{name} is {printable(ours[name], 40)} in actual and {printable(value, 40)} in expected"
+    return {
+        name: f"{printable(name)} is {printable(ours[name], 40)} in actual and {printable(value, 40)} in expected"
         for name, value in expected.settings.items()
         if ours.get(name, value) != value and not name.startswith(_INCIDENTAL_SETTINGS)
-    ]
-    return [f"The configs differ: {some_of(differences, 3)}."] if differences else []
+    }
 
 
 def setting_differences(ours: dict[str, object], theirs: dict[str, object]) -> list[str]:

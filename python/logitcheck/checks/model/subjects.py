@@ -7,13 +7,18 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from logitcheck.checks.model.probes.landmarks import landmarks_of
 from logitcheck.checks.model.probes.probe import Batch, Probe, for_encoder_decoder
+from logitcheck.checks.model.skips import Skips
 from logitcheck.errors import InputError
 from logitcheck.replay.reference import Reference
 from logitcheck.replay.roles import logits_among
 from logitcheck.replay.weights.differences import WeightDifference, weight_differences
+from logitcheck.replay.weights.fresh import Fresh, fresh_weights
+from logitcheck.replay.weights.gradients import WeightGradients
 from logitcheck.replay.weights.pairing import Pairing
 from logitcheck.runners.module import ModuleRunner
+from logitcheck.runners.recorded import TraceRunner
 from logitcheck.runners.runner import CrashError, Request, Runner, UnsupportedError
 from logitcheck.traces.outputs import main_output
 from logitcheck.traces.recording import Recording, Step
@@ -28,9 +33,7 @@ def started(*runners: Runner) -> Iterator[None]:
     with ExitStack() as context:
         for runner in dict.fromkeys(runners):
             context.enter_context(runner.started())
-        if (
-            torch.get_default_device().type != "cpu"
-        ):  # the models keep it, but probes and figures are the CPU's
+        if torch.get_default_device().type != "cpu":  # the models keep it, but the probes are made on the CPU
             context.enter_context(torch.device("cpu"))
         yield
 
@@ -42,14 +45,21 @@ class Subjects:
         self,
         actual: Runner,
         expected: ModuleRunner,
+        skips: Skips,
         dtype: torch.dtype | None = None,
         least_floor: float | None = None,
     ) -> None:
         self.actual, self.expected, self.is_alone = actual, expected, actual is expected
         self.has_decoder = bool(expected.facts.settings.get("is_encoder_decoder"))
-        self.has_logits = False
-        self.warnings: list[str] = []
-        self.can_widen = False
+        self.has_logits = self.predicts_tokens = False
+        self.takes_inputs = not (self.is_alone or isinstance(actual, TraceRunner))  # any that the user gives
+        self.skips, self.shared = skips, list[str]()  # the modules that are one object on both sides
+        sides = {"actual": actual, "expected": expected}
+        self.landmarks = [
+            mark for side, one in sides.items() for mark in landmarks_of(one.facts.settings, side)
+        ]
+        self.remarks: list[str] = []  # on what was not offered
+        self.can_widen, self.why_not_widened = False, ""
         self.reference: Reference | None = None  # once actual has shown its precision
         self._dtype, self._least_floor = dtype, least_floor
         self._trial: Step | None = None
@@ -58,6 +68,14 @@ class Subjects:
     def pairing(self) -> Pairing:
         """Not before the first call, in which a few models rescale their weights."""
         return Pairing(self.actual, self.expected)
+
+    @cached_property
+    def gradients(self) -> WeightGradients:
+        return WeightGradients(self.pairing)
+
+    @cached_property
+    def fresh(self) -> Fresh:
+        return fresh_weights(self.pairing)
 
     @cached_property
     def weights(self) -> list[WeightDifference]:
@@ -91,35 +109,33 @@ class Subjects:
         sizes += [*(table or [])[:1], *self._actuals_vocabulary(step, is_per_token)]
         if not sizes:
             raise NoLanguageModelError("expected has no embedding that says which ids it takes; give inputs=")
+        self.predicts_tokens = self.has_logits and is_per_token and 2 * output.shape[-1] > (table or [0])[0]
         return min(sizes)
 
     def calibrated(self, first: Recording) -> Reference:
-        if self.reference is None:
-            reference = self.reference = Reference(
-                self.expected,
-                self.actual,
-                self.pairing,
-                first,
-                self._trial or first.step,
-                self._dtype,
-                self._least_floor,
-            )
-            is_narrow = reference.precision.dtype == reference.stored_dtype != torch.float32
-            self.can_widen = is_narrow and not (self._least_floor or self.actual.facts.quantised)
-            if self.can_widen and (
-                why := self.actual.why_not_widened
-                or ("" if reference.dtype else "expected does not run in it")
-            ):
-                self.stop_widening("a side is compiled" if self.expected.facts.compiled else why)
-        return self.reference
+        if self.reference is not None:
+            return self.reference
+        aliases = self.pairing.renaming.to_expected
+        skipped = {name for name in self.actual.facts.modules if self.skips.cover(name, aliases.get(name))}
+        options = self._dtype, self._least_floor, skipped
+        reference = Reference(
+            self.expected, self.actual, self.gradients, first, self._trial or first.step, *options
+        )
+        is_narrow = reference.precision.dtype != torch.float32 and self._dtype in (
+            None,
+            reference.stored_dtype,
+        )
+        self.reference, self.can_widen = reference, is_narrow and not self._least_floor
+        if self.can_widen and reference.quantisation.modules:
+            self.stop_widening("it is quantised")
+        elif self.can_widen and (self.actual.why_not_widened or not reference.dtype):
+            is_compiled = self.expected.facts.compiled
+            why = self.actual.why_not_widened or "expected does not run in it"
+            self.stop_widening("a side is compiled" if is_compiled else why)
+        return reference
 
     def stop_widening(self, why: str) -> None:
-        assert self.reference is not None
-        self.can_widen = False
-        self.warnings.append(
-            f"Actual was not also judged in float32, because {why}. A fault smaller than "
-            f"{self.reference.precision.name}'s rounding would pass."
-        )
+        self.can_widen, self.why_not_widened = False, why
 
     def _actuals_vocabulary(self, step: Step, is_per_token: bool) -> list[int]:
         sizes = (self.actual.facts.table or [])[:1]

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 
 from logitcheck.checks.model.examination import Finding, Outcome
-from logitcheck.checks.model.probes.landmarks import Landmark
 from logitcheck.checks.model.result import ModuleFault
 from logitcheck.checks.model.settings import config_differences, setting_differences
 from logitcheck.checks.model.subjects import Subjects
@@ -24,7 +23,9 @@ _EVENTS = {
     "overwrites": "overwrites its argument, which its caller goes on to use",
     "detaches": "returns a tensor that is cut off from the gradient",
     "routing": "picks other indices than the reference does, by more than rounding of the scores explains",
+    "dropout": "varies by another amount from run to run than expected's does, as with another rate of dropout",
 }
+_OPTIONAL_USES = {"training": "is never trained", "packed": "is never given packed documents"}
 
 
 class Account(NamedTuple):
@@ -35,9 +36,9 @@ class Account(NamedTuple):
     hints: Sequence[str] = ()
 
 
-def account_of(outcome: Outcome, subjects: Subjects, landmarks: Sequence[Landmark]) -> Account:
+def account_of(outcome: Outcome, subjects: Subjects) -> Account:
     probe = f"(probe: {outcome.probe.title})"
-    hints = config_differences(subjects.actual.facts, subjects.expected.facts)
+    hints = [*config_differences(subjects.actual.facts, subjects.expected.facts), *_on_the_probe(outcome)]
     if outcome.crash:
         module, other = outcome.crash.module, "the plain run does" if subjects.is_alone else "expected does"
         cause = Cause("crash", f"{outcome.crash.message.rstrip('.')}, where {other} not.", {"module": module})
@@ -55,7 +56,9 @@ def account_of(outcome: Outcome, subjects: Subjects, landmarks: Sequence[Landmar
     faults = [_module_fault(finding, outcome, subjects) for finding in outcome.findings]
     first, fault = faults[0], outcome.findings[0].fault
     marks = [
-        mark for mark in landmarks if first.position is not None and abs(mark.position - first.position) <= 1
+        mark
+        for mark in subjects.landmarks
+        if first.position is not None and abs(mark.position - first.position) <= 1
     ]
     details = [
         *_agreeing(fault),
@@ -76,6 +79,20 @@ def account_of(outcome: Outcome, subjects: Subjects, landmarks: Sequence[Landmar
     return Account(f"{first.finding} {probe}", faults, [" ".join(details)], causes, [*hints, *guesses])
 
 
+def _on_the_probe(outcome: Outcome) -> list[str]:
+    hints, name = [], outcome.probe.name
+    if len(outcome.random_sides) == 1:
+        hints.append(f"Only {outcome.random_sides[0]} draws random numbers in training, as dropout does.")
+    lacking = dict.fromkeys(one for replay in outcome.replays for one in replay.run.unpaired_outputs)
+    if lacking:
+        hints.append(
+            f"Expected also returns {some_of(list(map(printable, lacking)), 3)}, and actual does not."
+        )
+    if name in _OPTIONAL_USES:
+        hints.append(f"If actual {_OPTIONAL_USES[name]}, skip={name!r} leaves this probe out.")
+    return hints
+
+
 def _module_fault(finding: Finding, outcome: Outcome, subjects: Subjects) -> ModuleFault:
     fault, module = finding.fault, finding.fault.call.module
     place, position = "", None
@@ -91,6 +108,11 @@ def _module_fault(finding: Finding, outcome: Outcome, subjects: Subjects) -> Mod
     verb = "has a wrong gradient" if fault.point.site.is_gradient else "is wrong"
     if site and argument and not module:  # to name only the model would say too little
         verb = f"passes a wrong {_argument(argument)} to {printable(site.module)}"
+    if site and site[:3] == ("", 0, "output") and "loss" in site.slot and not fault.point.site.is_gradient:
+        verb = f"computes a wrong {printable(site.slot)}"
+    elif site and site[:3] == ("", 0, "output") and fault.point.site.is_gradient:
+        verb = f"has a loss that gives {printable(site.slot)} a wrong gradient"
+    size = "it draws its random numbers otherwise" if fault.event == "dropout" else size
     words = f"{_title(module)} {verb}{place}: {size}"
     return ModuleFault(module, _expected_module(fault, subjects), words, position, argument, finding.lines)
 
@@ -123,6 +145,11 @@ def _measure(fault: Fault, words: ModuleFault, subjects: Subjects) -> list[str]:
     sentences = []
     if fault.point.kind == "indices":
         sentences.append(f"{_tensor(fault)} differs from the reference's.")
+    elif fault.event == "dropout":
+        sentences.append(
+            f"{_tensor(fault)} lies {number(score.error)} of its size from expected's, and two runs of expected lie "
+            f"{number(score.floor)} apart."
+        )
     elif math.isfinite(score.ratio) and fault.event != "overwrites":
         is_widened = precision.dtype != subjects.reference.precision.dtype
         sentences.append(
@@ -151,6 +178,8 @@ def _tensor(fault: Fault) -> str:
     site = fault.entry.site if fault.entry else fault.point.site
     if site.edge == "weight":
         return f"The gradient of {printable(site.module)}"
+    if fault.point.site.is_gradient and not site.is_gradient:
+        return "That gradient"
     if site.is_gradient and site.is_result:
         return f"The gradient of its input {_argument(site.slot)}"
     if site.is_gradient:
@@ -183,6 +212,9 @@ def _causes(outcome: Outcome, subjects: Subjects) -> tuple[list[Cause], list[str
     module, causes, hints = fault.call.module, [], []
     if fault.event:
         causes.append(Cause(fault.event, f"{_title(module)} {_EVENTS[fault.event]}.", {"module": module}))
+    if subjects.reference:
+        faults = (one for one in subjects.reference.quantisation.faults if owner_of(one.name) == module)
+        causes += [Cause("weights", f"{one.message}.", {one.name: one.kind}) for one in faults]
     if own := weights_of_fault(fault, subjects.weights):
         message = f"{'; '.join(one.message for one in own[:3])}."
         if are_weights_the_cause:

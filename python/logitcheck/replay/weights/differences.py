@@ -1,6 +1,6 @@
 """How actual's weights differ from expected's. Many of these are harmless: the probes decide."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -49,7 +49,8 @@ def weight_differences(
     strangers = [name for name in pairing.strangers() if not pairing.pairs[name].namesake]
     strangers += [name for name, namesake in namesakes.items() if namesake is None]
     # A quantised weight may stand for any, and be packed with its bias.
-    missing = [] if facts.quantised else _missing(pairing, [held[name] for name in strangers])
+    is_quantised = facts.quantised and not all(map(is_vector, pairing.unused().values()))
+    missing = [] if is_quantised else _missing(pairing, [held[name] for name in strangers])
     return [*found, *missing, *_untied(pairing), *_rounded_buffers(held, namesakes)]
 
 
@@ -65,7 +66,7 @@ def suspect_tokens(pairing: Pairing, vocabulary: int) -> list[int]:
     if not ours or not theirs or pairing.actual is None or pairing.pairs[ours].is_namesake:
         return []
     weight, original = pairing.actual[ours][:vocabulary], pairing.expected[theirs][:vocabulary]
-    errors = _line_errors(weight, original, pairing.dtype) if weight.shape == original.shape else np.zeros(1)
+    errors = line_errors(weight, original, pairing.dtype) if weight.shape == original.shape else np.zeros(1)
     return [int(token) for token in np.argsort(-errors, kind="stable")[:_SUSPECT_TOKENS] if errors[token]]
 
 
@@ -111,7 +112,7 @@ def _other_values(weight: Tensor, original: Tensor, dtype: torch.dtype, is_lone:
     for coarser in LEAST_FLOORS:
         if torch.equal(original.to(coarser).to(weight.dtype), weight):
             return "rounded", f"is expected's rounded to {name_of(coarser)}"
-    errors = _line_errors(weight, original, dtype)
+    errors = line_errors(weight, original, dtype)
     differs = np.flatnonzero(errors)
     ours, theirs = (
         lines_of(one, False)[torch.from_numpy(differs[:256])].double() for one in (weight, original)
@@ -131,22 +132,24 @@ def _other_values(weight: Tensor, original: Tensor, dtype: torch.dtype, is_lone:
     return "values", f"differs from expected's, by {number(error)} of its size"
 
 
-def _line_errors(weight: Tensor, original: Tensor, dtype: torch.dtype) -> np.ndarray:
+def line_errors(weight: Tensor, original: Tensor, dtype: torch.dtype) -> np.ndarray:
     return row_errors(*(lines_of(one.detach().to(weight.device, dtype), False) for one in (weight, original)))
 
 
 def _missing(pairing: Pairing, strangers: list[Tensor]) -> Iterator[WeightDifference]:
-    """Expected's weights that none of actual's unpaired tensors could stand for."""
-    named = {pair.namesake for pair in pairing.pairs.values()}
-    for name, users in pairing.users().items():
-        weight = pairing.expected[name]
-        could_be = (
-            one
-            for one in strangers
-            if is_vector(one) == is_vector(weight) and one.numel() >= weight.numel() / 8
+    for name in lone_weights(pairing.unused(), strangers):
+        yield WeightDifference(name, "missing", f"expected's {name} is missing from actual")
+
+
+def lone_weights(weights: Mapping[str, Tensor], others: Sequence[Tensor]) -> list[str]:
+    """Those of one side's unpaired weights for which none of the other side's could stand."""
+    return [
+        name
+        for name, weight in weights.items()
+        if not any(
+            is_vector(one) == is_vector(weight) and one.numel() >= weight.numel() / 8 for one in others
         )
-        if not users and name not in named and weight.any() and next(could_be, None) is None:
-            yield WeightDifference(name, "missing", f"expected's {name} is missing from actual")
+    ]
 
 
 def _untied(pairing: Pairing) -> Iterator[WeightDifference]:

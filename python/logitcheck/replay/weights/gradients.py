@@ -13,6 +13,7 @@ Sketches = dict[tuple[str, bool], Tensor]  # by expected's weight, and whether i
 
 class WeightGradients:
     def __init__(self, pairing: Pairing) -> None:
+        self.pairing = pairing
         untied = pairing.untied()  # each holder gets only a part of such a weight's gradient
         # A weight beside one that expected lacks may be a factor of what expected holds, as under weight norm.
         reparametrised = {owner_of(name) for name in pairing.strangers() if not pairing.pairs[name].namesake}
@@ -23,9 +24,7 @@ class WeightGradients:
             if owner_of(name) not in reparametrised
         }
         self.transposed = [name for name, pair in self.pairs.items() if pair.is_transposed]
-        self.users: dict[
-            str, list[str]
-        ] = {}  # for each of expected's weights, those of actual's that need it
+        self.users: dict[str, list[str]] = {}  # for each of expected's weights, actual's that need it
         self._needed: set[tuple[str, bool]] = set()
         for name, pair in self.pairs.items():
             for piece in (piece for origin in pair.origins for piece in origin):

@@ -88,6 +88,15 @@ class Pairing:
                 found[name].append(pair)
         return found
 
+    def unused(self) -> dict[str, Tensor]:
+        """Expected's weights of which actual has neither the values nor a namesake."""
+        named = {pair.namesake for pair in self.pairs.values()}
+        return {
+            name: self.expected[name]
+            for name, users in self.users().items()
+            if not users and name not in named
+        }
+
     def untied(self) -> dict[str, list[str]]:
         """The weights that expected uses in several modules, and actual's separate ones in their place."""
         found = {}

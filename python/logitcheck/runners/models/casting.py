@@ -13,17 +13,25 @@ from torch import Tensor, nn
 from torch._C import DisableTorchFunction
 from torch.overrides import TorchFunctionMode
 
+from logitcheck.traces.usage import METADATA
 from logitcheck.traces.watching import Run, intercepted, version_of
-
-_METADATA = {getattr(Tensor, name).__get__ for name in ("dtype", "device", "shape")}
 
 
 class Cast(NamedTuple):
-    """`source`, rounded to the dtype `through`, and held in `dtype`."""
+    """`source`, rounded to the dtype `through`, held in `dtype`, and multiplied by `factor`."""
 
     source: Tensor
     through: torch.dtype
     dtype: torch.dtype
+    factor: float = 1.0
+
+    @property
+    def is_source(self) -> bool:
+        return self.source.dtype == self.through == self.dtype and self.factor == 1
+
+    def values(self) -> Tensor:
+        values = self.source.to(self.through).to(self.dtype)
+        return values if self.factor == 1 else values * self.factor
 
 
 class _Saved(NamedTuple):
@@ -42,7 +50,7 @@ class Casting(TorchFunctionMode):
         self._casts = {
             tensor: cast._replace(source=cast.source.data)
             for tensor, cast in casts.items()
-            if not (cast.source is tensor and tensor.dtype == cast.through == cast.dtype)
+            if not (cast.source is tensor and cast.is_source)
         }
         self._idle: dict[int, Tensor] = {}
         self._placeholders: dict[Tensor, Tensor] = {}
@@ -56,7 +64,7 @@ class Casting(TorchFunctionMode):
                 undo.callback(give_data, tensor, tensor.data)
                 # Buffers may be written to, and vectors are too small to matter.
                 is_large = isinstance(tensor, nn.Parameter) and tensor.ndim > 1
-                if is_large and not cast.source.dtype == cast.through == cast.dtype:
+                if is_large and not cast.is_source:
                     nan = torch.full((), torch.nan, dtype=cast.dtype, device=tensor.device)
                     self._placeholders[tensor], self._idle[id(tensor)] = nan.expand(tensor.shape), tensor
                     give_data(tensor, self._placeholders[tensor])
@@ -71,7 +79,7 @@ class Casting(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         for value in (*args, *kwargs.values()) if kwargs else args:
             for item in value if type(value) in (list, tuple) else (value,):
-                if id(item) in self._idle and function not in _METADATA:
+                if id(item) in self._idle and function not in METADATA:
                     self._fill(item)
         # Checkpointing runs the model's code again in there, and to call the function would leave this mode.
         if function is torch.autograd.backward and kwargs["grad_tensors"] and not kwargs["inputs"]:
@@ -107,8 +115,7 @@ class Casting(TorchFunctionMode):
                 self._idle[id(weight)] = weight
 
     def _values(self, tensor: Tensor) -> Tensor:
-        source, through, dtype = self._casts[tensor]
-        return source.to(through).to(dtype)
+        return self._casts[tensor].values()
 
     def _pack(self, tensor: Tensor) -> Tensor | _Saved:
         """Or the graph would hold on to every cast weight until the backward pass."""

@@ -40,6 +40,10 @@ class Caller:
         """The named parts of what it returns, and the cache for the next step."""
         args = [value for key, value in arguments.items() if isinstance(key, int)]
         kwargs = {key: value for key, value in arguments.items() if isinstance(key, str)}
+        if step.needs_positions and not self.takes("position_ids"):
+            raise UnsupportedError("takes no position_ids")
+        if step.order is not None:
+            cache = self._reordered(cache, step.order.to(kwargs["input_ids"].device))
         kwargs = {key: value for key, value in kwargs.items() if key not in _OPTIONAL or self.takes(key)}
         mask = kwargs.get("attention_mask")
         if (
@@ -62,9 +66,24 @@ class Caller:
             raise
         has_cache = self._cache_name is not None or (step.use_cache and not self._keeps_cache)
         parts = named_parts(output, has_cache=has_cache, has_loss=kwargs.get("labels") is not None)
+        main = parts.get(main_output(parts) or "")
+        if step.is_continued and step.grid and isinstance(main, Tensor) and main.ndim == 3:
+            length = step.grid.places.shape[1]
+            if main.shape[1] == step.grid.past + length:  # the mask was broadcast, or the cache is a text
+                raise UnsupportedError("returns rows for the cached tokens too", is_offered=True)
         if step.needs_loss and "loss" not in parts:
             parts["loss"] = _next_token_loss(parts[main_output(parts) or "logits"], arguments["labels"])
         return parts, self._cache_in(parts) if step.use_cache and not self._keeps_cache else None
+
+    def _reordered(self, cache: Any, order: Tensor) -> Any:
+        """As `generate` does it for beam search: by the model's own hook, or else by the cache's."""
+        hooks = (one._reorder_cache for one in self._model.modules() if hasattr(one, "_reorder_cache"))
+        if cache is not None and (hook := next(hooks, None)):
+            return hook(cache, order)  # type: ignore[operator]
+        if not hasattr(cache, "reorder_cache"):
+            raise UnsupportedError("has no way to reorder its cache")
+        cache.reorder_cache(order)
+        return cache
 
     def _check_signature(self, args: list[Any], kwargs: dict[str, Any]) -> None:
         function = partial(self._function, self._model) if self._function else self._model.forward
@@ -72,7 +91,9 @@ class Caller:
             try:
                 inspect.signature(function).bind(*args, **kwargs)
             except TypeError as error:
-                raise UnsupportedError(f"cannot be called with these arguments ({error})") from error
+                raise UnsupportedError(
+                    f"cannot be called with these arguments ({error})", is_offered=True
+                ) from error
 
     def _cache_arguments(self, step: Step, cache: Any, given: list[Any]) -> dict[str, Any]:
         if self._keeps_cache:
@@ -88,7 +109,7 @@ class Caller:
 
     def _cache_in(self, parts: dict[str, Any]) -> Any:
         if (cache := cache_in(parts)) is None:
-            raise UnsupportedError("returns no cache" if self._cache_name else "takes no cache")
+            raise UnsupportedError("returns no cache", is_offered=self._cache_name is not None)
         self._cache_name = self._cache_name or next(name for name in CACHE_NAMES if parts.get(name) is cache)
         return cache
 

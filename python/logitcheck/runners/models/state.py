@@ -1,11 +1,13 @@
 """Running a user's model, and giving it back as it was."""
 
 import logging
+import random
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -112,6 +114,10 @@ def seeded(model: nn.Module, seed: int = 0, inputs: Iterable[Tensor] = ()) -> It
     with ExitStack() as undo:
         undo.callback(torch.set_rng_state, torch.get_rng_state())
         torch.default_generator.manual_seed(seed)
+        undo.callback(random.setstate, random.getstate())
+        random.seed(seed)
+        undo.callback(np.random.set_state, np.random.get_state())
+        np.random.seed(seed)
         for device in {tensor.device for tensor in tensors if tensor.device.type != "cpu"}:
             backend = torch.get_device_module(device)
             undo.callback(backend.set_rng_state, backend.get_rng_state(device), device)

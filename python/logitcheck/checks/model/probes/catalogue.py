@@ -1,6 +1,7 @@
 """The probes, cut to fit the models' configs."""
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import torch
@@ -8,15 +9,32 @@ import torch
 from logitcheck.checks.model.probes.landmarks import Landmark
 from logitcheck.checks.model.probes.probe import Batch, Probe
 from logitcheck.checks.model.probes.tokens import Tokens
+from logitcheck.checks.model.probes.training import training_probe
 from logitcheck.errors import InputError
 from logitcheck.traces.recording import Step
 
-PROBES = ("short", "inputs", "causal", "batched", "padded", "decode", "chunked", "long", "backward")
+PROBES = (
+    *(
+        "short",
+        "inputs",
+        "causal",
+        "batched",
+        "repeated",
+        "special",
+        "padded",
+        "decode",
+        "chunked",
+        "reordered",
+    ),
+    *("long", "positions", "packed", "backward", "training"),
+)
 _ONLY_ALONE = ("causal",)
-_ONLY_PAIRED = ("short", "backward")
+_ONLY_PAIRED = ("short", "special", "positions", "backward", "training")
+ONLY_DECODERS = ("reordered", "positions", "packed")
 
 # Primes, so that no tile is filled exactly and the token axis can be told from the others by its size.
 _SEQUENCES, _SHORT, _MEDIUM, _BEYOND = 3, 37, 23, 43
+_TRAINED, _REPEATED, _SPREAD = 19, 17, 41
 _PADDING = (0, 5, 14)
 _CHUNKS = (13, 11, 13)
 _DECODE_STEPS = 6
@@ -41,6 +59,7 @@ class Catalogue:
     """Makes the probes for a pair of models or, with `is_alone`, for a model against itself.
 
     `suspects` are ids that the short probe must hold. `may_overrun` allows a run past the stated length.
+    `has_labels` says that the models predict tokens. `longest_backward` is what their memory is taken to allow.
     """
 
     def __init__(
@@ -48,36 +67,33 @@ class Catalogue:
         tokens: Tokens,
         landmarks: Sequence[Landmark],
         *,
-        suspects: Sequence[int],
+        suspects: Sequence[int] = (),
         max_tokens: int,
-        is_alone: bool,
-        may_overrun: bool,
+        longest_backward: float = math.inf,
+        is_alone: bool = False,
+        has_labels: bool = True,
+        may_overrun: bool = False,
     ) -> None:
         self._tokens, self._suspects, self._is_alone = tokens, suspects, is_alone
-        self._end = min([max_tokens, *(mark.position for mark in landmarks if mark.kind == "end")])
+        self._longest_backward, self._has_labels = longest_backward, has_labels
+        self._stated_end = min((mark.position for mark in landmarks if mark.kind == "end"), default=None)
+        self._end = min(max_tokens, self._stated_end or max_tokens)
         self._overruns = may_overrun and self._end <= min(_LONGEST_OVERRUN, max_tokens - _BEYOND)
         marks = [mark for mark in landmarks if mark.kind != "end"]
+        self._rotary_limits = [mark.position for mark in marks if mark.kind == "rotary"]
         # Rotary scaling may depend on the length by design, so past it a model need not agree with itself.
         if is_alone:
-            self._end = min([self._end, *(mark.position for mark in marks if mark.kind == "rotary")])
+            self._end = min([self._end, *self._rotary_limits])
             marks = [mark for mark in marks if mark.kind == "window"]
         self._crossed = sorted(
             {mark.position for mark in marks if mark.position + _DECODE_STEPS <= self._end}
         )
-        self.out_of_reach = [mark for mark in marks if max_tokens - _DECODE_STEPS < mark.position]
+        self._windows = {mark.position: mark for mark in marks if mark.kind == "window"}
+        reachable = range(max_tokens - _DECODE_STEPS + 1, (self._stated_end or 1 << 62) - _DECODE_STEPS)
+        self._out_of_reach = [mark for position, mark in self._windows.items() if position in reachable]
 
     def probes(self, name: str) -> list[Probe]:
-        makers: dict[str, Callable[[], Iterator[Probe]]] = {
-            "short": self._short,
-            "causal": self._causal,
-            "batched": self._batched,
-            "padded": self._padded,
-            "decode": self._decode,
-            "chunked": self._chunked,
-            "long": self._long,
-            "backward": self._backward,
-        }
-        return [replace(probe, landmarks=self._crossed) for probe in makers[name]()]
+        return [replace(probe, landmarks=self._crossed) for probe in getattr(self, f"_{name}")()]
 
     def _short(self) -> Iterator[Probe]:
         batch = self._batch(1, _SHORT)
@@ -93,9 +109,24 @@ class Catalogue:
         batch = self._batch(_SEQUENCES, _MEDIUM)
         yield self._probe("batched", "batch", batch, batch.whole(), batch.alone())
 
+    def _repeated(self) -> Iterator[Probe]:
+        """Two calls of one shape, with nothing put back between them. The second is what a kept state spoils."""
+        batch = self._batch(2, _REPEATED)
+        first, second = batch.alone()
+        counted = batch.counted & torch.tensor([[not self._is_alone], [True]])
+        yield Probe("repeated", "second call", [first, second], counted, [second] if self._is_alone else None)
+
+    def _special(self) -> Iterator[Probe]:
+        batch = self._batch(1, _MEDIUM)
+        places = batch.ids[0, 2::2][: len(self._tokens.rare)]
+        places.copy_(torch.tensor(self._tokens.rare[: len(places)]))
+        yield Probe("special", "special and last ids", batch.whole(), batch.counted)
+
     def _padded(self) -> Iterator[Probe]:
         batch = self._left_padded(_MEDIUM)
         yield self._probe("padded", "left-padded batch", batch, batch.whole(), batch.alone())
+        batch = Batch(batch.ids, batch.counted.flip(1))
+        yield self._probe("padded", "right-padded batch", batch, [batch.plain()], batch.alone())
 
     def _decode(self) -> Iterator[Probe]:
         batch = self._batch(_SEQUENCES, 11 + _DECODE_STEPS)
@@ -112,9 +143,22 @@ class Catalogue:
 
     def _chunked(self) -> Iterator[Probe]:
         batch = self._batch(1, _SHORT)
-        ends = [batch.ids.shape[1] * sum(_CHUNKS[: count + 1]) // _SHORT for count in range(len(_CHUNKS))]
-        probe = self._probe("chunked", "chunked prefill", batch, batch.in_pieces(ends), batch.whole())
-        yield replace(probe, is_optional=self._is_alone)
+        pieces = batch.in_pieces(self._chunk_ends(batch))
+        yield replace(
+            self._probe("chunked", "chunked prefill", batch, pieces, batch.whole()),
+            is_optional=self._is_alone,
+        )
+
+    def _reordered(self) -> Iterator[Probe]:
+        batch, order = self._batch(_SEQUENCES, 8), torch.arange(_SEQUENCES).roll(1)
+        prefill, step = batch.in_pieces([batch.ids.shape[1] - 1, batch.ids.shape[1]])
+        assert step.grid is not None
+        grid = replace(step.grid, places=step.grid.places[order])
+        step = replace(
+            step, arguments={"input_ids": step.arguments["input_ids"][order]}, grid=grid, order=order
+        )
+        title = "decoding after reordering the cache"
+        yield self._probe("reordered", title, batch, [prefill, step], batch.whole())
 
     def _long(self) -> Iterator[Probe]:
         batch = self._batch(1, max([_EXACT_IN_BFLOAT16, *self._crossed]) + _BEYOND)
@@ -129,10 +173,52 @@ class Catalogue:
         if self._overruns and not self._is_alone:
             batch = Batch(self._tokens.batch(1, max(_EXACT_IN_BFLOAT16, self._end) + _BEYOND))
             yield Probe("long", "past the stated length", batch.whole(), batch.counted, is_optional=True)
+        for mark in self._out_of_reach:
+            obstacle = f"{mark.side}'s {mark.setting} lies past max_tokens, which can be raised"
+            yield Probe("long", f"across position {mark.position}", [], obstacle=obstacle)
+
+    def _positions(self) -> Iterator[Probe]:
+        """Gaps reach the far end of a long context in a few tokens."""
+        usual = min(self._end, _EXACT_IN_BFLOAT16 + _BEYOND)
+        end = self._stated_end or max([usual, *(2 * limit for limit in self._rotary_limits)])
+        count = min(_SPREAD, end // 2)
+        ends, middle = count // 4, count - count // 4 * 2
+        spread = torch.linspace(ends + 1, end - ends - 2, middle, dtype=torch.float64).long()
+        positions = torch.cat([torch.arange(ends), spread, torch.arange(end - ends, end)])[None]
+        batch, whole = self._batch(1, count), None
+        if self._stated_end and self._end > max([_EXACT_IN_BFLOAT16, *self._crossed]) + _BEYOND:
+            longest = self._batch(1, self._end)
+            whole = Probe("positions", "longest sequence", longest.whole(), longest.counted)
+        step = batch.at(positions[:, : batch.ids.shape[1]], has_mask=True)
+        yield Probe("positions", "position ids with gaps", [step], batch.counted, fallback=whole)
+
+    def _packed(self) -> Iterator[Probe]:
+        batch = self._batch(1, _SHORT)
+        lengths = torch.tensor(self._chunk_ends(batch)).diff(prepend=torch.zeros(1, dtype=torch.long))
+        positions = torch.cat([torch.arange(length) for length in lengths.tolist()])[None]
+        starts = torch.arange(batch.ids.shape[1]) - positions
+        documents = [Batch(batch.ids, starts == start).alone()[0] for start in starts.unique()]
+        yield self._probe(
+            "packed", "packed documents", batch, [batch.at(positions, has_mask=False)], documents
+        )
 
     def _backward(self) -> Iterator[Probe]:
-        batch = self._batch(2, 19)
+        batch = self._batch(2, _TRAINED)
         yield Probe("backward", "backward", batch.whole(), batch.counted, backward=True)
+        crossed = [position for position in self._crossed if position in self._windows]
+        affordable = [position for position in crossed if position + _TRAINED <= self._longest_backward]
+        for position in affordable[-1:]:
+            batch, title = self._batch(1, position + _TRAINED), f"backward across position {position}"
+            yield Probe("backward", title, batch.whole(), batch.counted, backward=True)
+        for position in crossed[len(affordable) :]:
+            obstacle = "its attention weights alone would pass activation_limit, which can be raised"
+            yield Probe("backward", f"backward across position {position}", [], obstacle=obstacle)
+
+    def _training(self) -> Iterator[Probe]:
+        yield training_probe(self._batch(_SEQUENCES, _TRAINED).ids, has_labels=self._has_labels)
+
+    def _chunk_ends(self, batch: Batch) -> list[int]:
+        return [batch.ids.shape[1] * sum(_CHUNKS[: count + 1]) // _SHORT for count in range(len(_CHUNKS))]
 
     def _batch(self, sequences: int, length: int) -> Batch:
         return Batch(self._tokens.batch(sequences, min(length, self._end)))

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,14 +22,15 @@ class Probe:
     name: str
     title: str
     steps: list[Step]
-    counted: Tensor | None = (
-        None  # [sequences, length]: the tokens that are judged, if the steps see one batch
-    )
+    counted: Tensor | None = None  # [sequences, length]: the judged tokens, if the steps see one batch
     # For a model checked against itself: the plainer calls that must give the same.
     plain_steps: list[Step] | None = None
     backward: bool = False
+    is_training: bool = False
     is_optional: bool = False  # more than a model promises, so a crash is no fault
     landmarks: Sequence[int] = ()  # the positions at which the model's config says that something changes
+    fallback: "Probe | None" = None  # for a model that does not offer this one
+    obstacle: str = ""  # why the check's own limits keep it from running
 
     @property
     def reference_steps(self) -> list[Step]:
@@ -84,6 +86,19 @@ class Batch:
     def whole(self) -> list[Step]:
         return [replace(self.in_pieces([self.ids.shape[1]])[0], use_cache=False)]
 
+    def plain(self) -> Step:
+        """One call without position ids, as a batch that is padded on the right needs none."""
+        (step,) = self.whole()
+        return replace(
+            step, arguments={key: one for key, one in step.arguments.items() if key != "position_ids"}
+        )
+
+    def at(self, positions: Tensor, *, has_mask: bool) -> Step:
+        """One call with these position ids. Without a mask, one that does not go up by 1 starts a document."""
+        mask = {"attention_mask": torch.ones_like(self.ids)} if has_mask else {}
+        arguments: dict[str | int, Any] = {"input_ids": self.ids, "position_ids": positions, **mask}
+        return Step(arguments, Grid(self._grid.places, positions), needs_positions=True)
+
     def in_pieces(self, ends: list[int]) -> list[Step]:
         """A call for each stretch, each continuing from the cache of the one before."""
         steps = []
@@ -114,8 +129,9 @@ def for_encoder_decoder(probe: Probe) -> Probe:
         assert step.grid is not None
         piece = ids.flip(1)[:, step.grid.past : step.grid.past + step.grid.places.shape[1]]
         arguments = {"input_ids": ids, "attention_mask": mask, "decoder_input_ids": piece.contiguous()}
-        steps.append(replace(step, arguments=arguments, grid=None))  # type: ignore[arg-type]
-    return replace(probe, steps=steps, counted=None)
+        arguments |= {"labels": step.arguments["labels"]} if "labels" in step.arguments else {}
+        steps.append(replace(step, arguments=arguments, grid=None, needs_loss=False))  # type: ignore[arg-type]
+    return replace(probe, steps=steps, counted=None, fallback=None)
 
 
 def _thinned(step: Step, kept: Tensor) -> Step:

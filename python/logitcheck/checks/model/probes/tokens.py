@@ -1,6 +1,7 @@
 """The token ids that probes are made of."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -10,17 +11,27 @@ from logitcheck.checks.model.probes.inputs import sequence_of
 from logitcheck.runners.models.prompts import LONG_PROMPT
 
 _SPECIAL = ("token_id", "token_index")
+_OF_TEXT = re.compile("(pad|bos|eos|sep|unk|cls|mask|decoder_start)_")
 _SEQUENCE_STRIDE = 131  # between the starts of sequences that are cut from one text
 
 
 class Tokens:
     """Real text where there is a tokenizer, and seeded ids otherwise."""
 
-    def __init__(self, vocabulary: int, tokenizer: Any, seed: int, special: Sequence[int] = ()) -> None:
+    def __init__(self, vocabulary: int, tokenizer: Any, seed: int, settings: Mapping[str, Any]) -> None:
+        named = [
+            (name, token)
+            for name, value in settings.items()
+            for token in (value if type(value) is list else [value])
+            if name.endswith(_SPECIAL) and type(token) is int and 0 <= token < vocabulary
+        ]
+        of_media = {token for name, token in named if not _OF_TEXT.match(name)}
+        rare = [*(token for _, token in named), 0, vocabulary - 1, *getattr(tokenizer, "all_special_ids", ())]
+        self.rare = [token for token in dict.fromkeys(rare) if token not in of_media and token < vocabulary]
         self._generator = torch.Generator().manual_seed(seed)
         self._ordinary = torch.ones(vocabulary)
         # Some models take a padding or an image token as an instruction.
-        self._ordinary[[token for token in special if 0 <= token < vocabulary]] = 1e-30
+        self._ordinary[[token for _, token in named]] = 1e-30
         self._text = None if tokenizer is None else sequence_of(LONG_PROMPT, tokenizer, vocabulary)
 
     def batch(self, sequences: int, length: int) -> Tensor:
@@ -40,7 +51,3 @@ class Tokens:
         ranks = ranks.view(sequences, length)
         ranks[:, 1::2] = ranks[:, : length - 1 : 2] // 2
         return usable[ranks]
-
-
-def special_tokens(settings: Mapping[str, Any]) -> list[int]:
-    return [value for name, value in settings.items() if name.endswith(_SPECIAL) and type(value) is int]

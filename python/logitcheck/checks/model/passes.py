@@ -1,0 +1,124 @@
+"""Recording actual on a probe, and replaying the reference along it."""
+
+from typing import NamedTuple
+
+from logitcheck.checks.model.probes.probe import Probe
+from logitcheck.checks.model.subjects import Subjects
+from logitcheck.replay.engine import Replayer, Settings
+from logitcheck.replay.jitter import LARGEST_JITTER, NUDGE, jitter
+from logitcheck.replay.links import Lessons
+from logitcheck.replay.outcome import Replay
+from logitcheck.replay.regrouping import regrouped
+from logitcheck.runners.models.variation import Variation
+from logitcheck.runners.runner import CrashError, Request, UnsupportedError
+from logitcheck.traces.store import TooLargeError
+from logitcheck.traces.trace import Trace
+
+# Of the limit on activations. Actual's trace is kept as it is and in float32, beside the reference's values.
+_SHARE_PER_BYTE, _REFERENCES_SHARE = 1 / 12, 1 / 2
+_MARGIN = 0.95
+
+
+class Recorded(NamedTuple):
+    probe: Probe
+    request: Request
+    trace: Trace
+
+
+class Pass(NamedTuple):
+    """Actual at one precision, with the reference replayed along it."""
+
+    recorded: Recorded
+    replayer: Replayer
+    replay: Replay
+
+    @property
+    def place(self) -> int:
+        """Of its first failure. Both passes of a probe go through the same sites of the reference."""
+        return self.replay.index[self.replay.failures[0]]
+
+
+class Passes:
+    def __init__(self, subjects: Subjects, noise_factor: float, memory: int, limit: int) -> None:
+        self.subjects, self._lessons, self._limit = subjects, Lessons(), limit
+        self._settings = Settings(noise_factor, memory // 2, _REFERENCES_SHARE * limit)
+
+    def recorded(self, probe: Probe) -> Recorded:
+        """A probe whose activations do not fit is judged at fewer tokens."""
+        subjects = self.subjects
+        dtype = subjects.actual.facts.dtype
+        request = Request(
+            probe.steps,
+            backward=probe.backward,
+            is_training=probe.is_training,
+            variation=self.variations(probe)[0],
+            transposed=subjects.gradients.transposed if probe.backward else (),
+            memory=self._settings.memory,
+            limit=self._limit * _SHARE_PER_BYTE * min(dtype.itemsize if dtype else 4, 4),
+        )
+        while True:
+            try:
+                return Recorded(probe, request, subjects.actual.record(request))
+            except TooLargeError as error:
+                thinner = probe.thinned(_MARGIN * error.limit / error.needed)
+                if thinner is None or thinner.size >= probe.size:
+                    raise
+                probe, request = thinner, request._replace(steps=thinner.steps)
+
+    def variations(self, probe: Probe) -> tuple[Variation, Variation]:
+        """Actual's and expected's. Only in training must a weight take effect as soon as it changes."""
+        return self.subjects.fresh[:2] if probe.is_training else (Variation(), Variation())
+
+    def judged(self, native: Recorded) -> list[Pass]:
+        """As it is and, if that is in 16 bits, in float32, where a fault a thousand times smaller shows."""
+        first = self._settled(native)
+        if (widened := self.widened(native)) is None:
+            return [first]
+        second = self._settled(widened)
+        if second.replay.failures and not first.replay.failures:
+            second = self._without_jitter(second)
+        if first.replay.failures and not second.replay.failures:  # with what that has shown to be harmless
+            first = first._replace(replay=first.replayer.settled())
+        return [first, second]
+
+    def widened(self, native: Recorded) -> Recorded | None:
+        if not self.subjects.can_widen:
+            return None
+        request = native.request._replace(is_widened=True, limit=self._limit * _SHARE_PER_BYTE * 4)
+        try:
+            trace = self.subjects.actual.record(request)
+        except (CrashError, UnsupportedError) as error:
+            self.subjects.stop_widening(f"it does not run in it ({error})")
+            return None
+        if trace.recordings[0].products:
+            self.subjects.stop_widening("its float32 products are rounded whatever torch's switches say")
+            return None
+        return Recorded(native.probe, request, trace)
+
+    def replayer(self, recorded: Recorded, *, seed: int = 0, baseline_seed: int | None = None) -> Replayer:
+        (probe, request, trace), reference = recorded, self.subjects.reference
+        assert reference is not None
+        recordings = regrouped(trace.recordings, probe.plain_steps) if probe.plain_steps else trace.recordings
+        settings = self._settings._replace(
+            reuses_floors=self.subjects.can_widen,
+            variation=self.variations(probe)[1]._replace(seed=seed, factor=request.variation.factor),
+            baseline_seed=baseline_seed,
+        )
+        precision = reference.widened_precision if request.is_widened else reference.precision
+        return Replayer(reference, recordings, precision, self._lessons, settings, backward=request.backward)
+
+    def again(self, recorded: Recorded, **changes: object) -> Recorded:
+        request = recorded.request._replace(**changes)  # type: ignore[arg-type]
+        return Recorded(recorded.probe, request, self.subjects.actual.record(request))
+
+    def _settled(self, recorded: Recorded) -> Pass:
+        replayer = self.replayer(recorded)
+        return Pass(recorded, replayer, replayer.settled())
+
+    def _without_jitter(self, widened: Pass) -> Pass:
+        recorded, replayer, replay = widened
+        if not replay.scores[replay.failures[0].key].error < LARGEST_JITTER:
+            return widened
+        nudged = self.again(recorded, variation=recorded.request.variation._replace(factor=NUDGE))
+        replayer.jitter = jitter(replayer, self.replayer(nudged), replay.run.plan)
+        return Pass(recorded, replayer, replayer.settled())

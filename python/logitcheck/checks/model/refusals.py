@@ -1,0 +1,40 @@
+"""What it means that a probe did not run: nothing, a gap, or a fault."""
+
+from typing import NamedTuple
+
+from logitcheck.runners.runner import CrashError, UnsupportedError
+
+Error = UnsupportedError | CrashError
+
+
+class NotRun(NamedTuple):
+    reason: str
+    is_gap: bool = False  # or else it was not offered
+
+
+def not_run(
+    actual: Error | None, expected: Error | None, *, is_alone: bool, is_optional: bool
+) -> NotRun | None:
+    """From each side's error. None stands for a crash that is actual's fault."""
+    for side, error in (("expected", expected), ("actual", actual)):
+        if isinstance(error, UnsupportedError) and not error.is_offered:
+            return NotRun(_words(side, error))
+    if expected is None:
+        assert actual is not None
+        is_declined = is_alone and (
+            isinstance(actual, UnsupportedError) or actual.refusal == "NotImplementedError"
+        )
+        if is_optional or is_declined:
+            return NotRun(_words("actual", actual))
+        return NotRun(_words("actual", actual), is_gap=True) if isinstance(actual, UnsupportedError) else None
+    is_alike = bool(_manner(expected)) and actual is not None and _manner(actual) == _manner(expected)
+    return NotRun(_words("each side" if is_alike else "expected", expected), not (is_alike or is_optional))
+
+
+def _manner(error: Error) -> str:
+    """How it turned the probe down on purpose, if it did."""
+    return error.message if isinstance(error, UnsupportedError) else error.refusal
+
+
+def _words(side: str, error: Error) -> str:
+    return f"{side} {error}" if isinstance(error, UnsupportedError) else f"{side} raises {error}"

@@ -1,0 +1,47 @@
+"""How small a difference a check could have shown, in words."""
+
+import math
+from collections.abc import Iterator, Sequence
+from statistics import median
+
+from logitcheck.checks.model.seen import Seen
+from logitcheck.checks.model.subjects import Subjects
+from logitcheck.report.text import counted, number, printable, some_of
+
+
+def resolution_of(subjects: Subjects, seen: Seen, noise_factor: float) -> Iterator[str]:
+    reference, facts = subjects.reference, subjects.actual.facts
+    if reference is None:
+        return
+    if floors := {name: floor for name, floor in seen.finest_floors.items() if floor < math.inf}:
+        coarsest = max(floors, key=floors.__getitem__)
+        yield (
+            f"An error shows from {number(noise_factor * median(floors.values()))} of an output's size in most "
+            f"modules, and from {number(noise_factor * floors[coarsest])} in {_listed([coarsest])}."
+        )
+    if seen.longest:
+        yield f"The longest sequence had {counted(seen.longest, 'token')}, and the last position was {seen.furthest:,}."
+    if facts.compiled:
+        yield f"Compiled, and so judged only at its inputs and outputs: {_listed(facts.compiled)}."
+    elif set(floors) == {""} and len(facts.modules) > 1:
+        yield "No tensor inside actual matched one of expected's, so only the outputs were judged."
+    if quantised := reference.quantisation.modules:
+        yield f"Quantised, and so judged only at its output: {_listed(quantised)}."
+    if unread := reference.quantisation.unread:
+        yield f"Its weights could not be read, so its floor is that of a plain rounding: {_listed(unread)}."
+    narrow = reference.precision.name
+    if subjects.why_not_widened:
+        yield f"Actual was judged only in {narrow}, and not also in float32, because {subjects.why_not_widened}."
+    if subjects.can_widen and (inexact := list(reference.widened_precision.tensor_floors)):
+        yield f"Judged only in {narrow}, since expected lacks their values: {_listed(inexact)}."
+    if subjects.can_widen and seen.rounding:
+        yield f"Judged only in {narrow}, to which it rounds whatever its weights are: {_listed(list(seen.rounding))}."
+    unpaired = [name for name in facts.weights if name not in reference.gradients.pairs]
+    if unpaired and seen.probes & {"backward", "training"}:
+        yield f"Expected has no single counterpart for the gradient of {_listed(unpaired)}."
+    if subjects.skips.patterns:
+        yield f"Left out, as asked: {_listed(subjects.skips.patterns)}."
+
+
+def _listed(names: Sequence[str]) -> str:
+    return some_of([printable(name) or "the model's own forward" for name in names], 3)
