@@ -10,7 +10,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from logitcheck.checks.dumps.presets import GROUPINGS, PRESETS, TOKEN_ALIGNERS
+from logitcheck.checks.dumps.presets import GROUPINGS, PRECISIONS, PRESETS, TOKEN_ALIGNERS
 from logitcheck.cli.options import add_html, write_html
 from logitcheck.errors import InputError, reason
 from logitcheck.formats.atomic import atomic_path, refuse_overwrite
@@ -57,17 +57,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--diff-threshold",
         nargs="+",
         metavar="VALUE",
-        help="the largest rel_diff (default 1e-3), or pairs of REGEX PREDICATE, "
-        "such as 'moe_.*' 'rel <= 0.01 or max_abs <= 1e-3'",
+        help="the largest rel_diff (by default it follows the precision; SGLang's is 1e-3), or pairs of "
+        "REGEX PREDICATE, such as 'moe_.*' 'rel <= 0.01 or max_abs <= 1e-3'",
     )
+    add("--precision", choices=PRECISIONS, help="what the runs computed in, if the dumps do not show it")
     add("--logits", metavar="REGEX", help="names that hold logits, besides tensors with the dim v")
     add("--max-kl", type=float, metavar="KL", help="judge logits by their largest KL instead of rel_diff")
     add(
         "--noise-path", metavar="DIR", help="a third, trusted run at the target's precision, as a noise floor"
     )
     add("--noise-factor", type=float, metavar="X", help="how many times that run's errors pass (default 3)")
-    add("--compared-values", type=float, metavar="SHARE", help="how much must find a partner (default 0.5)")
-    add("--strict", action="store_true", help="fail on warnings and skips, such as cut tokens")
+    add("--compared-values", type=float, metavar="SHARE", help="leave out a part, if this much is compared")
+    add("--strict", action="store_true", help="fail on any gap or warning, such as cut tokens")
     add("--allow-skipped-pattern", "--allow-skip-pattern", metavar="REGEX", help="names that may be skipped")
     add("--allow-failed-pattern", metavar="REGEX", help="whole names that may fail")
 

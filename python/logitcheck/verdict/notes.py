@@ -11,14 +11,25 @@ class Note(NamedTuple):
 
 @dataclass
 class Notes:
-    """Errors fail, warnings fail under `strict`, and infos never do."""
-
-    errors: list[Note] = field(default_factory=list)
-    warnings: list[Note] = field(default_factory=list)
+    errors: list[Note] = field(default_factory=list)  # a difference was shown
+    gaps: list[Note] = field(default_factory=list)  # something was not seen
+    resolutions: list[Note] = field(default_factory=list)  # what the limits let through
+    warnings: list[Note] = field(default_factory=list)  # about the call; none admits a false pass
     infos: list[Note] = field(default_factory=list)
+
+    @property
+    def reservations(self) -> list[Note]:
+        """What keeps a pass from being a plain one."""
+        return [*self.gaps, *self.resolutions, *self.warnings]
 
     def error(self, category: str, message: str) -> None:
         self.errors.append(Note(category, message))
+
+    def gap(self, category: str, message: str) -> None:
+        self.gaps.append(Note(category, message))
+
+    def resolution(self, category: str, message: str) -> None:
+        self.resolutions.append(Note(category, message))
 
     def warn(self, category: str, message: str) -> None:
         self.warnings.append(Note(category, message))
@@ -27,13 +38,11 @@ class Notes:
         self.infos.append(Note(category, message))
 
     def extend(self, other: "Notes") -> None:
-        self.errors += other.errors
-        self.warnings += other.warnings
-        self.infos += other.infos
+        for kind, notes in vars(other).items():
+            getattr(self, kind).extend(notes)
 
     def to_fields(self) -> dict[str, list[dict[str, str]]]:
-        kinds = {"error": self.errors, "warning": self.warnings, "info": self.infos}
         return {
-            f"{kind}s": [{"kind": kind, **note._asdict()} for note in dict.fromkeys(notes)]
-            for kind, notes in kinds.items()
+            kind: [{"kind": kind.removesuffix("s"), **note._asdict()} for note in dict.fromkeys(notes)]
+            for kind, notes in vars(self).items()
         }

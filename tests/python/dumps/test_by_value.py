@@ -56,9 +56,11 @@ def test_a_value_between_two_layers_is_not_taken_for_either(runs):
     assert runs.named("halfway", match_by_value=True).verdict == "skipped"
 
 
-def test_few_matches_are_no_pass(runs):
+def test_values_without_a_match_are_covered_by_the_outputs(runs):
     port(runs, [STREAM[0]] + [None] * 5)
-    assert not runs.compare(match_by_value=True)
+    result = runs.compare(match_by_value=True)
+    assert (result.status, result.summary["total"]) == ("passed", 2)
+    assert "10 values could be judged only by what follows" in result.resolution[-1]
 
 
 def test_the_noise_run_may_have_the_baselines_names(runs, tmp_path):

@@ -27,12 +27,17 @@ def test_logits_beyond_the_bfloat16_profile_fail(runs, options, dtype):
 
 def test_stricter_limits_on_logits_must_be_asked_for(runs):
     runs.both("head", LOGITS, noisy(LOGITS, 0.01), "t v")
-    result = runs.compare(strict=True)
+    result = runs.compare(strict=True, diff_threshold=1e-3)
     assert result.passed
     assert result.bundles[0].logits.passed
     assert result.limits == {"profile": "bfloat16", "rel_diff": 1e-3}
     assert not runs.compare(max_kl=1e-6)
-    assert not runs.compare(limits=lc.Limits(profile="float32"))
+    assert not runs.compare(limits=lc.Limits(profile="float32", rel_diff=1e-3))
+
+
+def test_a_threshold_allows_a_scale_error_in_logits_too(runs):
+    runs.both("head", LOGITS, 1.015 * LOGITS, "t v")
+    assert runs.compare(diff_threshold=1e-3)
 
 
 def test_logits_that_are_allowed_to_fail_bind_nothing(runs):
@@ -55,18 +60,21 @@ def test_one_massive_value_does_not_outweigh_the_other_tokens(runs, dims, thresh
     x[0, 0, 7] = 8000
     y[0, 0] = x[0, 0]
     runs.both("h", x, y, dims)
-    assert "31 of 32 tokens differ too much" in said(runs.only(diff_threshold=threshold))
-    assert not runs.compare(diff_threshold=threshold)
+    result = runs.compare(diff_threshold=threshold, precision="bfloat16")
+    assert "31 of 32 tokens differ too much" in said(result.first_divergence)
+    assert result.status == "failed"
 
 
 @pytest.mark.parametrize("side", ["baseline", "target"])
-def test_most_values_must_find_a_partner(runs, side):
+def test_a_part_that_is_left_out_must_leave_enough(runs, side):
     runs.both("embedding", HIDDEN)
     for layer in range(3):
         getattr(runs, side).dump(f"block{layer}", HIDDEN)
-    result = runs.compare()
-    assert (result.coverage.values, failed_gates(result)) == (0.25, {"compared_values"})
-    assert f"only 25.0% of the {side}'s values found a partner" in runs.command().words
+    assert runs.compare().status == "incomplete"
+    for options in {"diff_threshold": 1e-3}, {"compared_values": 0.5}:
+        result = runs.compare(**options)
+        assert (result.coverage.values, failed_gates(result)) == (0.25, {"compared_values"})
+        assert f"only 25.0% of the {side}'s values found a partner" in result.notes.errors[0].message
     assert runs.compare(allow_skipped_pattern="block.")
     assert runs.compare(limits=lc.Limits(compared_values=0.25))
     assert runs.command("--compared-values", "0.2").status == 0
@@ -96,8 +104,9 @@ def test_ids_and_settings_do_not_stand_in_for_tensors(runs):
 @pytest.mark.parametrize(("tokens", "passed"), [(4, False), (24, True)])
 def test_cut_tokens_count_as_not_compared(runs, tokens, passed):
     runs.both("h", HIDDEN, HIDDEN[:tokens], "t h")
-    result = runs.compare()
+    result = runs.compare(diff_threshold=1e-3)
     assert (result.passed, result.coverage.values) == (passed, tokens / 32)
+    assert runs.compare().status == "incomplete"
 
 
 @pytest.mark.parametrize(
@@ -154,11 +163,11 @@ def test_the_gates_and_causes_are_the_runs_own(runs):
     runs.both("close", HIDDEN, noisy(HIDDEN, 1e-3))
     runs.both("scaled", HIDDEN, 1.5 * HIDDEN)
     runs.both("head", LOGITS, LOGITS.roll(1, 0), "t v")
-    result = runs.compare(filter="close|scaled")
+    result = runs.compare(filter="close|scaled", diff_threshold=1e-3)
     [gate] = [gate for gate in result.gates if gate.name == "rel_diff"]
     assert (gate.where, gate.value, gate.limit) == ("scaled", pytest.approx(0.25 / 3.25), 1e-3)
     assert result.limits == {"rel_diff": 1e-3}
-    assert kinds(runs.compare()) == ["scale"]
+    assert kinds(runs.compare(precision="bfloat16")) == ["scale"]
     assert result.causes[0].evidence["scale"] == pytest.approx(1.5)
 
 
@@ -171,7 +180,7 @@ def floor(tmp_path):
 def test_a_noise_run_takes_the_place_of_the_fixed_limit(runs, floor, size, times, passed):
     runs.both("h", HIDDEN, noisy(HIDDEN, times * size), "t h")
     floor.spread("h", noisy(HIDDEN, size, seed=2).chunk(2, 1), "t h[tp]")
-    assert runs.compare().passed == (size < 0.01)
+    assert runs.compare(precision="bfloat16").passed == (size < 0.01)
     assert runs.compare(noise_path=floor.path, strict=True).passed == passed
     assert runs.command("--noise-path", floor.path, "--noise-factor", "20").status == 0
 
@@ -189,8 +198,53 @@ def test_the_target_cannot_be_its_own_noise_run(runs, tmp_path):
     assert "is the target itself" in runs.command("--noise-path", runs.target.path).refusal
     assert "is the baseline itself" in runs.command("--noise-path", runs.baseline.path).refusal
     copy = shutil.copytree(runs.target.path, tmp_path / "copy")
-    assert "the target's own values" in runs.compare(noise_path=copy).warnings[0]
-    assert not runs.compare(noise_path=copy, strict=True)
+    assert "the target's own values" in runs.compare(noise_path=copy).unseen[0]
+    assert runs.compare(noise_path=copy, strict=True).status == "failed"
+
+
+def test_a_target_that_needs_no_floor_may_equal_the_noise_run(runs, floor):
+    runs.both("head", LOGITS, LOGITS.bfloat16(), "t v")
+    floor.dump("head", LOGITS.bfloat16(), "t v")
+    assert runs.compare(noise_path=floor.path, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("trusted", "words", "closing"),
+    [
+        (HIDDEN.bfloat16(), "the noise run is bfloat16 and the target float32", {"precision": "bfloat16"}),
+        (
+            noisy(HIDDEN, 0.2, seed=2),
+            "a large fault would pass; give --diff-threshold",
+            {"diff_threshold": 1e-5},
+        ),
+        (noise(32, 64, seed=2), "the same model on the same input", {"allow_skipped_pattern": "h"}),
+        (HIDDEN / 0, "by NaN or infinity", {"allow_skipped_pattern": "h"}),
+    ],
+)
+def test_a_floor_that_is_too_coarse_gives_no_pass(runs, floor, trusted, words, closing):
+    runs.both("h", HIDDEN, noisy(HIDDEN, 1e-3))
+    floor.dump("h", trusted)
+    result = runs.compare(noise_path=floor.path)
+    assert (result.status, words in result.unseen[0]) == ("incomplete", True)
+    assert runs.compare(noise_path=floor.path, **closing)
+
+
+@pytest.mark.parametrize(("lacking", "status"), [("early", "passed"), ("late", "incomplete")])
+def test_a_missing_floor_is_a_gap_unless_what_follows_has_one(runs, floor, lacking, status):
+    for name in "early", "late":
+        runs.both(name, HIDDEN, noisy(HIDDEN, 1e-3).bfloat16())
+        if name != lacking:
+            floor.dump(name, noisy(HIDDEN, 1e-3, seed=2).bfloat16())
+    assert runs.compare(noise_path=floor.path).status == status
+
+
+@pytest.mark.parametrize(("loss", "passed"), [(2.002, True), (2.04, False)])
+def test_a_loss_that_the_noise_run_hits_by_luck_may_still_round(runs, floor, loss, passed):
+    runs.both("h", HIDDEN, HIDDEN.bfloat16())
+    runs.both("loss", torch.tensor(2.0), torch.tensor(loss))
+    floor.dump("h", noisy(HIDDEN, 1e-3).bfloat16())
+    floor.dump("loss", torch.tensor(2.000001))
+    assert runs.compare(noise_path=floor.path).passed == passed
 
 
 def test_a_value_without_a_floor_gets_the_fixed_limit(runs, floor):
@@ -210,12 +264,3 @@ def test_the_smart_aligner_lines_up_the_noise_run_too(runs, floor):
         run.dump("input_ids", own)
         run.dump("h", noisy(table, 0.06 * bool(seed), seed=seed)[own], "b s h")
     assert runs.compare(token_aligner="smart", noise_path=floor.path, strict=True)
-
-
-@pytest.mark.parametrize(("dtype", "hints"), [(torch.float32, 1), (torch.bfloat16, 0)])
-def test_a_pass_names_a_leap_that_its_dtype_does_not_explain(runs, dtype, hints):
-    runs.both("before", HIDDEN.bfloat16().to(dtype))
-    runs.both("after", HIDDEN, noisy(HIDDEN, 0.005).to(dtype))
-    result = runs.compare(strict=True)
-    assert (result.passed, len(result.hints)) == (True, hints)
-    assert ("at after rel_diff leaps from 0 to" in runs.command().words) == bool(hints)

@@ -77,12 +77,12 @@ def test_a_value_that_was_never_written_is_mentioned(runs):
     assert "no file for rank 0 dump_index 2" in runs.command().words
 
 
-def test_a_value_only_in_the_baseline_warns_and_fails_under_strict(runs):
+def test_a_last_value_only_in_the_baseline_is_a_gap(runs):
     runs.both("h", noise(4))
     runs.baseline.dump("lost", noise(4), layer_id=7)
     outcome = runs.command()
-    assert outcome.status == 0
-    assert "only the baseline has lost [layer_id=7] (1 file)" in outcome.words
+    assert outcome.status == 3
+    assert "lost [layer_id=7]: only the baseline has this" in outcome.words
     assert runs.compare().summary["total"] == 1
     assert not runs.compare(strict=True)
     assert runs.compare(strict=True, allow_skipped_pattern="lost")
@@ -94,7 +94,7 @@ def test_skips_must_be_allowed_by_their_whole_name(runs):
     runs.target.dump("debug_extra", noise(4))
     assert runs.compare().summary == {"total": 2, "passed": 1, "failed": 0, "skipped": 1, "errored": 0}
     flags = [[], ["--strict"], ["--allow-skip-pattern", "debug"], ["--allow-skipped-pattern", "debug.*"]]
-    assert [runs.command(*these).status for these in flags] == [0, 1, 1, 0]
+    assert [runs.command(*these).status for these in flags] == [3, 1, 1, 0]
 
 
 def test_the_step_range_trims_both_sides_when_they_hold_the_same_steps(runs):

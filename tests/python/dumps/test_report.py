@@ -51,7 +51,7 @@ def test_records(runs):
     ]
     assert (status, [record["type"] for record in records]) == (1, [*kinds, "summary"])
     config, ranks, ids, *_, h, nan, mode, skip, error, summary = records
-    assert (config["config"]["diff_threshold"], config["config"]["token_aligner"]) == (1e-3, "concat_steps")
+    assert (config["config"]["diff_threshold"], config["config"]["token_aligner"]) == (None, "concat_steps")
     assert (ranks["label"], ranks["rows"]) == ("baseline", [{"rank": 0, "tp": "0/1"}])
     assert ids["rows"] == [
         {"step": 0, "rank": 0, "num_tokens": 2, "input_ids": "[5, 6]", "positions": "[0, 1]"}
@@ -110,7 +110,7 @@ def test_the_text_opens_with_the_first_divergence_and_shows_the_growth(runs):
 def test_an_error_that_starts_below_the_limit_is_traced_back(runs):
     for name, size in ("exact", 0), ("rounded", 1e-7), ("culprit", 1e-2), ("later", 1e-1):
         runs.both(name, noise(8, 16), noise(8, 16) + size * noise(8, 16, seed=1))
-    words = runs.command().words
+    words = runs.command("--diff-threshold", "1e-3").words
     assert "First divergence: later" in words
     assert "may start earlier, within the limit: at culprit" in words
 
@@ -183,7 +183,7 @@ def test_a_bare_value_needs_no_meta(runs):
     assert runs.only().rel_diff == 0
 
 
-def test_each_file_is_read_once_and_one_bundle_is_held_at_a_time(runs, monkeypatch):
+def test_one_bundle_is_held_at_a_time(runs, monkeypatch):
     for name in "abc":
         runs.both(name, noise(4, 4))
     loaded, load = [], sides.load_dump

@@ -1,4 +1,4 @@
-"""SGLang's command lines give its exit status, counts and `rel_diff`.
+"""SGLang's command lines, with its threshold spelled out, give its exit status, counts and `rel_diff`.
 
 The cases here work those out from its rules, on the whole tensors before they are cut up. Pairs of
 directories that its comparator judged itself are added where they lie beside the repository.
@@ -179,7 +179,8 @@ def test_gives_sglangs_verdict(source, runs, tmp_path, monkeypatch):
     case = source(runs) if callable(source) else json.loads(source.read_text())
     monkeypatch.chdir(tmp_path if callable(source) else source.parent)
     sides = ["--baseline-path", "baseline", "--target-path", "target"]
-    outcome = run("dumps", *sides, "--output-format", "json", "--report-path", "", *case["args"])
+    flags = ["--diff-threshold", "1e-3", *case["args"]]  # a case's own comes later, and wins
+    outcome = run("dumps", *sides, "--output-format", "json", "--report-path", "", *flags)
     records = [json.loads(line) for line in outcome.out.splitlines()]
     assert outcome.status == case["exit_code"]
     assert {key: records[-1][key] for key in case["summary"]} == case["summary"]

@@ -149,8 +149,7 @@ def test_several_ranks_without_dims_are_skipped_for_that_reason(runs):
     bundle = runs.named("bare")
     assert (bundle.verdict, bundle.fields["reason"]) == ("skipped", "no_dims")
     assert "the target has 2 files for step 0, and no dims" in said(bundle)
-    assert runs.compare()
-    assert not runs.compare(strict=True)
+    assert runs.compare().status == "incomplete"
 
 
 def test_a_framework_that_was_not_initialised_is_ignored_but_two_live_ones_are_not(runs):

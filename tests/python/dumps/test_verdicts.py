@@ -55,7 +55,7 @@ def with_value(tensor, place, value):
     return tensor
 
 
-def test_identical_tensors_pass_with_masks_zeros_or_nan(runs):
+def test_identical_tensors_pass_with_masks_or_zeros_and_nan_is_a_gap(runs):
     runs.both("zeros", torch.zeros(4, 4))
     runs.both("masked", with_value(noise(4, 4), 1, -math.inf))
     runs.both("nan", with_value(noise(4, 4), (1, 2), math.nan))
@@ -63,7 +63,9 @@ def test_identical_tensors_pass_with_masks_zeros_or_nan(runs):
     assert is_exact(zeros)
     assert is_exact(masked)
     assert masked.tensors.target.stats.num_neginf == 4
-    assert (nan.verdict, said(nan)) == ("passed", "both sides hold 1 NaN, in the same places")
+    assert (nan.verdict, runs.compare().status) == ("passed", "incomplete")
+    assert "both sides hold 1 NaN in the same places" in runs.compare().unseen[0]
+    assert runs.compare(allow_skipped_pattern="nan")
     assert runs.named("nan", strict=True).verdict == "failed"
 
 
@@ -153,12 +155,13 @@ def test_every_kind_of_tensor_is_compared(runs, convert):
         ),
     ],
 )
-def test_what_the_average_hides_fails_by_default_and_warns_under_a_given_threshold(runs, x, y, words):
+def test_what_the_average_hides_fails_by_default_and_is_stated_under_a_given_threshold(runs, x, y, words):
     runs.both("h", x, y)
     assert runs.only().rel_diff < 1e-3
-    for options, verdict in ({}, "failed"), ({"diff_threshold": 1e-3}, "passed"):
+    for options, verdict in ({"precision": "bfloat16"}, "failed"), ({"diff_threshold": 1e-3}, "passed"):
         assert runs.only(**options).verdict == verdict
         assert words in said(runs.only(**options))
+    assert words in runs.compare(diff_threshold=1e-3).resolution[-1]
 
 
 @pytest.mark.parametrize("offset", [0, 1, 30])
@@ -172,12 +175,12 @@ def test_rounding_to_bfloat16_raises_no_alarm(runs, offset, spread):
 
 def test_one_massive_activation_is_not_a_scale_error(runs):
     runs.both("h", with_value(noise(64, 64), (0, 5), 3e4), with_value(noise(64, 64), (0, 5), 3.1e4))
-    assert runs.compare(strict=True)
+    assert runs.compare(strict=True, precision="bfloat16")
 
 
 def test_one_wrong_token_in_thousands_fails(runs):
     x = noise(4096, 32)
-    runs.both("h", x, with_value(x, 77, noise(32, seed=1)), "t h")
+    runs.both("h", x, with_value(x, 77, noise(32, seed=1)).bfloat16(), "t h")
     assert runs.only().verdict == "failed"
     assert "1 of 4,096 tokens differ too much; the worst is [77, :]" in said(runs.only())
 

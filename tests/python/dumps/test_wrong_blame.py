@@ -66,21 +66,29 @@ def test_a_wild_noise_run_is_no_divergence_of_the_target(dump):
     port, reference = plain_pair(torch.bfloat16)
     runs = dump("a", reference, IDS), dump("b", port, IDS)
     result = lc.compare_dumps(*runs, noise_path=dump("c", port, IDS.flip(1)))
-    assert (result.passed, result.first_divergence) == (False, None)
-    assert "it is the noise run that leaves the baseline, by table.output" in result.hints[0]
-    assert "the noise run read other tokens" in result.warnings[0]
+    assert (result.passed, result.causes) == (False, [])
+    assert "the noise run read other tokens" in result.unseen[0]
+    assert result.unseen[1].startswith("table.output, ")
+    assert (result.status, result.first_divergence) == ("incomplete", None)
 
 
 @pytest.mark.parametrize(
-    ("dtype", "last", "is_rounding"),
-    [(torch.bfloat16, 0.05, True), (torch.bfloat16, 0.2, False), (torch.float32, 0.05, False)],
+    ("sizes", "options", "status"),
+    [
+        ((0.01, 0.02, 0.04), {}, "passed"),
+        ((0.01, 0.02, 0.04, 0.05), {}, "incomplete"),
+        ((0.01, 0.02, 0.04, 0.05), {"diff_threshold": 1e-3}, "failed"),
+        ((0.01, 0.02, 0.04, 0.1), {}, "failed"),
+        ((0.04, 0.07, 0.12, 0.2), {}, "failed"),
+    ],
 )
-def test_an_error_that_creeps_over_the_limit_asks_for_a_noise_run(runs, dtype, last, is_rounding):
-    for layer, size in enumerate((0.01, 0.02, 0.04, last)):
-        runs.both(f"layers.{layer}", HIDDEN, noisy(HIDDEN, size).to(dtype))
-    result = runs.compare()
-    assert result.first_divergence.name == "layers.3"
-    assert any("--noise-path" in hint for hint in result.hints) == is_rounding
+def test_an_error_that_creeps_over_the_limit_asks_for_a_noise_run(runs, sizes, options, status):
+    for layer, size in enumerate(sizes):
+        runs.both(f"layers.{layer}", HIDDEN, noisy(HIDDEN, size).bfloat16())
+    result = runs.compare(**options)
+    assert result.status == status
+    if status == "incomplete":
+        assert result.unseen[0].startswith("layers.3: the error creeps past the limit")
 
 
 @pytest.mark.parametrize("prefix", ["non_intrusive__", "grad__non_intrusive__"])

@@ -1,7 +1,5 @@
 """Two tensors, by a rule and by a noise floor."""
 
-import math
-
 import pytest
 import torch
 
@@ -20,7 +18,7 @@ def changed(tensor, place, value):
 
 
 def said(verdict):
-    return " ".join(note.message for note in verdict.notes.errors + verdict.notes.warnings)
+    return " ".join(note.message for note in verdict.notes.errors + verdict.notes.reservations)
 
 
 def test_a_token_is_named_with_its_own_rel_diff(device):
@@ -54,9 +52,10 @@ def test_the_limits_on_tokens_follow_the_rule(rule):
     assert not judge(changed(X, (0, 0), X[0, 1]), X, rule=rule).passed
 
 
-def test_a_rule_without_a_limit_on_rel_only_warns_of_unrelated_tokens():
+def test_a_rule_without_a_limit_on_rel_states_that_tokens_are_unrelated():
     verdict = judge(changed(X, (0, 3), X[0, 1]), X, rule=Rule("", lambda figures: figures["max_abs"] < 99))
-    assert (verdict.passed, said(verdict)) == (True, "1 of 128 tokens are unrelated; the first is [0, 3, :]")
+    assert verdict.passed
+    assert "1 of 128 tokens are unrelated; the first is [0, 3, :]" in verdict.notes.resolutions[0].message
 
 
 @pytest.mark.parametrize("shape", [(), (1,), (3,), (40,), (5, 1), (0, 4), (4, 0), (2, 3, 2, 2)])
@@ -91,7 +90,8 @@ def test_a_bad_place_in_the_baseline_gives_no_silent_pass(bad):
     baseline = changed(noisy(X, 1e-3, seed=2), bad, 50)
     for actual in changed(X, (1, slice(32)), noisy(X, 0.02)[1, :32]), changed(X, (1, 1), 0), baseline:
         verdict = judge(actual, X, baseline=baseline)
-        assert not verdict.passed
+        is_bad_throughout = bad == (..., 5)  # then there is no floor to judge by
+        assert verdict.notes.gaps if is_bad_throughout else not verdict.passed
 
 
 def test_far_tokens_in_the_baseline_are_no_excuse_for_others():
@@ -104,18 +104,12 @@ def test_far_tokens_in_the_baseline_are_no_excuse_for_others():
 
 
 @pytest.mark.parametrize(
-    ("baseline", "passed", "words"),
-    [
-        (noise(2, 64, 96, seed=5), False, "itself far from"),
-        (changed(X, (0, 0, 0), math.nan), False, "by NaN or infinity"),
-        (noisy(X, 0.2), True, "the noise floor is large"),
-        (X.bfloat16(), True, "the floor is too high"),
-    ],
+    ("ours", "theirs", "passed"), [(6, 3, True), (12, 3, False), (2, 1, False), (1, 0, False)]
 )
-def test_a_doubtful_baseline(baseline, passed, words):
-    verdict = judge(noisy(X, 1e-3), X, baseline=baseline)
+def test_about_as_many_integers_may_differ_as_in_the_baseline(ours, theirs, passed):
+    ids = torch.arange(256)
+    verdict = judge(changed(ids, slice(ours), -1), ids, baseline=changed(ids, slice(99, 99 + theirs), -1))
     assert verdict.passed == passed
-    assert words in said(verdict)
 
 
 def test_a_floor_tells_a_scale_from_the_noise():

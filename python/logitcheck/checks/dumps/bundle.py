@@ -2,12 +2,12 @@
 
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from logitcheck.checks.dumps.judge import Routing, judge_tensors
+from logitcheck.checks.dumps.judge import TensorJudge
 from logitcheck.checks.dumps.layout.align import (
     Aligned,
     align_rows,
@@ -18,9 +18,11 @@ from logitcheck.checks.dumps.layout.align import (
 from logitcheck.checks.dumps.layout.auxiliary import Auxiliary
 from logitcheck.checks.dumps.layout.sequences import TokenPairs
 from logitcheck.checks.dumps.layout.unshard import Assembled
-from logitcheck.checks.dumps.logits import Words
 from logitcheck.checks.dumps.match import Bundle
 from logitcheck.checks.dumps.options import Options
+from logitcheck.checks.dumps.precision import coarsest, precision_of, stated_precision
+from logitcheck.checks.dumps.read.load import Dump
+from logitcheck.checks.dumps.read.names import LENGTH_KEY
 from logitcheck.checks.dumps.records import BundleResult
 from logitcheck.checks.dumps.sides import assemble, load_files, unshard
 from logitcheck.checks.dumps.values import compare_values
@@ -38,8 +40,8 @@ class Context:
     noise: Auxiliary | None
     token_pairs: dict[str, Callable[[int], TokenPairs]]
     """The smart aligner's plan for a micro-batch, by the label of the side that it pairs with the target."""
-    words: Words
-    routing: Routing = field(default_factory=dict)
+    precisions: dict[str, str]  # of each side as a whole, by its label
+    tensors: TensorJudge
 
 
 def compare_bundle(bundle: Bundle, context: Context) -> tuple[BundleResult, Aligned | None]:
@@ -64,7 +66,7 @@ def compare_bundle(bundle: Bundle, context: Context) -> tuple[BundleResult, Alig
         result.verdict = "failed"
     elif result.kind == "comparison_error":
         result.verdict = "errored"
-    elif notes.errors or (context.options.strict and notes.warnings and result.kind != "skip"):
+    elif notes.errors or (context.options.strict and notes.reservations and result.kind != "skip"):
         result.verdict = "failed"
     else:
         result.verdict = "skipped" if result.kind == "skip" else "passed"
@@ -74,7 +76,14 @@ def compare_bundle(bundle: Bundle, context: Context) -> tuple[BundleResult, Alig
 def _compare(bundle: Bundle, context: Context, result: BundleResult) -> Aligned | None:
     options, notes = context.options, result.notes
     if not bundle.expected:
+        notes.gap(
+            "not_in_baseline", "only the target has this, and nothing that follows from it was compared"
+        )
         _skip(result, "not_in_baseline", bundle, "target")
+        return None
+    if not options.has_threshold and context.tensors.routing.has_shifted(bundle.name):
+        notes.gap("within_experts", "its rows are sorted by expert, and the runs chose differently")
+        _skip(result, "within_experts", bundle, "target")
         return None
     xs, ys = load_files(bundle.expected, options, notes), load_files(bundle.actual, options, notes)
     if not (xs and ys):
@@ -86,6 +95,8 @@ def _compare(bundle: Bundle, context: Context, result: BundleResult) -> Aligned 
         return None
 
     is_logits = any(dump.meta.get("is_logits") is True for dump in xs + ys)
+    result.precision = options.precision or _precision({"baseline": xs, "target": ys}, context)
+    length = max((own for dump in xs + ys if type(own := dump.meta.get(LENGTH_KEY)) is int), default=0)
     expected = unshard(xs, context.expected, options, notes)
     actual = unshard(ys, context.actual, options, notes)
     for side, other in (expected, "target"), (actual, "baseline"):
@@ -93,9 +104,7 @@ def _compare(bundle: Bundle, context: Context, result: BundleResult) -> Aligned 
             _skip(result, side.dropped, bundle, other)
             return None
         if side.lone_shard_of and "rank" not in bundle.tags:
-            notes.warn(
-                "lone_shard", f"the {side.label} is only one rank's piece, out of {side.lone_shard_of}"
-            )
+            notes.gap("lone_shard", f"the {side.label} is only one rank's piece, out of {side.lone_shard_of}")
     aligned = _align(expected, actual, bundle, context, notes)
     if is_logits and aligned.axes and aligned.axes[-1] == ("h",):
         aligned = replace(aligned, axes=(*aligned.axes[:-1], ("v",)))
@@ -103,10 +112,19 @@ def _compare(bundle: Bundle, context: Context, result: BundleResult) -> Aligned 
     noise = _noise(bundle, actual, aligned.actual.shape, context, notes)
     actual.steps.clear()
     result.compared = expected.kept * aligned.kept[0], actual.kept * aligned.kept[1]
-    judge_tensors(result, aligned, noise, context.routing, context.words, options)
+    context.tensors.judge(result, aligned, noise, length)
     assert result.tensors
     result.tensors.replicated_checks = expected.replica_checks + actual.replica_checks
     return aligned
+
+
+def _precision(sides: dict[str, list[Dump]], context: Context) -> str:
+    return coarsest(
+        own
+        for label, dumps in sides.items()
+        for dump in dumps
+        for own in (stated_precision(dump) or context.precisions[label], precision_of(dump.value.dtype))
+    )
 
 
 def _align(side: Assembled, actual: Assembled, bundle: Bundle, context: Context, notes: Notes) -> Aligned:
@@ -132,7 +150,7 @@ def _noise(
         if own.errors or noise.shape[extra_leading_axes(noise, aligned.actual) :] != shape:
             raise LayoutError("the noise run has other tokens, or another shape")
     except LayoutError as error:
-        notes.warn("noise", f"no noise floor, so the fixed limits apply: {error}")
+        notes.gap("no_floor", f"no noise floor, so only the fixed limits applied: {error}; dump it there too")
         return None
     return noise.reshape(shape)
 

@@ -1,5 +1,10 @@
-"""The share of each side's values that was compared."""
+"""The values that were not compared, and the share of each side's that was.
 
+A value that one side lacks is *covered* if its side went on to a tensor that was compared: whatever was wrong
+with it would show there.
+"""
+
+import re
 from statistics import fmean
 from typing import NamedTuple
 
@@ -7,8 +12,20 @@ from logitcheck.checks.dumps.logits import holds_logits
 from logitcheck.checks.dumps.match import Bundle
 from logitcheck.checks.dumps.options import Options
 from logitcheck.checks.dumps.read.index import DumpFile, grouped
-from logitcheck.checks.dumps.read.names import GRADIENT_PREFIX, is_model_output, is_named_logits
+from logitcheck.checks.dumps.read.names import (
+    GRADIENT_PREFIX,
+    PARAMETER_PREFIX,
+    is_model_output,
+    is_named_logits,
+)
 from logitcheck.checks.dumps.records import BundleResult
+
+# What a model returns of the values on the way to its logits.
+_BY_PRODUCT = re.compile(
+    r"output\.(past_key_values|\w*cache\w*|\w*hidden_states|\w*attentions|router_logits)\b"
+)
+
+Compared = list[tuple[Bundle, BundleResult]]
 
 
 class Share(NamedTuple):
@@ -23,10 +40,31 @@ class _Value(NamedTuple):
     is_float: bool  # or may be, for all that is known of a value that was not read
 
 
-def least_share(
-    compared: list[tuple[Bundle, BundleResult]], expected_only: list[list[DumpFile]], options: Options
-) -> Share:
+class Followers:
+    """How far the compared tensors reach into each pass of one side."""
+
+    def __init__(self, compared: Compared, label: str) -> None:
+        self._reach: dict[tuple[int, int, bool], int] = {}
+        for bundle, result in compared:
+            is_judged = result.gates and result.verdict == "passed"
+            is_telling = result.is_float and (result.size or 0) > 1  # a loss dilutes what came before it
+            if is_judged and is_telling and not bundle.name.startswith(PARAMETER_PREFIX):
+                for file in bundle.actual if label == "target" else bundle.expected:
+                    self._reach[_pass(file)] = max(file.dump_index, self._reach.get(_pass(file), 0))
+
+    def cover(self, files: list[DumpFile]) -> bool:
+        """In every step. Nothing follows from a weight's gradient, or from what the model returns."""
+        name = files[0].name
+        if is_model_output(name):
+            return _BY_PRODUCT.search(name) is not None
+        followed = {file.step for file in files if file.dump_index < self._reach.get(_pass(file), 0)}
+        is_final = name.startswith(GRADIENT_PREFIX + PARAMETER_PREFIX)
+        return not is_final and followed == {file.step for file in files}
+
+
+def least_share(compared: Compared, expected_only: list[list[DumpFile]], options: Options) -> Share:
     """The least over both sides of: all values, their float tensors, their gradients, and the outputs."""
+    compared = [(bundle, result) for bundle, result in compared if not result.is_covered]
     targets = [_value(bundle.actual[0], result, "target", options) for bundle, result in compared]
     partnered = {bundle.expected[0]: result for bundle, result in compared if bundle.expected}
     everything = partnered | dict.fromkeys(files[0] for files in expected_only)
@@ -35,12 +73,15 @@ def least_share(
     return min(shares, key=lambda share: share.value, default=Share(1.0, "the values"))
 
 
+def _pass(file: DumpFile) -> tuple[int, int, bool]:
+    return file.step, file.rank, file.name.startswith(GRADIENT_PREFIX)
+
+
 def _value(file: DumpFile, result: BundleResult | None, label: str, options: Options) -> _Value:
     if result is None or result.kind == "skip":
         return _Value(file.name, 0.0, holds_logits(file, label, options), True)
     is_logits = result.logits is not None or is_named_logits(file.name)
-    is_float = result.tensors is not None and "float" in result.tensors.target.dtype and result.size != 0
-    return _Value(file.name, result.compared[label == "target"], is_logits, is_float)
+    return _Value(file.name, result.compared[label == "target"], is_logits, result.is_float)
 
 
 def _shares(values: list[_Value], label: str, options: Options) -> list[Share]:

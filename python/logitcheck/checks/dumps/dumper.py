@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from logitcheck.checks.dumps.capture import named_leaves, output_leaves, split_value
+from logitcheck.checks.dumps.precision import coarsest, precision_of
 from logitcheck.checks.dumps.read.dims import PARALLEL_AXES, parse_dims
 from logitcheck.checks.dumps.read.index import SEPARATOR, parse_tags
 from logitcheck.checks.dumps.read.meshes import local_piece
@@ -22,17 +23,21 @@ from logitcheck.checks.dumps.read.names import (
     GRADIENT_PREFIX,
     HOOK_PREFIX,
     INPUTS_KEY,
+    LENGTH_KEY,
     PARAMETER_PREFIX,
+    PRECISION_KEY,
+    UNRECORDED_TAG,
     layer_in_name,
     shown_name,
 )
 from logitcheck.errors import InputError, reason
 from logitcheck.logits.comparison import WeakCheckWarning
 from logitcheck.report.text import some_of
+from logitcheck.traces.tf32 import product_dtype
 
 _MAX_FILENAME_BYTES = 255
 _MAX_NAME_BYTES = 140
-_RESERVED_TAGS = frozenset({"step", "rank", "dump_index", "name", "duplicate_index", "recompute_status"})
+_RESERVED_TAGS = {"step", "rank", "dump_index", "name", "duplicate_index", "recompute_status", UNRECORDED_TAG}
 
 
 class Dumper:
@@ -42,9 +47,9 @@ class Dumper:
     model, only what is given to `dump` is saved, and `step` starts the next step.
 
     Outputs may be tensors, arrays, containers, dataclasses or objects with public attributes. They get
-    SGLang's names, `non_intrusive__MODULE.output`. `unrecorded` lists what could not be looked into, and the
-    block ends with a warning for anything there but a cache. Of a DTensor each rank saves its own piece, and
-    where that belongs.
+    SGLang's names, `non_intrusive__MODULE.output`. `unrecorded` lists what could not be looked into. For
+    anything there but a cache the block ends with a warning, and the comparison counts it as not seen. Of a
+    DTensor each rank saves its own piece, and where that belongs.
 
     Args:
         modules: a regex, searched in each module's dotted name; the model's own name is empty.
@@ -94,13 +99,14 @@ class Dumper:
         distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
         self._rank = torch.distributed.get_rank() if distributed else 0
         world_size = torch.distributed.get_world_size() if distributed else 1
-        self._meta = {"world_rank": self._rank, "world_size": world_size}
+        self._meta: dict[str, Any] = {"world_rank": self._rank, "world_size": world_size}
         for axis, (rank, size) in (parallel or {}).items():
             if axis not in (*PARALLEL_AXES, "pp") or not 0 <= rank < size:
                 raise ValueError(f"parallel: {axis}={(rank, size)} is not a parallel axis with (rank, size)")
             self._meta |= {f"{axis}_rank": int(rank), f"{axis}_size": int(size)}
         self._hooks: ExitStack | None = None
         self._calls = self._count = 0
+        self._has_gradients = False
         self._guesses_dims = not parallel
         self._ids_shape: torch.Size | None = None
         self._unsaved_ids: Tensor | None = None
@@ -117,6 +123,9 @@ class Dumper:
         keep = self._hooks.enter_context
         if self._model is not None:
             keep(self._model.register_forward_pre_hook(self._start_step, with_kwargs=True))
+            self._note_precision(*_working_dtypes(self._model))
+            for module in self._model, *self._model.children():  # the model's forward may enter autocast
+                keep(module.register_forward_pre_hook(lambda *_: self._note_precision()))
         for name, module in self._modules.items():
             keep(module.register_forward_pre_hook(partial(self._save_inputs, name), with_kwargs=True))
             keep(module.register_forward_hook(partial(self._save_output, name)))
@@ -170,11 +179,28 @@ class Dumper:
         ids = kwargs.get("input_ids", args[0] if args else None)
         ids = ids if isinstance(ids, Tensor) and not ids.is_floating_point() else None
         self._ids_shape = None if ids is None else ids.shape
+        self._meta.pop(LENGTH_KEY, None)
+        if isinstance(positions := kwargs.get("position_ids"), Tensor) and positions.numel():
+            self._meta[LENGTH_KEY] = int(local_piece(positions)[0].max()) + 1
         # One of several ranks may see only a part of the batch.
         is_whole = self._guesses_dims and self._meta["world_size"] == 1
         self._unsaved_ids = None
         if is_whole and ids is not None and ids.ndim:
             self._unsaved_ids = local_piece(ids)[0].to("cpu", torch.int64, copy=True)
+
+    def _note_precision(self, *dtypes: torch.dtype) -> None:
+        """The coarsest so far, since a float32 tensor carries the rounding of what it was made from."""
+        autocast = (
+            torch.get_autocast_dtype(own) for own in ("cpu", "cuda") if torch.is_autocast_enabled(own)
+        )
+        seen = map(precision_of, (*dtypes, *autocast))
+        self._meta[PRECISION_KEY] = coarsest([self._meta.get(PRECISION_KEY, "float32"), *seen])
+
+    def _note_unrecorded(self, name: str, why: str) -> None:
+        """A file stands for it, so that the comparison knows. A cache is state, which the next step shows."""
+        self.unrecorded[shown_name(name)] = why
+        if not why.endswith("Cache"):
+            self._write(max(self._calls - 1, 0), name, None, {UNRECORDED_TAG: 1}, why)
 
     def _save_inputs(self, module: str, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         for path, leaf in named_leaves(dict(enumerate(args)) | kwargs, "inputs") if self._inputs else ():
@@ -186,7 +212,7 @@ class Dumper:
             if isinstance(leaf, Tensor):
                 self._save(module, path, leaf)
             else:
-                self.unrecorded[f"{module}.{path}".lstrip(".")] = type(leaf).__name__
+                self._note_unrecorded(HOOK_PREFIX + f"{module}.{path}".lstrip("."), type(leaf).__name__)
 
     def _save(self, module: str, path: str, tensor: Tensor) -> None:
         name = f"{HOOK_PREFIX}{module}.{path}" if module else HOOK_PREFIX + path
@@ -201,16 +227,17 @@ class Dumper:
         self._dump(full_name, gradient, self._given_dims(full_name), _layer_tag(name))
 
     def _save_absent_gradients(self) -> None:
-        """Backward never reached these parameters. Zeros fail where a missing file would only warn."""
+        """Backward never reached these parameters. Zeros fail where a missing file would only be a gap."""
         absent, self._awaiting_gradient = self._awaiting_gradient, {}
         if len(absent) < sum(parameter.requires_grad for parameter in self._parameters.values()):
             for name, parameter in absent.items():
                 self._save_gradient(name, parameter)
         elif self._parameters:
-            self.unrecorded["the parameters' gradients"] = "no backward pass reached them"
+            self._note_unrecorded(f"{GRADIENT_PREFIX}{PARAMETER_PREFIX}all", "no backward pass reached them")
+        if self._gradients and not self._has_gradients:
+            self._note_unrecorded(f"{GRADIENT_PREFIX}all", "no backward pass reached them")
 
     def _warn_of_unrecorded(self) -> None:
-        # A cache is state, which the next step's outputs show.
         lost = [f"{name} ({why})" for name, why in self.unrecorded.items() if not why.endswith("Cache")]
         if lost:
             warnings.warn(f"the Dumper could not record {some_of(lost)}", WeakCheckWarning, stacklevel=3)
@@ -230,19 +257,22 @@ class Dumper:
         try:
             value, placed = local_piece(value)
         except InputError as error:
-            self.unrecorded[shown_name(name)] = str(error)
+            self._note_unrecorded(name, str(error))
             return
         self._count += 1
+        self._has_gradients |= name.startswith(GRADIENT_PREFIX)
         tags = {"step": step, "rank": self._rank, "dump_index": self._count, "name": name, **tags}
         filename = SEPARATOR.join(f"{key}={_file_safe(str(tag))}" for key, tag in tags.items()) + ".pt"
         if len(filename.encode()) > _MAX_FILENAME_BYTES:
             raise ValueError(f"{name}: with its tags the file name is over {_MAX_FILENAME_BYTES} bytes")
         if isinstance(value, Tensor):
             value = value.detach().to("cpu", copy=True)  # a view would drag its whole storage along
+            if self._model is not None:
+                self._note_precision(value.dtype)
         meta: dict[str, Any] = tags | self._meta | placed | ({"dims": dims} if dims else {})
         if is_logits:
             meta["is_logits"] = True  # not in the dims, which must fit those of dumps that lack this key
-        if self._unsaved_ids is not None and name.startswith(HOOK_PREFIX):
+        if self._unsaved_ids is not None and name.startswith(HOOK_PREFIX) and UNRECORDED_TAG not in tags:
             # Not a dump of their own, for which stored runs would have no partner.
             meta[INPUTS_KEY], self._unsaved_ids = self._unsaved_ids, None
         path = self._directory / filename
@@ -269,6 +299,13 @@ def _selected_modules(model: nn.Module | None, pattern: str, is_needed: bool) ->
     if not modules:
         raise ValueError(f"modules={pattern!r} is found in no module's name")
     return modules
+
+
+def _working_dtypes(model: nn.Module) -> set[torch.dtype]:
+    """Those of its weights, and one with the digits of TF32 if its products are rounded to that."""
+    devices = {parameter.device for parameter in model.parameters() if parameter.is_cpu or parameter.is_cuda}
+    rounded = (product_dtype(model, device) for device in devices)
+    return {*(parameter.dtype for parameter in model.parameters()), *filter(None, rounded)}
 
 
 def _vocab_size(model: nn.Module) -> int | None:

@@ -1,18 +1,80 @@
-"""How the error grows along the execution order."""
+"""How the error grows along the execution order, and how far rounding alone may take it."""
 
 import math
+import re
+from dataclasses import replace
 
 import torch
 
+from logitcheck.checks.dumps.order import is_gradient, layer_of
 from logitcheck.checks.dumps.records import BundleResult
-from logitcheck.replay.tensors.floor import NOISE_FACTOR
+from logitcheck.replay.tensors.rule import Rule
+from logitcheck.verdict.limits import DEFAULT_REL_DIFF
+from logitcheck.verdict.noise import NOISE_FACTOR
 
-# rel_diff is quadratic, so this is a thirtyfold rise in the size of the errors.
-JUMP = 1000.0
+# On rel_diff, where nothing measures the noise. docs/dumps.md has the measurements.
+FIXED_LIMITS = {"float32": 1e-9, "float16": 1e-4, "bfloat16": DEFAULT_REL_DIFF}
+# Between two values of one MLP lies one product or one elementwise function, and no attention.
+_WITHIN_AN_MLP = 2e-11
+_MLP = re.compile(r"(?!grad__)(.*\.(?:mlp|ffn|feed_forward))\..*", re.DOTALL)
+# A rotary angle is a position times a float32 frequency, so its rounding grows with the position.
+_POSITIONS_PER_LIMIT = 256
+_MOST_GROWTH = {"float32": 100.0, "float16": 10.0, "bfloat16": 10.0}  # with depth, of the fixed limit
+
+# Ratios of one rel_diff to the worst before it. Rounding stays within the first.
+CREEP, _LEAP, JUMP = 4.0, 16.0, 1000.0
 # Below this lies float32 rounding, whose growth means nothing.
-_ROUNDING = 1e-10
-# The most by which rounding lifts rel_diff from one bundle to the next.
-CREEP = 4.0
+FLOAT32_ROUNDING = 1e-10
+_TO_TELL = "to tell rounding from a fault, give a trusted run at the target's precision as --noise-path"
+
+
+class Growth:
+    """What the bundles so far allow the next one, where the caller gives no threshold."""
+
+    def __init__(self, length: int) -> None:
+        self._length, self._worst, self._has_leapt = length, 0.0, False
+        self._last: BundleResult | None = None
+
+    def reach(self, length: int) -> float:
+        """How many times its least the `rel_diff` of float32 rounding may be, after so many tokens."""
+        return (1 + max(length, self._length) / _POSITIONS_PER_LIMIT) ** 2
+
+    def rule(self, bundle: BundleResult, length: int) -> Rule:
+        fixed = FIXED_LIMITS[bundle.precision]
+        if bundle.precision == "float32":
+            fixed = min(fixed * self.reach(length), FIXED_LIMITS["float16"])
+            mlp = _MLP.fullmatch(bundle.name)
+            follows = mlp and self._last and self._last.name.startswith(f"{mlp[1]}.")
+            limit = max(_WITHIN_AN_MLP if follows else fixed, _LEAP * self._worst)
+        else:
+            limit = max(fixed, 0 if self._has_leapt else CREEP * self._worst)
+        limit = float(f"{min(limit, _MOST_GROWTH[bundle.precision] * fixed):.2g}")
+        # The core of a nearly constant slice is only rounding, in any precision.
+        return replace(Rule.at_most(limit), least_for_slices=(fixed, DEFAULT_REL_DIFF))
+
+    def add(self, bundle: BundleResult, rule: Rule | None) -> None:
+        """`rule` is this one's own, if it judged alone. In 16 bits it may then be unable to tell."""
+        if bundle.notes.errors or bundle.rel_diff is None or not bundle.is_float or bundle.excused_tokens:
+            return
+        if rule and bundle.precision != "float32":
+            is_adjacent = self._last and layer_of(self._last) == layer_of(bundle) is not None
+            has_leapt = bundle.rel_diff > max(_LEAP * self._worst, rounding_of(bundle))
+            if is_adjacent and has_leapt and not is_gradient(bundle):
+                self._has_leapt = True
+                leap = f"rel_diff leaps from {self._worst:.2g} to {bundle.rel_diff:.2g}"
+                bundle.notes.gap("leap", f"{leap}, within the limit; {_TO_TELL}")
+            elif _is_beyond_fixed(bundle, rule):
+                bundle.notes.gap("creep", f"the error creeps past the limit, without a leap; {_TO_TELL}")
+        self._worst, self._last = max(self._worst, bundle.rel_diff), bundle
+
+
+def _is_beyond_fixed(bundle: BundleResult, rule: Rule) -> bool:
+    """Whether a gate held only because the rule has grown."""
+    return any(
+        gate.usage * (rule.threshold or 0) > rule.least_for_slices["core" in gate.name]
+        for gate in bundle.gates
+        if gate.name.endswith("rel_diff")
+    )
 
 
 def worst_rel_diff(bundles: list[BundleResult]) -> float | None:
@@ -21,7 +83,7 @@ def worst_rel_diff(bundles: list[BundleResult]) -> float | None:
 
 
 def find_onset(passing: list[BundleResult]) -> tuple[BundleResult, float] | None:
-    """Where the error first leaps, though within the limit, and the worst before it."""
+    """Where the error first jumps, though within the limit, and the worst before it."""
     worst = None
     for bundle in passing:
         if bundle.rel_diff is None:
@@ -32,19 +94,8 @@ def find_onset(passing: list[BundleResult]) -> tuple[BundleResult, float] | None
     return None
 
 
-def may_be_rounding(bundles: list[BundleResult], first: BundleResult) -> bool:
-    """Whether the first divergence is of a narrow dtype, and hardly worse than what passed before it."""
-    before = bundles[: bundles.index(first)]
-    worst = worst_rel_diff(before)
-    if not (worst and first.rel_diff) or rounding_of(first) <= _ROUNDING or find_onset(before):
-        return False
-    return worst < first.rel_diff <= CREEP * worst
-
-
 def rounding_of(bundle: BundleResult) -> float:
-    """The rel_diff that this bundle's dtypes, or its noise run, explain."""
+    """The rel_diff that this bundle's precision, or its noise run, explains."""
     assert bundle.tensors
-    sides, noise = (bundle.tensors.baseline, bundle.tensors.target), bundle.tensors.noise
-    dtypes = [getattr(torch, side.dtype.removeprefix("torch.")) for side in sides]
-    steps = [torch.finfo(dtype).eps ** 2 for dtype in dtypes if dtype.is_floating_point]
-    return max(_ROUNDING, NOISE_FACTOR**2 * noise.rel_diff if noise else 0, *steps)
+    step, noise = torch.finfo(getattr(torch, bundle.precision)).eps, bundle.tensors.noise
+    return max(FLOAT32_ROUNDING, NOISE_FACTOR**2 * noise.rel_diff if noise else 0, step**2)

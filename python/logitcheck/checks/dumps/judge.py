@@ -1,14 +1,19 @@
 """The verdict on a bundle's two aligned tensors, and its record."""
 
-import numpy as np
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import partial
+
 import torch
 from torch import Tensor
 
+from logitcheck.checks.dumps.growth import FLOAT32_ROUNDING, Growth
 from logitcheck.checks.dumps.layout.align import Aligned, extra_leading_axes
 from logitcheck.checks.dumps.logits import LogitSides, Words, vocabulary_axis
 from logitcheck.checks.dumps.options import Options
 from logitcheck.checks.dumps.read.dims import TOKEN_NAMES, find_axis
-from logitcheck.checks.dumps.read.names import PARAMETER_PREFIX, is_named_ids
+from logitcheck.checks.dumps.read.names import is_named_ids
 from logitcheck.checks.dumps.records import (
     BundleResult,
     DiffRecord,
@@ -18,75 +23,122 @@ from logitcheck.checks.dumps.records import (
     diff_record,
 )
 from logitcheck.checks.dumps.reordering import find_reordering
+from logitcheck.checks.dumps.rerouting import Remainder, Routing, Sides, without_rerouting
 from logitcheck.checks.dumps.thresholds import rule_for
-from logitcheck.replay.tensors.floor import NOISE_FACTOR
+from logitcheck.replay.tensors.floor import WILD, distance_of
 from logitcheck.replay.tensors.judge import Judgement, judge
 from logitcheck.replay.tensors.measure import Measurement, Stats, describe_tensor, measure
-from logitcheck.replay.tensors.routing import Rerouted, other_choices
 from logitcheck.replay.tensors.rule import Rule
-from logitcheck.verdict.limits import DEFAULT_REL_DIFF, PROFILES, Limits
+from logitcheck.verdict.gate import Gate
+from logitcheck.verdict.limits import DEFAULT_REL_DIFF, Limits
+from logitcheck.verdict.noise import NOISE_FACTOR
 from logitcheck.verdict.notes import Notes
 
 _SAMPLE_ABOVE = 1e-3
 _CORNER = 5
 
-# What the indices so far have shown: by the steps and tags of their bundles, then by their number of tokens.
-Routing = dict[tuple[object, ...], dict[int, Rerouted]]
+
+@dataclass(frozen=True)
+class TensorJudge:
+    """Takes the bundles of a run in order, since each may go by what the earlier ones showed."""
+
+    options: Options
+    words: Words
+    growth: Growth
+    routing: Routing = field(default_factory=Routing)
+
+    def judge(self, result: BundleResult, aligned: Aligned, noise: Tensor | None, length: int) -> None:
+        """Fill in `result`: the figures, the gates, and every reason why it fails.
+
+        `length` is that of the context, where the dumps state it.
+        """
+        options, token_axis = self.options, find_axis(aligned.axes, *TOKEN_NAMES)
+        x, y = aligned.expected.to(options.device), aligned.actual.to(options.device)
+        x = x.reshape(x.shape[extra_leading_axes(x, y) :])
+        length = max(length, max(y.shape[:-1], default=0) if token_axis is None else y.shape[token_axis])
+        rule = rule_for(options.rules, result.name) if options.rules else self.growth.rule(result, length)
+        if x.shape != y.shape:
+            shapes = f"the baseline has shape {list(aligned.expected.shape)}, the target {list(y.shape)}"
+            result.notes.error("shape", shapes)
+            infos = _info(aligned.expected, describe_tensor(x)), _info(y, describe_tensor(y))
+            result.tensors = TensorComparison(*infos, list(x.shape), shape_mismatch=True)
+            return
+        sides = Sides(x, y, None if noise is None else noise.to(options.device))
+        factor = options.given.get("noise_factor", NOISE_FACTOR)
+        has_rule = sides.noise is None or options.has_threshold
+        if sides.noise is not None and not has_rule and result.precision == "float32":
+            # A noise run that hardly differs from the baseline is no reason to allow more than the rule.
+            has_rule = factor**2 * measure(x, sides.noise).diff.rel_diff <= (rule.threshold or 0)
+        judged = partial(
+            judge,
+            y,
+            rule=rule if has_rule else None,
+            noise_factor=factor,
+            least=FLOAT32_ROUNDING * self.growth.reach(length),
+            computed_in=getattr(torch, result.precision),
+            token_axis=token_axis,
+            exact=is_named_ids(result.name),
+            excused=_excused(rule, options),
+            names=("baseline", "target", "noise run"),
+        )
+        verdict = judged(x, baseline=sides.noise)
+        record = result.tensors = _record(aligned.expected, x, y, verdict, rule, options)
+        axis = vocabulary_axis(result.name, aligned.axes, options)
+
+        def with_logits(verdict: Judgement, sides: Sides) -> Judgement:
+            if axis is not None and LogitSides.fit(y, x, axis):
+                trusted = sides.noise if verdict.floor and verdict.floor.typical <= WILD else None
+                logits = LogitSides(y, sides.expected, trusted, axis, aligned.axes, self.words)
+                _judge_logits(logits, record, verdict, options)
+            return verdict
+
+        remainders = self._follow_routing(result, sides, verdict, rule)
+        verdict = with_logits(verdict, sides)
+        for rest, left_out, notes in remainders:
+            verdict = with_logits(judged(rest.expected, baseline=rest.noise), rest)
+            verdict.notes.extend(notes)
+            result.excused_tokens = left_out
+            if verdict.passed:
+                break
+        if verdict.passed:
+            self.routing.add_scores(result, Sides(x, y, None))
+        assert record.diff
+        record.diff.passed = verdict.passed
+        if not has_rule:
+            record.diff.diff_threshold = record.diff.predicate = None
+        result.notes.extend(verdict.notes)
+        result.gates = verdict.gates
+        self.growth.add(result, rule if noise is None and not options.has_threshold else None)
+        if not verdict.passed:
+            reordering = find_reordering(result.name, y, x, aligned.axes, verdict.found, rule)
+            result.causes = reordering or verdict.causes
+
+    def _follow_routing(
+        self, result: BundleResult, sides: Sides, verdict: Judgement, rule: Rule
+    ) -> Iterable[Remainder]:
+        """Indices tell which tokens were rerouted. Of later floats, gives what is left without those."""
+        found, token_axis = verdict.found, verdict.found.folding.token_axis
+        # A given threshold is SGLang's, and holds for every token.
+        may_reroute = not self.options.has_threshold or (sides.noise is not None and rule.holds(found.diff))
+        if found.is_of_integers or is_named_ids(result.name):
+            if self.routing.add_choices(result, sides, token_axis) and may_reroute:
+                _allow_ties(verdict)
+            return ()
+        routes = self.routing.of_rows(result, sides.actual.shape, token_axis)
+        if not (routes and may_reroute and math.isfinite(found.diff.rel_diff)):
+            return ()
+        far = distance_of(verdict.floor.limit if verdict.floor else rule.threshold or 0)
+        return without_rerouting(sides, routes, far, self.options.given.get("noise_factor", NOISE_FACTOR))
 
 
-def judge_tensors(
-    result: BundleResult,
-    aligned: Aligned,
-    noise: Tensor | None,
-    routing: Routing,
-    words: Words,
-    options: Options,
-) -> None:
-    """Fill in `result`: the figures, the gates, and every reason why it fails."""
-    rule = rule_for(options.rules, result.name)
-    x, y = aligned.expected.to(options.device), aligned.actual.to(options.device)
-    x = x.reshape(x.shape[extra_leading_axes(x, y) :])
-    if x.shape != y.shape:
-        shapes = f"the baseline has shape {list(aligned.expected.shape)}, the target {list(y.shape)}"
-        result.notes.error("shape", shapes)
-        infos = _info(aligned.expected, describe_tensor(x)), _info(y, describe_tensor(y))
-        result.tensors = TensorComparison(*infos, list(x.shape), shape_mismatch=True)
-        return
-    noise = None if noise is None else noise.to(options.device)
-    has_rule = noise is None or options.has_threshold
-    token_axis = find_axis(aligned.axes, *TOKEN_NAMES)
-    tags = (tag for tag in result.tags.items() if tag[0] != "layer_id")
-    known = routing.setdefault((*result.steps, *tags), {})
-    fitting = (known[count] for count in sorted(known, reverse=True) if known[count].along(y.shape[:-1]))
-    # A weight has no row for a token, whatever its shape.
-    rerouted = None if PARAMETER_PREFIX in result.name else next(fitting, None)
-    verdict = judge(
-        y,
-        x,
-        rule=rule if has_rule else None,
-        baseline=noise,
-        noise_factor=options.given.get("noise_factor", NOISE_FACTOR),
-        rerouted=rerouted,
-        token_axis=token_axis,
-        exact=is_named_ids(result.name),
-        excused=_excused(rule, options),
-        names=("baseline", "target", "noise run"),
-    )
-    if noise is not None and (verdict.found.is_of_integers or is_named_ids(result.name)):
-        seen = Rerouted(*(other_choices(side, x, token_axis) for side in (y, noise)))
-        known[len(seen.actual)] = Rerouted(*np.logical_or(seen, known.get(len(seen.actual), seen)))
-    record = result.tensors = _record(aligned.expected, x, y, verdict, rule, options)
-    axis = vocabulary_axis(result.name, aligned.axes, options)
-    if axis is not None and LogitSides.fit(y, x, axis):
-        _judge_logits(LogitSides(y, x, noise, axis, aligned.axes, words), record, verdict, rerouted, options)
-    assert record.diff
-    record.diff.passed = verdict.passed
-    if not has_rule:
-        record.diff.diff_threshold = record.diff.predicate = None
-    result.notes.extend(verdict.notes)
-    result.gates = verdict.gates
-    if not verdict.passed:
-        result.causes = find_reordering(result.name, y, x, aligned.axes, verdict.found) or verdict.causes
+def _allow_ties(verdict: Judgement) -> None:
+    """Each side chose the best of its own scores, and the scores agree."""
+    if unequal := verdict.found.diff.num_different:
+        verdict.gates, verdict.notes = (
+            [Gate("unequal_integers", unequal, verdict.found.finite_pairs)],
+            Notes(),
+        )
+        verdict.notes.resolution("ties", f"{unequal:,} indices differ, where the scores were near a tie")
 
 
 def _excused(rule: Rule, options: Options) -> tuple[str, ...]:
@@ -96,37 +148,28 @@ def _excused(rule: Rule, options: Options) -> tuple[str, ...]:
     return ("scale", "offset", "mask") if rule.threshold == DEFAULT_REL_DIFF else ("scale",)
 
 
-def _judge_logits(
-    sides: LogitSides,
-    record: TensorComparison,
-    verdict: Judgement,
-    rerouted: Rerouted | None,
-    options: Options,
-) -> None:
+def _judge_logits(sides: LogitSides, record: TensorComparison, verdict: Judgement, options: Options) -> None:
     """Add to `verdict`, or replace it where limits on KL were given."""
     has_noise = verdict.floor is not None
     if options.kl_decides:
-        verdict.gates, verdict.notes = [], Notes()
-    # Rows that are broken alike on both sides are padding, of which the tensors' own judge has warned.
+        verdict.gates, verdict.notes = [], Notes(gaps=verdict.notes.gaps)
+    # Rows that are broken alike on both sides are padding, which the tensors' own judge has noted.
     is_alike = not options.kl_decides and not verdict.found.diff.num_non_finite_mismatches
     limits = options.logit_limits(has_noise)
+    if options.diff_threshold is not None:  # it says which scale errors to allow
+        limits = Limits(**{"scale_error": math.inf} | limits)
     logits = sides.compare(limits, finite_rows_only=is_alike)
-    if logits.excused_rows and "outlier_rows" not in limits:
-        seen = rerouted and rerouted.along(logits.mask.shape)
-        if not (seen and seen.actual[logits.excused_rows].all()):
+    if (rows := logits.excused_rows) and logits.baseline_kl is not None and "outlier_rows" not in limits:
+        # Rerouted rows are gone by now, so an outlier must be one in the noise run too.
+        most = limits.get("noise_factor", NOISE_FACTOR) ** 2 * logits.baseline_kl.flatten()[rows]
+        if (logits.kl.flatten()[rows] > most).any():
             logits = sides.compare(Limits(**limits, outlier_rows=0), finite_rows_only=is_alike)
-    if count := len(logits.excused_rows):
-        verdict.notes.warn(
-            "routing", f"{count:,} of {logits.tokens:,} tokens are excused from the limits on KL"
-        )
-    if logits and not (verdict.passed or has_noise or options.kl_limits):
-        logits = sides.compare(Limits(), finite_rows_only=is_alike)  # the dtype's profile, for its diagnosis
-    elif not logits:
+    if logits.failures:
         verdict.notes.error("kl", logits.tightest.sentence())
-    if logits.baseline_kl is not None and logits.baseline_kl.mean() > PROFILES["bfloat16"]["mean_kl"]:
-        verdict.notes.warn(
-            "noise", "the noise run's KL is beyond the bfloat16 profile: a bug of that size would pass"
-        )
+    elif not (verdict.passed or has_noise or options.kl_limits):
+        logits = sides.compare(Limits(), finite_rows_only=is_alike)  # the dtype's profile, for its diagnosis
+    for gap in logits.unseen:
+        verdict.notes.gap("logits", gap.removesuffix("."))
     verdict.gates += logits.gates
     record.logits = logits
 

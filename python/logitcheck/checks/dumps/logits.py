@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -74,7 +74,9 @@ class LogitSides:
         return has_columns and expected.is_floating_point() and actual.is_floating_point()
 
     def compare(self, limits: Limits, *, finite_rows_only: bool = False) -> Comparison:
-        run = partial(compare, *self._sides, baseline=self._baseline, limits=limits, **self._words._asdict())
+        # The run as a whole reviews its noise run, and dumps are compared column by column.
+        given: dict[str, Any] = {"skip": ("baseline", "ids"), **self._words._asdict()}
+        run = partial(compare, *self._sides, baseline=self._baseline, limits=limits, **given)
         found = run()
         finite = ~found.kl.isnan()
         if finite_rows_only and finite.any() and not finite.all():

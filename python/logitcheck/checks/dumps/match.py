@@ -44,16 +44,10 @@ def match_files(expected: DumpDirectory, actual: DumpDirectory, options: Options
     expected_tags = expected.tag_names
     shared_keys = [key for key in keys if key in expected_tags]
 
-    def in_range(files: list[DumpFile]) -> list[DumpFile]:
-        return [file for file in files if options.start_step <= file.step <= options.end_step]
-
-    def selected(files: list[DumpFile]) -> list[DumpFile]:
-        return [file for file in files if options.file_filter.search(file.filename)]
-
     # Where the sides hold different steps, the range is there to skip the target's warm-up.
     same_steps = "step" in keys or expected.steps == actual.steps
-    expected_files = in_range(expected.files) if same_steps else expected.files
-    actual_files = in_range(actual.files)
+    expected_files = options.in_range(expected.files) if same_steps else expected.files
+    actual_files = options.in_range(actual.files)
     candidates = _grouped(expected_files, shared_keys)
     actual_names = {file.name for file in actual_files}
 
@@ -76,7 +70,7 @@ def match_files(expected: DumpDirectory, actual: DumpDirectory, options: Options
             candidates.get(counterpart(files[0]), []),
             files,
         )
-        for files in _grouped(selected(actual_files), keys).values()
+        for files in _grouped(options.filtered(actual_files), keys).values()
     ]
     wanted = {counterpart(files[0]) for files in _grouped(actual_files, keys).values()}
     unwanted = [files for key, files in candidates.items() if key not in wanted]

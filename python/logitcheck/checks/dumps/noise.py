@@ -2,11 +2,14 @@
 
 from dataclasses import replace
 
+from logitcheck.checks.dumps.growth import FIXED_LIMITS
 from logitcheck.checks.dumps.match import Bundle, match_files
 from logitcheck.checks.dumps.options import Options
+from logitcheck.checks.dumps.precision import coarsest
 from logitcheck.checks.dumps.read.index import DumpDirectory, DumpFile
 from logitcheck.checks.dumps.records import BundleResult
 from logitcheck.errors import InputError
+from logitcheck.verdict.limits import PROFILES
 from logitcheck.verdict.notes import Notes
 
 
@@ -40,11 +43,32 @@ def with_noise_files(
     return found, matches.expected_files
 
 
-def review_noise(results: list[BundleResult], notes: Notes) -> None:
-    """One bundle may well equal the noise run's. If all do, the target was its own judge."""
-    judged = [result.tensors for result in results if result.tensors and result.rel_diff]
-    floors = [tensors.noise for tensors in judged if tensors.noise]
-    if floors and all(floor.equals_target for floor in floors):
-        notes.warn(
-            "noise", "the noise run holds the target's own values, so it excuses any error that they have"
+def review_noise(
+    results: list[BundleResult], precisions: dict[str, str], options: Options, notes: Notes
+) -> None:
+    """Gaps for a floor that cannot be trusted, unless a threshold bounds the errors as well."""
+    judged = [
+        (own, own.tensors.noise) for own in results if own.rel_diff and own.tensors and own.tensors.noise
+    ]
+    if options.has_threshold or not judged:
+        return
+    theirs = precisions["noise run"]
+    own = options.precision or coarsest([precisions["baseline"], precisions["target"]])
+    if coarsest([own, theirs]) != own:
+        notes.gap(
+            "noise",
+            f"the floor is too high, since the noise run is {theirs} and the target {own}; give one at the "
+            "target's precision as --noise-path",
         )
+    # A right port may well give the trusted run's bits. But so does a wrong one that was dumped twice.
+    if all(floor.equals_target for _, floor in judged) and any(_needs_a_floor(own) for own, _ in judged):
+        notes.gap(
+            "noise",
+            "the noise run holds the target's own values, so it excuses any error that they have; give "
+            "another as --noise-path, or a --diff-threshold",
+        )
+
+
+def _needs_a_floor(result: BundleResult) -> bool:
+    is_far_as_logits = result.logits is not None and result.logits.mean_kl > PROFILES["bfloat16"]["mean_kl"]
+    return is_far_as_logits or (result.rel_diff or 0) > FIXED_LIMITS[result.precision]

@@ -8,18 +8,28 @@ from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any
 
-from logitcheck.checks.dumps.presets import GROUPINGS, PRESETS, TOKEN_ALIGNERS
+import torch
+
+from logitcheck.checks.dumps.presets import GROUPINGS, PRECISIONS, PRESETS, TOKEN_ALIGNERS
+from logitcheck.checks.dumps.read.index import DumpFile
 from logitcheck.checks.dumps.read.names import compile_pattern, matches_whole
 from logitcheck.checks.dumps.read.overrides import parse_override, read_override_config
 from logitcheck.checks.dumps.thresholds import parse_rules
 from logitcheck.errors import InputError
-from logitcheck.verdict.limits import DEFAULT_REL_DIFF, LOGIT_LIMITS, STATISTICS, Limits
+from logitcheck.formats.arrays import dtype_name
+from logitcheck.verdict.limits import COVERAGE_DEFAULTS, LOGIT_LIMITS, STATISTICS, Limits
 
 LIMITS = ("rel_diff", *LOGIT_LIMITS)
 _OF_THE_RUN = ("noise_factor", "compared_values")
 # The least that logits must meet where nothing else sets limits on them.
 _LOOSEST_LOGITS = Limits(profile="bfloat16")
 _NOTHING = re.compile("(?!)")
+_CHOICES = {
+    "preset": PRESETS,
+    "grouping": GROUPINGS,
+    "token_aligner": TOKEN_ALIGNERS,
+    "precision": PRECISIONS,
+}
 
 
 @dataclass(kw_only=True)
@@ -40,6 +50,7 @@ class Options:
     override_target_dims: Sequence[str] = ()
     override_config: str | os.PathLike[str] | None = None
     diff_threshold: float | Mapping[str, str] | Sequence[str] | None = None
+    precision: str | None = None
     logits: str | None = None
     max_kl: float | None = None
     noise_path: str | os.PathLike[str] | None = None
@@ -56,7 +67,9 @@ class Options:
     visualize_per_token: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
-        for name, choices in ("preset", PRESETS), ("grouping", GROUPINGS), ("token_aligner", TOKEN_ALIGNERS):
+        if isinstance(self.precision, torch.dtype):
+            self.precision = dtype_name(self.precision)
+        for name, choices in _CHOICES.items():
             if getattr(self, name) not in (None, *choices):
                 raise InputError(f"{_flag(name)}: {getattr(self, name)!r} is not one of {', '.join(choices)}")
         if self.start_step > self.end_step:
@@ -71,7 +84,7 @@ class Options:
             raise InputError(
                 "--match-by-value needs the tokens in one order, so it cannot go with the smart aligner"
             )
-        self.rules = parse_rules(self._threshold_words())
+        self.rules = parse_rules(self._threshold_words()) if self.has_threshold else []
         self.file_filter = self._pattern("filter", re.compile(""))
         self.logits_names = self._pattern("logits", _NOTHING)
         self.may_fail = partial(matches_whole, self._pattern("allow_failed_pattern", _NOTHING))
@@ -90,26 +103,35 @@ class Options:
         return self.diff_threshold is not None or "rel_diff" in self.given
 
     @property
+    def least_share(self) -> float:
+        """Where a part is left out on purpose, how much must remain. Otherwise every gap counts."""
+        default = 0 if self.diff_threshold is None else COVERAGE_DEFAULTS["compared_values"]
+        return float(self.given.get("compared_values", default))
+
+    @property
     def kl_decides(self) -> bool:
         """Whether numbers were given for logits, which then take the place of `rel_diff`."""
         return any(name in self.kl_limits for name in STATISTICS)
+
+    def in_range(self, files: list[DumpFile]) -> list[DumpFile]:
+        return [file for file in files if self.start_step <= file.step <= self.end_step]
+
+    def filtered(self, files: list[DumpFile]) -> list[DumpFile]:
+        return [file for file in files if self.file_filter.search(file.filename)]
 
     def logit_limits(self, has_noise: bool) -> Limits:
         if has_noise:
             return Limits(**self.kl_limits, noise_factor=self.given.noise_factor)
         return self.kl_limits if self.kl_decides else Limits(**_LOOSEST_LOGITS | self.kl_limits)
 
-    def may_skip(self, name: str) -> bool:
-        return self.user_skips(name) or not (self.strict or self.allow_skipped_pattern is not None)
-
     def to_dict(self) -> dict[str, Any]:
         """The options as given, but with the grouping and the threshold that are in force."""
-        threshold = self.rules[0][1].threshold
+        threshold = self.rules[0][1].threshold if self.rules else None
         return {field.name: getattr(self, field.name) for field in fields(self)} | {
             "grouping": self.grouping or ("logical" if "rank" in self.skipped_keys else "raw"),
             "grouping_skip_keys": self.skipped_keys,
             "token_aligner": self.aligner,
-            "diff_threshold": self._threshold_words() if threshold is None else threshold,
+            "diff_threshold": self._threshold_words() if self.rules and threshold is None else threshold,
         }
 
     def _checked_limits(self) -> Limits:
@@ -141,7 +163,7 @@ class Options:
 
     def _threshold_words(self) -> list[str]:
         if (given := self.diff_threshold) is None:
-            given = self.given.get("rel_diff", DEFAULT_REL_DIFF)
+            given = self.given.rel_diff
         if isinstance(given, Mapping):
             return [word for pair in given.items() for word in pair]
         return [str(word) for word in (_listed(given) if isinstance(given, Sequence) else [given])]

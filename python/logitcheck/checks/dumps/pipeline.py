@@ -3,14 +3,15 @@
 import os
 from collections.abc import Callable
 from functools import cache
-from itertools import chain
 from typing import Any
 
 from logitcheck.checks.dumps.bundle import Context, compare_bundle
 from logitcheck.checks.dumps.by_value import match_by_value
-from logitcheck.checks.dumps.coverage import least_share
 from logitcheck.checks.dumps.experts import note_expert_order
+from logitcheck.checks.dumps.gaps import take_account
+from logitcheck.checks.dumps.growth import Growth
 from logitcheck.checks.dumps.inputs import other_inputs, recorded_inputs
+from logitcheck.checks.dumps.judge import TensorJudge
 from logitcheck.checks.dumps.layout.auxiliary import AUXILIARY_NAMES, Auxiliary
 from logitcheck.checks.dumps.layout.sequences import TokenPairs, pair_tokens
 from logitcheck.checks.dumps.logits import Words
@@ -19,6 +20,7 @@ from logitcheck.checks.dumps.noise import review_noise, with_noise_files
 from logitcheck.checks.dumps.options import Options
 from logitcheck.checks.dumps.order import execution_order
 from logitcheck.checks.dumps.pictures import Pictures
+from logitcheck.checks.dumps.precision import shown_precision
 from logitcheck.checks.dumps.read.index import index_directory
 from logitcheck.checks.dumps.records import BundleResult
 from logitcheck.checks.dumps.result import DumpComparison
@@ -83,14 +85,21 @@ def run_pipeline(baseline: _Path, target: _Path, options: Options, progress: _Pr
         bundles, files = with_noise_files(bundles, noise, expected, actual, options)
         floor = Auxiliary("noise run", files, options)
         if cause := other_inputs(fed, recorded_inputs(files, options), "noise run"):
-            notes.warn("noise", cause.message)
+            notes.gap("noise", cause.message)
     aligned_sides = filter(None, (x, floor)) if options.aligner == "smart" else ()
     plans = {side.label: plan for side in aligned_sides if (plan := _plan_tokens(side, y, notes))}
 
     tokenizer = find_tokenizer(options.tokenizer, (x, y), notes)
     words = Words(None if fed is None else fed.ids, None if tokenizer is None else token_decoder(tokenizer))
 
-    context = Context(options, x, y, floor, plans, words)
+    directories = {"baseline": expected, "target": actual, "noise run": noise}
+    precisions = {
+        label: shown_precision(side.files, trust_pickle=options.trust_pickle)
+        for label, side in directories.items()
+        if side
+    }
+    growth = Growth(max(y.context_length(), 0 if fed is None else len(fed.steps)))
+    context = Context(options, x, y, floor, plans, precisions, TensorJudge(options, words, growth))
     compared = _compare_all(bundles, context, pictures, progress)
     note_expert_order(compared, (x, y), options)
     results = execution_order([result for _, result in compared])
@@ -99,15 +108,16 @@ def run_pipeline(baseline: _Path, target: _Path, options: Options, progress: _Pr
     pictures.draw_tokens(results)
     tables = make_tables((x, y), tokenizer)
 
-    selected = (
-        [file for file in files if options.file_filter.search(file.filename)]
-        for files in matches.expected_only
-    )
+    selected = (options.filtered(files) for files in matches.expected_only)
     expected_only = [files for files in selected if files and files[0].name not in left_out]
-    share = least_share(compared, expected_only, options)
-    review_noise(results, notes)
-    review_run(results, [*chain(*expected_only)], share, options, notes)
-    return DumpComparison(options, expected, actual, noise, tables, results, share, notes, other_text)
+    unrecorded = {
+        label: options.filtered(options.in_range(side.unrecorded))
+        for label, side in (("baseline", expected), ("target", actual))
+    }
+    review_noise(results, precisions, options, notes)
+    account = take_account(compared, expected_only, unrecorded, options, notes)
+    review_run(results, account, options, notes)
+    return DumpComparison(options, expected, actual, noise, tables, results, account, notes, other_text)
 
 
 def _compare_all(

@@ -1,4 +1,4 @@
-"""The named ways to group files. The command line lists them without loading anything else."""
+"""The choices that options have. The command line lists them without loading anything else."""
 
 from typing import NamedTuple
 
@@ -8,6 +8,7 @@ class Preset(NamedTuple):
     token_aligner: str
 
 
+PRECISIONS = ("float32", "float16", "bfloat16")  # from fine to coarse
 GROUPINGS = ("logical", "raw")
 TOKEN_ALIGNERS = ("concat_steps", "smart", "none")
 PRESETS = {

@@ -8,7 +8,6 @@ from logitcheck.checks.dumps.read.index import DumpFile
 from logitcheck.checks.dumps.read.names import layer_in_name, shown_name
 from logitcheck.logits.result import Comparison
 from logitcheck.replay.tensors.measure import Diff, Measurement, Stats
-from logitcheck.replay.tensors.slice_gates import EXCUSED_GATE
 from logitcheck.verdict.gate import Cause, Gate
 from logitcheck.verdict.notes import Note, Notes
 
@@ -96,14 +95,13 @@ class BundleResult:
     causes: list[Cause] = field(default_factory=list, repr=False)
     may_fail: bool = field(default=False, repr=False)
     undone_by: str | None = field(default=None, repr=False)  # a later value that the difference is gone from
+    precision: str = field(default="float32", repr=False)  # the coarser of those that the runs computed it in
+    excused_tokens: int = field(default=0, repr=False)  # left out, since they went to other experts
+    is_covered: bool = field(default=False, repr=False)  # it was not seen, but what follows from it was
 
     @property
-    def excused_tokens(self) -> int:
-        """How many were far off and let pass, since they were seen to go to other experts."""
-        of_logits = [] if self.logits is None else [len(self.logits.excused_rows)]
-        return max(
-            [int(gate.value) for gate in self.gates if gate.name == EXCUSED_GATE] + of_logits, default=0
-        )
+    def is_float(self) -> bool:
+        return self.tensors is not None and "float" in self.tensors.target.dtype and self.size != 0
 
     @property
     def rel_diff(self) -> float | None:
@@ -112,8 +110,8 @@ class BundleResult:
 
     @property
     def messages(self) -> list[str]:
-        """Why it did not pass, then what to be wary of."""
-        notes: list[Note | Cause] = [*self.notes.errors, *self.causes, *self.notes.warnings]
+        """Why it did not pass, then what was not seen or was let through."""
+        notes: list[Note | Cause] = [*self.notes.errors, *self.causes, *self.notes.reservations]
         return list(dict.fromkeys(note.message for note in notes))
 
     @property

@@ -1,28 +1,27 @@
 """The cause for a tensor that holds the right values in another order."""
 
-import re
-
 from torch import Tensor
 
 from logitcheck.checks.dumps.read.dims import Axes
+from logitcheck.checks.dumps.read.names import is_of_experts
 from logitcheck.replay.tensors.measure import Measurement
 from logitcheck.replay.tensors.permutation import find_permutation, find_relabelling
+from logitcheck.replay.tensors.rule import Rule
 from logitcheck.report.text import some_of
 from logitcheck.verdict.gate import Cause
 
-_OF_EXPERTS = re.compile(r"expert|rout|moe|topk|(^|[._])gate($|\.|_logits)", re.IGNORECASE)
 _KINDS = {"experts": "routing", "sequences": "sequence_order"}
 _NOUNS = {"e": "experts", "b": "sequences", "t": "tokens", "s": "tokens"}
 _SHOWN = 32
 
 
 def find_reordering(
-    name: str, actual: Tensor, expected: Tensor, axes: Axes | None, found: Measurement
+    name: str, actual: Tensor, expected: Tensor, axes: Axes | None, found: Measurement, rule: Rule
 ) -> list[Cause]:
-    of_experts = _OF_EXPERTS.search(name) is not None
+    of_experts = is_of_experts(name)
     if of_experts and found.is_of_integers and (order := find_relabelling(actual, expected)):
         return [reordered("experts", order)]
-    if not (permutation := find_permutation(actual, expected, found)):
+    if not (permutation := find_permutation(actual, expected, found, rule)):
         return []
     axis, order = permutation
     letter = "".join(axes[axis]) if axes else ""

@@ -6,19 +6,18 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from logitcheck.checks.dumps.chart import bundle_chart
-from logitcheck.checks.dumps.coverage import Share
-from logitcheck.checks.dumps.growth import find_onset, may_be_rounding
+from logitcheck.checks.dumps.gaps import Account
 from logitcheck.checks.dumps.options import Options
 from logitcheck.checks.dumps.read.index import DumpDirectory, grouped
 from logitcheck.checks.dumps.records import BundleResult
 from logitcheck.checks.dumps.tables import InputTable
 from logitcheck.checks.dumps.wording import Wording
-from logitcheck.report.blocks import Block, Fields, Text, Verbosity
+from logitcheck.report.blocks import Block, Fields, Text, Verbosity, section
 from logitcheck.report.strict_json import jsonable
 from logitcheck.report.text import counted
 from logitcheck.verdict.coverage import Coverage
 from logitcheck.verdict.gate import Cause, Gate
-from logitcheck.verdict.limits import COVERAGE_DEFAULTS, Limits
+from logitcheck.verdict.limits import DEFAULT_REL_DIFF, Limits
 from logitcheck.verdict.notes import Notes
 from logitcheck.verdict.result import Result
 
@@ -30,8 +29,9 @@ class DumpComparison(Result):
     """The result of `compare_dumps`. `str()` gives the report.
 
     Each of `bundles` has `name`, `tags`, `verdict`, `rel_diff`, `messages`, `gates`, `causes`,
-    `baseline_name`, `paired_by`, `undone_by`, `excused_tokens` and `logits` (a `Comparison` or None). The
-    run's `causes` are those of the first divergence, and its `gates` name the bundle nearest to each limit.
+    `baseline_name`, `paired_by`, `undone_by`, `precision`, `excused_tokens` and `logits` (a `Comparison` or
+    None). Its `verdict` is on what of it was compared, and the run's `unseen` has the rest. The run's
+    `causes` are those of the first divergence, and its `gates` name the bundle nearest to each limit.
 
     >>> with lc.Dumper(None, "run") as dumper:
     ...     dumper.dump("hidden", torch.randn(4, 8))
@@ -45,22 +45,23 @@ class DumpComparison(Result):
     noise: DumpDirectory | None
     tables: list[InputTable]
     bundles: list[BundleResult]  # in execution order
-    share: Share
+    account: Account
     notes: Notes
-    """About the run as a whole. It passes if and only if there is no error here."""
+    """About the run as a whole. It fails if and only if there is an error here."""
     other_inputs: Cause | None = None
 
     def __post_init__(self) -> None:
         self.given = self.options.given
+        self.gaps, self.resolution = [note.message for note in self.account.gaps], self.account.resolution
         self._binding = [b for b in self.bundles if b.verdict == "passed" or not b.may_fail]
         self.gates = self._counting_gates() + self._tightest_gates()
         first = self.first_divergence
         self.causes, self.hints = [], []
         # Ids that differ explain nothing if the first value agrees, as with a renumbered vocabulary.
         compared = (bundle for bundle in self.bundles if bundle.kind != "skip")
-        if self.other_inputs and not self.passed and first is next(compared, None):
+        if self.other_inputs and self.failures and first is next(compared, None):
             self.causes = [self.other_inputs]
-        elif first and not self.passed:
+        elif first and self.failures:
             self.causes = list(first.causes)
             if first.logits is not None:
                 known = {cause.kind for cause in self.causes}
@@ -75,7 +76,9 @@ class DumpComparison(Result):
         compared = [b for b in self.bundles if b.verdict in ("passed", "failed") and b.size != 0]
         limits = {gate.name for b in compared for gate in b.gates}
         has_equalities = any(b.kind == "non_tensor" for b in compared)
-        return Coverage(rows=len(compared), limits=len(limits) + has_equalities, values=self.share.value)
+        return Coverage(
+            rows=len(compared), limits=len(limits) + has_equalities, values=self.account.share.value
+        )
 
     @property
     def parts(self) -> list[Result]:
@@ -83,13 +86,18 @@ class DumpComparison(Result):
         return [bundle.logits for bundle in self._binding if bundle.logits is not None]
 
     @property
+    def unseen(self) -> list[str]:
+        """The gaps of its parts and of its coverage are among its own, under their bundles' names."""
+        return list(self.gaps)
+
+    @property
     def limits(self) -> Limits:
-        """What the caller could give to get this run. Predicates and a floor's own limits are in `gates`."""
+        """What the caller could give to get this run. Limits that vary by bundle are in `gates`."""
         options, has_noise = self.options, self.noise is not None
         limits = (
             dict(options.logit_limits(has_noise)) if any(b.logits is not None for b in self.bundles) else {}
         )
-        if options.has_threshold or not has_noise:
+        if options.has_threshold:
             limits["rel_diff"] = options.rules[0][1].threshold
         if has_noise:
             limits["noise_factor"] = self.given.noise_factor
@@ -105,13 +113,7 @@ class DumpComparison(Result):
         """The first bundle in execution order whose values were compared and found to differ.
 
         One that is allowed to fail, or whose difference the model undoes, comes after all others.
-        None if the noise run went wrong before that, since nothing after it has a floor to go by.
         """
-        first = self._first_failure
-        return None if first is None or _fails_by_noise_run(first) else first
-
-    @property
-    def _first_failure(self) -> BundleResult | None:
         differing = [
             bundle
             for bundle in self.bundles
@@ -124,13 +126,13 @@ class DumpComparison(Result):
     def headline(self) -> str:
         (_, total), *counts = self.summary.items()
         parts = ", ".join(f"{count:,} {verdict}" for verdict, count in counts if count or verdict == "passed")
-        return f"{'PASSED' if self.passed else 'FAILED'}: {counted(total, 'bundle')}; {parts}"
+        return f"{self.status.upper()}: {counted(total, 'bundle')}; {parts}"
 
     def records(self) -> list[dict[str, Any]]:
         """The JSON Lines report: config, tables, bundles by the target's rank and dump_index, summary.
 
-        Every record has `errors`, `warnings` and `infos`, which are lists of `{kind, category, message}`, and
-        a `type`:
+        Every record has `errors`, `gaps`, `resolutions`, `warnings` and `infos`, which are lists of
+        `{kind, category, message}`, and a `type`:
 
         - `config`: the options in force, under `config`.
         - `rank_info`, `input_ids`: a `label` and `rows`, if `input_ids` was dumped.
@@ -140,14 +142,16 @@ class DumpComparison(Result):
           `diff_downcast` and `downcast_dtype`. `stats` is over the finite elements, and counts the others.
           Percentiles of over 32,768 elements come from a fixed sample, and `percentiles_exact` says so.
         - `non_tensor`: `baseline_value`, `target_value`, `baseline_type`, `target_type`, `values_equal`.
-        - `skip`: `reason` (`not_in_baseline`, `no_dims`, `no_parallel_axis` or `unreadable`),
-          `available_side`, `available_bundle_info`.
+        - `skip`: `reason` (`not_in_baseline`, `no_dims`, `no_parallel_axis`, `within_experts` or
+          `unreadable`), `available_side`, `available_bundle_info`.
         - `comparison_error`: `exception_type`, `exception_message`, `traceback_str`.
-        - `summary`, always last: the five counts, `compared_values`, `verdict`, `first_divergence`.
+        - `summary`, always last: the five counts, `compared_values`, `first_divergence`, and the run's
+          `verdict` (its `status`), `unseen` and `resolution`.
 
         A bundle's record also has `name`, `tags`, `verdict`, `execution_index`, `location.step`,
-        `baseline_name`, `paired_by`, `undone_by`, `excused_tokens` and `causes`. NaN and infinity are None,
-        as readers of SGLang's reports expect. Inside `logits`, a `Comparison`'s own JSON, they are strings.
+        `baseline_name`, `paired_by`, `undone_by`, `precision`, `excused_tokens` and `causes`. NaN and
+        infinity are None, as readers of SGLang's reports expect. Inside `logits`, a `Comparison`'s own JSON,
+        they are strings.
         """
         return jsonable(list(self._records()), non_finite=lambda _: None)
 
@@ -163,15 +167,16 @@ class DumpComparison(Result):
         ]
         if verbosity != "minimal":
             blocks += [*words.growth(), *words.other_bundles(), *words.tables(self.tables)]
-        blocks += words.notes(self.notes, with_infos=verbosity != "minimal") + self._verdict_blocks()
+        blocks += words.notes(self.notes, with_infos=verbosity != "minimal")
+        if self.failures:
+            blocks += section((Text(gap, depth=1) for gap in self.unseen), "Not seen")
+        elif verbosity != "minimal":
+            blocks += section((Text(line, depth=1) for line in self.resolution), "Resolution")
+        blocks += self._verdict_blocks()
         reasons = [note.message for note in self.notes.errors if note.category not in ("failed", "errored")]
         if first:
             reasons.append(f"{'allowed to fail' if first.may_fail else 'first divergence'}: {first.label}")
         reasons += [f"likely cause: {cause.message}" for cause in self.causes if cause is self.other_inputs]
-        if excused := [bundle.excused_tokens for bundle in self.bundles if bundle.excused_tokens]:
-            reasons.append(
-                f"excused: up to {counted(max(excused), 'token')} in {counted(len(excused), 'bundle')}"
-            )
         reasons += self._advice()
         return [*blocks, *(Text(reason, depth=1) for reason in reasons), Fields({"summary": self.summary})]
 
@@ -185,11 +190,10 @@ class DumpComparison(Result):
         """One for each kind of error in `notes`, so that the gates hold if and only if it has none."""
         counts = Counter(note.category for note in self.notes.errors)
         verdicts = Counter(bundle.verdict for bundle in self._binding)
-        least = self.given.get("compared_values", COVERAGE_DEFAULTS["compared_values"])
         gates = [
             Gate("failed_bundles", verdicts["failed"], 0),
             Gate("errored_bundles", self.summary["errored"], 0),
-            Gate("compared_values", self.share.value, least, at_least=True),
+            Gate("compared_values", self.account.share.value, self.options.least_share, at_least=True),
         ]
         counted_above = "failed", "errored", "compared_values"
         return gates + [Gate(name, count, 0) for name, count in counts.items() if name not in counted_above]
@@ -203,26 +207,24 @@ class DumpComparison(Result):
         ]
 
     def _advice(self) -> list[str]:
-        advice, first = [], self._first_failure
-        if first and _fails_by_noise_run(first):
-            advice.append(f"it is the noise run that leaves the baseline, by {first.label}; mend that first")
-        elif first and first.undone_by and not first.may_fail:
+        advice, first = [], self.first_divergence
+        is_by_default = self.noise is None and not self.options.has_threshold
+        if first and first.undone_by and not first.may_fail:
             advice.append("the model undoes every difference; if they are meant, give --allow-failed-pattern")
         elif first and self.other_inputs:
             advice += [] if self.other_inputs in self.causes else [self.other_inputs.message]
-        elif first and self.noise is None and not self.causes and may_be_rounding(self.bundles, first):
+        elif (
+            first
+            and is_by_default
+            and first.precision == "float32"
+            and 0 < (first.rel_diff or 0) < DEFAULT_REL_DIFF
+        ):
             advice.append(
-                "the error grows to the limit without a leap, as rounding does; to tell, give the baseline's "
-                "model at the target's precision as --noise-path"
+                "the dumps show float32, so that sets the limit; if a run used 16 bits or TF32, give "
+                "--precision, or measure its rounding with --noise-path"
             )
-        elif first is None and (onset := find_onset(self.bundles)):
-            advice.append(
-                f"at {onset[0].label} rel_diff leaps from {onset[1]:.2g} to {onset[0].rel_diff:.2g}, more "
-                "than its dtype's rounding; --noise-path or a lower --diff-threshold would judge that"
-            )
-        has_lone_targets = any(bundle.baseline_name is None for bundle in self.bundles)
-        has_lone_baselines = any(note.category == "baseline_only" for note in self.notes.warnings)
-        if has_lone_targets and has_lone_baselines and not self.options.match_by_value:
+        lone = {note.category for note in self.account.gaps + self.account.left_out}
+        if {"baseline_only", "not_in_baseline"} <= lone and not self.options.match_by_value:
             advice.append(
                 "each side has names that the other lacks; --match-by-value pairs tensors by what they hold"
             )
@@ -235,7 +237,10 @@ class DumpComparison(Result):
         for table in self.tables:
             yield {"type": table.kind, "label": table.label, "rows": table.rows, **quiet}
         if self.notes.warnings or self.notes.infos:
-            yield {"type": "warning", **self.notes.to_fields(), "errors": []}
+            yield {
+                "type": "warning",
+                **Notes(warnings=self.notes.warnings, infos=self.notes.infos).to_fields(),
+            }
         for index, bundle in sorted(
             enumerate(self.bundles), key=lambda pair: (pair[1].first_file.rank, pair[1].first_file.dump_index)
         ):
@@ -245,6 +250,7 @@ class DumpComparison(Result):
                 "baseline_name": bundle.baseline_name,
                 "paired_by": bundle.paired_by,
                 "undone_by": bundle.undone_by,
+                "precision": bundle.precision,
                 "excused_tokens": bundle.excused_tokens,
                 "tags": bundle.tags,
                 "verdict": bundle.verdict,
@@ -258,13 +264,11 @@ class DumpComparison(Result):
         yield {
             "type": "summary",
             **self.summary,
-            "compared_values": self.share.value,
-            "verdict": "passed" if self.passed else "failed",
+            "compared_values": self.account.share.value,
+            "verdict": self.status,
+            "unseen": self.unseen,
+            "resolution": self.resolution,
             "first_divergence": first
             and {"name": first.name, "tags": first.tags, "rel_diff": first.rel_diff},
-            **Notes(errors=self.notes.errors).to_fields(),
+            **Notes(self.notes.errors, self.account.gaps).to_fields(),
         }
-
-
-def _fails_by_noise_run(bundle: BundleResult) -> bool:
-    return {note.category for note in bundle.notes.errors} == {"noise"}

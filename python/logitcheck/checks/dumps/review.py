@@ -1,15 +1,14 @@
 """The verdict on the run as a whole, once every bundle has its own."""
 
-from collections.abc import Callable
+from collections.abc import Iterable
 
-from logitcheck.checks.dumps.coverage import Share
+from logitcheck.checks.dumps.gaps import Account
 from logitcheck.checks.dumps.options import LIMITS, Options
-from logitcheck.checks.dumps.read.index import DumpDirectory, DumpFile
-from logitcheck.checks.dumps.read.names import layer_in_name, matches_whole, shown_name
+from logitcheck.checks.dumps.read.index import DumpDirectory
+from logitcheck.checks.dumps.read.names import matches_whole
 from logitcheck.checks.dumps.records import BundleResult
 from logitcheck.errors import InputError
-from logitcheck.report.text import counted, some_of
-from logitcheck.verdict.limits import COVERAGE_DEFAULTS
+from logitcheck.report.text import some_of
 from logitcheck.verdict.notes import Notes
 
 
@@ -30,41 +29,36 @@ def check_patterns(expected: DumpDirectory, actual: DumpDirectory, options: Opti
             notes.warn("unused_rule", f"--diff-threshold: {pattern.pattern!r} matches no whole name")
 
 
-def review_run(
-    results: list[BundleResult], expected_only: list[DumpFile], share: Share, options: Options, notes: Notes
-) -> None:
-    def names(verdict: str, allowed: Callable[[str], bool] = lambda _: False) -> list[str]:
-        found = dict.fromkeys(result.name for result in results if result.verdict == verdict)
-        return [name for name in found if not allowed(name)]
+def review_run(results: list[BundleResult], account: Account, options: Options, notes: Notes) -> None:
+    def names(bundles: Iterable[BundleResult]) -> str:
+        return some_of([*dict.fromkeys(result.name for result in bundles)])
 
     for warning in options.given.unmeasured(LIMITS):
         notes.warn("limits", warning)
     _require_logits(results, options, notes)
-    if options.strict and notes.warnings:
-        notes.error("strict", f"--strict allows no warning, and the run has {len(notes.warnings)}")
-    if expected_only:
-        missing = list(dict.fromkeys(map(_label, expected_only)))
-        message = f"only the baseline has {some_of(missing)} ({counted(len(expected_only), 'file')})"
-        notes.warn("baseline_only", message)
-        if options.strict and not all(options.may_skip(file.name) for file in expected_only):
-            notes.error("baseline_only", f"--strict: {message}")
-    if failed := names("failed", options.may_fail):
-        notes.error("failed", f"failed: {some_of(failed)}")
-    if errored := names("errored"):
-        notes.error("errored", f"could not be compared: {some_of(errored)}")
-    if skipped := names("skipped", options.may_skip):
-        notes.error("skipped", f"skipped, and not allowed by --allow-skipped-pattern: {some_of(skipped)}")
+    for note in [*notes.warnings, *account.gaps, *account.left_out] if options.strict else ():
+        notes.error("strict", f"--strict: {note.message}")
+    if failed := [result for result in results if result.verdict == "failed" and not result.may_fail]:
+        notes.error("failed", f"failed: {names(failed)}")
+    if errored := [result for result in results if result.verdict == "errored"]:
+        notes.error("errored", f"could not be compared: {names(errored)}")
+    # For SGLang the pattern forbids every other skip, also one that is covered.
+    is_sglangs = options.diff_threshold is not None
+    skipped = [own for own in results if own.verdict == "skipped" and (is_sglangs or not own.is_covered)]
+    forbidden = [result for result in skipped if not options.user_skips(result.name)]
+    if forbidden and options.allow_skipped_pattern is not None:
+        notes.error("skipped", f"skipped, and not allowed by --allow-skipped-pattern: {names(forbidden)}")
     passed = [result for result in results if result.verdict == "passed" and result.size != 0]
-    least = options.given.get("compared_values", COVERAGE_DEFAULTS["compared_values"])
     if not results:
         notes.error("nothing_compared", "nothing was compared: the filter and steps leave no target value")
     elif not (notes.errors or passed):
         notes.error("nothing_compared", "nothing passed: every bundle was skipped, empty or allowed to fail")
-    elif share.value < least:
+    elif account.share.value < options.least_share:
         notes.error(
             "compared_values",
-            f"only {share.value:.1%} of {share.of} found a partner, and {least:.0%} must; to compare a part "
-            "on purpose, give --allow-skipped-pattern or --compared-values",
+            f"only {account.share.value:.1%} of {account.share.of} found a partner, and "
+            f"{options.least_share:.0%} must; to compare a part on purpose, give --allow-skipped-pattern or "
+            "--compared-values",
         )
     elif not notes.errors and not any(result.gates or result.kind == "non_tensor" for result in passed):
         notes.error("applied_limits", "nothing was checked: no value was held to a finite limit")
@@ -86,8 +80,3 @@ def _require_logits(results: list[BundleResult], options: Options, notes: Notes)
     if not any(result.notes.errors for result in results):
         raise InputError(problem)
     notes.error("no_logits", problem)
-
-
-def _label(file: DumpFile) -> str:
-    name, layer = shown_name(file.name), file.tags.get("layer_id")
-    return name if layer in (None, str(layer_in_name(name))) else f"{name} [layer_id={layer}]"

@@ -42,7 +42,7 @@ def assemble(files: list[DumpFile], side: Auxiliary, options: Options) -> Assemb
     if notes.errors or not all(isinstance(dump.value, Tensor) for dump in dumps):
         raise LayoutError(notes.errors[0].message if notes.errors else "it is not a tensor")
     whole = unshard(dumps, side, options, notes)
-    if problems := notes.errors + notes.warnings:
+    if problems := notes.errors + notes.gaps:
         raise LayoutError(problems[0].message)
     return whole
 

@@ -25,7 +25,7 @@ def compare_values(expected: list[Dump], actual: list[Dump], notes: Notes) -> di
         rest = _first_mismatch([*chain(*xs)], [*chain(*ys)], by_rank=False)
         xs, ys = xs[:1], ys[:1]
         if rest and not _first_mismatch(xs[0], ys[0]):
-            notes.warn("dropped_steps", "only the first step was compared; later ones hold other values")
+            notes.gap("dropped_steps", "only the first step was compared; later ones hold other values")
     mismatch = next(filter(None, map(_first_mismatch, xs, ys)), None)
     x, y = mismatch or (xs[0][0], ys[0][0])
     if mismatch:

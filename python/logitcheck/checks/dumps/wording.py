@@ -105,8 +105,6 @@ class Wording:
         warned: dict[str, list[str]] = defaultdict(list)
         informed: dict[str, list[str]] = defaultdict(list)
         for bundle in self._bundles:
-            if bundle.fields.get("reason") == "not_in_baseline":
-                warned["not in the baseline, so skipped"].append(bundle.label)
             for notes, names in (bundle.notes.warnings, warned), (bundle.notes.infos, informed):
                 for note in dict.fromkeys(notes):
                     names[note.message].append(bundle.label)

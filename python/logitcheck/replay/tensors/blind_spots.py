@@ -6,10 +6,11 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from logitcheck.replay.tensors.floor import NOISE_FACTOR, Floor
+from logitcheck.replay.tensors.floor import Floor
 from logitcheck.replay.tensors.masks import HIGHEST_MASK
 from logitcheck.replay.tensors.measure import Measurement, Stats
 from logitcheck.verdict.gate import Cause
+from logitcheck.verdict.noise import NOISE_FACTOR
 from logitcheck.verdict.notes import Note
 
 # Fewer elements than this fit any pattern by chance.

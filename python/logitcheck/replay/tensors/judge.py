@@ -8,15 +8,19 @@ import torch
 from torch import Tensor
 
 from logitcheck.replay.tensors.blind_spots import find_hidden_errors, find_scale_error
-from logitcheck.replay.tensors.floor import NOISE_FACTOR, Floor, doubts
+from logitcheck.replay.tensors.floor import WILD, Floor
 from logitcheck.replay.tensors.measure import Measurement, Stats, measure
-from logitcheck.replay.tensors.routing import Rerouted
 from logitcheck.replay.tensors.rule import Rule
 from logitcheck.replay.tensors.slice_gates import judge_slices
 from logitcheck.report.text import counted
 from logitcheck.verdict.gate import Cause, Gate
 from logitcheck.verdict.limits import DEFAULT_REL_DIFF
+from logitcheck.verdict.noise import NOISE_FACTOR
 from logitcheck.verdict.notes import Note, Notes
+
+_LARGE_FLOOR = 5e-3  # with the usual factor, it lets errors of 30% pass
+# Fewer values than this, such as a loss, can be nearly exact by luck.
+_ENOUGH_VALUES = 32
 
 
 @dataclass
@@ -41,21 +45,23 @@ def judge(
     rule: Rule | None = None,
     baseline: Tensor | None = None,
     noise_factor: float = NOISE_FACTOR,
-    rerouted: Rerouted | None = None,
+    least: float = 1e-10,
+    computed_in: torch.dtype | None = None,
     token_axis: int | None = None,
     exact: bool = False,
     excused: Collection[str] = (),
     names: tuple[str, str, str] = ("expected side", "actual side", "baseline"),
 ) -> Judgement:
-    """Every reason why `actual` is not `expected`, and what to be wary of.
+    """Every reason why `actual` is not `expected`, and what could not be seen.
 
     Args:
         rule: with neither this nor a baseline, the default limit on `rel_diff`.
         baseline: a trusted run at `actual`'s precision, whose errors may be exceeded `noise_factor` times.
-        rerouted: the tokens that were seen to choose other experts. No other may be far off.
+        least: the `rel_diff` of float32 sums in another order, for a baseline that equals `expected`.
+        computed_in: the precision of `actual`'s run, if that is not its dtype.
         token_axis: where it is known. Otherwise each vector along the last axis counts as a token.
         exact: the values are ids, whatever their dtype.
-        excused: which of "scale", "offset" and "mask" are only warnings.
+        excused: which of "scale", "offset" and "mask" the rule is meant to let pass.
         names: what messages call expected, actual and the baseline.
     """
     if rule is None and baseline is None:
@@ -65,16 +71,19 @@ def judge(
     _judge_non_finite(verdict, names)
     if not (verdict.passed and found.finite_pairs):
         return verdict
-    floor = None
     if baseline is not None:
-        verdict.floor = floor = Floor(
-            measure(expected, baseline, token_axis), noise_factor, _storage_noise(found.dtypes[1])
-        )
-        verdict.notes.extend(doubts(floor, found, names))
+        theirs = measure(expected, baseline, token_axis)
+        if broken := theirs.diff.num_non_finite_mismatches:
+            problem = f"differs from the {names[0]} by NaN or infinity in {counted(broken, 'place')}"
+            verdict.notes.gap("noise", f"the {names[2]} {problem}; give one that does not")
+            rule = rule or Rule.at_most(DEFAULT_REL_DIFF)
+        else:
+            dtype = computed_in if computed_in and found.finite_pairs < _ENOUGH_VALUES else found.dtypes[1]
+            verdict.floor = Floor(theirs, noise_factor, max(least, _storage_noise(dtype)))
     if exact or found.is_of_integers:
-        _judge_exactly(verdict, rule, floor)
-    elif verdict.passed:
-        _judge_rounded(verdict, rule, floor, rerouted, excused, names)
+        _judge_exactly(verdict, rule)
+    else:
+        _judge_rounded(verdict, rule, excused, names)
     return verdict
 
 
@@ -96,7 +105,9 @@ def _judge_non_finite(verdict: Judgement, names: tuple[str, ...]) -> None:
         verdict.causes.append(Cause("non_finite", message, {"count": mismatches}))
     elif x.num_nan and not found.finite_pairs:
         notes.error("non_finite", f"no finite value to compare: both sides hold {_non_finite(x)}")
-    elif x.num_nan or x.num_posinf:
+    elif x.num_nan:
+        notes.gap("non_finite", f"both sides hold {_non_finite(x)} in the same places, which show nothing")
+    elif x.num_posinf:
         notes.warn("non_finite", f"both sides hold {_non_finite(x)}, in the same places")
 
 
@@ -105,28 +116,30 @@ def _non_finite(stats: Stats) -> str:
     return ", ".join(f"{count:,} {kind}" for kind, count in counts.items() if count) or "none"
 
 
-def _judge_exactly(verdict: Judgement, rule: Rule | None, floor: Floor | None) -> None:
+def _judge_exactly(verdict: Judgement, rule: Rule | None) -> None:
     """A number is a tolerance for rounding, which integers do not have. A predicate is taken at its word."""
-    found = verdict.found
-    allowed = floor.unequal if floor else 0
+    found, unequal = verdict.found, verdict.found.diff.num_different
+    allowed = verdict.floor.excused_integers(found) if verdict.floor and unequal else 0
     if rule and rule.threshold is None and rule.holds(found.diff):
         allowed = found.finite_pairs
-    gate = Gate("unequal_integers", found.diff.num_different, allowed)
-    verdict.gates.append(gate)
-    if gate.value:
-        report = verdict.notes.warn if gate.passed else verdict.notes.error
-        report("integers", f"{gate.value:,} of {found.finite_pairs:,} integers differ")
+    verdict.gates.append(gate := Gate("unequal_integers", unequal, allowed))
+    if unequal:
+        report = verdict.notes.resolution if gate.passed else verdict.notes.error
+        report("integers", f"{unequal:,} of {found.finite_pairs:,} integers differ")
 
 
 def _judge_rounded(
-    verdict: Judgement,
-    rule: Rule | None,
-    floor: Floor | None,
-    rerouted: Rerouted | None,
-    excused: Collection[str],
-    names: tuple[str, ...],
+    verdict: Judgement, rule: Rule | None, excused: Collection[str], names: tuple[str, ...]
 ) -> None:
-    found, notes, limit = verdict.found, verdict.notes, math.inf
+    found, notes, floor, limit = verdict.found, verdict.notes, verdict.floor, math.inf
+    if floor and not rule and floor.typical > _LARGE_FLOOR and found.diff.num_different:
+        is_wild = floor.typical > WILD
+        notes.gap(
+            "noise",
+            f"the {names[2]} is itself so far from the {names[0]} (rel_diff {floor.typical:.2g}) that a "
+            "large fault would pass; "
+            + ("check that it is the same model on the same input" if is_wild else "give --diff-threshold"),
+        )
     if scale := find_scale_error(found, floor, names):
         verdict.causes.append(scale)
     if rule and not rule.holds(found.diff):
@@ -138,11 +151,12 @@ def _judge_rounded(
         verdict.gates.append(Gate("rel_diff", found.diff.rel_diff, limit))
     if not verdict.passed:
         return
-    hidden = list(find_hidden_errors(found, limit))
+    limits = [max(limit, least) for least in (rule.least_for_slices if rule else (0, 0))]
+    hidden = list(find_hidden_errors(found, limits[0]))
     for note in [Note("scale", scale.message), *hidden] if scale else hidden:
-        (notes.warnings if note.category in excused else notes.errors).append(note)
+        (notes.resolutions if note.category in excused else notes.errors).append(note)
     if hidden or not verdict.passed or not (found.diff.num_different or floor):
         return  # the tokens would only say the same again
-    gates, said = judge_slices(found, limit, floor, rerouted, names[2])
+    gates, said = judge_slices(found, limits, floor, names[2])
     verdict.gates += gates
     notes.extend(said)

@@ -78,10 +78,8 @@ class Measurement:
         steps = [
             torch.finfo(dtype).eps for dtype in self.dtypes if dtype.is_floating_point or dtype.is_complex
         ]
-        for values in (torch.from_numpy(own[spread_places(len(own), 256)]) for own in self.samples):
-            fitting = (dtype for dtype in (torch.bfloat16, torch.float16) if _is_unchanged(values, dtype))
-            steps.append(torch.finfo(next(fitting, torch.float64)).eps)
-        return max(steps)
+        fitting = (fitting_dtype(own[spread_places(len(own), 256)]) for own in self.samples)
+        return max(*steps, *(torch.finfo(dtype).eps for dtype in fitting))
 
     def per_token_rel_diff(self) -> list[float] | None:
         """For each index of the token axis, over the whole batch."""
@@ -158,9 +156,11 @@ def spread_places(size: int, count: int) -> np.ndarray:
     return np.random.default_rng(0).integers(edges[:-1], edges[1:])
 
 
-def _is_unchanged(values: Tensor, dtype: torch.dtype) -> bool:
-    finite = values.nan_to_num(0, 0, 0)
-    return torch.equal(finite.to(dtype).double(), finite)
+def fitting_dtype(values: np.ndarray) -> torch.dtype:
+    """The 16-bit dtype that holds these float64 values exactly, if one does."""
+    finite = torch.from_numpy(values).nan_to_num(0, 0, 0)
+    fitting = (own for own in (torch.bfloat16, torch.float16) if torch.equal(finite.to(own).double(), finite))
+    return next(fitting, torch.float64)
 
 
 def _widened(tensor: Tensor) -> Tensor:

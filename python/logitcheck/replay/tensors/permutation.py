@@ -8,6 +8,7 @@ from torch import Tensor
 
 from logitcheck.replay.tensors.judge import judge
 from logitcheck.replay.tensors.measure import Measurement, as_real, select, spread_places
+from logitcheck.replay.tensors.rule import Rule
 
 _MOST_SLICES = 1024
 _PROBED_ELEMENTS = 256
@@ -15,8 +16,10 @@ _FEWEST_ELEMENTS = 4  # shorter slices fit some order by chance
 _SAME_MOMENTS = 0.05
 
 
-def find_permutation(actual: Tensor, expected: Tensor, found: Measurement) -> tuple[int, list[int]] | None:
-    """An axis and an order such that `actual` passes as `expected.index_select(axis, order)`."""
+def find_permutation(
+    actual: Tensor, expected: Tensor, found: Measurement, rule: Rule
+) -> tuple[int, list[int]] | None:
+    """An axis and an order such that `actual` meets `rule` as `expected.index_select(axis, order)`."""
     x, y = found.expected, found.actual
     if (
         not math.isclose(x.abs_mean, y.abs_mean, rel_tol=_SAME_MOMENTS)
@@ -26,7 +29,7 @@ def find_permutation(actual: Tensor, expected: Tensor, found: Measurement) -> tu
         return None
     sides = as_real(expected, actual)
     for axis, order in _candidates(*sides):
-        if judge(sides[1].movedim(axis, 0), select(sides[0].movedim(axis, 0), order)).passed:
+        if judge(sides[1].movedim(axis, 0), select(sides[0].movedim(axis, 0), order), rule=rule).passed:
             return axis, order.tolist()
     return None
 

@@ -17,6 +17,7 @@ class Rule:
     predicate: str
     test: Callable[[Figures], bool]
     threshold: float | None = None  # the limit on `rel`, where the rule is just that
+    least_for_slices: tuple[float, float] = (0.0, 0.0)  # what tokens and channels, and their cores, go by
 
     @staticmethod
     def at_most(limit: float) -> "Rule":

@@ -9,16 +9,13 @@ import numpy as np
 from logitcheck.replay.tensors.floor import UNRELATED, Allowance, Floor
 from logitcheck.replay.tensors.folding import Folding
 from logitcheck.replay.tensors.measure import Measurement
-from logitcheck.replay.tensors.routing import Rerouted, excused_rows
 from logitcheck.replay.tensors.slices import Slices
 from logitcheck.report.text import counted
 from logitcheck.verdict.gate import Gate
 from logitcheck.verdict.notes import Notes
 
 # Multiples of the limit on rel_diff, for slices and for their cores. docs/dumps.md has the measurements.
-_MEAN_HEADROOM = np.array([2.0, 20.0])
-_WORST_HEADROOM = np.array([[50.0], [200.0]])
-EXCUSED_GATE = "excused_tokens"
+_MEAN_HEADROOM, _WORST_HEADROOM = (2.0, 20.0), (50.0, 200.0)
 _VIEWS = ("", ""), ("core_", "without offsets, masks and outliers, ")
 
 
@@ -29,32 +26,21 @@ class _Finding(NamedTuple):
 
 
 def judge_slices(
-    found: Measurement, limit: float, floor: Floor | None, rerouted: Rerouted | None, baseline_name: str
+    found: Measurement, limits: list[float], floor: Floor | None, baseline_name: str
 ) -> tuple[list[Gate], Notes]:
-    """`limit` is the one on the whole tensor's `rel_diff`, and may be infinite."""
+    """`limits` on `rel_diff`, which may be infinite, are what the slices and their cores get multiples of."""
     gates, notes, slices = [], Notes(), Slices(found)
-    flipped = unsampled = np.zeros(slices.tokens.shape[1], bool)
-    if floor and rerouted and (rerouted := rerouted.along(found.folding.leading, found.folding.token_axis)):
-        flipped, allowed = excused_rows(slices.tokens, floor, rerouted)
-        unsampled = flipped | (
-            rerouted.actual & (slices.tokens[0] > floor.far)
-        )  # it would show in every channel
-        if count := int(flipped.sum()):
-            gates.append(Gate(EXCUSED_GATE, count, allowed))
-            notes.warn(
-                "routing", f"{count:,} of {len(flipped):,} tokens went to other experts, and are excused"
-            )
-    tokens, channels = slices.tokens * ~flipped, slices.channels(unsampled)
+    tokens, channels = slices.tokens, slices.channels()
     allowances = {}
-    if limit < math.inf:
-        fixed = Allowance(limit * _MEAN_HEADROOM, limit * _WORST_HEADROOM, np.ones((2, 1)))
-        allowances[""] = fixed, fixed
+    if limits[0] < math.inf:
+        allowances[""] = _fixed(tokens, limits), _fixed(channels, limits)
     if floor:
-        allowances[f", which the {baseline_name} sets"] = floor.tokens, floor.channels
+        measured = floor.allowances(tokens, of_channels=False), floor.allowances(channels, of_channels=True)
+        allowances[f", which the {baseline_name} sets"] = measured
     for source, (of_tokens, of_channels) in allowances.items():
         findings = [
-            *_findings("token", tokens, of_tokens, found.folding),
-            *_findings("channel", channels, of_channels, found.folding),
+            *_findings("token", of_tokens, found.folding),
+            *_findings("channel", of_channels, found.folding),
         ]
         gates += [finding.gate for finding in findings]
         if failed := {finding.gate.name: finding for finding in findings if not finding.gate.passed}:
@@ -67,16 +53,24 @@ def judge_slices(
             )
     if not notes.errors and (unrelated := np.flatnonzero(tokens[0] > UNRELATED)).size:
         first = found.folding.label("token", unrelated[0])
-        notes.warn(
+        notes.resolution(
             "wrong_tokens",
-            f"{len(unrelated):,} of {len(flipped):,} tokens are unrelated; the first is {first}",
+            f"the limits allow that {len(unrelated):,} of {tokens.shape[1]:,} tokens are unrelated; "
+            f"the first is {first}",
         )
     return gates, notes
 
 
-def _findings(noun: str, errors: np.ndarray, allowed: Allowance, folding: Folding) -> Iterator[_Finding]:
+def _fixed(errors: np.ndarray, limits: list[float]) -> list[Allowance]:
+    return [
+        Allowance(own, worst * limit, float(own.mean()), mean * limit)
+        for own, limit, mean, worst in zip(errors, limits, _MEAN_HEADROOM, _WORST_HEADROOM, strict=True)
+    ]
+
+
+def _findings(noun: str, views: list[Allowance], folding: Folding) -> Iterator[_Finding]:
     """On the worst slice and on their mean, then the same for their cores."""
-    for (prefix, opening), own, mean, each, weights in zip(_VIEWS, errors, *allowed, strict=True):
+    for (prefix, opening), (own, each, mean, most_mean) in zip(_VIEWS, views, strict=True):
         limits = np.broadcast_to(each, own.shape)
         worst, beyond = int(np.argmax(own / np.maximum(limits, 1e-300))), int((own > limits).sum())
         where = folding.label(noun, worst)
@@ -85,5 +79,5 @@ def _findings(noun: str, errors: np.ndarray, allowed: Allowance, folding: Foldin
             f"{opening}{beyond:,} of {counted(len(own), noun)} differ too much; the worst is {where}, with",
             min(beyond / len(own), 0.5),
         )
-        gate = Gate(f"mean_{prefix}{noun}_rel_diff", float((own * weights).mean()), float(mean))
+        gate = Gate(f"mean_{prefix}{noun}_rel_diff", mean, most_mean)
         yield _Finding(gate, f"{opening}the average {noun} has", 1.0)

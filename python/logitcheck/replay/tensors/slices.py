@@ -48,9 +48,9 @@ class Slices:
         self._found, self._ordinary = found, _ordinary(found)
         self.tokens = self._errors(*found.rows, found.row_sums)
 
-    def channels(self, left_out: np.ndarray) -> np.ndarray:
+    def channels(self, left_out: np.ndarray | None = None) -> np.ndarray:
         """Over a sample of the tokens that are not `left_out`."""
-        kept = np.flatnonzero(~left_out)
+        kept = np.arange(self.tokens.shape[1]) if left_out is None else np.flatnonzero(~left_out)
         if not len(kept):
             return np.zeros((2, self._found.rows[0].shape[1]))
         chosen = kept[spread_places(len(kept), _TOKENS_FOR_CHANNELS)]

@@ -159,7 +159,7 @@ def _report_dropped(kept: int, expected: int, actual: int, fate: str, notes: Not
         return 1.0, 1.0
     counts = f"of the baseline's {expected:,} tokens and the target's {actual:,}"
     if kept:
-        notes.warn("dropped_tokens", f"compared {kept:,} {counts}; the rest {fate}")
+        notes.gap("dropped_tokens", f"compared {kept:,} {counts}; the rest {fate}")
     else:
         notes.error("zero_tokens", f"compared none {counts}; all {fate}")
     return kept / max(expected, 1), kept / max(actual, 1)

@@ -1,6 +1,7 @@
 """The dumps that say which tokens a step held: ids, positions and sequence lengths."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any
 
@@ -12,7 +13,7 @@ from logitcheck.checks.dumps.options import Options
 from logitcheck.checks.dumps.read.dims import Split, parse_dims
 from logitcheck.checks.dumps.read.index import DumpFile, grouped
 from logitcheck.checks.dumps.read.load import Dump, load_dump
-from logitcheck.errors import LayoutError
+from logitcheck.errors import InputError, LayoutError
 from logitcheck.verdict.notes import Notes
 
 AUXILIARY_NAMES = frozenset(
@@ -41,6 +42,16 @@ class Auxiliary:
         """A name dumped once for each micro-batch gives that batch's files, any other name its first."""
         files = self._files.get((name, step, duplicate)) or self._files.get((name, step, 0), [])
         return [self.load(file) for file in files]
+
+    def context_length(self) -> int:
+        """How far the dumped positions reach; 0 without any."""
+        length = 0
+        for file in self.files("positions") + self.files("position_ids"):
+            with suppress(InputError, TypeError, ValueError, RuntimeError):  # its bundle judges what it holds
+                length = max(
+                    length, int(torch.as_tensor(self.load(file).value, device="cpu").long().max()) + 1
+                )
+        return length
 
     def lengths_of(self, dump: Dump, split: Split) -> Sequence[int] | None:
         """Packed sequences are divided one by one over context-parallel ranks."""

@@ -56,7 +56,7 @@ def unshard_side(
         cause = "no parallel axis" if override or dropped[0][0].dims else "no dims"
         side.dropped = cause.replace(" ", "_")
         steps = some_of([str(members[0].file.step) for members in dropped])
-        notes.warn(
+        notes.gap(
             side.dropped,
             f"not compared: the {label} has {len(dropped[0])} files for step {steps}, and {cause} "
             "to join them by; use --override-dims, or --grouping raw to compare rank by rank",

@@ -8,6 +8,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, TypeVar
 
+from logitcheck.checks.dumps.read.names import UNRECORDED_TAG
 from logitcheck.errors import InputError, reason
 from logitcheck.report.text import counted, some_of
 from logitcheck.verdict.notes import Notes
@@ -41,6 +42,7 @@ class DumpFile:
 class DumpDirectory:
     path: Path
     files: list[DumpFile]  # ordered by rank, then by `dump_index`
+    unrecorded: list[DumpFile]
 
     @property
     def steps(self) -> set[int]:
@@ -90,7 +92,8 @@ def index_directory(path: str | os.PathLike[str], notes: Notes) -> DumpDirectory
         file.tags["duplicate_index"] = seen[identity]
         seen[identity] += 1
     _mention_gaps(root, files, notes)
-    return DumpDirectory(root, files)
+    kinds = grouped(files, lambda file: UNRECORDED_TAG in file.tags)
+    return DumpDirectory(root, kinds.get(False, []), kinds.get(True, []))
 
 
 def _find_dumps(path: Path) -> tuple[Path, list[str]]:
@@ -136,7 +139,7 @@ def _mention_gaps(root: Path, files: list[DumpFile], notes: Notes) -> None:
         if after - before > 1
     ]
     if gaps:
-        notes.info(
+        notes.resolution(
             "missing_files",
             f"{root}: no file for {some_of(gaps, 3)}; they were deleted, or never written "
             "because the file name was too long",

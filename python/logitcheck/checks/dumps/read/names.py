@@ -7,7 +7,9 @@ from logitcheck.errors import InputError
 HOOK_PREFIX = "non_intrusive__"
 GRADIENT_PREFIX = "grad__"
 PARAMETER_PREFIX = "param__"
-INPUTS_KEY = "input_ids"  # in a meta
+# What a Dumper adds to a meta.
+INPUTS_KEY, PRECISION_KEY, LENGTH_KEY = "input_ids", "precision", "context_length"
+UNRECORDED_TAG = "unrecorded"  # of a file that stands for a value which could not be saved
 
 _FIRST_OUTPUT = re.compile(r"(.*\.output)(?:\.0)?", re.DOTALL)
 _OUTPUT = re.compile(r"(?:(.*)\.)?output(?:\.\d+|\.logits|\.last_hidden_state)*", re.DOTALL)
@@ -15,6 +17,7 @@ _LAYER = re.compile(r"(?:^|[._])(?:layers?|h|blocks?)[._](\d{1,6})(?:[._]|$)")
 _MODEL_OUTPUT = re.compile(rf"({HOOK_PREFIX})?output(\..*)?", re.DOTALL)
 _LOGITS = re.compile(rf"({HOOK_PREFIX})?(.*\.)?((lm_|final_|output_|next_token_)?logits|lm_head\.output)")
 _IDS = re.compile(r"(^|[._])(ids|indices|idx|positions)$")
+_OF_EXPERTS = re.compile(r"expert|rout|moe|topk|(^|[._])gate($|\.|_logits)", re.IGNORECASE)
 
 
 def is_model_output(name: str) -> bool:
@@ -54,6 +57,10 @@ def is_named_logits(name: str) -> bool:
 
 def is_named_ids(name: str) -> bool:
     return _IDS.search(name) is not None and not name.startswith(GRADIENT_PREFIX)
+
+
+def is_of_experts(name: str) -> bool:
+    return _OF_EXPERTS.search(name) is not None
 
 
 def layer_in_name(name: str) -> int | None:
