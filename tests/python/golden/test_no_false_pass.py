@@ -44,6 +44,7 @@ def test_the_end_of_a_long_report_repeats_the_cause(stored):
 def test_a_shard_of_the_vocabulary_is_not_the_whole(stored):
     peaked = LOGITS + 40 * (torch.arange(800) < 100)
     assert lc.check_golden(stored(peaked[:, :100]), lambda _: peaked).status == "incomplete"
+    assert not lc.check_golden(stored(peaked[:, :100]), lambda _: peaked).records[0].passed
     both = stored(LOGITS[:, :100], tokens=range(0, 800, 20))
     assert lc.check_golden(both, lambda _: LOGITS[:, :100]).status == "incomplete"
     assert lc.check_golden(both, lambda _: LOGITS[:, :100], limits=lc.Limits(compared_values=0.1))

@@ -113,3 +113,24 @@ def test_flips_on_top_of_a_fault_in_every_row_are_not_routing():
     )
     assert not result.passed
     assert "routing" not in kinds(result)
+
+
+def test_one_outlier_in_the_baseline_shows_that_a_few_can_happen():
+    assert lc.compare(run(1, flips=3), EXPECTED, baseline=run(2, flips=1))
+
+
+@pytest.mark.slow
+def test_tiny_mixtures_of_experts_pass_on_every_seed():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
+    for seed in range(50):
+        torch.manual_seed(seed)
+        config = transformers.MixtralConfig(**sizes, num_attention_heads=4, num_key_value_heads=2)
+        model, ids, runs = transformers.MixtralForCausalLM(config).eval(), torch.randint(256, (2, 32)), []
+        for dtype, attention in (("float32", "eager"), ("bfloat16", "eager"), ("bfloat16", "sdpa")):
+            model.to(getattr(torch, dtype)).set_attn_implementation(attention)
+            runs.append(model(ids).logits.detach())
+        expected, baseline, actual = runs
+        assert lc.compare(actual, expected), seed
+        # So few tokens need not show a rerouted one in the baseline.
+        assert lc.compare(actual, expected, baseline=baseline, outlier_rows=8), seed

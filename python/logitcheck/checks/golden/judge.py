@@ -162,7 +162,9 @@ class RecordJudge:
             record.worst_position = positions[int(mask.nonzero()[kl.argmax()])]
             record.worst_input_token = None if tokens is None else tokens[record.worst_position]
             is_blameless = _is_blameless(record, logprob_gaps[index][mask].max().item(), comparison.gates)
-            record.passed = is_blameless and not record.coverage.shortfalls(self._rules.limits)
+            if is_blameless and not record.coverage.shortfalls(limits):
+                record.status = "incomplete" if record.coverage.gaps(limits) else "passed"
+                record.passed = record.status == "passed"
         gaps = [*gaps, *blank_row_gaps(self._lacking_rows, comparison.tokens, limits)]
         return GoldenResult(records, comparison, notes, limits, gaps, resolution)
 

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from logitcheck.report.blocks import Status
 from logitcheck.verdict.coverage import Coverage
 
 _NOTHING = Coverage(rows=0, limits=0)
@@ -66,6 +67,7 @@ class RecordResult:
     prompt: str
     problem: str | None = None
     passed: bool = False
+    status: Status = "failed"
     positions: int = 0
     mean_kl: float | None = None
     max_kl: float | None = None

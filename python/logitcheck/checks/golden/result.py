@@ -67,7 +67,7 @@ class GoldenResult(Result):
             return super().headline
         total = counted(len(self.records), "record")
         unmatched = sum(record.problem is not None for record in self.records)
-        beyond = sum(not record.passed for record in self.records) - unmatched
+        beyond = sum(record.status == "failed" for record in self.records) - unmatched
         counts = {"beyond the limits": beyond, "not comparable": unmatched}
         failures = " and ".join(f"{count} {what}" for what, count in counts.items() if count)
         return f"PASSED: {total} checked" if self.passed else f"FAILED: of {total}, {failures}"

@@ -14,6 +14,7 @@ _MASS_IN_CUT = (
     "padding. If that is meant, raise --cut-mass ({0.limit:g})."
 )
 _NAN_IN_CUT = "The columns that were cut hold NaN or +inf, which a softmax would spread over the whole row."
+_MARKS = {"passed": "PASS", "failed": "FAIL", "incomplete": "PART"}
 _FIGURES = ("tokens", "mean KL", "max KL", "at", "top-k")
 
 
@@ -64,8 +65,8 @@ def _record_row(record: RecordResult) -> Row:
         kl = f"{record.mean_kl:.2e}", f"{record.max_kl:.2e}"
         overlap = f"{top.overlap_count}/{len(top.golden)}" if top else ""
         figures = [str(record.positions), *kl, str(record.worst_position), overlap]
-    cells = [str(record.index), printable(record.prompt, 24), *figures, "PASS" if record.passed else "FAIL"]
-    return Row(cells, "" if record.passed else "failed", record.problem or "")
+    cells = [str(record.index), printable(record.prompt, 24), *figures, _MARKS[record.status]]
+    return Row(cells, "" if record.passed else record.status, record.problem or "")
 
 
 def _top_tokens(index: int, top: TopTokens) -> Iterator[Block]:

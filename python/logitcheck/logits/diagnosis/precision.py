@@ -35,6 +35,8 @@ def rounding(evidence: Evidence) -> Cause | None:
             stored = evidence.setting.dtypes[name]
             if stored != format_name and not holds_only(side, dtype):
                 continue
+            if stored == format_name == evidence.rule.profile and not evidence.setting.lists:
+                continue  # the profile has allowed for this rounding
             what = f"is {stored}" + ("" if stored == format_name else f" but holds only {format_name} values")
             size = float(_top_logits(rows.expected)[:, 0].abs().median())
             profile = _fitting_profile(evidence, strictest=format_name)
@@ -50,7 +52,9 @@ def rounding(evidence: Evidence) -> Cause | None:
 
 
 def hints(evidence: Evidence) -> list[str]:
-    """For a float32 side, whose values cannot show that something before them was rounded."""
+    """The logits cannot show how much was rounded before them."""
+    if evidence.rule.profile in _FORMATS and evidence.usable.baseline is None:
+        return ["Some models round more than the profile allows. A trusted run as baseline= measures that."]
     profile = _fitting_profile(evidence, strictest="float32")
     if evidence.rule.profile != "float32" or profile not in _FORMATS:
         return []
