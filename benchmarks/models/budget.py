@@ -7,6 +7,7 @@ row of such a width for each token, so the count is a 64th of the real one's. So
 import sys
 import weakref
 from collections.abc import Callable
+from typing import Any
 from unittest import mock
 
 import torch
@@ -44,8 +45,9 @@ class Counter:
 
 def main() -> None:
     torch.manual_seed(0)
+    widths: dict[str, Any] = {name: width // _SHRINK for name, width in _WIDTHS.items()}
     config = transformers.LlamaConfig(
-        **{name: width // _SHRINK for name, width in _WIDTHS.items()},
+        **widths,
         num_hidden_layers=32,
         num_attention_heads=4,
         num_key_value_heads=1,
@@ -54,7 +56,7 @@ def main() -> None:
         initializer_range=0.1,
     )
     expected, peaks = transformers.LlamaForCausalLM(config).eval(), []
-    sizes = {
+    sizes: dict[str, Any] = {
         "activation_limit": ACTIVATION_LIMIT // _SHRINK,
         "activation_memory": ACTIVATION_MEMORY // _SHRINK,
     }

@@ -170,7 +170,9 @@ def main() -> None:
     cases, ledger = [], Ledger(options.resume)
     for name in options.models:
         numbers = range(options.first, options.first + options.count)
-        runs = {f"{name}, {number}": partial(run_mutant, name, number, options.trace) for number in numbers}
+        runs: dict[str, Any] = {
+            f"{name}, {number}": partial(run_mutant, name, number, options.trace) for number in numbers
+        }
         if options.trace:
             runs |= {
                 f"{name}, faithful {number}": partial(run_faithful, name, number) for number in numbers[:3]

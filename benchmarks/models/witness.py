@@ -41,9 +41,14 @@ def _two_ways(model: Any, ids: Tensor, probe: str, padding: int) -> tuple[Tensor
         positions = torch.arange(length).remainder(length // 2 + 1)[None]
         packed = model(ids[:1], position_ids=positions, use_cache=False).logits[:, length // 2 + 1 :]
         return packed, _call(model, ids[:1, length // 2 + 1 :], None, use_cache=False).logits
+    if probe == "reordered":
+        cache, order = model(ids[:, :-1], use_cache=True).past_key_values, torch.tensor([2, 0, 1])
+        cache.reorder_cache(order)
+        last = model(ids[order, -1:], past_key_values=cache).logits
+        return last, _call(model, ids[order], None, use_cache=False).logits[:, -1:]
     if padding < 0:
-        mask = (torch.arange(length) < length + padding).long().expand_as(ids)
-        padded = model(ids, attention_mask=mask, use_cache=False).logits[:, :padding]
+        kept = (torch.arange(length) < length + padding).long().expand_as(ids)
+        padded = model(ids, attention_mask=kept, use_cache=False).logits[:, :padding]
         return padded, _call(model, ids[:, :padding], None, use_cache=False).logits
     mask = (torch.arange(length) >= padding).long().expand_as(ids) if padding else None
     whole = _call(model, ids, mask, use_cache=False).logits[:, padding:]

@@ -19,7 +19,7 @@ from logitcheck.replay.reference import Reference
 from logitcheck.replay.search import Search
 from logitcheck.replay.tensors.matching import RADIUS
 from logitcheck.replay.ties import with_hidden_choices
-from logitcheck.runners.models.variation import Variation
+from logitcheck.runners.runner import Variation
 from logitcheck.traces.operations import OperationLog
 from logitcheck.traces.recording import Recording
 from logitcheck.traces.store import Store

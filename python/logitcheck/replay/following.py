@@ -203,7 +203,7 @@ class Follower(Patcher):
     ) -> None:
         """Whatever it holds. No entry stands for a gradient of zeros."""
         value = entry.value if entry else None
-        point.counterpart, point.entry = entry and Counterpart.of(entry), entry
+        point.counterpart, point.entry = Counterpart.of(entry) if entry else None, entry
         if entry and not _fits(point, entry, shape):
             point.errors = np.full(len(rows), math.inf)
             point.remark = f"has shape {list(entry.shape)}, where expected's has {list(shape or rows.shape)}"

@@ -51,7 +51,9 @@ class Precision:
             is_weight = site.edge == "weight"
             owners = (by_module[name] for name in outwards(owner_of(site.module)) if name in by_module)
             maker = next(owners) if is_weight else entry.maker
-            if floor := max(coarse.get(maker, 0), *(spreading.get(call, 0) for call in maker.outwards())):
+            # The gradient of a 16-bit tensor is rounded, whoever computes it.
+            own = math.inf if entry.value.dtype.itemsize == 2 < self.dtype.itemsize else coarse.get(maker, 0)
+            if floor := max(own, *(spreading.get(call, 0) for call in maker.outwards())):
                 raised[site] = floor
                 if entry.value not in patched and entry.value.dtype.is_floating_point and not is_weight:
                     scope = entry.call.caller or entry.call

@@ -24,7 +24,7 @@ def weights_of_fault(fault: Fault, weights: Sequence[WeightDifference]) -> list[
 
 
 def is_mended_by_weights(fault: Fault, replayer: Replayer, weights: Sequence[WeightDifference]) -> bool:
-    substitutes = {}
+    substitutes: dict[str, Tensor] = {}
     for difference in weights_of_fault(fault, weights):
         substitutes |= _substitute(difference, replayer.reference)
     if not substitutes or fault.point.counterpart is None:
@@ -51,4 +51,4 @@ def _substitute(difference: WeightDifference, reference: Reference) -> dict[str,
     if pair:
         name = pair.namesake or (pair.origins[0][0].name if pair.origins else None)
     values = pairing.actual[difference.name].detach()
-    return {name: values} if name in own and own[name].shape == values.shape else {}
+    return {name: values} if name and name in own and own[name].shape == values.shape else {}

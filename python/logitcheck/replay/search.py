@@ -59,7 +59,7 @@ class Search:
                 if value.shape == shape and value.dtype.is_floating_point:
                     self._matcher.add(shape, signature(value.load()), value)
         found, distance = self._matcher.nearest(shape, sample, None if among is None else among.__contains__)
-        return found and Counterpart.of(self.holders[found][0]), distance
+        return Counterpart.of(self.holders[found][0]) if found else None, distance
 
     def in_columns(self, rows: Tensor, after: Value | None) -> tuple[Link, bool] | None:
         """Among the tensors with as many rows, from the last that was found on."""

@@ -14,8 +14,8 @@ from logitcheck.errors import InputError, described
 from logitcheck.runners.models.casting import Cast, Casting
 from logitcheck.runners.models.convention import Caller
 from logitcheck.runners.models.state import Snapshot, in_mode, seeded
-from logitcheck.runners.models.variation import Variation
-from logitcheck.runners.runner import CrashError, Request, Runner, UnsupportedError
+from logitcheck.runners.models.variation import varied
+from logitcheck.runners.runner import CrashError, Request, Runner, UnsupportedError, Variation
 from logitcheck.traces.facts import facts_of
 from logitcheck.traces.insides import is_plain, visible_modules, weights_of
 from logitcheck.traces.layout import layout_of, plain_layout
@@ -158,7 +158,7 @@ class ModuleRunner(Runner):
         """
         if cotangents and any(weight.is_inference() for weight in self.weights.values()):
             raise UnsupportedError("was built in inference mode")
-        casts = variation.applied(casts or {}, self.weights)
+        casts = varied(variation, casts or {}, self.weights)
         with ExitStack() as context:
             context.enter_context(self.in_mode(training=True) if training else nullcontext())
             context.enter_context(self.restoring(is_cast=bool(casts)))

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from logitcheck.runners.models.variation import Variation
 from logitcheck.traces.facts import Facts
 from logitcheck.traces.recording import Step
 from logitcheck.traces.store import ACTIVATION_MEMORY
@@ -36,6 +35,17 @@ class CrashError(Exception):
 
     def __str__(self) -> str:
         return self.message
+
+
+class Variation(NamedTuple):
+    """Slightly other weights, or other random numbers. Both sides are varied alike."""
+
+    seed: int = 0
+    factor: float = 1.0  # on every weight and every float argument
+    moved: Collection[
+        str
+    ] = ()  # fresh weights, all zeros or all ones, that get values as if trained a little
+    is_patterned: bool = False  # their elements move by different amounts
 
 
 class Request(NamedTuple):

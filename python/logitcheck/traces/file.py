@@ -225,9 +225,12 @@ class _Reader:
         return self._loader(recording["values"][value][0])()
 
     def _recording(self, data: dict[str, Any], index: int, ranks: Sequence["_Reader"]) -> Recording:
-        grid = data["grid"] and Grid(*(self._loader(name)() for name in data["grid"][:2]), *data["grid"][2:])
+        grid = None
+        if data["grid"]:
+            places, positions, past, is_thinned = data["grid"]
+            grid = Grid(self._loader(places)(), self._loader(positions)(), int(past), bool(is_thinned))
         arguments = {key: self._argument(value) for key, value in data["arguments"]}
-        step = Step(arguments, grid, *(bool(data[name]) for name in _STEP_FLAGS))
+        step = Step(arguments, grid, **{name: data[name] for name in _STEP_FLAGS})
         recording = Recording(step, **{name: data[name] for name in _RECORDING_FIELDS})
         vars(recording).update({name: data[name] and _float_dtype(data[name]) for name in _RECORDING_DTYPES})
         for module, repeat, caller, lines, body, flags in data["calls"]:
@@ -282,7 +285,7 @@ class _Reader:
             return self._loader(data["tensor"])().clone().requires_grad_(data["requires_grad"])
         if "dict" in data:
             return {key: self._argument(item) for key, item in data["dict"].items()}
-        items = [self._argument(item) for item in data.get("list", data.get("tuple"))]
+        items = [self._argument(item) for item in data["list" if "list" in data else "tuple"]]
         return items if "list" in data else tuple(items)
 
     def _loader(self, name: str) -> Callable[[], Tensor]:

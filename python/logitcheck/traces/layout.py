@@ -128,8 +128,10 @@ def grid_of(arguments: Mapping[Any, Any], settings: Mapping[str, Any], past: int
     if not is_ids or has_decoder or settings.get("is_encoder_decoder") or not ids.numel():
         return None
     shape = len(ids), past + ids.shape[1]
-    is_padded = isinstance(mask, Tensor) and mask.shape == shape and bool(mask[:, past:].any())
-    grid = Grid.of(mask.cpu() != 0 if is_padded else torch.ones(shape, dtype=torch.bool, device="cpu"), past)
+    counted = torch.ones(shape, dtype=torch.bool, device="cpu")
+    if isinstance(mask, Tensor) and mask.shape == shape and mask[:, past:].any():
+        counted = mask.cpu() != 0
+    grid = Grid.of(counted, past)
     positions = arguments.get("position_ids")
     if isinstance(positions, Tensor) and positions.shape in (ids.shape, (1, ids.shape[1])):
         return Grid(grid.places, positions.cpu().long().expand(ids.shape), past)

@@ -45,9 +45,8 @@ def joined(spread: Spread, piece_of: Callable[[int], Tensor]) -> Tensor:
         pieces = [join(part, rest) for part in (mesh[:1] if first == "copy" else mesh)]
         if isinstance(first, int):
             return torch.cat(pieces, first)
-        return (sum(piece.double() for piece in pieces) / (len(pieces) if first == "avg" else 1)).to(
-            pieces[0]
-        )
+        total = torch.stack(pieces).double().sum(0)
+        return (total / len(pieces) if first == "avg" else total).to(pieces[0])
 
     return join(*spread)
 

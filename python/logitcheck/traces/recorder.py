@@ -204,12 +204,12 @@ class Recorder(Watcher):
         if layout is None or piece is None:
             return None
         if spread:
-            value = before or Value((0, 0), piece.dtype, False, self._store.put(piece.detach()))
-            self.spreads[value] = spread
-            return Entry(site, call, value, tuple(tensor.shape))
+            own = before or Value((0, 0), piece.dtype, False, self._store.put(piece.detach()))
+            self.spreads[own] = spread
+            return Entry(site, call, own, tuple(tensor.shape))
         if torch.is_autocast_enabled(device := piece.device.type):
             self._recording.autocast = torch.get_autocast_dtype(device)
-        rows, key = layout.rows(piece), (piece.untyped_storage()._cdata, piece.storage_offset())
+        rows, key = layout.rows(piece), (piece.untyped_storage()._cdata, int(piece.storage_offset()))
         kept = self._kept.get(key)
         if kept and self._store.is_full:  # nothing is left to compare with, but the count should be near
             value = kept.value if kept.tensor() is not None and kept.version == version_of(piece) else None

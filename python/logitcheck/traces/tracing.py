@@ -113,7 +113,7 @@ class _Calls:
         if recorder.stack or is_stale:
             self.skipped += not recorder.stack
             return run(*args, **kwargs)
-        given: dict[str | int, Any] = {**dict(enumerate(args)), **kwargs}
+        given: dict[str | int, Any] = dict([*enumerate(args), *kwargs.items()])
         cache_keys = [key for key in given if self._names.get(key, key) in CACHE_NAMES]  # type: ignore[arg-type]
         cache = next((given[key] for key in cache_keys if given[key] is not None), None)
         arguments = {key: value for key, value in given.items() if key not in cache_keys}

@@ -95,7 +95,7 @@ class Watcher(TorchFunctionMode):
         self, call: Call, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """An argument has its parameter's name, whether it is given by name or by position."""
-        visit, names = partial(self._visit_slot, call, "input"), _parameter_names(type(module))
+        visit, names = partial(self._visit_slot, call, "input"), _parameter_names(module.__class__)  # type: ignore[arg-type]
         return (
             tuple(mapped(one, names.get(index) or str(index), visit) for index, one in enumerate(args)),
             {name: mapped(one, name, visit) for name, one in kwargs.items()},
@@ -131,6 +131,6 @@ def random_state(tensors: Iterable[Tensor]) -> list[list[int]]:
 
 
 @cache
-def _parameter_names(kind: type[nn.Module]) -> dict[int, str]:
+def _parameter_names(kind: type) -> dict[int, str]:
     code = getattr(inspect.unwrap(inspect.getattr_static(kind, "forward")), "__code__", None)
     return dict(enumerate(code.co_varnames[1 : code.co_argcount])) if code else {}

@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn import functional
 
 import logitcheck as lc
+from support.live_models import tiny_llava
 
 SIZES = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
 DTYPES = [pytest.param(torch.float32, marks=pytest.mark.slow), torch.bfloat16]
@@ -59,21 +60,6 @@ def test_a_bug_in_the_encoder_of_whisper():
     inputs = extractor(np.sin(900 * seconds * (1 + seconds)), sampling_rate=16_000)
     name = "model.encoder.layers.2.activation_fn"
     assert_passes_until_replaced(model, torch.float32, name, nn.GELU("tanh"), inputs=inputs)
-
-
-def tiny_llava():
-    torch.manual_seed(0)
-    tower = transformers.CLIPVisionConfig(**SIZES, image_size=16, patch_size=4)
-    text = transformers.LlamaConfig(**SIZES, vocab_size=99, initializer_range=0.1)
-    config = transformers.LlavaConfig(vision_config=tower, text_config=text, image_token_index=5)
-    config.vision_feature_layer = -1
-    ids = torch.tensor([[1, *[5] * 16, *range(20, 32)]])
-    inputs = {
-        "input_ids": ids,
-        "attention_mask": torch.ones_like(ids),
-        "pixel_values": torch.randn(1, 3, 16, 16),
-    }
-    return transformers.LlavaForConditionalGeneration(config).eval(), inputs
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -1,13 +1,16 @@
+import copy
 import math
 
 import pytest
 import torch
 from benchmarks.models.families import FAMILIES, on_output
+from benchmarks.models.mixtures import mixtral
 from benchmarks.models.scoring import CHANGES
 from benchmarks.models.tiny import cast, tiny_model
+from torch import nn
 
 import logitcheck as lc
-from support.live_models import plain_pair
+from support.live_models import plain_pair, tiny_llava
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -84,3 +87,32 @@ def test_a_run_that_ends_in_nan_fails():
 def test_too_few_batches_are_refused():
     with pytest.raises(lc.InputError, match="3 steps need 4 batches"):
         lc.check_convergence(*plain_pair(), batches=[[1, 2, 3]] * 3, steps=3)
+
+
+def test_a_weight_of_few_values_is_judged_too():
+    actual, expected = plain_pair()
+    for model, factor in ((actual, 50), (expected, 1)):
+        model.body.heat = nn.Parameter(torch.tensor([0.9, 1.2]))
+        on_output(
+            model.body, lambda y, one=model.body, by=factor: y * with_scaled_gradient(one.heat.sum(), by)
+        )
+    assert lc.check_convergence(actual, expected, steps=1).module == "body"
+
+
+def test_batches_keep_all_their_keys():
+    expected, inputs = tiny_llava()
+    actual = copy.deepcopy(expected)
+    batches = [inputs | {"labels": inputs["input_ids"].masked_fill(inputs["input_ids"] == 5, -100)}] * 3
+    assert lc.check_convergence(actual, expected, steps=2).status == "incomplete"
+    assert lc.check_convergence(actual, expected, steps=2, batches=batches)
+    on_output(actual.model.multi_modal_projector.act, lambda y: with_scaled_gradient(y, 2))
+    result = lc.check_convergence(actual, expected, steps=2, batches=batches)
+    assert result.module.startswith("model.multi_modal_projector")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("seed", "dtype"), [(0, torch.bfloat16), (6, torch.bfloat16), (0, torch.float16)])
+def test_a_harmless_mixture_converges_alike(seed, dtype):
+    expected = mixtral(seed)
+    result = lc.check_convergence(cast(expected, dtype, "sdpa"), expected)
+    assert result.passed, str(result)

@@ -204,7 +204,7 @@ def _compared(
     width = max(ours.logits.shape[-1], theirs.logits.shape[-1])
     device = on_kernel_device(ours.logits[:0]).device
     sides = [widened(run.logits, width, device) for run in (ours, theirs, baseline)]
-    shape, options, text = sides[0].shape[:-1], {}, {}
+    shape, options, text = sides[0].shape[:-1], dict[str, Any](), dict[str, Any]()
     if (grid := held_out.grid) and grid.places.shape == shape:
         targets = nn.functional.pad(held_out.arguments["labels"][:, 1:], (0, 1), value=IGNORED_LABEL)
         options = {"mask": (grid.places >= 0).to(device), "targets": targets.to(device)}

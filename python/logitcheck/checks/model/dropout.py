@@ -99,7 +99,9 @@ def _fault_at(points: list[Point], replay: Replay) -> Fault | None:
         return None
     if first.kind == "choice" or rms(floors.ravel()) < _RANDOM * noise.precision.least_floor:
         wrong = next((point for point in points if not replay.agrees(point)), None)
-        return wrong and Fault(first.entry.maker, wrong.entry, wrong, replay.scores[wrong.key], replay)
+        return (
+            Fault(first.entry.maker, wrong.entry, wrong, replay.scores[wrong.key], replay) if wrong else None
+        )
     # Rows need not be independent, as when whole sequences are dropped, so the runs must say the same.
     gaps = errors**2 - floors**2
     sigmas = min(_sigmas(gaps.ravel()), 1.5 * _sigmas(gaps.mean(1)))

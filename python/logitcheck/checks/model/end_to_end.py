@@ -68,11 +68,11 @@ class LogitJudge:
                 )
                 comparison = compared(baseline.nan_to_num(0, neginf=-math.inf))
                 assert comparison.baseline_kl is not None
-                rows = (
+                errors, floors = (
                     one[comparison.mask].nan_to_num(0, 0).double().numpy()
                     for one in (comparison.kl, comparison.baseline_kl)
                 )
-                reading = against_floor(*rows, self._factor, least=1e-30, unit="kl")  # type: ignore[call-arg]
+                reading = against_floor(errors, floors, self._factor, least=1e-30, unit="kl")
                 # The gate is on the mean of all rows, so it makes room for those that the rule excuses.
                 limit = max(
                     limit, self._factor * reading.bulk_floor + max(comparison.mean_kl - reading.bulk, 0)

@@ -6,9 +6,9 @@ from collections.abc import Collection, Iterable, Iterator
 from logitcheck.checks.model.seen import Seen
 from logitcheck.checks.model.settings import latent_differences
 from logitcheck.checks.model.subjects import Subjects
+from logitcheck.replay.reach import unreached
 from logitcheck.replay.weights.differences import WeightDifference, lone_weights
 from logitcheck.replay.weights.fresh import is_fresh
-from logitcheck.replay.weights.reach import unreached
 from logitcheck.report.text import printable, some_of
 from logitcheck.runners.module import ModuleRunner
 from logitcheck.runners.runner import Runner
@@ -107,8 +107,8 @@ class Unprobed:
                 name, subjects.expected.facts, seen.expected_modules, bool(users.get(name, True))
             )
         for name, pair in pairing.pairs.items():
-            partners = {piece.name for origin in pair.origins for piece in origin} or {pair.namesake}
-            if name in (seen.unused or ()) and partners <= theirs | {None}:
+            partners = {piece.name for origin in pair.origins for piece in origin} or {pair.namesake or ""}
+            if name in (seen.unused or ()) and partners <= theirs | {""}:
                 yield from _unvouched(name, subjects.actual.facts, seen.actual_modules, bool(pair.origins))
 
     def _not_skipped(self, names: Iterable[str]) -> list[str]:
@@ -138,7 +138,8 @@ def shared_modules(actual: Runner, expected: ModuleRunner) -> list[str]:
 
 def _unvouched(weight: str, facts: Facts, called: Collection[str], has_equal: bool) -> list[str]:
     """An idle expert is no gap: its weights equal their partners, and its code ran with other weights."""
-    idle = [name for name in outwards(owner_of(weight)) if name not in called and name in facts.classes]
+    entered = {outer for name in called for outer in outwards(name)}
+    idle = [name for name in outwards(owner_of(weight)) if name not in entered and name in facts.classes]
     ran = {facts.classes.get(name) for name in called}
     is_vouched_for = has_equal and all(facts.classes[name] in ran for name in idle)
     return [] if is_vouched_for else idle[-1:] or [weight]

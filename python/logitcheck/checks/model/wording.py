@@ -42,10 +42,10 @@ def account_of(outcome: Outcome, subjects: Subjects) -> Account:
     if outcome.crash:
         module, other = outcome.crash.module, "the plain run does" if subjects.is_alone else "expected does"
         cause = Cause("crash", f"{outcome.crash.message.rstrip('.')}, where {other} not.", {"module": module})
-        fault = ModuleFault(
+        crashed = ModuleFault(
             module, subjects.pairing.renaming.to_expected.get(module), f"{_title(module)} crashes"
         )
-        return Account(f"{fault.finding} {probe}", [fault], causes=[cause], hints=hints)
+        return Account(f"{crashed.finding} {probe}", [crashed], causes=[cause], hints=hints)
     if not outcome.findings:
         assert outcome.end_to_end is not None
         gate = next(gate for gate in outcome.end_to_end.gates if not gate.passed)

@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from torch import Tensor
+from torch import Size, Tensor
 
 from logitcheck.replay.weights.pairing import Pairing
-from logitcheck.runners.models.variation import Variation
+from logitcheck.runners.runner import Variation
 from logitcheck.traces.sketches import is_vector
 
 
@@ -50,7 +50,7 @@ def _first(weight: Tensor) -> float:
     return float(weight.detach()[(0,) * weight.ndim])
 
 
-def _constants(weights: Mapping[str, Tensor], names: Iterable[str]) -> dict[tuple[object, float], list[str]]:
+def _constants(weights: Mapping[str, Tensor], names: Iterable[str]) -> dict[tuple[Size, float], list[str]]:
     found = defaultdict(list)
     for name in names:
         if is_fresh(weight := weights[name]):

@@ -97,8 +97,8 @@ class Casting(TorchFunctionMode):
                     self._fill(self._idle[id(weight)])
             return run(*args, **kwargs)
         finally:
-            for weight, version in self._filled.pop():
-                self._release(weight, version)
+            for filled in self._filled.pop():
+                self._release(*filled)
 
     def _fill(self, weight: Tensor) -> None:
         with DisableTorchFunction():

@@ -26,6 +26,9 @@ class Snapshot:
 
     def __init__(self, model: nn.Module, *, with_weights_of: tuple[nn.Module, ...] = ()) -> None:
         self._model = model
+        self._containers: list[tuple[Any, Any]] = []
+        self._tensors: list[tuple[Tensor, Tensor, Tensor | None, int]] = []
+        self._weights: list[tuple[Tensor, bool, Tensor | None]] = []
         self._copied_weights = {weight for module in with_weights_of for weight in module.parameters(False)}
         self._take()
 
@@ -61,8 +64,7 @@ class Snapshot:
                 self._take()
 
     def _take(self) -> None:
-        self._containers: list[tuple[Any, Any]] = []
-        self._tensors: list[tuple[Tensor, Tensor, Tensor | None, int]] = []
+        self._containers, self._tensors = [], []
         self._weights = [(weight, weight.requires_grad, weight.grad) for weight in self._model.parameters()]
         self._seen: set[int] = set()
         self._room = _ALL_COPIES

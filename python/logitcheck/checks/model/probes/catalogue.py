@@ -126,7 +126,9 @@ class Catalogue:
         batch = self._left_padded(_MEDIUM)
         yield self._probe("padded", "left-padded batch", batch, batch.whole(), batch.alone())
         batch = Batch(batch.ids, batch.counted.flip(1))
-        yield self._probe("padded", "right-padded batch", batch, [batch.plain()], batch.alone())
+        yield self._probe(
+            "padded", "right-padded batch", batch, [batch.plain()], batch.alone(has_positions=False)
+        )
 
     def _decode(self) -> Iterator[Probe]:
         batch = self._batch(_SEQUENCES, 11 + _DECODE_STEPS)

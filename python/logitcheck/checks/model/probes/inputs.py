@@ -30,7 +30,9 @@ def parsed_inputs(
         return Step(_rounded(dict(enumerate(inputs)), actual))
     has_decoder = bool(expected.settings.get("is_encoder_decoder"))
     if isinstance(inputs, Mapping) and set(inputs) - {"attention_mask"} != {"input_ids"}:
-        arguments = {str(name): _as_argument(name, value) for name, value in inputs.items()}
+        arguments: dict[str | int, Any] = {
+            str(name): _as_argument(name, value) for name, value in inputs.items()
+        }
         if not any(tensors_in(arguments)):
             raise InputError(f"inputs hold no tensor, only {list(inputs)}")
         if isinstance(ids := arguments.get("input_ids"), Tensor):
@@ -47,7 +49,7 @@ def parsed_inputs(
         arguments["decoder_input_ids"] = torch.randint(
             vocabulary or 2, shape, generator=torch.Generator().manual_seed(0)
         )
-    return Step(_rounded(arguments, actual), grid_of(arguments, expected.settings))  # type: ignore[arg-type]
+    return Step(_rounded(arguments, actual), grid_of(arguments, expected.settings))
 
 
 def differentiated(step: Step) -> Step:

@@ -95,8 +95,9 @@ class Batch:
 
     def at(self, positions: Tensor, *, has_mask: bool) -> Step:
         """One call with these position ids. Without a mask, one that does not go up by 1 starts a document."""
-        mask = {"attention_mask": torch.ones_like(self.ids)} if has_mask else {}
-        arguments: dict[str | int, Any] = {"input_ids": self.ids, "position_ids": positions, **mask}
+        arguments: dict[str | int, Any] = {"input_ids": self.ids, "position_ids": positions}
+        if has_mask:
+            arguments["attention_mask"] = torch.ones_like(self.ids)
         return Step(arguments, Grid(self._grid.places, positions), needs_positions=True)
 
     def in_pieces(self, ends: list[int]) -> list[Step]:
@@ -110,12 +111,12 @@ class Batch:
             steps.append(Step(arguments, grid, use_cache=True, is_continued=start > 0))
         return steps
 
-    def alone(self) -> list[Step]:
+    def alone(self, *, has_positions: bool = True) -> list[Step]:
         """A call for each sequence, without its padding."""
         steps = []
         for row, kept in enumerate(self.counted):
             grid = Grid(self._grid.places[row, kept][None], self._grid.positions[row, kept][None])
-            positions = {} if self.mask is None else {"position_ids": grid.positions}
+            positions = {} if self.mask is None or not has_positions else {"position_ids": grid.positions}
             steps.append(Step({"input_ids": self.ids[row, kept][None], **positions}, grid))  # type: ignore[dict-item]
         return steps
 
