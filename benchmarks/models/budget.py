@@ -1,7 +1,7 @@
 """The activations that a check of Llama 3.1 8B keeps, by counting: python -m benchmarks.models.budget
 
-The model has the real one's depth, context and rotary scaling, and a 64th of each width. Every kept tensor is a
-row of such a width for each token, so the count is a 64th of the real one's. So is the limit.
+The model has the real one's depth, context and rotary scaling, and a 64th of each width. Every kept tensor is
+a row of such a width for each token, so the count is a 64th of the real one's. So is the limit.
 """
 
 import sys

@@ -1,7 +1,8 @@
 """A random fault in a random place must never pass: python -m benchmarks.models.random_faults
 
-Each seed picks a model, a dtype, a mode and a fault: in the forward pass, the backward pass, the loss, a weight or
-the config. It counts if plain calls on a fixed, wide set of inputs differ by ten times a faithful copy's noise.
+Each seed picks a model, a dtype, a mode and a fault: in the forward pass, the backward pass, the loss, a
+weight or the config. It counts if plain calls on a fixed, wide set of inputs differ by ten times a faithful
+copy's noise.
 """
 
 import argparse

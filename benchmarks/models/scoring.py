@@ -16,8 +16,8 @@ __all__ = ["CHANGES", "DTYPES", "Case", "run_case", "score_table"]
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 
-# It is harmless only until the first update, as the check says.
-_SKIPPED = {"head_untied": "training"}
+# These untie the head, which is harmless only until the first update. The check says so.
+_SKIPPED = dict.fromkeys(("head_untied", "final_gain_folded_into_head"), "training")
 
 
 class Case(NamedTuple):

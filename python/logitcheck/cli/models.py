@@ -2,8 +2,8 @@
 With one model, check it against itself: cached against whole, padded against unpadded, batched against alone.
 
 A model is a Hugging Face name or folder, or module:function (also file.py:function) for a function that
-returns a torch.nn.Module. ACTUAL may also be a trace that logitcheck.trace wrote. --python, or an --expected-...
-flag, without EXPECTED loads ACTUAL a second time."""
+returns a torch.nn.Module. ACTUAL may also be a trace that logitcheck.trace wrote. --python, or an
+--expected-... flag, without EXPECTED loads ACTUAL a second time."""
 
 import argparse
 from typing import Any

@@ -245,7 +245,7 @@ class _Blame:
         return Fault(outer, entry, point, score, self._replay)
 
     def _as_returned(self, gradient: Entry) -> Entry | None:
-        """A side output, such as a router's logits, gets its gradient from a loss in the model's own forward."""
+        """A side output, such as a router's logits, gets its gradient from the model's own loss."""
         forward, outputs = self._recording.entries.get(gradient.site.forward), self._recording.outputs()
         if forward is None or gradient.site.edge != "output" or not any("_loss" in name for name in outputs):
             return None
@@ -282,7 +282,7 @@ class _Blame:
         return None
 
     def _overwriter(self) -> tuple[Fault, Plan] | None:
-        """Writing to an argument is often meant, so it is the fault only if the reference agrees once it does too."""
+        """Writing to an argument is often meant. It is the fault if the reference agrees on doing so."""
         for point, entry in list(self._overwritten_arguments())[-_MOST_OVERWRITES:]:
             plan = replace(self._plan, overwritten={**self._plan.overwritten, point.site: entry.site})
             tried = self._tried(plan)

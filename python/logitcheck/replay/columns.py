@@ -22,7 +22,7 @@ _COLUMNS_AT_ONCE = 1024
 
 
 def find_columns(rows: Tensor, candidates: Sequence[Entry]) -> tuple[Link, bool] | None:
-    """A link, and whether all columns were found. If not, it is a guess: the rest fill the next free tensor."""
+    """A link, and whether all columns were found. If not, the rest are guessed to fill a free tensor."""
     picked = torch.from_numpy(spread_places(len(rows), _SAMPLED_ROWS)).to(rows.device)
     wanted = _channels(rows, picked)
     known = torch.cat([_channels(entry.value.load().to(rows.device), picked) for entry in candidates])
@@ -48,7 +48,7 @@ def find_columns(rows: Tensor, candidates: Sequence[Entry]) -> tuple[Link, bool]
     if len(link.sites) > 1 and sum(len(span) for one, span in parts.items() if one.site in link.sites) > len(
         wanted
     ):
-        # A fused tensor takes all of its parts. Else a few channels are alike, as before and after an activation.
+        # A fused tensor takes all of its parts. Else some channels are just alike, as across an activation.
         most = max(parts, key=lambda one: sum(place in parts[one] for place in places.tolist()))
         return (Link((most.site,)), False) if len(parts[most]) == len(wanted) else None
     return link, is_whole

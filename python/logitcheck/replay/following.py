@@ -1,8 +1,8 @@
 """Running the reference along a trace.
 
-At each boundary it looks for actual's tensor, notes the error, and goes on with actual's value. So errors do not
-pass from one module to the next, and each is one module's own. What the model returns is paired by its role and
-always judged. If that agrees, and every patch was within the noise, then the models agree.
+At each boundary it looks for actual's tensor, notes the error, and goes on with actual's value. So errors do
+not pass from one module to the next, and each is one module's own. What the model returns is paired by its
+role and always judged. If that agrees, and every patch was within the noise, then the models agree.
 """
 
 import math
@@ -237,7 +237,7 @@ class Follower(Patcher):
             point.guess = link
 
     def _gradients(self, point: Point, rows: Tensor) -> list[Counterpart]:
-        """The gradient of another quantity is another gradient, so only the forward counterpart's are tried."""
+        """Another quantity has another gradient, so only the forward counterpart's are tried."""
         forward = self.points[self.index, point.site.forward].counterpart
         if forward is None or (point.site.is_result and point.call in self._in_pieces):
             return []

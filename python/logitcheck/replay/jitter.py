@@ -1,4 +1,4 @@
-"""Measuring how much of an error is actual's own rounding, as that of a kernel which uses TF32 whatever is asked.
+"""Measuring how much of an error is actual's own rounding, as in a kernel that always uses TF32.
 
 A fault changes little when all values move by a thousandth. Rounding errors become other ones altogether.
 """

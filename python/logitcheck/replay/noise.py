@@ -19,7 +19,7 @@ from logitcheck.verdict.noise import against_floor, rms
 # A rotary angle is a position times a float32 frequency, so its rounding grows with the position.
 _FLOAT32_FLOOR = min(LEAST_FLOORS.values())
 _POSITIONS_PER_FLOOR = 64
-# A fused backward pass recomputes what autograd keeps, so its rounding does not cancel as the baseline's does.
+# A fused backward pass recomputes what autograd keeps, so its rounding cancels less than the baseline's.
 _GRADIENT_HEADROOM = 2
 _ENOUGH_ROWS = 8
 

@@ -76,14 +76,15 @@ class Replay:
         """Where actual only holds another quantity, such as a norm's output without the gain.
 
         In this replay, unlike in `patched`, the reference kept its own value at a point that failed. With a
-        fault, what follows then fails too. With a reparametrisation it fits better, since it was made for that.
+        fault, what follows then fails too. With a reparametrisation it fits better, since it was made for
+        that.
         """
         return {
             point.site for point in self.failures if not point.is_final and self._is_harmless(point, patched)
         }
 
     def padded_sites(self) -> set[Site]:
-        """Failures without effect in a tensor whose rows are not the tokens, so that padding may be among them."""
+        """Failures without effect, in a tensor whose rows are not the tokens and may include padding."""
         return {
             point.site
             for point in self.failures

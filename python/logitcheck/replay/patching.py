@@ -1,4 +1,4 @@
-"""Patching the reference as it runs: it goes on with other values at its boundaries, and with other choices."""
+"""Patching the reference as it runs, with other values at its boundaries and other choices."""
 
 import weakref
 from collections import Counter
@@ -48,7 +48,7 @@ class Patcher(Watcher):
         self._with_gradients, self._log = with_gradients, log
 
     def patch(self, site: Site, call: Call, layout: Layout, rows: Tensor) -> Tensor | None:
-        """See a tensor, or a gradient. Rows that are returned take its place, but not at the model's own edges."""
+        """See a tensor or a gradient. Returned rows take its place, but not at the model's own edges."""
 
     def is_news(self, site: Site, call: Call, first: Site) -> bool:
         """The tensor that was seen at `first` is here again, unchanged. True asks to see it anyway."""

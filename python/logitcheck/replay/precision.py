@@ -19,8 +19,9 @@ LEAST_FLOORS = {torch.float32: 2e-6, torch.float16: 2.5e-4, torch.bfloat16: 2e-3
 class Precision:
     dtype: torch.dtype
     least_floor: float
-    # For the modules that hold these tensors. A quantised weight has a measured one. In a run that was widened,
-    # one that was rounded otherwise than the reference's has infinity: its module is judged only as it is.
+    # For the modules that hold these tensors. A quantised weight has a measured one. In a run that was
+    # widened, one that was rounded otherwise than the reference's has infinity: its module is judged only as
+    # it is.
     tensor_floors: Mapping[str, float] = field(default_factory=dict)
     skipped: Set[str] = frozenset()  # actual's modules that are not to be judged
 
@@ -43,7 +44,7 @@ class Precision:
         return {call: by_module[call.module] for call in recording.calls if call.module in by_module} | floors
 
     def raised_floors(self, recording: Recording, patched: Set[Value]) -> dict[Site, float]:
-        """The sites that a coarse call's rounding reaches: it spreads until the reference takes a value over."""
+        """The sites that a coarse call's rounding reaches. It spreads until the reference is patched."""
         coarse, raised = self.coarse_calls(recording), {}
         by_module = {call.module: call for call in recording.calls}
         spreading: dict[Call, float] = {}  # within each of these calls

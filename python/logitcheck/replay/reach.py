@@ -1,4 +1,4 @@
-"""Weights that differ where the probes do not look, such as rows of a table or an expert that no token used."""
+"""Weights that differ where the probes do not look, such as rows or an expert that no token used."""
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress

@@ -9,7 +9,7 @@ _DEEPEST_PREFIX = 4
 
 
 class Renaming:
-    """It exchanges the pair of prefixes that makes the most names equal, such as `module.model` and `model`."""
+    """It exchanges the two prefixes that make the most names equal, as `module.model` and `model`."""
 
     def __init__(self, actual: Collection[str], expected: Collection[str]) -> None:
         ours, theirs = ({_bare(name): name for name in reversed(list(side))} for side in (actual, expected))

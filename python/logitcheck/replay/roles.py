@@ -1,4 +1,4 @@
-"""Pairing what the two models return. It goes by role and never by value, or a wrong output would go unjudged."""
+"""Pairing what the two models return: by role, since by value a wrong output would go unjudged."""
 
 from collections.abc import Mapping
 from typing import NamedTuple

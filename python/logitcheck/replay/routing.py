@@ -1,8 +1,8 @@
 """Choices among scores, as a router makes them.
 
 Rounding may tip a near tie, and the token then differs grossly although nothing is wrong. No token is excused
-for that. The reference goes on with actual's choice, and the choice is judged apart: by how far its scores fall
-short of the best.
+for that. The reference goes on with actual's choice, and the choice is judged apart: by how far its scores
+fall short of the best.
 """
 
 from dataclasses import dataclass
@@ -33,7 +33,7 @@ class Selection:
         return chosen
 
     def judged(self, rows: Tensor) -> tuple[Tensor, np.ndarray] | None:
-        """Another choice in the order that the reference needs, and each row's shortfall. None if it is none."""
+        """Another choice in the reference's order, and each row's shortfall. None if it is no choice."""
         if rows.min() < 0 or rows.max() >= self.scores.shape[-1]:
             return None
         chosen = self.with_rows(rows)

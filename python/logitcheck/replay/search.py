@@ -73,7 +73,7 @@ class Search:
         return find_columns(rows, candidates) if candidates and len(rows) >= FEWEST_ROWS else None
 
     def gradients_of(self, site: Site, forward: Counterpart) -> list[Counterpart]:
-        """Wherever the forward value crossed a boundary in the same direction, in the backward pass's order."""
+        """Wherever the forward value crossed a boundary in the same direction, the last first."""
         sites: list[tuple[Site, ...]] = [forward.link.sites]
         if len(forward.entries) == 1:
             sites = [

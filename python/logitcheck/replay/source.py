@@ -1,7 +1,7 @@
 """Finding the lines of actual's code that made a wrong value.
 
-From the wrong value, walk back through the operations of the faulty call until every path ends at a value that
-the reference also has. The first operations that were passed are where the two part.
+From the wrong value, walk back through the operations of the faulty call until every path ends at a value
+that the reference also has. The first operations that were passed are where the two part.
 """
 
 import math

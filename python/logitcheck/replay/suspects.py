@@ -1,7 +1,7 @@
 """Guessing which tensor before a failure is at fault.
 
-A gross fault leaves tensors that match nothing, and so do harmless things such as another rotary layout. They are
-told apart by trial: once the reference is given a faulty tensor, what follows agrees.
+A gross fault leaves tensors that match nothing, and so do harmless things such as another rotary layout. They
+are told apart by trial: once the reference is given a faulty tensor, what follows agrees.
 """
 
 from collections.abc import Iterator, Mapping
@@ -59,7 +59,7 @@ class Suspects:
                 yield siblings
 
     def _unnoticed_in_forward(self) -> Iterator[Trial]:
-        """For a wrong gradient: namesakes that differed to no effect, as before a layer that starts at zero."""
+        """For a wrong gradient: namesakes that differed to no effect, as before a layer of zeros."""
         for point in self._replay.points if self._failure.site.is_gradient else ():
             if not (point.site.is_gradient or point.first or point.counterpart) and point.kind == "tokens":
                 yield from (
@@ -67,7 +67,7 @@ class Suspects:
                 )
 
     def _changed_on_the_way_out(self) -> Iterator[Trial]:
-        """Where the reference hands a child's output on as it is, and actual's call returns something else."""
+        """Where the reference hands a child's output on, and actual's call returns something else."""
         replay = self._replay
         for point in replay.points[: replay.index[self._failure]]:
             is_handed_on = point.first and point.site.edge == "output" and not point.site.is_gradient
@@ -82,7 +82,7 @@ class Suspects:
                     yield {point.site: Link((entry.site,))}
 
     def is_mended(self, trial: Trial, tried: Replay) -> bool:
-        """Whether one more of actual's tensors agrees, which must then have been made from the forced ones."""
+        """Whether one more of actual's tensors agrees, and so was made from the forced ones."""
         replay, failure = self._replay, self._failure
         forced = [tried.run.points.get((failure.step, site)) for site in trial]
         known = {value for one in forced if one and one.counterpart for value in one.counterpart.values}

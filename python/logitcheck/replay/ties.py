@@ -1,7 +1,7 @@
 """Finding out which experts actual picked where it does not show that, as in a fused kernel.
 
-It is an experiment. The reference takes the runner-up for a token that is wrong and nearly tied, and that choice
-is kept only if the token then agrees.
+It is an experiment. The reference takes the runner-up for a token that is wrong and nearly tied, and that
+choice is kept only if the token then agrees.
 """
 
 from collections.abc import Callable, Iterator
@@ -72,7 +72,7 @@ def _open_selections(replay: Replay) -> Iterator[list[tuple[Point, np.ndarray]]]
 
 
 def _behind(replay: Replay, key: Key) -> list[Point]:
-    """The tensors with a row for each token, from a selection up to the next router or the end of the step."""
+    """The tensors with a row for each token, from a selection up to the next router or the end."""
     start, found = replay.run.points[key], []
     for point in replay.points[replay.index[start] + 1 :]:
         if (

@@ -3,7 +3,8 @@
 import dis
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -173,21 +174,44 @@ class ModuleRunner(Runner):
                 )
             context.enter_context(self._on_default_device())
             context.enter_context(Casting(self.model, casts).applied())
-            if cotangents:
-                self._differentiate_weights(context, watcher)
+            for weight in self.weights.values() if cotangents else ():
+                weight.requires_grad_(True).grad = None
+                context.enter_context(weight.register_post_accumulate_grad_hook(_drop_gradient))
+            make = partial(self._make, dtype=dtype, factor=variation.factor)
+            with suppress(_NoGradientsError):  # the watched call says where they are lost
+                make(
+                    [one for one in steps if one.is_second],
+                    None,
+                    fixed_cotangents if cotangents else None,
+                    None,
+                )
+            for handle in watcher.watch_weights(self.weights) if watcher and cotangents else ():
+                context.enter_context(handle)
             context.enter_context(intercepted(self._modules, watcher.around) if watcher else nullcontext())
-            cache = None
-            for step in steps:
-                arguments = self._placed(step, dtype, variation.factor, with_gradients=cotangents is not None)
-                with watcher.step(step, arguments, self.model) if watcher else nullcontext():
-                    parts, cache = self._caller(step, arguments, cache if step.is_continued else None)
-                    outputs = output_tensors(parts)
-                    if watcher:
-                        watcher.finish(outputs)
-                if keep:
-                    keep(outputs)
-                if cotangents:
-                    _backward(outputs, cotangents(step, outputs))
+            make(steps, watcher, cotangents, keep)
+
+    def _make(
+        self,
+        steps: Sequence[Step],
+        watcher: StepWatcher | None,
+        cotangents: Cotangents | None,
+        keep: Callable[[Outputs], None] | None,
+        *,
+        dtype: torch.dtype | None,
+        factor: float,
+    ) -> None:
+        cache = None
+        for step in steps:
+            arguments = self._placed(step, dtype, factor, with_gradients=cotangents is not None)
+            with watcher.step(step, arguments, self.model) if watcher else nullcontext():
+                parts, cache = self._caller(step, arguments, cache if step.is_continued else None)
+                outputs = output_tensors(parts)
+                if watcher:
+                    watcher.finish(outputs)
+            if keep:
+                keep(outputs)
+            if cotangents:
+                _backward(outputs, cotangents(step, outputs))
 
     def call(self, step: Step) -> dict[str, Any]:
         """One call as the model stands, with nothing put back."""
@@ -247,16 +271,9 @@ class ModuleRunner(Runner):
             module = ["", *(names[owner] for owner in owners if owner in names)][-1]
             raise CrashError(module, described(error), _refusal(error)) from error
 
-    def _differentiate_weights(self, context: ExitStack, watcher: StepWatcher | None) -> None:
-        for weight in self.weights.values():
-            weight.requires_grad_(True).grad = None
-            context.enter_context(weight.register_post_accumulate_grad_hook(_drop_gradient))
-        for handle in watcher.watch_weights(self.weights) if watcher else ():
-            context.enter_context(handle)
-
 
 def _refusal(error: Exception) -> str:
-    """The error's type, if a `raise` or an `assert` turned the input down. An operation that fails is no refusal."""
+    """The error's type, if a `raise` or an `assert` turned the input down, and no operation failed."""
     place = error.__traceback__
     while place and place.tb_next:
         place = place.tb_next

@@ -81,5 +81,5 @@ class Runner(ABC):
         return None
 
     def call_module(self, name: str, argument: Tensor) -> Tensor | None:
-        """What one module gives for one tensor, if it can be called so. It is how a quantised weight is read."""
+        """What a module gives for one tensor, if it can be called so. Quantised weights are read by it."""
         return None

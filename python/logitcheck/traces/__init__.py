@@ -1,4 +1,5 @@
 """Watching a torch model without changing it, and the trace that results.
 
-This package also runs in other environments, so it needs torch alone: no NumPy, and none of our compiled code.
+This package also runs in other environments, so it needs torch alone: no NumPy, and none of our compiled
+code.
 """

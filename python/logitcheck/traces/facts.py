@@ -23,7 +23,7 @@ _OF_THE_WHOLE = ("token_id", "token_index", "is_encoder_decoder")
 
 class Quantised(NamedTuple):
     size: int  # in bytes
-    kind: str  # "integers", or a float8 dtype; or "dynamic" for torch's own modules, which round their input too
+    kind: str  # "integers", a float8 dtype, or "dynamic" for torch's modules, which round their input too
     levels: int | None  # how many integers its values span, where they can be read
 
 

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from logitcheck.traces.layout import Grid
 
-# "choice": the indices that a top-k or the like picked. "overwritten": an argument after the call wrote to it.
+# "choice": the indices that a top-k or the like picked. "overwritten": an argument after the call wrote to
+# it.
 Edge = Literal["input", "output", "choice", "overwritten", "weight"]
 
 
@@ -23,6 +24,7 @@ class Step:
     is_continued: bool = False  # from the cache that the step before left
     needs_loss: bool = False  # the next token's cross-entropy stands in if the model computes none
     needs_positions: bool = False  # its position ids are not those that a model would assume
+    is_second: bool = False  # it is first made once unwatched, to show what one call leaves for the next
     order: Tensor | None = None  # in which the cache's sequences are put first, as beam search does
 
 

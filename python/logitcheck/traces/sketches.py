@@ -1,6 +1,7 @@
 """Small stand-ins for weights' gradients, since a whole set is as large as the model.
 
-A sketch holds a few random projections of each line of a matrix, so it can be cut and joined as its weight was.
+A sketch holds a few random projections of each line of a matrix, so it can be cut and joined as its weight
+was.
 """
 
 import torch

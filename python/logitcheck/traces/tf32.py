@@ -1,4 +1,4 @@
-"""Whether float32 products are rounded, as under TF32. It is measured, since many switches and libraries decide."""
+"""Whether float32 products are rounded, as under TF32. It is measured, since many switches decide it."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress

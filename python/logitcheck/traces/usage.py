@@ -10,7 +10,7 @@ METADATA = {getattr(Tensor, name).__get__ for name in ("dtype", "device", "shape
 
 
 class Usage:
-    """A weight is used once its module has run, or an operation has read it, as a parent's fused kernel does."""
+    """A weight is used once its module has run, or an operation such as a fused kernel has read it."""
 
     def __init__(self, model: nn.Module) -> None:
         self._unused = {id(weight): name for name, weight in model.named_parameters() if weight.numel()}

@@ -24,7 +24,7 @@ def found(*models, **options):
 
 
 def test_right_padding():
-    parts, actual, expected = llama()
+    _, actual, expected = llama()
 
     def padding_taken_to_be_on_the_left(forward, *args, attention_mask=None, **others):
         return forward(
@@ -97,6 +97,16 @@ def test_a_second_call():
     wrap(actual.body, into_a_workspace)
     for other in (expected, None):
         assert found(actual, other, probes="repeated") == ("body", "repeated")
+
+
+def test_a_second_backward_pass():
+    actual, expected = plain_pair()
+
+    def never_cleared(gradient):
+        return vars(actual.body).setdefault("workspace", torch.zeros_like(gradient)).add_(gradient).clone()
+
+    on_output(actual.body[1], lambda y: [y.requires_grad and y.register_hook(never_cleared), y.clone()][1])
+    assert found(actual, expected, probes="backward") == ("body.1", "backward")
 
 
 def test_backward_across_a_window():

@@ -171,7 +171,7 @@ def test_other_random_numbers_hide_no_fault_in_a_module_that_draws_none():
     wrap(actual.body[1], lambda _, hidden: dropout(hidden.flip(0), 0.3, actual.training).flip(0))
     result = in_training(Renamed(actual), expected)
     assert result.passed, str(result)
-    assert "judged by their spread" in " ".join(result.resolution)
+    assert "judged by its spread" in " ".join(result.resolution)
     on_output(actual.body[3], lambda y: y * 1.001 if actual.training else y)
     assert in_training(Renamed(actual), expected).module == "inner.body.3"
 

@@ -3,9 +3,10 @@
 from pathlib import Path
 
 import pytest
+import torch
 
 import logitcheck as lc
-from support.stored_model import PROMPTS, StoredModel, dump
+from support.stored_model import PROMPTS, StoredModel, dump, traced_model
 
 HERE = Path(__file__).parent
 
@@ -36,3 +37,17 @@ def test_stored_dumps_pair_up_with_new_ones(release, tmp_path):
     assert result.passed
     assert [bundle.rel_diff for bundle in result.bundles] == [0, 0]
     assert not lc.compare_dumps(HERE / release / "dumps", dump(StoredModel(2), tmp_path / "faulty"))
+
+
+def test_a_trace_of_version_1_opens_whole():
+    class QuickGelu(torch.nn.Module):
+        def forward(self, x):
+            return x * torch.sigmoid(1.702 * x)
+
+    trace, reference = lc.Trace.load(HERE / "trace-1.safetensors"), traced_model()
+    result = lc.check_model(trace, reference)
+    assert (result.module, result.source) == ("1", [("port.py", 3)])
+    assert "torch.sigmoid(1.702 * x)" in str(result)
+    reference[1] = QuickGelu()
+    result = lc.check_model(trace, reference)
+    assert (result.passed, [run.name for run in result.probes]) == (True, ["trace", "backward"])

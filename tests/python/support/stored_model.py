@@ -10,6 +10,14 @@ PROMPTS = ["the first prompt", "and a second"]
 TOKENIZER = SimpleNamespace(encode=lambda text: [byte % 16 for byte in text.encode()])
 
 
+def traced_model():
+    """What the stored trace is of, but for its activation, which was `x * torch.sigmoid(1.702 * x)`."""
+    model = torch.nn.Sequential(torch.nn.Embedding(20, 8), torch.nn.GELU(), torch.nn.Linear(8, 20))
+    for weight in model.parameters():
+        weight.data = (torch.arange(weight.numel()) * 7 % 17 - 8).view(weight.shape) / 8
+    return model
+
+
 class StoredModel(torch.nn.Module):
     """Its weights are exact in any build, so that stored files stay comparable."""
 

@@ -1,4 +1,4 @@
-"""`check_convergence`: the first gradients, the losses and the final logits of two models that are trained alike."""
+"""`check_convergence`: the first step, the losses and the final logits of two models trained alike."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -71,7 +71,7 @@ def check_convergence(
     """Train copies of both models for `steps` at actual's dtype, and compare how they learn.
 
     The first step is judged module by module, as `check_model` does, and `.module` names a faulty one.
-    Then the losses and the final logits are judged.    Their baseline is a third run: expected again, with its
+    Then the losses and the final logits are judged. Their baseline is a third run: expected again, with its
     rounding disturbed. The models stay as they are.
 
     >>> import copy
@@ -210,9 +210,9 @@ def _compared(
         options = {"mask": (grid.places >= 0).to(device), "targets": targets.to(device)}
         decode = token_decoder(tokenizer) if hasattr(tokenizer, "decode") else None
         text = {"input_ids": held_out.arguments["input_ids"].cpu(), "decode": decode}
-    stream, factor = ComparisonStream(limits=limits), limits.get("noise_factor", NOISE_FACTOR)
+    stream = ComparisonStream(limits=limits, skip="baseline")  # it is our own, and may well equal actual
     stream.add(sides[0], sides[1], baseline=sides[2], **options)
-    gap = _loss_gap(ours, theirs)
+    gap, factor = _loss_gap(ours, theirs), limits.get("noise_factor", NOISE_FACTOR)
     floor = against_floor(np.array([gap]), np.array([loss_floor]), factor, least=loss_floor).bulk_floor
     return stream.finish(shape, extra_gates=[Gate("loss_gap", gap, factor * floor), *gates], **text)
 

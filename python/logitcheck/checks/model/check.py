@@ -59,8 +59,8 @@ def check_model(
     Args:
         actual: a torch module or function, a `Trace`, or a `Subprocess`. It is only watched.
         expected: a torch module or function. The two need share no names, and may differ in dtype and device.
-        inputs: text or token ids; any keyword arguments, as a processor gives them; or a tuple of arguments by
-            position, if it holds a float tensor or `expected` is a function. They run as a further probe.
+        inputs: text or token ids; any keyword arguments, as a processor gives them; or a tuple of arguments
+            by position, if it holds a float tensor or `expected` is a function. They run as a further probe.
         tokenizer: makes the probes real text. Without one they are seeded ids.
         probes: the names of the probes to run; docs/models.md lists them.
         skip: patterns, as in a shell, for the probes, modules, weights and settings to leave out on purpose.

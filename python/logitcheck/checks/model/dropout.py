@@ -1,12 +1,13 @@
 """Judging a training step in which the two sides draw other random numbers.
 
-The reference is given actual's value at each boundary, however far off that is. A module that draws nothing is
-then judged as ever. One that does must lie as far from the reference as a second run of the reference does.
+The reference is given actual's value at each boundary, however far off that is. A module that draws nothing
+is then judged as ever. One that does must lie as far from the reference as a second run of the reference
+does.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from dataclasses import replace
 
 import numpy as np
@@ -46,9 +47,16 @@ def random_sides(passes: Passes, recorded: Recorded) -> list[str]:
 
 def fault_by_spread(passes: Passes, training: Recorded, calm: Pass) -> Fault | None:
     """`calm` is the same step in eval mode, which has passed. It says which tensors are counterparts."""
-    forced = dict(_certain_links(calm.replay, training.trace.recordings[0]))
-    released = {point.site for point in calm.replay.points if point.kind != "choice"} - forced.keys()
-    plan = Plan(forced, released)
+    sites = {point.site for point in calm.replay.points if point.kind != "choice"}
+    unpatched = passes.replayer(training).follow(Plan(released=sites), keeps=False).points
+    # The reference's tensors that its dropout changes on their way, and that are handed on in eval mode.
+    dropped = {
+        point.first.site
+        for point in calm.replay.points
+        if point.first and point.key in unpatched and not unpatched[point.key].first
+    }
+    forced = dict(_certain_links(calm.replay, training.trace.recordings[0], dropped))
+    plan = Plan(forced, sites - forced.keys())
     repeated = passes.again(training, steps=[training.probe.steps[0]] * _RUNS, backward=False)
     forward = passes.replayer(repeated, seed=1, baseline_seed=2).measured(plan)
     by_site: dict[Site, list[Point]] = defaultdict(list)
@@ -70,7 +78,7 @@ def fault_by_spread(passes: Passes, training: Recorded, calm: Pass) -> Fault | N
     return None
 
 
-def _certain_links(calm: Replay, training: Recording) -> Iterator[tuple[Site, Link]]:
+def _certain_links(calm: Replay, training: Recording, dropped: Set[Site]) -> Iterator[tuple[Site, Link]]:
     """Without a namesake, it is open whether a tensor stands before a dropout or behind it."""
     search = calm.run.searches[0]
     for point in calm.points:
@@ -80,7 +88,7 @@ def _certain_links(calm: Replay, training: Recording) -> Iterator[tuple[Site, Li
             point.counterpart
         ):
             yield point.site, namesake.link
-        elif not (point.first or point.site.is_gradient):
+        elif not (point.first or point.site.is_gradient or point.site in dropped):
             groups = (search.holders[value] for value in point.counterpart.values)
             held = (
                 {getattr(training.entries.get(one.site), "value", None) for one in group} for group in groups

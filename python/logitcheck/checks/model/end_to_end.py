@@ -50,7 +50,7 @@ class LogitJudge:
         ):
             return None
         self.has_judged, reference = True, replayer.reference
-        # Without limits the reference makes actual's choices, which the replay has judged, so that no token flips.
+        # Without limits the reference makes actual's choices, which the replay has judged.
         run = partial(
             _plain_logits, probe, replayer, points, {} if self._limits or has_failed else replay.run.points
         )
@@ -147,7 +147,7 @@ def _plain_logits(
 
 
 def _assembled(probe: Probe, pieces: list[Tensor]) -> Tensor:
-    """Each step's rows in their places in the probe's batch; or end to end, where most places would be empty."""
+    """Each step's rows in their places in the batch; or end to end, if most places would be empty."""
     rows = torch.cat([piece.to(pieces[0]) for piece in pieces]) if len(pieces) > 1 else pieces[0]
     if probe.counted is None or probe.is_thinned:
         return rows

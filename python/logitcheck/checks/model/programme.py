@@ -120,7 +120,7 @@ class Programme:
                     self.progress(done, len(planned))
             if self.logit_limits and not (logits.has_judged or tally.has_failed):
                 raise InputError(
-                    f"no probe gave logits for each token, so {', '.join(self.logit_limits)} cannot be applied"
+                    f"no probe gave logits for each token, so {', '.join(self.logit_limits)} cannot apply"
                 )
             return tally.result()
 
@@ -202,5 +202,11 @@ def _probe_of_step(name: str, step: Step) -> Probe:
         return probe_of_training(differentiated(step), "training step on your inputs")
     counted = step.grid.places >= 0 if step.grid else None
     if name == "backward":
-        return Probe(name, "backward on your inputs", [differentiated(step)], counted, backward=True)
+        return Probe(
+            name,
+            "backward on your inputs",
+            [replace(differentiated(step), is_second=True)],
+            counted,
+            backward=True,
+        )
     return Probe(name, "your inputs", [step], counted)

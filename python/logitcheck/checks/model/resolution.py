@@ -16,11 +16,13 @@ def resolution_of(subjects: Subjects, seen: Seen, noise_factor: float) -> Iterat
     if floors := {name: floor for name, floor in seen.finest_floors.items() if floor < math.inf}:
         coarsest = max(floors, key=floors.__getitem__)
         yield (
-            f"An error shows from {number(noise_factor * median(floors.values()))} of an output's size in most "
+            f"An error shows from {number(noise_factor * median(floors.values()))} of an output's size "
+            "in most "
             f"modules, and from {number(noise_factor * floors[coarsest])} in {_listed([coarsest])}."
         )
     if seen.longest:
-        yield f"The longest sequence had {counted(seen.longest, 'token')}, and the last position was {seen.furthest:,}."
+        tokens = counted(seen.longest, "token")
+        yield f"The longest sequence had {tokens}, and the last position was {seen.furthest:,}."
     if facts.compiled:
         yield f"Compiled, and so judged only at its inputs and outputs: {_listed(facts.compiled)}."
     elif set(floors) == {""} and len(facts.modules) > 1:
@@ -31,11 +33,12 @@ def resolution_of(subjects: Subjects, seen: Seen, noise_factor: float) -> Iterat
         yield f"Its weights could not be read, so its floor is that of a plain rounding: {_listed(unread)}."
     narrow = reference.precision.name
     if subjects.why_not_widened:
-        yield f"Actual was judged only in {narrow}, and not also in float32, because {subjects.why_not_widened}."
+        yield f"Judged only in {narrow}, and not also in float32, because {subjects.why_not_widened}."
     if subjects.can_widen and (inexact := list(reference.widened_precision.tensor_floors)):
         yield f"Judged only in {narrow}, since expected lacks their values: {_listed(inexact)}."
     if subjects.can_widen and seen.rounding:
-        yield f"Judged only in {narrow}, to which it rounds whatever its weights are: {_listed(list(seen.rounding))}."
+        rounding = _listed(list(seen.rounding))
+        yield f"Judged only in {narrow}, to which it rounds whatever its weights are: {rounding}."
     unpaired = [name for name in facts.weights if name not in reference.gradients.pairs]
     if unpaired and seen.probes & {"backward", "training"}:
         yield f"Expected has no single counterpart for the gradient of {_listed(unpaired)}."

@@ -29,7 +29,7 @@ def config_differences(actual: Facts, expected: Facts) -> list[str]:
 
 
 def latent_differences(actual: Facts, expected: Facts) -> dict[str, str]:
-    """Between configs of one type, each in words. Such a setting, as a clip, may matter on rare inputs only."""
+    """Between configs of one type, each in words. A setting such as a clip matters on rare inputs only."""
     if actual.settings.get("model_type") != expected.settings.get("model_type"):
         return {}
     found = _differences(actual, expected)
@@ -39,7 +39,8 @@ def latent_differences(actual: Facts, expected: Facts) -> dict[str, str]:
 def _differences(actual: Facts, expected: Facts) -> dict[str, str]:
     ours = actual.settings
     return {
-        name: f"{printable(name)} is {printable(ours[name], 40)} in actual and {printable(value, 40)} in expected"
+        name: f"{printable(name)} is {printable(ours[name], 40)} in actual "
+        f"and {printable(value, 40)} in expected"
         for name, value in expected.settings.items()
         if ours.get(name, value) != value and not name.startswith(_INCIDENTAL_SETTINGS)
     }

@@ -94,8 +94,8 @@ class Subjects:
             self.expected.run_plainly([step], keep=outputs.append)
         except (CrashError, UnsupportedError) as error:
             raise NoLanguageModelError(
-                f"expected cannot be called as model(input_ids): {error}; give inputs= for a model that takes "
-                "something else, or call_expected= for another signature"
+                f"expected cannot be called as model(input_ids): {error}; give inputs= for a model that "
+                "takes something else, or call_expected= for another signature"
             ) from error
         self._trial, table = step, self.expected.facts.table
         if (name := main_output(outputs[0])) is None:

@@ -57,11 +57,12 @@ class Tally:
             self._note(fault.call.module, fault.score, probe, fault.replay.noise.precision.name)
         if probe.is_thinned:
             self._resolution.append(
-                f"To keep within activation_limit, the {probe.title} was judged at {counted(probe.size, 'token')}."
+                f"To keep within activation_limit, the {probe.title} was judged "
+                f"at {counted(probe.size, 'token')}."
             )
         if outcome.random_sides:
             self._resolution.append(
-                "The two sides draw other random numbers, so dropout and its gradient were judged by their spread."
+                "The sides draw other random numbers, so dropout was judged by its spread."
             )
         if outcome.crash:
             self._tighten(Gate("crashed_probes", 1, 0, probe.title))
@@ -173,11 +174,11 @@ class Tally:
         if self._gaps:
             return Account(f"{extent}, but not everything was seen")
         ties = (
-            f"In {counted(self.seen.other_choices, 'place')} rounding tipped a near tie, as between two experts. "
-            "The reference was run with actual's choice there."
+            f"In {counted(self.seen.other_choices, 'place')} rounding tipped a near tie, as between two "
+            "experts. The reference was run with actual's choice there."
         )
         return Account(
-            f"{extent}: no error is over {number(max(module.ratio for module in modules))}x its rounding noise",
+            f"{extent}: no error is over {number(max(one.ratio for one in modules))}x its rounding noise",
             details=[ties] if self.seen.other_choices else [],
         )
 

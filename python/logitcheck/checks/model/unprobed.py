@@ -61,7 +61,7 @@ class Unprobed:
             )
 
     def _lone_weights(self) -> Iterator[str]:
-        """Fresh ones, which do nothing yet. Any other without a partner was made up for, or the probes would fail."""
+        """Fresh ones, which do nothing yet. Any other without a partner has been made up for."""
         subjects, pairing = self._subjects, self._subjects.pairing
         held, theirs = pairing.actual or {}, pairing.unused()
         ours = {

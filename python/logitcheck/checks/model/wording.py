@@ -23,7 +23,7 @@ _EVENTS = {
     "overwrites": "overwrites its argument, which its caller goes on to use",
     "detaches": "returns a tensor that is cut off from the gradient",
     "routing": "picks other indices than the reference does, by more than rounding of the scores explains",
-    "dropout": "varies by another amount from run to run than expected's does, as with another rate of dropout",
+    "dropout": "varies more or less from run to run than expected's, as with another rate of dropout",
 }
 _OPTIONAL_USES = {"training": "is never trained", "packed": "is never given packed documents"}
 
@@ -147,8 +147,8 @@ def _measure(fault: Fault, words: ModuleFault, subjects: Subjects) -> list[str]:
         sentences.append(f"{_tensor(fault)} differs from the reference's.")
     elif fault.event == "dropout":
         sentences.append(
-            f"{_tensor(fault)} lies {number(score.error)} of its size from expected's, and two runs of expected lie "
-            f"{number(score.floor)} apart."
+            f"{_tensor(fault)} lies {number(score.error)} of its size from expected's, and two runs of "
+            f"expected lie {number(score.floor)} apart."
         )
     elif math.isfinite(score.ratio) and fault.event != "overwrites":
         is_widened = precision.dtype != subjects.reference.precision.dtype

@@ -18,7 +18,7 @@ class Fresh(NamedTuple):
 
 
 def fresh_weights(pairing: Pairing) -> Fresh:
-    """Equal ones cannot be told apart, so all of one shape and value move alike, if both sides have as many."""
+    """All of one shape and value move alike, if both sides have as many: they cannot be told apart."""
     theirs = _constants(pairing.expected, pairing.expected)
     shapes = {shape for shape, _ in theirs}
     held = pairing.actual or {}

@@ -15,7 +15,7 @@ class WeightGradients:
     def __init__(self, pairing: Pairing) -> None:
         self.pairing = pairing
         untied = pairing.untied()  # each holder gets only a part of such a weight's gradient
-        # A weight beside one that expected lacks may be a factor of what expected holds, as under weight norm.
+        # A weight beside one that expected lacks may be a factor of expected's, as under weight norm.
         reparametrised = {owner_of(name) for name in pairing.strangers() if not pairing.pairs[name].namesake}
         self.pairs = {
             name: pair
@@ -46,7 +46,7 @@ class WeightGradients:
         return names
 
     def candidates(self, name: str, sketches: Sketches) -> list[Tensor] | None:
-        """What the sketch for actual's weight may be: several if weights are equal. None while one is missing."""
+        """The sketch for actual's weight, or several if weights are equal. None while one is missing."""
         origins = self.pairs[name].origins
         if all(piece[:2] in sketches for origin in origins for piece in origin):
             return [_assembled(origin, sketches) for origin in origins]

@@ -46,7 +46,7 @@ class Pair:
 
 
 class Pairing:
-    """Weights are equal if they are so in `dtype`. Where actual's cannot be had, namesakes are taken to be."""
+    """Weights are equal if they are so in `dtype`. Without actual's, namesakes are taken to be."""
 
     def __init__(self, actual: Runner, expected: ModuleRunner) -> None:
         self.actual, self.expected = actual.tensors(), expected.weights

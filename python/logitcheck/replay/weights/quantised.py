@@ -1,7 +1,7 @@
 """The noise floors of quantised modules, and whether their weights are only rounded.
 
-A module's real weights are read by giving it rows of an identity matrix. They are held against expected's, with a
-plain round-to-nearest at the same number of bits as the trusted run.
+A module's real weights are read by giving it rows of an identity matrix. They are held against expected's,
+with a plain round-to-nearest at the same number of bits as the trusted run.
 """
 
 import math

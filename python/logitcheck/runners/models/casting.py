@@ -1,7 +1,7 @@
 """Running a model in another dtype without a second copy of it.
 
-A weight holds its cast values only while its module runs. In between it is a placeholder of the right shape and
-dtype, and an operation that meets one, as when a module reads its child's weight, has it filled first.
+A weight holds its cast values only while its module runs. In between it is a placeholder of the right shape
+and dtype, and an operation that meets one, as when a module reads its child's weight, has it filled first.
 """
 
 from collections.abc import Iterator, Mapping
@@ -135,7 +135,7 @@ class Casting(TorchFunctionMode):
 
 
 def is_cast_with_weights(name: str, buffer: Tensor) -> bool:
-    """Tables and a batch norm's statistics need the weights' dtype. Rotary frequencies must not be rounded."""
+    """Tables and a batch norm's statistics need the weights' dtype. Rotary frequencies keep theirs."""
     return buffer.ndim > 1 or name.endswith(("running_mean", "running_var"))
 
 

@@ -2,24 +2,25 @@
 
 import logging
 import random
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import ModuleType
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from logitcheck.traces.watching import version_of
 
-# A larger tensor is a weight or a table, which a forward pass does not write to, or a cache, which it fills anew.
+# A larger tensor is a weight or a table, which a forward pass does not write to, or a cache, which it fills
+# anew.
 _LARGEST_COPY, _ALL_COPIES = 16 << 20, 256 << 20
 _LARGEST_SEARCHED = 4096  # a longer container is data, such as a vocabulary
 
 
 class Snapshot:
-    """All that a call may change: attributes, hooks, buffers, gradients, and the containers that modules hold.
+    """All that a call may change: attributes, hooks, buffers, gradients, and modules' containers.
 
     The objects stay the same, so patches that close over a module or a weight go on working.
     """
@@ -118,8 +119,9 @@ def seeded(model: nn.Module, seed: int = 0, inputs: Iterable[Tensor] = ()) -> It
         torch.default_generator.manual_seed(seed)
         undo.callback(random.setstate, random.getstate())
         random.seed(seed)
-        undo.callback(np.random.set_state, np.random.get_state())
-        np.random.seed(seed)
+        if numpy := sys.modules.get("numpy"):  # another environment need not have it
+            undo.callback(numpy.random.set_state, numpy.random.get_state())
+            numpy.random.seed(seed)
         for device in {tensor.device for tensor in tensors if tensor.device.type != "cpu"}:
             backend = torch.get_device_module(device)
             undo.callback(backend.set_rng_state, backend.get_rng_state(device), device)

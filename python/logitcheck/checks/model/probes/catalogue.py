@@ -59,7 +59,8 @@ class Catalogue:
     """Makes the probes for a pair of models or, with `is_alone`, for a model against itself.
 
     `suspects` are ids that the short probe must hold. `may_overrun` allows a run past the stated length.
-    `has_labels` says that the models predict tokens. `longest_backward` is what their memory is taken to allow.
+    `has_labels` says that the models predict tokens. `longest_backward` is what their memory is taken to
+    allow.
     """
 
     def __init__(
@@ -110,16 +111,14 @@ class Catalogue:
         yield self._probe("batched", "batch", batch, batch.whole(), batch.alone())
 
     def _repeated(self) -> Iterator[Probe]:
-        """Two calls of one shape, with nothing put back between them. The second is what a kept state spoils."""
+        """Two calls of one shape, with nothing put back between them: a kept state spoils the second."""
         batch = self._batch(2, _REPEATED)
         first, second = batch.alone()
         counted = batch.counted & torch.tensor([[not self._is_alone], [True]])
         yield Probe("repeated", "second call", [first, second], counted, [second] if self._is_alone else None)
 
     def _special(self) -> Iterator[Probe]:
-        batch = self._batch(1, _MEDIUM)
-        places = batch.ids[0, 2::2][: len(self._tokens.rare)]
-        places.copy_(torch.tensor(self._tokens.rare[: len(places)]))
+        batch = self._with_rare_ids(self._batch(1, _SHORT))
         yield Probe("special", "special and last ids", batch.whole(), batch.counted)
 
     def _padded(self) -> Iterator[Probe]:
@@ -206,7 +205,8 @@ class Catalogue:
 
     def _backward(self) -> Iterator[Probe]:
         batch = self._batch(2, _TRAINED)
-        yield Probe("backward", "backward", batch.whole(), batch.counted, backward=True)
+        step = replace(batch.plain(), is_second=True)
+        yield Probe("backward", "backward", [step], batch.counted, backward=True)
         crossed = [position for position in self._crossed if position in self._windows]
         affordable = [position for position in crossed if position + _TRAINED <= self._longest_backward]
         for position in affordable[-1:]:
@@ -217,7 +217,17 @@ class Catalogue:
             yield Probe("backward", f"backward across position {position}", [], obstacle=obstacle)
 
     def _training(self) -> Iterator[Probe]:
-        yield training_probe(self._batch(_SEQUENCES, _TRAINED).ids, has_labels=self._has_labels)
+        yield training_probe(
+            self._with_rare_ids(self._batch(_SEQUENCES, _TRAINED), 4).ids, has_labels=self._has_labels
+        )
+
+    def _with_rare_ids(self, batch: Batch, stride: int = 2) -> Batch:
+        places = batch.ids[:, 2::stride]
+        rare = torch.tensor(self._tokens.rare)
+        places.copy_(
+            rare[torch.arange(places.numel()).view(places.shape) % len(rare)] if len(rare) else places
+        )
+        return batch
 
     def _chunk_ends(self, batch: Batch) -> list[int]:
         return [batch.ids.shape[1] * sum(_CHUNKS[: count + 1]) // _SHORT for count in range(len(_CHUNKS))]

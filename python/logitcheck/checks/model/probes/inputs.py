@@ -122,7 +122,7 @@ def _as_argument(name: str, value: Any) -> Any:
 
 
 def _rounded(arguments: dict[str | int, Any], actual: Facts) -> dict[str | int, Any]:
-    """Images and the like in the dtype of actual's weights, as its user would give them. Both sides get these."""
+    """Both sides get images and the like in the dtype of actual's weights, as its user gives them."""
 
     def rounded(tensor: Tensor) -> Tensor:
         is_cast = (

@@ -57,7 +57,7 @@ class Probe:
         return ids.view(self.counted.shape)
 
     def thinned(self, share: float) -> "Probe | None":
-        """The same calls, judged at a share of the tokens: the last, those at landmarks, and some all along."""
+        """The same calls, judged at fewer tokens: the last, those at landmarks, and some all along."""
         if self.counted is None or (count := int(share * self.size) // len(self.counted)) < FEWEST_TOKENS:
             return None
         length = self.counted.shape[1]
@@ -94,7 +94,7 @@ class Batch:
         )
 
     def at(self, positions: Tensor, *, has_mask: bool) -> Step:
-        """One call with these position ids. Without a mask, one that does not go up by 1 starts a document."""
+        """One call with these position ids. Without a mask, a jump in them starts a document."""
         arguments: dict[str | int, Any] = {"input_ids": self.ids, "position_ids": positions}
         if has_mask:
             arguments["attention_mask"] = torch.ones_like(self.ids)
@@ -122,7 +122,7 @@ class Batch:
 
 
 def for_encoder_decoder(probe: Probe) -> Probe:
-    """The encoder sees the whole batch in every step, and the decoder sees it reversed, in the probe's pieces."""
+    """The encoder sees the whole batch in every step, and the decoder sees it reversed, in pieces."""
     ids = torch.cat([step.arguments["input_ids"] for step in probe.steps], 1)
     mask = probe.steps[-1].arguments.get("attention_mask", torch.ones_like(ids))
     steps = []
