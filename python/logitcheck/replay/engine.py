@@ -134,8 +134,8 @@ class Replayer:
         noise = self._noise(run)
         if self._shakes or self._has_floors():
             replay = Replay(run, replace(noise, assumed={} if self._shakes else self._lessons.floors))
-            limit = noise.limit * (1 if self._shakes else _CLEARLY_WITHIN)
-            if all(score.ratio <= limit for score in replay.scores.values()):
+            bulk = noise.limit * (1 if self._shakes else _CLEARLY_WITHIN)
+            if not replay.failures and all(one.error <= bulk * one.floor for one in replay.scores.values()):
                 return replay
         replay = self._with_baseline(run if run.has_kept else self.follow(run.plan, keeps=True))
         if not self._shakes and not run.plan.may_patch:

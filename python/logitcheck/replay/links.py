@@ -45,7 +45,9 @@ class Counterpart(NamedTuple):
         return tuple(entry.value for entry in self.entries)
 
     def holds_the_same(self, other: "Counterpart | None") -> bool:
-        return other is not None and self.values == other.values and self.link.columns == other.link.columns
+        if other is None or self.entries[0].value is not other.entries[0].value:
+            return False
+        return self.link.columns == other.link.columns and self.values[1:] == other.values[1:]
 
     def load(self, device: torch.device) -> Tensor:
         parts, columns = [value.load().to(device) for value in self.values], self.link.columns

@@ -178,13 +178,10 @@ class ModuleRunner(Runner):
                 weight.requires_grad_(True).grad = None
                 context.enter_context(weight.register_post_accumulate_grad_hook(_drop_gradient))
             make = partial(self._make, dtype=dtype, factor=variation.factor)
-            with suppress(_NoGradientsError):  # the watched call says where they are lost
-                make(
-                    [one for one in steps if one.is_second],
-                    None,
-                    fixed_cotangents if cotangents else None,
-                    None,
-                )
+            # Only the model under test is suspected of keeping something from one backward pass for the next.
+            is_twice = cotangents is not None and isinstance(watcher, Recorder)
+            with suppress(_NoGradientsError), torch.set_grad_enabled(is_twice):
+                make([one for one in steps if one.is_second], None, cotangents if is_twice else None, None)
             for handle in watcher.watch_weights(self.weights) if watcher and cotangents else ():
                 context.enter_context(handle)
             context.enter_context(intercepted(self._modules, watcher.around) if watcher else nullcontext())

@@ -84,7 +84,7 @@ def test_a_wrong_epsilon_in_a_trained_resnet():
     model = transformers.ResNetForImageClassification.from_pretrained("microsoft/resnet-50")
     name = "resnet.encoder.stages.2.layers.3.layer.1.normalization"
     norm = copy.deepcopy(model.get_submodule(name))
-    norm.eps = 1e-3
+    norm.eps = 0.1  # its variances are near 100
     images = torch.randn(1, 3, 96, 96, generator=torch.manual_seed(0))
     assert_passes_until_replaced(model, torch.float32, name, norm, inputs=(images,))
 

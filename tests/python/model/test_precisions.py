@@ -169,3 +169,13 @@ def test_noise_factor_means_here_what_it_means_for_logits():
         for factor in (3, 6)
     ]
     assert limits[1]["mean_kl"] / limits[0]["mean_kl"] == pytest.approx(2)
+
+
+def test_a_large_vocabulary_is_widened_a_piece_at_a_time():
+    torch.manual_seed(0)
+    expected = nn.Sequential(nn.Embedding(70_000, 128), nn.GELU(), nn.Linear(128, 70_000, bias=False))
+    actual = copy.deepcopy(expected).bfloat16()
+    assert lc.check_model(actual, expected, probes="short")
+    actual[2].weight.data[-3000:] *= 1.01
+    result = lc.check_model(actual, expected, probes="short")
+    assert (result.module, result.probe) == ("2", "short")

@@ -11,10 +11,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch._C import DisableTorchFunction
+from torch.nn.functional import embedding, linear
 from torch.overrides import TorchFunctionMode
 
 from logitcheck.traces.usage import METADATA
 from logitcheck.traces.watching import Run, intercepted, version_of
+
+# Of a larger matrix, as a vocabulary's is, only so many elements are cast at once if no gradient is needed.
+_AT_ONCE = 1 << 21
+_IN_PIECES = (nn.Linear.forward, nn.Embedding.forward)
 
 
 class Cast(NamedTuple):
@@ -77,6 +82,10 @@ class Casting(TorchFunctionMode):
             yield
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in (linear, embedding) and len(args) > 1 and self._is_read_in_pieces(args[1]):
+            with DisableTorchFunction():
+                if (result := self._in_pieces(function, args, kwargs or {})) is not None:
+                    return result
         for value in (*args, *kwargs.values()) if kwargs else args:
             for item in value if type(value) in (list, tuple) else (value,):
                 if id(item) in self._idle and function not in METADATA:
@@ -93,12 +102,29 @@ class Casting(TorchFunctionMode):
         self._filled.append([])
         try:
             for weight in module._parameters.values():  # a kernel that is not torch's would read it unseen
-                if id(weight) in self._idle:
+                is_plain = getattr(module.forward, "__func__", None) in _IN_PIECES
+                if id(weight) in self._idle and not (is_plain and self._is_read_in_pieces(weight)):
                     self._fill(self._idle[id(weight)])
             return run(*args, **kwargs)
         finally:
             for filled in self._filled.pop():
                 self._release(*filled)
+
+    def _is_read_in_pieces(self, weight: Any) -> bool:
+        return (
+            id(weight) in self._idle and not torch.is_grad_enabled() and weight.shape.numel() > 4 * _AT_ONCE
+        )
+
+    def _in_pieces(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+        given, weight, *others = args
+        cast = self._casts[weight]
+        if function is embedding:
+            is_renormed = kwargs.get("max_norm") or any(others[1:2])  # which writes to the table
+            return None if is_renormed else cast._replace(source=embedding(given, cast.source)).values()
+        if kwargs or any(one is not None for one in others):
+            return None
+        pieces = cast.source.split(max(_AT_ONCE // weight.shape[1], 1))
+        return torch.cat([linear(given, cast._replace(source=piece).values()) for piece in pieces], -1)
 
     def _fill(self, weight: Tensor) -> None:
         with DisableTorchFunction():

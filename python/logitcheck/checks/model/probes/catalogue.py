@@ -134,13 +134,15 @@ class Catalogue:
         yield self._decoding("cached decoding", batch, _DECODE_STEPS)
         padded = self._decoding("cached decoding of a padded batch", self._left_padded(_MEDIUM + 2), 2)
         yield replace(padded, is_optional=self._is_alone)
-        lengths = {position: position + _DECODE_STEPS // 2 + 1 for position in self._crossed}
+        stretches = {
+            position: (position + _DECODE_STEPS // 2 + 1, _DECODE_STEPS) for position in self._crossed
+        }
         # A cache may have a size that no config names, and a prefill of whole tiles a path of its own.
         if max([0, *self._crossed]) < _EXACT_IN_BFLOAT16 <= self._end - _DECODE_STEPS:
-            lengths[_EXACT_IN_BFLOAT16] = _EXACT_IN_BFLOAT16 + _DECODE_STEPS
-        for position, length in lengths.items():
+            stretches[_EXACT_IN_BFLOAT16] = _EXACT_IN_BFLOAT16 + 2, 2
+        for position, (length, steps) in stretches.items():
             title = f"cached decoding across position {position}"
-            yield self._decoding(title, self._batch(1, length), _DECODE_STEPS)
+            yield self._decoding(title, self._batch(1, length), steps)
 
     def _chunked(self) -> Iterator[Probe]:
         batch = self._batch(1, _SHORT)
