@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -36,7 +36,9 @@ class Noise:
     precision: Precision
     limit: float  # on the ratio
     positions: Sequence[np.ndarray]  # for each step, those of its tokens
-    raised: Sequence[Mapping[Site, float]]  # for each step, actual's sites that a coarse module reaches
+    raised: Sequence[
+        Mapping[Site, float | np.ndarray]
+    ]  # for each step, actual's sites that a coarse module reaches
     floors: Floors = field(default_factory=dict)
     assumed: Mapping[Site, float] = field(default_factory=dict)  # for a point that has no floor of its own
     jitter: Floors = field(default_factory=dict)  # actual's own rounding, where that had to be measured
@@ -55,15 +57,17 @@ class Noise:
         if point.kind == "indices":
             return Score(math.inf if errors.any() else 0.0, rms(errors), 0.0, errors > 0)
         sites = point.counterpart.link.sites if point.counterpart else ()
-        own = max([self.precision.least_floor, *(self.raised[point.step].get(site, 0) for site in sites)])
+        own: Any = self.precision.least_floor
+        for site in sites if self.raised[point.step] else ():
+            own = np.maximum(own, self.raised[point.step].get(site, 0))
         measured = self.floors.get(point.key, np.full(len(errors), self.assumed.get(point.site, 0.0)))
         is_noise = point.site.edge == "weight" and measured.max() > RADIUS  # as a key's bias's gradient is
-        if (own == math.inf or is_noise) and np.isfinite(errors).all():
+        if (np.max(own) == math.inf or is_noise) and np.isfinite(errors).all():
             return Score(0.0, rms(errors), math.inf, np.zeros(len(errors), bool))
 
         headroom = _GRADIENT_HEADROOM if point.site.is_gradient else 1
         positions = positions if point.is_per_token else np.full(len(errors), positions.max(initial=0))
-        least = np.maximum(min(own, 1), float32_floor(positions))
+        least = np.maximum(np.minimum(own, 1), float32_floor(positions))
         measured = np.maximum(measured, self.jitter.get(point.key, 0))
         if len(errors) < _ENOUGH_ROWS:
             measured = np.maximum(measured, self.pooled.get(point.site, 0))

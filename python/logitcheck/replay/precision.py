@@ -4,15 +4,18 @@ import math
 from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 
 from logitcheck.errors import InputError
 from logitcheck.traces.facts import name_of
 from logitcheck.traces.names import outwards, owner_of
-from logitcheck.traces.recording import Call, Recording, Site, Value
+from logitcheck.traces.recording import Call, Entry, Recording, Site, Value
 
 # A little over the relative error of rounding once; for float32, of a long sum. From fine to coarse.
 LEAST_FLOORS = {torch.float32: 2e-6, torch.float16: 2.5e-4, torch.bfloat16: 2e-3}
+
+LARGEST_FLOOR = 0.25  # a few times this is the distance of unrelated values
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,7 @@ class Precision:
     # it is.
     tensor_floors: Mapping[str, float] = field(default_factory=dict)
     skipped: Set[str] = frozenset()  # actual's modules that are not to be judged
+    usual_gains: Mapping[str, np.ndarray] = field(default_factory=dict)  # of quantised modules, by `gains`
 
     @property
     def name(self) -> str:
@@ -43,9 +47,9 @@ class Precision:
             by_module[module] = max(floor, by_module.get(module, 0))
         return {call: by_module[call.module] for call in recording.calls if call.module in by_module} | floors
 
-    def raised_floors(self, recording: Recording, patched: Set[Value]) -> dict[Site, float]:
+    def raised_floors(self, recording: Recording, patched: Set[Value]) -> dict[Site, float | np.ndarray]:
         """The sites that a coarse call's rounding reaches. It spreads until the reference is patched."""
-        coarse, raised = self.coarse_calls(recording), {}
+        coarse, raised = self.coarse_calls(recording), dict[Site, float | np.ndarray]()
         by_module = {call.module: call for call in recording.calls}
         spreading: dict[Call, float] = {}  # within each of these calls
         for site, entry in recording.entries.items() if coarse else ():
@@ -59,7 +63,31 @@ class Precision:
                 if entry.value not in patched and entry.value.dtype.is_floating_point and not is_weight:
                     scope = entry.call.caller or entry.call
                     spreading[scope] = max(floor, spreading.get(scope, 0))
-        return raised
+        return raised | self._row_floors(recording, coarse)
+
+    def _row_floors(self, recording: Recording, coarse: Mapping[Call, float]) -> dict[Site, np.ndarray]:
+        given: dict[Call, Entry] = {}
+        by_value: dict[Value, np.ndarray] = {}
+        for site, entry in recording.entries.items() if self.usual_gains else ():
+            if site.edge == "input":
+                given.setdefault(entry.call, entry)
+            elif (
+                site.module in self.usual_gains and (found := gains(given.get(entry.call), entry)) is not None
+            ):
+                floor, growth = coarse[entry.call], (found / self.usual_gains[site.module]).max(1)
+                by_value[entry.value] = (floor * growth).clip(floor, max(floor, LARGEST_FLOOR))
+        return {site: by_value[one.value] for site, one in recording.entries.items() if one.value in by_value}
+
+
+def gains(given: Entry | None, made: Entry | None) -> np.ndarray | None:
+    """Each input row's norm and peak over its output's norm. A layer that cancels its input keeps its error."""
+    if not (
+        given and made and given.value.dtype.is_floating_point and given.value.shape[0] == made.value.shape[0]
+    ):
+        return None
+    rows, outputs = given.value.load().float(), made.value.load().float()
+    sizes = torch.stack([rows.norm(dim=1), rows.abs().amax(1)], 1).cpu().clamp(min=1e-30)
+    return (sizes / outputs.norm(dim=1, keepdim=True).cpu().clamp(min=1e-30)).nan_to_num(1).double().numpy()
 
 
 def coarsest(dtypes: Iterable[torch.dtype | None]) -> torch.dtype:

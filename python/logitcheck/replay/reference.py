@@ -48,7 +48,9 @@ class Reference:
         dtype = dtype or coarsest([self.stored_dtype, *shown])
         self.quantisation = Quantisation(actual, pairing, first, least_floor)
         floor = least_floor if least_floor and not self.quantisation.modules else LEAST_FLOORS[dtype]
-        self.precision = Precision(dtype, floor, self.quantisation.floors, skipped)
+        self.precision = Precision(
+            dtype, floor, self.quantisation.floors, skipped, self.quantisation.usual_gains
+        )
         self._sources = self._find_sources()
         self.dtype = torch.float32 if self._runs_in(torch.float32, trial) else None  # None: only as it is
         self.has_baseline = bool(self.dtype) and dtype != torch.float32 and self._runs_in(dtype, trial)

@@ -55,3 +55,16 @@ def test_torchaos_int8_passes_and_hides_no_fault(scheme):
     assert result.passed, str(result)
     port.model.layers[1].self_attn.scaling *= 1.02
     assert lc.check_model(port, reference).module == "model.layers.1.self_attn"
+
+
+@pytest.mark.pretrained
+def test_rounded_activations_pass_in_a_trained_model_with_outliers():
+    from torchao import quantization
+
+    from logitcheck.runners.models.loading import load_model, load_tokenizer
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    port, reference = load_model(name), load_model(name)
+    quantization.quantize_(port.model, quantization.Int8DynamicActivationInt8WeightConfig())
+    result = lc.check_model(port, reference, tokenizer=load_tokenizer(name), probes=["short", "special"])
+    assert result.passed, str(result)

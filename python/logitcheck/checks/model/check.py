@@ -11,7 +11,7 @@ from logitcheck.checks.model.programme import MAX_TOKENS, Programme
 from logitcheck.checks.model.result import ModelResult
 from logitcheck.checks.model.skips import Skips
 from logitcheck.errors import InputError
-from logitcheck.replay.precision import parsed_dtype
+from logitcheck.replay.precision import LARGEST_FLOOR, parsed_dtype
 from logitcheck.runners.runner import Runner
 from logitcheck.traces.store import ACTIVATION_LIMIT, ACTIVATION_MEMORY
 from logitcheck.traces.trace import Trace
@@ -19,8 +19,6 @@ from logitcheck.verdict.limits import LOGIT_LIMITS, Limits
 from logitcheck.verdict.noise import NOISE_FACTOR
 
 Model = nn.Module | Callable[..., Any]
-
-_LARGEST_FLOOR = 0.25
 
 
 @torch.inference_mode(False)
@@ -78,8 +76,8 @@ def check_model(
     noise_factor = logit_limits.pop("noise_factor", NOISE_FACTOR)
     if not max_tokens >= FEWEST_TOKENS:
         raise InputError(f"max_tokens must be at least {FEWEST_TOKENS}, not {max_tokens}")
-    if least_floor is not None and not 0 < least_floor <= _LARGEST_FLOOR:
-        raise InputError(f"least_floor must be above 0 and at most {_LARGEST_FLOOR}, not {least_floor}")
+    if least_floor is not None and not 0 < least_floor <= LARGEST_FLOOR:
+        raise InputError(f"least_floor must be above 0 and at most {LARGEST_FLOOR}, not {least_floor}")
     dtype = None if precision is None else parsed_dtype(precision)
     programme = Programme(
         probes,

@@ -69,7 +69,7 @@ class ModuleFault:
 
     def blocks(self) -> list[Block]:
         return [
-            Text(printable(text, 160), label=f"{printable(os.path.basename(file))}:{line}", depth=1)
+            Text(f"{printable(os.path.basename(file))}:{line}: {printable(text, 160)}", depth=1)
             for file, line, text in self.lines
         ]
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from logitcheck.replay.precision import LEAST_FLOORS
+from logitcheck.replay.precision import LARGEST_FLOOR, LEAST_FLOORS, gains
 from logitcheck.replay.tensors.matching import row_errors
 from logitcheck.replay.tensors.measure import spread_places
 from logitcheck.replay.weights.differences import WeightDifference
@@ -37,6 +37,7 @@ class Quantisation:
     def __init__(self, actual: Runner, pairing: Pairing, first: Recording, given: float | None) -> None:
         self._actual, self._pairing, self._first = actual, pairing, first
         self.floors: dict[str, float] = {}
+        self.usual_gains: dict[str, np.ndarray] = {}
         self.faults: list[WeightDifference] = []
         self.unread: list[str] = []  # modules whose floor is that of a round-to-nearest
         self._replaced = {name: one.detach() for name, one in pairing.unused().items() if one.ndim > 1}
@@ -54,6 +55,8 @@ class Quantisation:
 
     def _floor(self, module: str, stored: Quantised) -> float:
         given, made = (self._entry(module, edge) for edge in ("input", "output"))
+        if (found := gains(given, made)) is not None:
+            self.usual_gains[module] = np.median(found, 0)
         rows = given.value.load().cpu() if given else None
         if given and rows is not None and rows.is_floating_point():
             rows = rows.reshape(-1, given.shape[-1])
@@ -64,8 +67,12 @@ class Quantisation:
             floor = self._usual_floor(stored)
         if rows is None or not rows.is_floating_point():
             return floor
-        most = rms(_rounding_errors(rows.float(), 7 if stored.kind == "dynamic" else 8, per_row=False))
-        return math.hypot(floor, min(self._nonlinearity(module, rows), most))
+        measured = self._nonlinearity(module, rows)
+        # The coarsest rounding of an input is by one scale for all tokens. It counts only if it shows.
+        per_row = measured is None and stored.kind != "dynamic"
+        rounded = _rounded(rows.float(), 7 if stored.kind == "dynamic" else 8, per_row=per_row)
+        most = min(rms(row_errors(rounded, rows.float())), LARGEST_FLOOR)
+        return math.hypot(floor, most if measured is None else min(measured, most))
 
     def _read_floor(self, module: str, stored: Quantised, rows: Tensor) -> float | None:
         if not self._replaced:
@@ -131,13 +138,13 @@ class Quantisation:
         )
         return median([rms(_honest_errors(sample, stored, bits)) for sample in samples] or [0.0])
 
-    def _nonlinearity(self, module: str, rows: Tensor) -> float:
+    def _nonlinearity(self, module: str, rows: Tensor) -> float | None:
         """How far a linear module rounds its input: it then misses the mean of two of its outputs."""
         batches = rows, (rows + rows.roll(1, 0)) / 2
         own, mixed = (self._actual.call_module(module, batch) for batch in batches)
         if own is None or mixed is None or len(rows) < 2:
-            return math.inf
-        return rms(row_errors(mixed.float(), (own.float() + own.roll(1, 0)) / 2, pooled=True))
+            return None
+        return rms(row_errors(mixed.float(), (own.float() + own.roll(1, 0)) / 2))
 
     def _entry(self, module: str, edge: str) -> Entry | None:
         entries = self._first.entries.items()
@@ -164,10 +171,10 @@ def _honest_errors(weight: Tensor, stored: Quantised, bits: float) -> np.ndarray
         scale = weight.abs().max() / torch.finfo(dtype).max
         return row_errors((weight / scale).to(dtype).float() * scale, weight, pooled=True)
     bits = 4 if bits > 4 and stored.levels in _FOUR_BITS else min(max(round(bits), 2), 8)
-    return _rounding_errors(weight, bits, per_row=bits < 8)
+    return row_errors(_rounded(weight, bits, per_row=bits < 8), weight, pooled=True)
 
 
-def _rounding_errors(rows: Tensor, bits: int, *, per_row: bool) -> np.ndarray:
+def _rounded(rows: Tensor, bits: int, *, per_row: bool) -> Tensor:
     largest = rows.abs().amax(1, keepdim=True) if per_row else rows.abs().max()
     step = largest.clamp(min=1e-30) / (2 ** (bits - 1) - 1)
-    return row_errors((rows / step).round() * step, rows, pooled=True)
+    return (rows / step).round() * step
