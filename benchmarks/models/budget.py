@@ -25,22 +25,27 @@ _ROTARY = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_f
 
 
 class Counter:
-    """A tensor counts for as long as any tensor of its store is held, as in a temporary file."""
+    """A tensor counts until its store is closed or let go, as in a temporary file."""
 
     def __init__(self) -> None:
-        self.held = self.peak = 0
-        self._put = Store.put
+        self.peak, self._held = 0, weakref.WeakKeyDictionary[Store, int]()
+        self._put, self._close = Store.put, Store.close
 
     def put(self, store: Store, tensor: Tensor) -> Callable[[], Tensor]:
         load = self._put(store, tensor)
         if not store.is_full:
-            self.held += tensor.nbytes
-            self.peak = max(self.peak, self.held)
-            weakref.finalize(store, self._release, tensor.nbytes)
+            self._held[store] = store.size
+            self.peak = max(self.peak, sum(self._held.values()))
         return lambda _=store: load()  # type: ignore[misc]
 
-    def _release(self, size: int) -> None:
-        self.held -= size
+    def close(self, store: Store) -> None:
+        self._close(store)
+        self._held.pop(store, None)
+
+    def counting(self) -> Any:
+        return mock.patch.multiple(
+            Store, put=lambda *given: self.put(*given), close=lambda store: self.close(store)
+        )
 
 
 def main() -> None:
@@ -55,7 +60,7 @@ def main() -> None:
         rope_parameters=_ROTARY | {"rope_theta": 5e5, "original_max_position_embeddings": 8192},
         initializer_range=0.1,
     )
-    expected, peaks = transformers.LlamaForCausalLM(config).eval(), []
+    expected, peaks, verdicts = transformers.LlamaForCausalLM(config).eval(), [], []
     sizes: dict[str, Any] = {
         "activation_limit": ACTIVATION_LIMIT // _SHRINK,
         "activation_memory": ACTIVATION_MEMORY // _SHRINK,
@@ -63,12 +68,16 @@ def main() -> None:
     for title, probes in (("faithful", None), ("rotary scaling lost", "long")):
         actual, counter = cast(expected, torch.bfloat16), Counter()
         actual.model.rotary_emb.inv_freq[-1] *= 8 if probes else 1
-        with mock.patch.object(Store, "put", lambda store, tensor, put=counter.put: put(store, tensor)):
+        with counter.counting():
             result = lc.check_model(actual, expected, probes=probes, **sizes)
+        verdicts.append(result.status)
         peaks.append(_SHRINK * counter.peak)
         print(f"{title}: {peaks[-1] / _GIB:.2f} GiB at once\n  {result.headline}")
-        print(*(f"  {run.title}: {run.tokens} tokens judged" for run in result.probes), sep="\n", flush=True)
-    sys.exit(max(peaks) > 4 * _GIB)
+        print(
+            *(f"  {run.title}: {run.remark or f'{run.tokens} tokens judged'}" for run in result.probes),
+            sep="\n",
+        )
+    sys.exit(max(peaks) > 4 * _GIB or verdicts != ["passed", "failed"])
 
 
 if __name__ == "__main__":

@@ -136,6 +136,7 @@ class Replayer:
             replay = Replay(run, replace(noise, assumed={} if self._shakes else self._lessons.floors))
             bulk = noise.limit * (1 if self._shakes else _CLEARLY_WITHIN)
             if not replay.failures and all(one.error <= bulk * one.floor for one in replay.scores.values()):
+                run.forget()
                 return replay
         replay = self._with_baseline(run if run.has_kept else self.follow(run.plan, keeps=True))
         if not self._shakes and not run.plan.may_patch:
@@ -148,8 +149,7 @@ class Replayer:
         )
         self._run(baseline, run, is_baseline=True)
         noise = replace(self._noise(run), floors=baseline.floors)
-        for point in run.points.values():
-            point.own = None  # which frees the store
+        run.forget()
         return Replay(run, noise)
 
     def _noise(self, run: Follower) -> Noise:

@@ -300,10 +300,21 @@ class Follower(Patcher):
     def _keep(self, point: Point, rows: Tensor) -> None:
         """For the baseline to be measured against."""
         assert point.errors is not None
-        if point.counterpart and not point.errors.any() and point.kind != "logits":
+        if (
+            point.counterpart
+            and not point.errors.any()
+            and point.kind != "logits"
+            and self.plan.kept_stride == 1
+        ):
             point.own = partial(point.counterpart.load, rows.device)
         elif self._store:
-            point.own = self._store.put(rows)
+            point.own = self._store.put(rows[:, :: self.plan.kept_stride])
+
+    def forget(self) -> None:
+        """Free the reference's own values."""
+        self._store = None
+        for point in self.points.values():
+            point.own = None
 
 
 def _worst_entry(counterpart: Counterpart, rows: Tensor) -> Entry:

@@ -4,27 +4,42 @@ A fault changes little when all values move by a thousandth. Rounding errors bec
 """
 
 import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
 
 from logitcheck.replay.baseline import Floors
 from logitcheck.replay.distance import errors_between
 from logitcheck.replay.engine import Replayer
-from logitcheck.replay.points import Plan
+from logitcheck.replay.points import Plan, Point
 
 NUDGE = 1.000618  # about TF32's last digit, and no power of two
 LARGEST_JITTER = 5e-3  # TF32 stays below this error
+_STRIDE = 7  # between the columns that are sampled, to keep within the limit on activations
+_CPU = torch.device("cpu")
 
 
 def jitter(plain: Replayer, nudged: Replayer, plan: Plan) -> Floors:
-    floors, others = {}, nudged.follow(plan, keeps=True).points
+    plan, floors = replace(plan, kept_stride=_STRIDE), {}
+    others = nudged.follow(plan, keeps=True).points
     for key, point in plain.follow(plan, keeps=True).points.items():
         other = others.get(key)
-        if not (other and point.own and other.own and point.counterpart and other.counterpart):
+        if point.first or point.kind == "indices" or not (other and other.shape == point.shape):
             continue
-        own = point.own()
-        sides = [own, point.counterpart.load(own.device), other.own(), other.counterpart.load(own.device)]
-        if not point.first and point.kind != "indices" and all(side.shape == own.shape for side in sides):
-            change = (sides[1] - own) - (sides[3] - sides[2].to(own.device))
-            floors[key] = (
-                errors_between(own + change.nan_to_num(0, 0, 0), own, point.kind) / math.sqrt(2)
-            ).clip(max=LARGEST_JITTER)
+        if (first := _difference(point)) is not None and (second := _difference(other)) is not None:
+            assert point.counterpart is not None
+            values = point.counterpart.load(_CPU).float()
+            moved = values.clone()
+            # Each of the two runs brings its own rounding, and the columns stand for all.
+            moved[:, ::_STRIDE] += (first - second).nan_to_num(0, 0, 0) * math.sqrt(
+                values.shape[1] / first.shape[1] / 2
+            )
+            floors[key] = errors_between(moved, values, point.kind).clip(max=LARGEST_JITTER)
     return floors
+
+
+def _difference(point: Point) -> Tensor | None:
+    if not (point.own and point.counterpart) or (values := point.counterpart.load(_CPU)).shape != point.shape:
+        return None
+    return values[:, ::_STRIDE].float() - point.own().cpu()

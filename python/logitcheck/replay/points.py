@@ -62,5 +62,6 @@ class Plan:
     )  # that actual does not show, and must have made
     substitutes: Mapping[str, Tensor] = field(default_factory=dict)  # for the reference's weights
     may_patch: Callable[[Point], bool] | None = None
+    kept_stride: int = 1  # between the columns of the reference's values that are kept
     stop_at: Key | None = None
     stop_after: int = 0  # so many points later

@@ -80,7 +80,7 @@ class Precision:
 
 
 def gains(given: Entry | None, made: Entry | None) -> np.ndarray | None:
-    """Each input row's norm and peak over its output's norm. A layer that cancels its input keeps its error."""
+    """Each input row's norm and peak over its output's norm: what cancels an input keeps its error."""
     if not (
         given and made and given.value.dtype.is_floating_point and given.value.shape[0] == made.value.shape[0]
     ):

@@ -49,6 +49,7 @@ class Store:
 
     def check(self) -> None:
         if self.is_full:
+            self.close()  # the error may keep us alive for a while
             raise TooLargeError(self.size, self._limit)
 
     def put(self, tensor: Tensor) -> Callable[[], Tensor]:
@@ -74,6 +75,9 @@ class Store:
         return partial(self._read, self._file, offset, tensor.shape, tensor.dtype)
 
     def __del__(self) -> None:
+        self.close()
+
+    def close(self) -> None:
         if self._file is not None:
             self._file.close()
 

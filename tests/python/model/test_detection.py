@@ -12,6 +12,7 @@ from benchmarks.models.tiny import cast, tiny_model
 
 import logitcheck as lc
 from support.live_models import Plain, plain_pair
+from support.slow import mostly_slow_rows
 
 
 def changed(family, change, dtype=torch.float32):
@@ -22,23 +23,26 @@ def changed(family, change, dtype=torch.float32):
 
 @pytest.mark.parametrize(
     ("family", "change", "dtype"),
-    [
-        ("llama", "attention_scale_in_every_layer", "bfloat16"),
-        ("llama", "rotary_base", "float16"),
-        ("llama", "norm_overwrites_its_input", "float32"),
-        ("llama", "mlp_detached", "float32"),
-        ("llama", "weight_gradient_halved", "float32"),
-        ("llama", "nan_from_padding", "float32"),
-        ("llama", "channels_of_mlp_rescaled", "bfloat16"),
-        ("gpt2", "final_gain_folded_into_head", "float32"),
-        ("mixtral", "router_indices_off_by_one", "float32"),
-        ("port", "weight_transposed", "bfloat16"),
-        ("port", "norm_skipped", "float32"),
-        ("port", "decode_misses_newest_key", "float32"),
-        ("port", "one_embedding_row", "float32"),
-        ("moe_port", "one_expert_scaled", "bfloat16"),
-        ("moe_port", "nothing", "bfloat16"),
-    ],
+    mostly_slow_rows(
+        [
+            ("llama", "attention_scale_in_every_layer", "bfloat16"),
+            ("llama", "rotary_base", "float16"),
+            ("llama", "norm_overwrites_its_input", "float32"),
+            ("llama", "mlp_detached", "float32"),
+            ("llama", "weight_gradient_halved", "float32"),
+            ("llama", "nan_from_padding", "float32"),
+            ("llama", "channels_of_mlp_rescaled", "bfloat16"),
+            ("gpt2", "final_gain_folded_into_head", "float32"),
+            ("mixtral", "router_indices_off_by_one", "float32"),
+            ("port", "weight_transposed", "bfloat16"),
+            ("port", "norm_skipped", "float32"),
+            ("port", "decode_misses_newest_key", "float32"),
+            ("port", "one_embedding_row", "float32"),
+            ("moe_port", "one_expert_scaled", "bfloat16"),
+            ("moe_port", "nothing", "bfloat16"),
+        ],
+        5,
+    ),
 )
 def test_the_verdict_and_the_module_are_right(family, change, dtype):
     assert run_case(FAMILIES[family], CHANGES[change], dtype).mistake is None
@@ -54,11 +58,13 @@ def test_a_window_is_placed_and_its_setting_named():
     assert failed[0].error > 3 * failed[0].floor > 0
 
 
+@pytest.mark.slow
 def test_float32_rotary_embeddings_pass_at_2048_tokens():
     ids = torch.randint(200, (2048,), generator=torch.Generator().manual_seed(0))
     assert lc.check_model(*changed("llama", "rotary_in_float64"), inputs=ids, probes=[])
 
 
+@pytest.mark.slow
 def test_a_reparametrisation_does_not_hide_a_bug_behind_it():
     actual, expected = changed("llama", "channels_of_mlp_rescaled", torch.bfloat16)
     actual.model.layers[2].self_attn.scaling *= 1.02
@@ -99,19 +105,23 @@ def test_a_kernel_that_exists_only_in_bfloat16_is_judged_in_it():
 
 @pytest.mark.parametrize(
     ("change", "probe"),
-    [
-        ("sees_next_token", "causal"),
-        ("batch_shares_values", "batched"),
-        ("padding_ignored", "padded"),
-        ("decode_misses_newest_key", "decode"),
-        ("mask_aligned_top_left", "chunked"),
-    ],
+    mostly_slow_rows(
+        [
+            ("sees_next_token", "causal"),
+            ("batch_shares_values", "batched"),
+            ("padding_ignored", "padded"),
+            ("decode_misses_newest_key", "decode"),
+            ("mask_aligned_top_left", "chunked"),
+        ],
+        3,
+    ),
 )
 def test_a_model_that_disagrees_with_itself_needs_no_reference(change, probe):
     result = lc.check_model(changed("port", change)[0])
     assert (result.module, result.probe) == ("blocks.1.mixer", probe)
 
 
+@pytest.mark.slow
 def test_a_sound_model_agrees_with_itself():
     result = lc.check_model(cast(tiny_model("mixtral"), torch.bfloat16))
     assert result
@@ -120,20 +130,23 @@ def test_a_sound_model_agrees_with_itself():
 
 @pytest.mark.parametrize(
     ("family", "change", "kind", "words"),
-    [
-        ("llama", "weight_transposed", "transposed", "o_proj.weight"),
-        (
-            "llama",
-            "key_and_value_swapped",
-            "swapped",
-            "holds the values of expected's model.layers.1.self_attn.v",
-        ),
-        ("llama", "query_heads_permuted", "permuted", "heads, or blocks of 16 rows"),
-        ("mixtral", "experts_swapped", "permuted", "experts"),
-        ("gpt2", "bias_lost", "missing", "all zeros"),
-        ("gpt2", "head_never_loaded", "untied", "untied from transformer.wte.weight"),
-        ("port", "weight_transposed", "transposed", "model.layers.1.self_attn.o_proj.weight"),
-    ],
+    mostly_slow_rows(
+        [
+            ("llama", "weight_transposed", "transposed", "o_proj.weight"),
+            (
+                "llama",
+                "key_and_value_swapped",
+                "swapped",
+                "holds the values of expected's model.layers.1.self_attn.v",
+            ),
+            ("llama", "query_heads_permuted", "permuted", "heads, or blocks of 16 rows"),
+            ("mixtral", "experts_swapped", "permuted", "experts"),
+            ("gpt2", "bias_lost", "missing", "all zeros"),
+            ("gpt2", "head_never_loaded", "untied", "untied from transformer.wte.weight"),
+            ("port", "weight_transposed", "transposed", "model.layers.1.self_attn.o_proj.weight"),
+        ],
+        4,
+    ),
 )
 def test_a_wrong_weight_is_the_cause(family, change, kind, words):
     result = lc.check_model(*changed(family, change, torch.bfloat16), probes="short")
@@ -159,6 +172,7 @@ def test_damaged_rows_that_no_probe_reads_fail():
 
 
 @pytest.mark.pretrained
+@pytest.mark.slow
 def test_a_scale_of_two_percent_is_named_in_a_trained_model():
     from logitcheck.runners.models.loading import load_model, load_tokenizer
 
@@ -189,6 +203,7 @@ def test_weights_that_could_not_be_judged_in_float32_are_named():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.slow
 def test_a_split_actual_is_followed_along_a_fused_expected(dtype):
     port, llama = changed("port", "nothing")
     actual = cast(llama, dtype)
@@ -198,6 +213,7 @@ def test_a_split_actual_is_followed_along_a_fused_expected(dtype):
         assert lc.check_model(actual, port, probes="short").module == "model.layers.1.mlp.up_proj"
 
 
+@pytest.mark.slow
 def test_a_cache_that_is_smaller_than_any_config_says_is_found():
     actual, expected = changed("llama", "nothing")
     actual.model.layers[1].self_attn.change = lambda a: a.hide((a.distance > 200) & (a.q.shape[2] == 1))
@@ -243,5 +259,6 @@ def test_a_fault_inside_an_expert_is_placed_whatever_the_names(prefix):
     assert result.module == f"{prefix}body.experts.1.1"
 
 
+@pytest.mark.slow
 def test_a_row_for_a_block_of_tokens_is_not_taken_for_the_decoded_tokens():
     assert lc.check_model(tiny_model("deepseek_v4"), probes="decode", max_tokens=400)

@@ -142,6 +142,7 @@ def test_wrong_rows_of_a_position_table_fail_however_many(start):
     assert (result.status, result.module) == ("failed", "transformer.wpe")
 
 
+@pytest.mark.slow
 def test_a_window_past_max_tokens_is_a_gap_unless_that_was_lowered():
     expected = tiny_model("mistral", sliding_window=9000)
     assert_incomplete(lc.check_model(copy.deepcopy(expected), expected, probes="long"), "max_tokens")

@@ -109,6 +109,7 @@ def test_a_few_rescaled_channels_pass_if_the_next_layer_makes_up_for_them():
     assert lc.check_model(actual, expected, probes="short")
 
 
+@pytest.mark.slow
 def test_a_wrapper_that_hands_keywords_on_gets_positions_and_labels():
     class Wrapper(nn.Module):
         def __init__(self, model):

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 import logitcheck as lc
 from support.live_models import plain_pair
+from support.slow import mostly_slow
 
 PROBES = ["short", "backward"]
 
@@ -38,6 +39,7 @@ def test_float32_weights_under_autocast_with_float32_logits():
 
 
 @pytest.mark.parametrize("both", [False, True])
+@pytest.mark.slow
 def test_training_under_autocast(both):
     expected = tiny_model("llama")
     actual = autocasting(copy.deepcopy(expected))
@@ -138,11 +140,14 @@ def quantised(bits):
 @pytest.mark.parametrize(("bits", "factor"), [(8, 1.01), (4, 1.08)])
 @pytest.mark.parametrize(
     "fault",
-    [
-        lambda module, factor: module.steps.mul_(factor),
-        lambda module, _: setattr(module, "zero", module.zero - 1),
-        lambda module, _: module.steps[5].mul_(-1),
-    ],
+    mostly_slow(
+        [
+            lambda module, factor: module.steps.mul_(factor),
+            lambda module, _: setattr(module, "zero", module.zero - 1),
+            lambda module, _: module.steps[5].mul_(-1),
+        ],
+        3,
+    ),
 )
 def test_a_quantised_weight_may_be_rounded_and_nothing_else(bits, factor, fault):
     actual, expected = quantised(bits)
@@ -171,11 +176,12 @@ def test_noise_factor_means_here_what_it_means_for_logits():
     assert limits[1]["mean_kl"] / limits[0]["mean_kl"] == pytest.approx(2)
 
 
+@pytest.mark.slow
 def test_a_large_vocabulary_is_widened_a_piece_at_a_time():
     torch.manual_seed(0)
     expected = nn.Sequential(nn.Embedding(70_000, 128), nn.GELU(), nn.Linear(128, 70_000, bias=False))
     actual = copy.deepcopy(expected).bfloat16()
     assert lc.check_model(actual, expected, probes="short")
-    actual[2].weight.data[-3000:] *= 1.01
+    on_output(actual[2], lambda y: y * (1 + 1e-3 * (torch.arange(70_000) > 67_000)).to(y.dtype))
     result = lc.check_model(actual, expected, probes="short")
     assert (result.module, result.probe) == ("2", "short")

@@ -33,7 +33,7 @@ def test_right_padding():
 
     wrap(actual.model, padding_taken_to_be_on_the_left)
     for other in (expected, None):
-        assert "right-padded" in lc.check_model(actual, other, probes="padded").headline
+        assert "right-padded" in lc.check_model(actual, other, probes="padded", skip="left*").headline
 
 
 def test_packed_documents():
@@ -61,6 +61,7 @@ def test_position_ids_with_gaps_up_to_the_far_end(wrong):
     assert found(actual, expected, probes=["short", "positions"]) == ("model.rotary_emb", "positions")
 
 
+@pytest.mark.slow
 def test_without_position_ids_the_whole_context_is_run():
     expected = tiny_model("llama", max_position_embeddings=400)
     actual = copy.deepcopy(expected)
@@ -157,6 +158,7 @@ def test_a_beam_search_in_a_trace_is_refused_and_not_blamed(tmp_path):
         lc.check_model(lc.Trace.load(tmp_path), expected)
 
 
+@pytest.mark.slow
 def test_a_fault_at_one_position_of_a_batch_is_placed():
     parts, actual, expected = llama()
     on_output(parts.mlp, lambda y: y * (1 + 0.01 * (torch.arange(y.shape[1]) == 20))[:, None])

@@ -4,7 +4,7 @@ import pytest
 from benchmarks.models.random_faults import trial
 
 
-@pytest.mark.parametrize("seeds", [range(4), pytest.param(range(4, 30), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", [range(2), pytest.param(range(2, 30), marks=pytest.mark.slow)], ids=str)
 def test_a_clear_fault_never_passes(seeds):
     clear = [one for one in map(trial, seeds) if one.is_clear]
     assert len(clear) >= len(seeds) / 4

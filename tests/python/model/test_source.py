@@ -9,6 +9,7 @@ from torch import nn
 
 import logitcheck as lc
 from support.live_models import plain_pair
+from support.slow import mostly_slow
 
 
 class Mixer(nn.Module):
@@ -63,7 +64,7 @@ def test_a_pass_names_no_line():
 
 
 @pytest.mark.parametrize("family", ["llama", "port"])
-@pytest.mark.parametrize("first", [lambda y: 1.02 * y, lambda y: y.flip(-1)])
+@pytest.mark.parametrize("first", mostly_slow([lambda y: 1.02 * y, lambda y: y.flip(-1)], 2))
 def test_a_second_fault_is_found_behind_the_first(family, first):
     parts, expected = FAMILIES[family].pair(torch.float32)
     names = [name for name, _ in parts.model.named_modules() if name.endswith((".mlp", ".feed"))][:2]

@@ -18,6 +18,7 @@ from logitcheck.traces import file as trace_file
 from support.commands import run
 from support.live_models import plain_pair
 from support.ranks import on_ranks
+from support.slow import mostly_slow_rows
 
 IDS = torch.arange(3, 45).view(2, 21)
 
@@ -39,12 +40,15 @@ def stored(tmp_path):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(
     ("family", "change", "module"),
-    [
-        ("llama", "nothing", None),
-        ("llama", "key_and_value_swapped", "model.layers.1.self_attn.k_proj"),
-        ("port", "norm_skipped", "blocks.1.before_feed"),
-        ("moe_port", "nothing", None),
-    ],
+    mostly_slow_rows(
+        [
+            ("llama", "nothing", None),
+            ("llama", "key_and_value_swapped", "model.layers.1.self_attn.k_proj"),
+            ("port", "norm_skipped", "blocks.1.before_feed"),
+            ("moe_port", "nothing", None),
+        ],
+        2,
+    ),
 )
 def test_a_trace_is_judged_with_the_model_gone(family, change, module, dtype, tmp_path):
     parts, expected = FAMILIES[family].pair(dtype)

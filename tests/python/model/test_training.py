@@ -14,6 +14,7 @@ from support.live_models import plain_pair, tiny_llava
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.slow
 def test_another_attention_converges_alike_and_a_wrong_gradient_does_not(dtype):
     expected = tiny_model("llama")
     actual = cast(expected, dtype, "sdpa")
@@ -36,6 +37,7 @@ def with_scaled_gradient(tensor, scale):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.slow
 def test_a_right_loss_with_a_scaled_gradient_fails_and_rounding_is_not_blamed(dtype):
     expected = tiny_model("llama")
     actual, loss = cast(expected, dtype), expected.loss_function
@@ -47,6 +49,7 @@ def test_a_right_loss_with_a_scaled_gradient_fails_and_rounding_is_not_blamed(dt
 
 
 @pytest.mark.parametrize("family", ["port", "moe_port"])
+@pytest.mark.slow
 def test_gradients_are_compared_under_other_names(family):
     parts, expected = FAMILIES[family].pair(torch.float32)
     assert lc.check_convergence(parts.model, expected, steps=2)
@@ -56,6 +59,7 @@ def test_gradients_are_compared_under_other_names(family):
     }
 
 
+@pytest.mark.slow
 def test_a_padded_vocabulary_without_mass_converges_alike():
     parts, expected = FAMILIES["port"].pair(torch.float32)
     CHANGES["vocabulary_padded"].make(parts)

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import logitcheck as lc
 from support.live_models import plain_pair
-from support.slow import mostly_slow
+from support.slow import mostly_slow, mostly_slow_rows
 
 
 def in_training(actual, expected, **options):
@@ -66,6 +66,7 @@ def test_a_wrong_loss(check, loss):
     assert loss is deaf_to_its_gradient or "computes a wrong loss" in " ".join(str(result).split())
 
 
+@pytest.mark.slow
 def test_a_loss_that_loses_the_prompts_mask():
     expected = tiny_model("llama")
     actual = copy.deepcopy(expected)
@@ -80,11 +81,14 @@ def test_a_loss_that_loses_the_prompts_mask():
 
 @pytest.mark.parametrize(
     ("balance", "words"),
-    [
-        (lambda plain, *given: 0 * plain(*given), "computes a wrong aux_loss"),
-        (lambda plain, *given: plain(*given[:3]), "computes a wrong aux_loss"),
-        (lambda plain, *given: plain(*given).detach(), "has a loss that gives router_logits"),
-    ],
+    mostly_slow_rows(
+        [
+            (lambda plain, *given: 0 * plain(*given), "computes a wrong aux_loss"),
+            (lambda plain, *given: plain(*given[:3]), "computes a wrong aux_loss"),
+            (lambda plain, *given: plain(*given).detach(), "has a loss that gives router_logits"),
+        ],
+        3,
+    ),
 )
 def test_a_wrong_balancing_loss(balance, words, monkeypatch):
     from transformers.models.mixtral import modeling_mixtral as source

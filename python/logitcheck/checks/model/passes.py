@@ -120,4 +120,5 @@ class Passes:
             return widened
         nudged = self.again(recorded, variation=recorded.request.variation._replace(factor=NUDGE))
         replayer.jitter = jitter(replayer, self.replayer(nudged), replay.run.plan)
+        del nudged  # its activations count against the limit
         return Pass(recorded, replayer, replayer.settled())

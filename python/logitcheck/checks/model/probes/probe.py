@@ -58,8 +58,9 @@ class Probe:
 
     def thinned(self, share: float) -> "Probe | None":
         """The same calls, judged at fewer tokens: the last, those at landmarks, and some all along."""
-        if self.counted is None or (count := int(share * self.size) // len(self.counted)) < FEWEST_TOKENS:
+        if self.counted is None or share * self.size < FEWEST_TOKENS:
             return None
+        count = max(int(share * self.size) // len(self.counted), 1)
         length = self.counted.shape[1]
         marked = [mark + offset for mark in self.landmarks for offset in range(-2, _AROUND_A_LANDMARK)]
         wanted = [*range(length - 1, length - 1 - _AT_THE_END, -1), *marked][: 2 * count // 3]
