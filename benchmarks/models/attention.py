@@ -24,7 +24,7 @@ class Operands:
     @property
     def distance(self) -> Tensor:
         """How far back each key lies from each query."""
-        keys = torch.arange(self.k.shape[2])
+        keys = torch.arange(self.k.shape[2], device=self.k.device)
         return keys[-self.q.shape[2] :, None] - keys
 
     def hide(self, where: Tensor) -> None:

@@ -32,7 +32,9 @@ class Mixer(nn.Module):
 
     def forward(self, x: Tensor, places: Tensor, attention_mask: Tensor, memory: list[Tensor]) -> Tensor:
         q, k, v = self.gather(x).unflatten(-1, (-1, self.size)).transpose(1, 2).split(self.heads, 1)
-        angles = places[:, None, :, None] * self.base ** (-torch.arange(0, self.size, 2).double() / self.size)
+        angles = places[:, None, :, None] * self.base ** (
+            -torch.arange(0, self.size, 2, device=x.device).double() / self.size
+        )
         turn = torch.polar(torch.ones_like(angles), angles).to(torch.complex64)
         q, k = (
             torch.view_as_real(torch.view_as_complex(one.float().unflatten(-1, (-1, 2))) * turn)
@@ -101,7 +103,7 @@ class Port(nn.Module):
     ) -> tuple[Tensor, list[list[Tensor]]]:
         memories = past_key_values or [[] for _ in self.blocks]
         past = memories[0][0].shape[2] if memories[0] else 0
-        keys = torch.arange(past + input_ids.shape[1])
+        keys = torch.arange(past + input_ids.shape[1], device=input_ids.device)
         distance = keys[past:, None] - keys
         allowed = ((distance >= 0) & (distance < self.window))[None, None]
         if attention_mask is not None:

@@ -17,7 +17,7 @@ from logitcheck.traces.names import outwards, owner_of
 from logitcheck.traces.outputs import main_output
 from logitcheck.traces.recording import Call, Entry
 
-Event = Literal["overwrites", "detaches", "nan_in_padding", "routing", "dropout"]
+Event = Literal["overwrites", "detaches", "nan_in_padding", "routing", "dropout", "bias", "mask"]
 
 _MOST_FAULTS, _MOST_ROUNDS = 3, 8
 _MOST_TRIALS = 24
@@ -52,7 +52,8 @@ def find_faults(replayer: Replayer, replay: Replay) -> tuple[list[Fault], Replay
             continue
         if not faults or _is_beyond_doubt(fault, replayer.searches[failure.step]):
             faults.setdefault(fault.call.module, fault)
-        if not fault.is_certain or fault.event in ("detaches", "nan_in_padding"):
+        is_output = fault.point.is_final and not fault.point.site.is_gradient
+        if is_output or not fault.is_certain or fault.event in ("detaches", "nan_in_padding"):
             break  # nothing puts the reference back on track, so what follows says nothing
         if plan:
             replay = replayer.settled(plan)

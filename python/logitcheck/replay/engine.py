@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from logitcheck.replay.baseline import Baseline, Floors
 from logitcheck.replay.columns import FEWEST_ROWS
@@ -93,7 +94,7 @@ class Replayer:
         """A replay that is judged by the floors of a `known` one. None if the reference crashes on it."""
         try:
             run = self.follow(plan, keeps=False)
-        except (MemoryError, OSError):
+        except (MemoryError, OSError, torch.OutOfMemoryError):
             raise
         except Exception:  # a wrong guess may be an index out of range
             return None

@@ -142,6 +142,8 @@ class Follower(Patcher):
                 self._judge_by_role(
                     self._add(site, call, layout, layout.rows(tensor)), layout.rows(tensor), entry_left
                 )
+            elif self.has_written_to(slot):
+                self.unpaired_outputs.append(f"overwritten argument {slot}")
 
     def cotangents(self, _: Step, outputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Those that actual's backward pass started from."""
@@ -167,10 +169,14 @@ class Follower(Patcher):
                 self._judge_weight(user)
 
     def _is_skipped(self, point: Point) -> bool:
-        """What a skipped module makes is taken over, whatever it holds."""
+        """What a skipped module makes is taken over. So what it is given has to be judged here."""
         skipped = self.reference.precision.skipped
         namesake = self.search.namesake(point.site, point.shape) if skipped else None
-        return namesake is not None and namesake.entries[0].maker.module in skipped
+        if namesake is None:
+            return False
+        (entry,) = namesake.entries
+        is_given = entry.call.module in skipped and point.is_per_token and point.kind != "indices"
+        return is_given or entry.maker.module in skipped
 
     def _judge_weight(self, name: str) -> None:
         site, recording = Site(name, 0, "weight", "", True), self.search.recording

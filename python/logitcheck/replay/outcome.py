@@ -128,4 +128,8 @@ class Replay:
             if point.site.is_result and point.site.edge != "choice" and point.key in self.scores:
                 call = root if point.site.edge == "weight" else point.call
                 found[point.step, call, point.site.is_gradient].append(point)
+        # Side outputs, such as an attention's keys, say nothing for a call whose main output matched nothing.
+        for point in self.points:
+            if point.site[2:] == ("output", "0", False) and point.key not in self.scores:
+                found.pop((point.step, point.call, False), None)
         return found

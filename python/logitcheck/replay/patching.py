@@ -70,6 +70,7 @@ class Patcher(Watcher):
     def step(self, step: Step, arguments: Mapping[str | int, Any], model: nn.Module) -> Iterator[None]:
         self.index += 1
         self.grid, self._inputs = step.grid, dict(tensors_in(dict(arguments)))
+        self._versions = {slot: version_of(tensor) for slot, tensor in self._inputs.items()}
         self._seen: dict[int, _Seen] = {}
         self._arguments: dict[Call, list[_Argument]] = {}
         self._choices: Counter[Call] = Counter()
@@ -92,6 +93,9 @@ class Patcher(Watcher):
                     self.see_weight_gradient(name, gradient)
 
         return [weight.register_hook(partial(see, name)) for name, weight in weights.items()]
+
+    def has_written_to(self, argument: str) -> bool:
+        return version_of(self._inputs[argument]) != self._versions[argument]
 
     def layout_at_edge(self, tensor: Tensor) -> Layout:
         return layout_of(tensor.shape, self.grid) or plain_layout(tensor.shape)

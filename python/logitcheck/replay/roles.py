@@ -18,11 +18,18 @@ class Roles(NamedTuple):
 
 
 def paired_outputs(outputs: Mapping[str, Tensor], recording: Recording, facts: Facts) -> Roles:
-    """`facts` are expected's. Of a language model's outputs, the logits and the losses count."""
+    """`facts` are expected's. A language model's nested outputs, such as its states, do not count."""
     theirs, logits = recording.outputs(), logits_among(outputs, recording.step, facts)
     main, their_main = main_output(outputs), main_output(theirs)
     pairs = {main: theirs[main if main in theirs else their_main]} if main and their_main else {}
     names = [name for name in outputs if name not in pairs and (not logits or "loss" in name)]
+    if logits:
+        names += [
+            name
+            for name, one in outputs.items()
+            if name not in (*pairs, *names) and "." not in name and one.ndim <= 3
+            if name in theirs and theirs[name] not in pairs.values() and theirs[name].shape == one.shape
+        ]
     names.sort(key=lambda name: name == "loss")  # a part of the loss says more than the whole
     pairs |= {name: theirs[name] for name in names if name in theirs}
     lone = [name for name in names if name not in pairs and name != "loss"]

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from logitcheck.errors import InputError, described
-from logitcheck.runners.models.casting import Cast, Casting
+from logitcheck.runners.models.casting import Cast, Casting, copy_of
 from logitcheck.runners.models.convention import Caller
 from logitcheck.runners.models.state import Snapshot, in_mode, seeded
 from logitcheck.runners.models.variation import varied
@@ -105,6 +105,9 @@ class ModuleRunner(Runner):
 
     def takes(self, argument: str) -> bool:
         return self._caller.takes(argument)
+
+    def has_parameter(self, name: str) -> bool:
+        return self._caller.names(name)
 
     def tensors(self) -> Mapping[str, Tensor]:
         return {name: one for name, one in self.model.named_buffers() if is_plain(one)} | self.weights
@@ -239,10 +242,10 @@ class ModuleRunner(Runner):
             is_cast = tensor.is_floating_point() and (
                 dtype == torch.float32 or (tensor.ndim > 1 and self.weights)
             )
-            copy = tensor.detach().to(self.device, dtype if is_cast else None, copy=True)
-            copy = copy * factor if is_cast and factor != 1 else copy
+            copy = copy_of(tensor.detach(), self.device, dtype if is_cast else None)
+            copy = copy.mul_(factor) if is_cast and factor != 1 else copy
             # No leaf, so that the model may write to it.
-            return copy.requires_grad_().clone() if with_gradients and tensor.requires_grad else copy
+            return copy_of(copy.requires_grad_()) if with_gradients and tensor.requires_grad else copy
 
         return tree_map_only(Tensor, place, step.arguments)
 

@@ -105,6 +105,9 @@ class Subprocess(Runner):
     def tensors(self) -> Mapping[str, Tensor]:
         return self._tensors
 
+    def has_parameter(self, name: str) -> bool:
+        return self._ask("read its signature", "has_parameter", name)
+
     def call_module(self, name: str, argument: Tensor) -> Tensor | None:
         return self._ask("call a module", "call", name, argument)
 

@@ -80,6 +80,10 @@ class Runner(ABC):
         """The weights and buffers that `facts` names, if they can be had."""
         return None
 
+    def has_parameter(self, name: str) -> bool:
+        """Whether the model's signature names it."""
+        return False
+
     def call_module(self, name: str, argument: Tensor) -> Tensor | None:
         """What a module gives for one tensor, if it can be called so. Quantised weights are read by it."""
         return None

@@ -70,6 +70,9 @@ class _Worker:
             recording.step = type(recording.step)({}, recording.step.grid)
         write_trace(path, Contents(trace.recordings, trace.facts, trace.sources, trace.remarks), {})
 
+    def has_parameter(self, name: str) -> bool:
+        return self._runner.has_parameter(name)
+
     def call(self, name: str, argument: Tensor) -> Tensor | None:
         return self._runner.call_module(name, argument)
 

@@ -30,6 +30,7 @@ class Quantised(NamedTuple):
 @dataclass(frozen=True)
 class Facts:
     weights: dict[str, tuple[str, list[int]]]  # each one's dtype and shape
+    frozen: list[str]  # the weights that are not trained, unless none is
     buffers: dict[str, str]  # the dtype of each that holds floats
     quantised: dict[str, Quantised]
     compiled: list[str]
@@ -53,6 +54,7 @@ def facts_of(model: nn.Module) -> Facts:
         return tensor.numel() > 0 and (is_plain(tensor) or is_distributed(tensor))
 
     tensors = [*model.parameters(), *model.buffers()]
+    frozen = [name for name, one in model.named_parameters() if not one.requires_grad]
     own_config = getattr(model, "config", None)
     special = {name: value for name, value in _settings(own_config) if name.endswith(_OF_THE_WHOLE)}
     return Facts(
@@ -61,6 +63,7 @@ def facts_of(model: nn.Module) -> Facts:
             for name, one in model.named_parameters()
             if is_float(one)
         },
+        frozen=frozen if any(one.requires_grad for one in model.parameters()) else [],
         buffers={name: name_of(one.dtype) for name, one in model.named_buffers() if is_plain(one)},
         quantised=dict(_quantised(model)),
         compiled=compiled_modules(model),

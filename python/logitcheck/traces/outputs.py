@@ -1,6 +1,6 @@
 """What a model returned: its tensors by name, and its cache."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -11,8 +11,12 @@ from logitcheck.traces.nested import members_of, tensors_in
 CACHE_NAMES = ("cache", "past_key_values", "cache_params", "kv_cache", "past", "state")
 
 
+def has_labels(arguments: Mapping[Any, Any]) -> bool:
+    return any(arguments.get(name) is not None for name in ("labels", "targets"))
+
+
 def named_parts(output: Any, *, has_cache: bool, has_loss: bool) -> dict[str, Any]:
-    """The parts of a tuple are numbered, but for a leading loss and a cache in second place."""
+    """The parts of a tuple are numbered, but for a loss and a cache in second place."""
     members = output._asdict() if hasattr(output, "_asdict") else members_of(output)
     if members is None and hasattr(output, "logits"):
         members = {name: getattr(output, name, None) for name in ("loss", "logits", *CACHE_NAMES)}
@@ -20,8 +24,9 @@ def named_parts(output: Any, *, has_cache: bool, has_loss: bool) -> dict[str, An
         return {str(name): part for name, part in members.items() if part is not None}
     parts = list(output) if isinstance(output, tuple | list) else [output]
     named = {}
-    if has_loss and parts and isinstance(parts[0], Tensor) and not parts[0].ndim:
-        named["loss"] = parts.pop(0)
+    scalars = [index for index, part in enumerate(parts) if isinstance(part, Tensor) and not part.ndim]
+    if has_loss and scalars:
+        named["loss"] = parts.pop(scalars[0])
     if has_cache and len(parts) > 1:
         named["cache"] = parts.pop(1)
     return named | {str(index): part for index, part in enumerate(parts)}

@@ -116,6 +116,10 @@ class Recorder(Watcher):
             if weight.requires_grad
         ]
 
+    def ignore_later_gradients(self) -> None:
+        """The model is about to make a call that is not recorded."""
+        self._in_backward.clear()
+
     def around(
         self, name: str, module: nn.Module, run: Run, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:

@@ -18,7 +18,8 @@ from logitcheck.traces.file import Contents, can_store, is_trace_file, write_tra
 from logitcheck.traces.insides import visible_modules, weights_of
 from logitcheck.traces.layout import grid_of
 from logitcheck.traces.nested import leaves, members_of
-from logitcheck.traces.outputs import CACHE_NAMES, cache_in, named_parts, output_tensors
+from logitcheck.traces.operations import sample_of
+from logitcheck.traces.outputs import CACHE_NAMES, cache_in, has_labels, named_parts, output_tensors
 from logitcheck.traces.ranks import is_distributed, local_piece
 from logitcheck.traces.recorder import Recorder
 from logitcheck.traces.recording import Step
@@ -83,7 +84,8 @@ def trace(
     store.check()
     if not recorder.recordings:
         raise InputError(
-            "the model was not called in the block; write model(...), and not model.forward(...)"
+            "the model was not called in the block; write model(...) and not model.forward(...), or if it is "
+            "a wrapper that hands `generate` on, trace the model inside it"
         )
     remarks = [f"{calls.skipped} later calls were not recorded, since the weights had changed."] * bool(
         calls.skipped
@@ -100,7 +102,7 @@ class _Calls:
         self.skipped, self._settings = 0, facts.settings
         self._recorder, self._weights = recorder, list(weights_of(model).values())
         self._names = dict(enumerate(_parameters(model)))
-        self._versions: list[int] | None = None
+        self._state: list[Any] | None = None
         self._cache: Any = None
         self._held: list[tuple[int, int]] = []
         self._past = 0
@@ -109,9 +111,11 @@ class _Calls:
         self, _: str, model: nn.Module, run: Run, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         recorder = self._recorder
-        is_stale = self._versions not in (None, [version_of(weight) for weight in self._weights])
-        if recorder.stack or is_stale:
-            self.skipped += not recorder.stack
+        if recorder.stack:
+            return run(*args, **kwargs)
+        if self.skipped or self._state not in (None, self._state_of_weights()):
+            self.skipped += 1
+            recorder.ignore_later_gradients()
             return run(*args, **kwargs)
         given: dict[str | int, Any] = dict([*enumerate(args), *kwargs.items()])
         cache_keys = [key for key in given if self._names.get(key, key) in CACHE_NAMES]  # type: ignore[arg-type]
@@ -122,7 +126,7 @@ class _Calls:
         with recorder.step(step, arguments, model):
             output = run(*args, **kwargs)
             takes_cache = any(name in CACHE_NAMES for name in self._names.values())
-            parts = named_parts(output, has_cache=takes_cache, has_loss=kwargs.get("labels") is not None)
+            parts = named_parts(output, has_cache=takes_cache, has_loss=has_labels(kwargs))
             recorder.finish(output_tensors(parts))
         if recorder.recordings[-1].is_training and random_state(self._weights) != before:
             obstacle = "the model drew random numbers, as dropout does; record it in eval mode"
@@ -130,8 +134,14 @@ class _Calls:
         self._cache = cache_in(parts)
         self._held = _contents(self._cache)
         self._past = step.grid.past + step.grid.places.shape[1] if step.grid else 0
-        self._versions = [version_of(weight) for weight in self._weights]
+        self._state = self._state_of_weights()
         return output
+
+    def _state_of_weights(self) -> list[Any]:
+        """With some values, since a fused optimizer and a write to `.data` leave the versions as they are."""
+        samples = [sample_of(weight).cpu() for weight in self._weights[:: len(self._weights) // 64 + 1]]
+        values = torch.cat(samples).view(torch.int32).tolist() if samples else []
+        return [*map(version_of, self._weights), *values]
 
     def _step(self, arguments: dict[str | int, Any], cache: Any) -> tuple[Step, str]:
         copies = tree_map_only(Tensor, _copy, arguments)
@@ -145,6 +155,8 @@ class _Calls:
             last.step = replace(last.step, use_cache=True)
             if _contents(cache) != self._held:
                 obstacle = "its cache was changed since the call before, as beam search does"
+        elif getattr(cache, "is_compileable", False):
+            obstacle = "its cache has a fixed size, which the reference's lacks; record with a dynamic one"
         elif cache is not None and _is_filled(cache):
             obstacle = "its cache was filled by a call that is not in the trace"
         copies = {key: value for key, value in copies.items() if key not in unstorable}

@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn import functional
 
 import logitcheck as lc
-from support.live_models import tiny_llava
+from support.live_models import plain_pair, tiny_llava
 
 SIZES = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
 DTYPES = [pytest.param(torch.float32, marks=pytest.mark.slow), torch.bfloat16]
@@ -137,3 +137,19 @@ def test_a_kernel_is_given_as_two_functions(dtype):
 def test_every_output_and_every_argument_counts(wrong):
     inputs = (torch.randn(40, 40, generator=torch.manual_seed(0)),)
     assert not lc.check_model(wrong, lambda rows: (rows.sin(), rows.cos()), inputs=inputs, probes=[])
+
+
+def test_a_slice_reaches_the_kernel_with_its_strides():
+    rows = torch.randn(32, 128)[:, :64]
+    assert lc.check_model(torch.sin, torch.sin, inputs=(rows,))
+    assert not lc.check_model(lambda x: x.as_strided(x.shape, (64, 1)).sin(), torch.sin, inputs=(rows,))
+
+
+def test_a_language_models_second_head_is_judged():
+    def with_values(model, squash):
+        return lambda ids: {"logits": (logits := model(ids)), "values": squash(logits[..., 0])}
+
+    actual, expected = plain_pair()
+    reference = with_values(expected, torch.tanh)
+    assert lc.check_model(with_values(actual, torch.tanh), reference, probes="short")
+    assert not lc.check_model(with_values(actual, torch.sigmoid), reference, probes="short")

@@ -180,3 +180,40 @@ def test_a_pass_states_its_resolution():
     result = lc.check_model(cast(expected, torch.bfloat16), expected, probes="short")
     assert (result.status, result.unseen, list(result.warnings)) == ("passed", [], [])
     assert "An error shows from 7.8e-6 of an output's size in most modules" in result.resolution[0]
+
+
+def test_a_skipped_child_hides_no_fault_of_its_parent():
+    expected = tiny_model("llama")
+    actual = copy.deepcopy(expected)
+    mlp = actual.model.layers[0].mlp
+    wrap(mlp, lambda _, x: mlp.down_proj(mlp.act_fn(mlp.gate_proj(x)) + mlp.up_proj(x)))
+    assert lc.check_model(actual, expected, skip="down_proj", probes="short").module == "model.layers.0.mlp"
+
+
+def test_a_weight_that_only_one_side_trains_is_a_gap():
+    actual, expected = plain_pair()
+    actual.body[0].requires_grad_(False)
+    assert_incomplete(
+        lc.check_model(actual, expected, probes="training"), "Only one side trains body.0.weight"
+    )
+
+
+def test_an_attribute_that_no_probe_shows_is_a_gap():
+    pair = nn.BatchNorm1d(40, momentum=0.9), nn.BatchNorm1d(40)
+    assert_incomplete(lc.check_model(*pair, inputs=(torch.randn(8, 40),)), "momentum=0.9")
+
+
+def test_an_argument_that_only_expected_updates_is_a_gap():
+    inputs = torch.randn(8, 40), torch.randn(8, 40)
+    result = lc.check_model(
+        lambda x, total: (total + x).sin(), lambda x, total: total.add_(x).sin(), inputs=inputs, probes=[]
+    )
+    assert_incomplete(result, "overwritten argument 1")
+
+
+def test_one_backward_pass_over_two_recorded_calls_is_a_gap(tmp_path):
+    actual, expected = plain_pair()
+    with lc.trace(actual, tmp_path):
+        (actual(torch.arange(20)[None]).sum() - actual(torch.arange(9, 30)[None]).sum()).backward()
+    assert_incomplete(lc.check_model(lc.Trace.load(tmp_path), expected), "several calls")
+    assert lc.check_model(lc.Trace.load(tmp_path), expected, skip="backward")

@@ -243,3 +243,16 @@ def test_the_command_takes_a_trace(tmp_path):
     outcome = run("models", tmp_path / "run", tmp_path / "model", "--json")
     assert (outcome.status, outcome.json["module"]) == (1, "model.layers.1.self_attn")
     assert "needs EXPECTED" in run("models", tmp_path / "run").refusal
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_training_loop_is_recorded_until_the_weights_change(fused, tmp_path):
+    actual, expected = plain_pair()
+    optimizer = torch.optim.AdamW(actual.parameters(), fused=fused)
+    with lc.trace(actual, tmp_path):
+        for _ in range(3):
+            actual(IDS).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    result = lc.check_model(lc.Trace.load(tmp_path), expected)
+    assert (result.passed, "2 later calls were not recorded" in " ".join(result.resolution)) == (True, True)

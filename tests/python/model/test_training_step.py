@@ -175,7 +175,7 @@ def test_other_random_numbers_hide_no_fault_in_a_module_that_draws_none():
     wrap(actual.body[1], lambda _, hidden: dropout(hidden.flip(0), 0.3, actual.training).flip(0))
     result = in_training(Renamed(actual), expected)
     assert result.passed, str(result)
-    assert "judged by its spread" in " ".join(result.resolution)
+    assert "judged by its mean and its spread" in " ".join(result.resolution)
     on_output(actual.body[3], lambda y: y * 1.001 if actual.training else y)
     assert in_training(Renamed(actual), expected).module == "inner.body.3"
 
@@ -228,3 +228,76 @@ def test_a_gain_of_ones_that_is_never_applied_fails_under_another_name():
     norm = actual.body[3]
     norm.scale, norm.weight = norm.weight, None
     assert lc.check_model(actual, expected).module == "body.3"
+
+
+class OwnDropout(nn.Dropout):
+    """It draws other masks than torch's."""
+
+    def __init__(self, forward_scale=1.0, backward_scale=1.0, redraws=False):
+        super().__init__(0.2)
+        self.scales, self.redraws = (forward_scale, backward_scale), redraws
+
+    def forward(self, hidden):
+        if not self.training:
+            return hidden
+        kept, again = ((torch.rand(hidden.shape) > self.p) / (1 - self.p) for _ in range(2))
+        through = (hidden - hidden.detach()) * (again if self.redraws else kept) * self.scales[1]
+        return hidden.detach() * kept * self.scales[0] + through
+
+
+@pytest.mark.parametrize(
+    ("options", "kind"),
+    mostly_slow_rows(
+        [
+            ({"backward_scale": 1.5}, "bias"),
+            ({"forward_scale": 0.8}, "bias"),
+            ({"redraws": True}, "mask"),
+            ({}, None),
+        ],
+        3,
+    ),
+)
+def test_a_dropout_of_other_masks_must_have_the_right_mean_and_gradient(options, kind):
+    _, expected = plain_pair()
+    expected.body.insert(1, nn.Dropout(0.2))
+    actual = copy.deepcopy(expected)
+    actual.body[1] = OwnDropout(**options)
+    result = in_training(actual, expected)
+    assert (result.passed, result.module) == (not kind, kind and "body.1"), str(result)
+    assert [cause.kind for cause in result.causes] == [kind] * bool(kind)
+
+
+def test_equal_masks_show_a_small_fault():
+    _, expected = plain_pair()
+    expected.body.insert(1, nn.Dropout(0.2))
+    actual = copy.deepcopy(expected)
+    on_output(actual.body[1], lambda y: y * 0.99 if actual.training else y)
+    assert in_training(actual, expected).module == "body.1"
+
+
+class WithLoss(nn.Module):
+    def __init__(self, inner, factor):
+        super().__init__()
+        self.inner, self.factor = inner, factor
+
+    def forward(self, ids, targets=None):
+        logits = self.inner(ids)
+        return logits, None if targets is None else self.factor * cross_entropy(logits.mT, targets)
+
+
+@pytest.mark.parametrize("factor", [1, 2])
+def test_a_loss_from_targets_that_follows_the_logits(factor):
+    actual, expected = plain_pair()
+    result = in_training(WithLoss(actual, factor), WithLoss(expected, 1))
+    assert [fault.module for fault in result.faults] == [""] * (factor != 1)
+
+
+def test_the_loss_of_a_classifier():
+    import transformers
+
+    config = tiny_model("llama", pad_token_id=0).config
+    expected = transformers.LlamaForSequenceClassification(config)
+    actual = copy.deepcopy(expected)
+    assert in_training(actual, expected)
+    actual.loss_function = lambda **given: 2 * expected.loss_function(**given)
+    assert "computes a wrong loss" in in_training(actual, expected).headline

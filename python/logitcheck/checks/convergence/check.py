@@ -34,6 +34,7 @@ from logitcheck.runners.models.convention import IGNORED_LABEL
 from logitcheck.runners.models.loading import token_decoder
 from logitcheck.runners.module import ModuleRunner
 from logitcheck.traces.names import owner_of
+from logitcheck.traces.outputs import has_labels
 from logitcheck.traces.recording import Step
 from logitcheck.traces.store import ACTIVATION_LIMIT, ACTIVATION_MEMORY
 from logitcheck.verdict.gate import Gate
@@ -97,7 +98,7 @@ def check_convergence(
             data = _seeded_steps(subjects, ours, steps + 1, tokenizer, seed)
         else:
             data = _users_steps(subjects, batches, steps + 1, tokenizer)
-        first, gradients = _first_step(subjects, ours, data[0], given.get("noise_factor", NOISE_FACTOR))
+        first, gradients = _first_step(subjects, data[0], given.get("noise_factor", NOISE_FACTOR))
         # AdamW's usual epsilon is 0 in float16.
         epsilon = 1e-4 if ours.facts.dtype == torch.float16 else 1e-8
         make_optimizer = optimizer or partial(torch.optim.AdamW, lr=learning_rate, eps=epsilon)
@@ -125,12 +126,16 @@ def _seeded_steps(
     subjects: Subjects, actual: ModuleRunner, count: int, tokenizer: Any, seed: int
 ) -> list[Step]:
     vocabulary, settings = subjects.vocabulary(), subjects.expected.facts.settings
-    if subjects.has_decoder or not subjects.predicts_tokens:
-        raise InputError("only a decoder that predicts tokens has seeded batches; give batches= with labels")
+    if subjects.has_decoder or subjects.labels is None:
+        raise InputError("this model has no seeded batches; give batches= with labels")
     length = min([_LENGTH, *(mark.position for mark in subjects.landmarks if mark.kind == "end")])
-    ids = Tokens(vocabulary, tokenizer, seed, settings).learnable(count * _SEQUENCES, length)
+    tokens = Tokens(vocabulary, tokenizer, seed, settings)
+    first, *others = tokens.learnable(count * _SEQUENCES, length).split(_SEQUENCES)
     is_padded = actual.takes("attention_mask") and subjects.expected.takes("attention_mask")
-    return [fine_tuning_step(batch, is_padded=is_padded) for batch in ids.split(_SEQUENCES)]
+    return [
+        fine_tuning_step(ids, subjects.labels, is_padded=is_padded)
+        for ids in (tokens.with_rare(first, 4), *others)
+    ]
 
 
 def _users_steps(subjects: Subjects, batches: Iterable[Any], count: int, tokenizer: Any) -> list[Step]:
@@ -138,7 +143,7 @@ def _users_steps(subjects: Subjects, batches: Iterable[Any], count: int, tokeniz
     for batch in islice(batches, count):
         parsed = parsed_inputs(batch, tokenizer, *facts, is_function=False)
         step = parsed.plain() if isinstance(parsed, Batch) else parsed
-        if "labels" not in step.arguments and (subjects.has_decoder or "input_ids" not in step.arguments):
+        if not has_labels(step.arguments) and (subjects.has_decoder or "input_ids" not in step.arguments):
             raise InputError(f"a batch for this model needs labels, but it holds {list(step.arguments)}")
         steps.append(with_labels(step))
     if len(steps) < count:
@@ -154,9 +159,7 @@ def _without_labels(step: Step) -> Step:
     return replace(step, arguments=arguments, needs_loss=False)
 
 
-def _first_step(
-    subjects: Subjects, actual: ModuleRunner, step: Step, factor: float
-) -> tuple[ModelResult, list[Gate]]:
+def _first_step(subjects: Subjects, step: Step, factor: float) -> tuple[ModelResult, list[Gate]]:
     examiner = Examiner(Passes(subjects, factor, ACTIVATION_MEMORY, ACTIVATION_LIMIT), None)
     outcome = examiner.examine(probe_of_training(step, "first training step"))
     if outcome.crash:
@@ -165,7 +168,7 @@ def _first_step(
         raise InputError(f"the first training step cannot be run: {outcome.not_run.reason}")
     tally = Tally(subjects, factor)
     tally.add(outcome)
-    return tally.result("batches"), list(filter(None, [gradient_gate(outcome, subjects, actual)]))
+    return tally.result("batches"), list(filter(None, [gradient_gate(outcome, subjects)]))
 
 
 def _trained(
@@ -206,8 +209,9 @@ def _compared(
     sides = [widened(run.logits, width, device) for run in (ours, theirs, baseline)]
     shape, options, text = sides[0].shape[:-1], dict[str, Any](), dict[str, Any]()
     if (grid := held_out.grid) and grid.places.shape == shape:
-        targets = nn.functional.pad(held_out.arguments["labels"][:, 1:], (0, 1), value=IGNORED_LABEL)
-        options = {"mask": (grid.places >= 0).to(device), "targets": targets.to(device)}
+        options = {"mask": (grid.places >= 0).to(device)}
+        if held_out.needs_loss and (labels := held_out.arguments["labels"]).shape == shape:
+            options["targets"] = nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED_LABEL).to(device)
         decode = token_decoder(tokenizer) if hasattr(tokenizer, "decode") else None
         text = {"input_ids": held_out.arguments["input_ids"].cpu(), "decode": decode}
     stream = ComparisonStream(limits=limits, skip="baseline")  # it is our own, and may well equal actual

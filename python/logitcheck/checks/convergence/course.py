@@ -48,7 +48,7 @@ class Course:
         self, runner: ModuleRunner, casts: Mapping[Tensor, Cast], seed: int, shake: Shake | None = None
     ) -> Trained:
         model, weights = runner.model, list(runner.weights.values())
-        trained = trained_weights(runner)
+        trained = {name: one for name, one in runner.weights.items() if name not in runner.facts.frozen}
         leaves = {
             name: one for name, one in visible_modules(model).items() if shake and not any(one.children())
         }
@@ -80,10 +80,6 @@ class Course:
             with runner.in_mode(training=False), torch.no_grad():
                 parts = runner.call(self.held_out)
         return Trained(torch.stack(losses).double().cpu(), parts[main_output(parts) or "logits"], is_random)
-
-
-def trained_weights(runner: ModuleRunner) -> dict[str, Tensor]:
-    return {name: weight for name, weight in runner.weights.items() if weight.requires_grad} or runner.weights
 
 
 def _shaking(

@@ -1,35 +1,42 @@
 """Judging a training step in which the two sides draw other random numbers.
 
 The reference is given actual's value at each boundary, however far off that is. A module that draws nothing
-is then judged as ever. One that does must lie as far from the reference as a second run of the reference
-does.
+is then judged as ever. One that does must have the mean and the spread of the reference's, over several runs.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Set
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Set
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from logitcheck.checks.model.passes import Pass, Passes, Recorded
-from logitcheck.replay.blame import Fault
+from logitcheck.replay.blame import Event, Fault
 from logitcheck.replay.links import Link
 from logitcheck.replay.noise import Score
 from logitcheck.replay.outcome import Replay
-from logitcheck.replay.points import Plan, Point
+from logitcheck.replay.points import Key, Plan, Point
 from logitcheck.runners.module import Outputs
 from logitcheck.traces.recording import Recording, Site
 from logitcheck.verdict.noise import rms
 
-_RUNS = 12
+_RUNS = 10
 _SIGMAS = 6.0
 _RANDOM = 20  # least floors: a module that varies by more draws random numbers
+_OTHER_SEEDS = 100
+_CPU, _NONE = torch.device("cpu"), np.zeros(0, bool)
 
 
 class OtherPathsError(Exception):
     """The random numbers decide which modules run."""
+
+
+class Spread(NamedTuple):
+    fault: Fault | None
+    resolution: float = 0.0  # the relative error that would show in the mean of every module that draws
 
 
 def random_sides(passes: Passes, recorded: Recorded) -> list[str]:
@@ -45,37 +52,55 @@ def random_sides(passes: Passes, recorded: Recorded) -> list[str]:
     return [side for side, (first, second) in runs.items() if not all(map(torch.equal, first, second))]
 
 
-def fault_by_spread(passes: Passes, training: Recorded, calm: Pass) -> Fault | None:
+def by_spread(passes: Passes, training: Recorded, calm: Pass) -> Spread:
     """`calm` is the same step in eval mode, which has passed. It says which tensors are counterparts."""
-    sites = {point.site for point in calm.replay.points if point.kind != "choice"}
+    plan = _plan(passes, training, calm.replay)
+    replay = passes.replayer(training, baseline_seed=_OTHER_SEEDS).measured(plan)
+    least = replay.noise.precision.least_floor
+    scored = {
+        one.key: one for one in replay.points if one.key in replay.scores and one.entry and not one.first
+    }
+    random = {key for key in scored if _RANDOM * least < replay.scores[key].floor < math.inf}
+    random -= {key for key in random if scored[key].kind == "choice"}
+    samples, resolution = _samples(passes, training, plan, random), 0.0
+    for key, point in scored.items():
+        if key not in random or not math.isfinite(replay.scores[key].error):
+            if not replay.agrees(point):
+                return Spread(_fault(point, replay.scores[key], replay))
+            continue
+        slopes, ours, theirs = np.stack(samples[key], 1)
+        bias, chance = abs(slopes.mean()), max(_chance(slopes), replay.noise.limit * least)
+        if bias > chance:
+            return Spread(
+                _fault(point, Score(replay.noise.limit * bias / chance, bias, chance, _NONE), replay, "bias")
+            )
+        gap, chance_of_gap = (
+            abs((ours - theirs).mean()),
+            max(_chance(ours - theirs), _RANDOM * least * theirs.mean()),
+        )
+        if gap > chance_of_gap:
+            sizes = (rms(np.sqrt(one.ravel())) for one in (ours, theirs))
+            score = Score(replay.noise.limit * gap / chance_of_gap, next(sizes), next(sizes), _NONE)
+            return Spread(_fault(point, score, replay, "dropout"))
+        resolution = max(resolution, chance if point.site.edge != "weight" else 0)
+    return Spread(_other_mask_in_backward(passes, replay), resolution)
+
+
+def _plan(passes: Passes, training: Recorded, calm: Replay) -> Plan:
+    sites = _boundaries(calm.points)
     unpatched = passes.replayer(training).follow(Plan(released=sites), keeps=False).points
     # The reference's tensors that its dropout changes on their way, and that are handed on in eval mode.
     dropped = {
         point.first.site
-        for point in calm.replay.points
+        for point in calm.points
         if point.first and point.key in unpatched and not unpatched[point.key].first
     }
-    forced = dict(_certain_links(calm.replay, training.trace.recordings[0], dropped))
-    plan = Plan(forced, sites - forced.keys())
-    repeated = passes.again(training, steps=[training.probe.steps[0]] * _RUNS, backward=False)
-    forward = passes.replayer(repeated, seed=1, baseline_seed=2).measured(plan)
-    by_site: dict[Site, list[Point]] = defaultdict(list)
-    for point in forward.points:
-        if point.key in forward.scores and not point.first and point.entry:
-            by_site[point.site].append(point)
-    paths = {tuple(call.module for call in one.calls) for one in repeated.trace.recordings}
-    if len(paths) > 1 or any(len(points) < _RUNS for points in by_site.values()):
-        raise OtherPathsError
-    for points in by_site.values():
-        if fault := _fault_at(points, forward):
-            return fault
-    backward = passes.replayer(training, seed=1, baseline_seed=2).measured(plan)
-    for point in backward.failures:
-        # The largest of a few random errors says nothing, so the bulk alone is judged.
-        score = backward.scores[point.key]
-        if point.site.is_gradient and point.entry and not score.error <= backward.noise.limit * score.floor:
-            return Fault(point.entry.maker, point.entry, point, score, backward)
-    return None
+    forced = dict(_certain_links(calm, training.trace.recordings[0], dropped))
+    return Plan(forced, (sites | _boundaries(unpatched.values())) - forced.keys())
+
+
+def _boundaries(points: Iterable[Point]) -> set[Site]:
+    return {point.site for point in points if point.kind != "choice"}
 
 
 def _certain_links(calm: Replay, training: Recording, dropped: Set[Site]) -> Iterator[tuple[Site, Link]]:
@@ -84,12 +109,11 @@ def _certain_links(calm: Replay, training: Recording, dropped: Set[Site]) -> Ite
     for point in calm.points:
         if point.counterpart is None or point.is_final or point.kind in ("indices", "choice"):
             continue
-        if (namesake := search.namesake(point.site, point.shape)) and namesake.holds_the_same(
-            point.counterpart
-        ):
+        namesake, forward = search.namesake(point.site, point.shape), calm.run.points[0, point.site.forward]
+        if namesake and namesake.holds_the_same(point.counterpart):
             yield point.site, namesake.link
-        elif not (point.first or point.site.is_gradient or point.site in dropped):
-            groups = (search.holders[value] for value in point.counterpart.values)
+        elif not point.first and forward.counterpart and (forward.first or forward).site not in dropped:
+            groups = (search.holders[value] for value in forward.counterpart.values)
             held = (
                 {getattr(training.entries.get(one.site), "value", None) for one in group} for group in groups
             )
@@ -97,29 +121,60 @@ def _certain_links(calm: Replay, training: Recording, dropped: Set[Site]) -> Ite
                 yield point.site, point.counterpart.link
 
 
-def _fault_at(points: list[Point], replay: Replay) -> Fault | None:
-    noise, first = replay.noise, points[0]
-    assert first.entry is not None
-    scores = [replay.scores[point.key] for point in points]
-    errors = np.stack([point.errors for point in points if point.errors is not None])
-    floors = np.stack([noise.floors.get(point.key, np.zeros(errors.shape[1])) for point in points])
-    if scores[0].floor == math.inf:
-        return None
-    if first.kind == "choice" or rms(floors.ravel()) < _RANDOM * noise.precision.least_floor:
-        wrong = next((point for point in points if not replay.agrees(point)), None)
-        return (
-            Fault(first.entry.maker, wrong.entry, wrong, replay.scores[wrong.key], replay) if wrong else None
+def _samples(passes: Passes, training: Recorded, plan: Plan, keys: Set[Key]) -> dict[Key, list[np.ndarray]]:
+    """For each run, `[3, rows]`. Actual and the reference have one seed, in case that gives equal masks.
+
+    Both are held against a third run: how far their difference points its way, and their squared distances.
+    """
+    samples, path = defaultdict(list), [call.module for call in training.trace.recordings[0].calls]
+    for seed in range(1, _RUNS + 1):
+        run = passes.again(training, variation=training.request.variation._replace(seed=seed))
+        same, other = (
+            passes.replayer(run, seed=one).follow(plan, keeps=True).points
+            for one in (seed, seed + _OTHER_SEEDS)
         )
-    # Rows need not be independent, as when whole sequences are dropped, so the runs must say the same.
-    gaps = errors**2 - floors**2
-    sigmas = min(_sigmas(gaps.ravel()), 1.5 * _sigmas(gaps.mean(1)))
-    score = Score(noise.limit * sigmas / _SIGMAS, rms(errors.ravel()), rms(floors.ravel()), np.zeros(0, bool))
-    fault = Fault(first.entry.maker, first.entry, first, score, replay, "dropout")
-    if not np.isfinite(errors).all():
-        return replace(fault, score=score._replace(ratio=math.inf), event=None)
-    return fault if sigmas > _SIGMAS else None
+        if [call.module for call in run.trace.recordings[0].calls] != path:
+            raise OtherPathsError
+        for key in keys:
+            first, second = same.get(key), other.get(key)
+            if not (first and second and first.counterpart and first.own and second.own):
+                raise OtherPathsError
+            tensors = first.counterpart.load(_CPU), first.own(), second.own()
+            width = min(one.shape[1] for one in tensors)
+            samples[key].append(_statistics(*(one[:, :width].cpu().float() for one in tensors)))
+    return samples
 
 
-def _sigmas(values: np.ndarray) -> float:
-    """How many standard errors their mean lies from 0."""
-    return float(abs(values.mean()) * math.sqrt(len(values)) / max(values.std(ddof=1), 1e-30))
+def _statistics(actual: Tensor, reference: Tensor, third: Tensor) -> np.ndarray:
+    size = third.square().sum(1).mean().clamp(min=1e-30)
+    products = (actual - reference) * third, (actual - third).square(), (reference - third).square()
+    return (torch.stack([one.sum(1) for one in products]) / size).nan_to_num(0, 0, 0).double().numpy()
+
+
+def _chance(values: np.ndarray) -> float:
+    """How far from 0 their mean may lie. Rows need not be independent, so the runs' own means count too."""
+    errors = (one.std(ddof=1) / math.sqrt(len(one)) for one in (values.ravel(), values.mean(1)))
+    return float(_SIGMAS * max(next(errors), next(errors) / 1.5))
+
+
+def _other_mask_in_backward(passes: Passes, replay: Replay) -> Fault | None:
+    """A new mask has the right mean and spread. But what a dropout has dropped can get no gradient."""
+    classes = passes.subjects.expected.facts.classes
+    for point in replay.points:
+        if not (point.site.is_gradient and point.site.edge == "input" and point.entry and point.counterpart):
+            continue
+        sites = point.site.forward, Site(*point.site[:2], "output", "0")
+        given, made = (getattr(replay.run.points.get((0, site)), "counterpart", None) for site in sites)
+        if classes.get(point.site.module) == "Dropout" and given and made:
+            is_dropped = (given.load(_CPU) != 0) & (made.load(_CPU) == 0)
+            if point.counterpart.load(_CPU)[is_dropped].any():
+                return _fault(point, Score(math.inf, 1.0, 0.0, _NONE), replay, "mask")
+    return None
+
+
+def _fault(point: Point, score: Score, replay: Replay, event: Event | None = None) -> Fault:
+    assert point.entry is not None
+    call, calls = point.entry.maker, replay.run.searches[0].recording.calls
+    if point.site.edge == "weight":
+        call = next((one for one in calls if one.module == point.site.module.rpartition(".")[0]), call)
+    return Fault(call, point.entry, point, score, replay, event)

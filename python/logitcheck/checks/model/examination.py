@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from logitcheck.checks.model.dropout import OtherPathsError, fault_by_spread, random_sides
+from logitcheck.checks.model.dropout import OtherPathsError, by_spread, random_sides
 from logitcheck.checks.model.end_to_end import EndToEnd, LogitJudge
 from logitcheck.checks.model.passes import Pass, Passes
 from logitcheck.checks.model.probes.probe import Probe
@@ -32,6 +32,7 @@ class Outcome:
     replays: list[Replay] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     random_sides: list[str] = field(default_factory=list)  # if their random numbers did not coincide
+    spread: float = 0.0  # the error that then shows in a module that draws
 
     @property
     def failed(self) -> bool:
@@ -97,10 +98,10 @@ class Examiner:
         if (outcome := self._blamed(calm)).failed:
             return outcome
         try:
-            fault = fault_by_spread(self._passes, training.recorded, calm[-1])
+            fault, resolution = by_spread(self._passes, training.recorded, calm[-1])
         except OtherPathsError:
             return Outcome(probe, NotRun("random numbers decide which modules run", is_gap=True))
-        return replace(outcome, findings=[Finding(fault, [], False)] if fault else [])
+        return replace(outcome, findings=[Finding(fault, [], False)] if fault else [], spread=resolution)
 
     def _unfinished(self, probe: Probe, actual: Error | None, expected: Error | None) -> Outcome:
         verdict = not_run(actual, expected, is_alone=self._subjects.is_alone, is_optional=probe.is_optional)

@@ -33,6 +33,7 @@ from logitcheck.runners.module import ModuleRunner
 from logitcheck.runners.recorded import TraceRunner
 from logitcheck.runners.runner import Runner
 from logitcheck.traces.insides import compiled_modules, uncompiled
+from logitcheck.traces.outputs import has_labels
 from logitcheck.traces.recording import Step
 from logitcheck.traces.trace import Trace
 from logitcheck.verdict.limits import Limits
@@ -166,7 +167,7 @@ class Programme:
                 planned.append(replace(probe, landmarks=[mark.position for mark in subjects.landmarks]))
             elif isinstance(given, Step) and name in _ON_ANY_INPUTS[: 2 if is_function else 3]:
                 is_new = (
-                    name == "inputs" or catalogue is None or has_floats(given) or "labels" in given.arguments
+                    name == "inputs" or catalogue is None or has_floats(given) or has_labels(given.arguments)
                 )
                 planned += [_probe_of_step(name, given)] if is_new else []
             # Only what predicts the next token has to be blind to it.
@@ -192,7 +193,7 @@ class Programme:
             max_tokens=self.max_tokens,
             longest_backward=math.sqrt(self.limit / 4 / maps),
             is_alone=subjects.is_alone,
-            has_labels=subjects.predicts_tokens,
+            labels=subjects.labels,
             may_overrun=has_rotary_positions(settings) and is_on_cpu,
         )
 

@@ -1,6 +1,7 @@
 """The settings in which two models, or two of their modules, differ."""
 
 import re
+from collections.abc import Mapping
 
 from logitcheck.report.text import printable, some_of
 from logitcheck.traces.facts import Facts
@@ -34,6 +35,24 @@ def latent_differences(actual: Facts, expected: Facts) -> dict[str, str]:
         return {}
     found = _differences(actual, expected)
     return {name: f"The config's {words}" for name, words in found.items() if not _NOT_LATENT.search(name)}
+
+
+def latent_attributes(actual: Facts, expected: Facts, namesakes: Mapping[str, str]) -> dict[str, str]:
+    """Real numbers in which modules of one class differ, as a norm's momentum may. Each is told once."""
+    found: dict[str, str] = {}
+    for module, ours in actual.modules.items():
+        if (other := namesakes.get(module)) is None or actual.classes.get(module) != expected.classes.get(
+            other
+        ):
+            continue
+        for name, value in expected.modules[other].items():
+            is_real = (
+                float in (type(value), type(ours.get(name))) and name != "p" and not _NOT_LATENT.search(name)
+            )
+            if is_real and ours.get(name, value) != value:
+                words = f"{printable(module)} has {printable(name)}={printable(ours[name], 40)}"
+                found.setdefault(name, f"{words} where expected's has {printable(value, 40)}")
+    return found
 
 
 def _differences(actual: Facts, expected: Facts) -> dict[str, str]:

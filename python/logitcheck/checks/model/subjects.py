@@ -9,6 +9,7 @@ from torch import Tensor
 
 from logitcheck.checks.model.probes.landmarks import landmarks_of
 from logitcheck.checks.model.probes.probe import Batch, Probe, for_encoder_decoder
+from logitcheck.checks.model.probes.training import Labels
 from logitcheck.checks.model.skips import Skips
 from logitcheck.errors import InputError
 from logitcheck.replay.reference import Reference
@@ -51,7 +52,8 @@ class Subjects:
     ) -> None:
         self.actual, self.expected, self.is_alone = actual, expected, actual is expected
         self.has_decoder = bool(expected.facts.settings.get("is_encoder_decoder"))
-        self.has_logits = self.predicts_tokens = False
+        self.has_logits = False
+        self.labels: Labels | None = None
         self.takes_inputs = not (self.is_alone or isinstance(actual, TraceRunner))  # any that the user gives
         self.skips, self.shared = skips, list[str]()  # the modules that are one object on both sides
         sides = {"actual": actual, "expected": expected}
@@ -109,7 +111,7 @@ class Subjects:
         sizes += [*(table or [])[:1], *self._actuals_vocabulary(step, is_per_token)]
         if not sizes:
             raise NoLanguageModelError("expected has no embedding that says which ids it takes; give inputs=")
-        self.predicts_tokens = self.has_logits and is_per_token and 2 * output.shape[-1] > (table or [0])[0]
+        self.labels = self._labels(output, is_per_token) if self.has_logits else None
         return min(sizes)
 
     def calibrated(self, first: Recording) -> Reference:
@@ -136,6 +138,16 @@ class Subjects:
 
     def stop_widening(self, why: str) -> None:
         self.can_widen, self.why_not_widened = False, why
+
+    def _labels(self, logits: Tensor, is_per_token: bool) -> Labels | None:
+        def both_take(name: str) -> bool:
+            return self.actual.has_parameter(name) and self.expected.has_parameter(name)
+
+        if is_per_token and 2 * logits.shape[-1] > (self.expected.facts.table or [0])[0]:
+            return Labels("targets" if both_take("targets") and not both_take("labels") else "tokens")
+        if both_take("labels") and (is_per_token or logits.ndim == 2):
+            return Labels("token classes" if is_per_token else "sequence classes", logits.shape[-1])
+        return None
 
     def _actuals_vocabulary(self, step: Step, is_per_token: bool) -> list[int]:
         sizes = (self.actual.facts.table or [])[:1]

@@ -19,6 +19,7 @@ from logitcheck.replay.outcome import Replay
 from logitcheck.replay.weights.differences import WeightDifference
 from logitcheck.report.text import counted, number, printable, some_of
 from logitcheck.traces.names import owner_of
+from logitcheck.traces.recording import Recording
 from logitcheck.verdict.gate import Cause, Gate
 
 
@@ -62,7 +63,13 @@ class Tally:
             )
         if outcome.random_sides:
             self._resolution.append(
-                "The sides draw other random numbers, so dropout was judged by its spread."
+                "The sides draw other random numbers, so dropout was judged by its mean and its spread. "
+                f"There a wrong scale shows from {number(outcome.spread)}, and a wrong pattern does not."
+            )
+        if probe.backward and not all(one.has_weight_gradients for one in _recordings(outcome)):
+            self._gaps.append(
+                "One backward pass ran over several calls, so no weight's gradient could be compared. "
+                "Record one call with its backward pass, or give skip='backward'."
             )
         if outcome.crash:
             self._tighten(Gate("crashed_probes", 1, 0, probe.title))
@@ -104,7 +111,7 @@ class Tally:
         return ModelResult(
             gates=[*gates, *self._gates.values()],
             causes=list(account.causes),
-            gaps=self._gaps,
+            gaps=list(dict.fromkeys(self._gaps)),
             resolution=[
                 *resolution_of(subjects, self.seen, self._noise_factor),
                 *self._resolution,
@@ -181,6 +188,10 @@ class Tally:
             f"{extent}: no error is over {number(max(one.ratio for one in modules))}x its rounding noise",
             details=[ties] if self.seen.other_choices else [],
         )
+
+
+def _recordings(outcome: Outcome) -> list[Recording]:
+    return [search.recording for replay in outcome.replays for search in replay.run.searches]
 
 
 def _run_of(probe: Probe, status: str, remark: str = "") -> ProbeRun:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 
 from logitcheck.checks.model.seen import Seen
-from logitcheck.checks.model.settings import latent_differences
+from logitcheck.checks.model.settings import latent_attributes, latent_differences
 from logitcheck.checks.model.subjects import Subjects
 from logitcheck.replay.reach import unreached
 from logitcheck.replay.weights.differences import WeightDifference, lone_weights
@@ -39,7 +39,11 @@ class Unprobed:
             yield _gap(words, shared, "Build actual from a copy.deepcopy")
         if outputs := self._not_skipped(self._seen.unpaired_outputs):
             yield _gap("Actual has no output to compare with expected's {}", outputs, "Return it")
-        for name, words in latent_differences(subjects.actual.facts, subjects.expected.facts).items():
+        facts = subjects.actual.facts, subjects.expected.facts
+        latent = latent_differences(*facts)
+        if not (latent or subjects.weights):  # or else a weight may make up for an attribute
+            latent = latent_attributes(*facts, subjects.pairing.renaming.to_expected)
+        for name, words in latent.items():
             if not subjects.skips.cover(name, f"config.{name}"):
                 yield f"{words}, which no probe showed. Give {inputs}= that depend on it, or skip={name!r}."
         if "training" in self._seen.probes:
@@ -55,6 +59,8 @@ class Unprobed:
                 names,
                 remedy,
             )
+        if names := list(trained_on_one_side(subjects)):
+            yield _gap("Only one side trains {}", names, "Give both the same requires_grad")
         if names := self._not_skipped(subjects.fresh.stuck):
             yield _gap(
                 "No gradient was compared before {}, which is all zeros", names, "Give it other values"
@@ -118,6 +124,15 @@ class Unprobed:
             for name in dict.fromkeys(names)
             if not skips.cover(name, renaming.to_actual.get(name), renaming.to_expected.get(name))
         ]
+
+
+def trained_on_one_side(subjects: Subjects) -> Iterator[str]:
+    ours, theirs = set(subjects.actual.facts.frozen), set(subjects.expected.facts.frozen)
+    for name, pair in subjects.pairing.pairs.items():
+        # Weights of equal values, as fresh gains are, could be any of each other.
+        readings = {origin[0].name in theirs for origin in pair.origins}
+        if readings and (name in ours) not in readings and not subjects.skips.cover(name):
+            yield name
 
 
 def shared_modules(actual: Runner, expected: ModuleRunner) -> list[str]:

@@ -24,6 +24,8 @@ _EVENTS = {
     "detaches": "returns a tensor that is cut off from the gradient",
     "routing": "picks other indices than the reference does, by more than rounding of the scores explains",
     "dropout": "varies more or less from run to run than expected's, as with another rate of dropout",
+    "bias": "draws random numbers, and has another mean over many runs than expected's",
+    "mask": "lets a gradient through where its forward pass dropped the value",
 }
 _OPTIONAL_USES = {"training": "is never trained", "packed": "is never given packed documents"}
 
@@ -112,7 +114,7 @@ def _module_fault(finding: Finding, outcome: Outcome, subjects: Subjects) -> Mod
         verb = f"computes a wrong {printable(site.slot)}"
     elif site and site[:3] == ("", 0, "output") and fault.point.site.is_gradient:
         verb = f"has a loss that gives {printable(site.slot)} a wrong gradient"
-    size = "it draws its random numbers otherwise" if fault.event == "dropout" else size
+    size = "its dropout differs" if fault.event in ("dropout", "bias", "mask") else size
     words = f"{_title(module)} {verb}{place}: {size}"
     return ModuleFault(module, _expected_module(fault, subjects), words, position, argument, finding.lines)
 
@@ -150,11 +152,16 @@ def _measure(fault: Fault, words: ModuleFault, subjects: Subjects) -> list[str]:
             f"{_tensor(fault)} lies {number(score.error)} of its size from expected's, and two runs of "
             f"expected lie {number(score.floor)} apart."
         )
-    elif math.isfinite(score.ratio) and fault.event != "overwrites":
+    elif math.isfinite(score.ratio) and fault.event not in ("overwrites", "bias"):
+        kind = (
+            "its quantised weights"
+            if fault.call.module in subjects.reference.quantisation.modules
+            else precision.name
+        )
         is_widened = precision.dtype != subjects.reference.precision.dtype
         sentences.append(
             f"{_tensor(fault)} is off by {number(score.error)} of its size, where rounding in "
-            f"{precision.name}{' (actual was widened)' * is_widened} gives {number(score.floor)}."
+            f"{kind}{' (actual was widened)' * is_widened} gives {number(score.floor)}."
         )
     if words.expected_module and words.expected_module != words.module:
         sentences.append(f"Its counterpart in expected is {printable(words.expected_module)}.")

@@ -165,6 +165,15 @@ def is_cast_with_weights(name: str, buffer: Tensor) -> bool:
     return buffer.ndim > 1 or name.endswith(("running_mean", "running_var"))
 
 
+def copy_of(tensor: Tensor, device: torch.device | None = None, dtype: torch.dtype | None = None) -> Tensor:
+    """With the same strides, also those of a slice, which a kernel may get wrong."""
+    if tensor.layout != torch.strided or tensor.is_contiguous() or 0 in tensor.stride():
+        return tensor.to(device, dtype, copy=True)
+    extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    room = tensor.new_zeros(extent, device=device, dtype=dtype)
+    return room.as_strided(tensor.shape, tensor.stride()).copy_(tensor)
+
+
 def give_data(tensor: Tensor, data: Tensor) -> None:
     if not (tensor.is_inference() or data.is_inference()):
         tensor.data = data

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from logitcheck.runners.runner import UnsupportedError
-from logitcheck.traces.outputs import CACHE_NAMES, cache_in, main_output, named_parts
+from logitcheck.traces.outputs import CACHE_NAMES, cache_in, has_labels, main_output, named_parts
 from logitcheck.traces.recording import Step
 
 IGNORED_LABEL = -100
@@ -33,6 +33,10 @@ class Caller:
     def takes(self, name: str) -> bool:
         # A signature that spells out the mask would spell out the rest too, if it used it.
         return name in self._names or (_ANY in self._names and "attention_mask" not in self._names)
+
+    def names(self, name: str) -> bool:
+        """Whether it has a parameter of this very name."""
+        return name in self._names
 
     def __call__(
         self, step: Step, arguments: Mapping[str | int, Any], cache: Any
@@ -65,13 +69,15 @@ class Caller:
             self._check_signature(args, kwargs)
             raise
         has_cache = self._cache_name is not None or (step.use_cache and not self._keeps_cache)
-        parts = named_parts(output, has_cache=has_cache, has_loss=kwargs.get("labels") is not None)
+        parts = named_parts(output, has_cache=has_cache, has_loss=has_labels(kwargs))
         main = parts.get(main_output(parts) or "")
         if step.is_continued and step.grid and isinstance(main, Tensor) and main.ndim == 3:
             length = step.grid.places.shape[1]
             if main.shape[1] == step.grid.past + length:  # the mask was broadcast, or the cache is a text
                 raise UnsupportedError("returns rows for the cached tokens too", is_offered=True)
         if step.needs_loss and "loss" not in parts:
+            if "labels" in _parameters(self._function or self._model.forward):
+                raise UnsupportedError("takes labels and returns no loss", is_offered=True)
             parts["loss"] = _next_token_loss(parts[main_output(parts) or "logits"], arguments["labels"])
         return parts, self._cache_in(parts) if step.use_cache and not self._keeps_cache else None
 

@@ -9,7 +9,7 @@ import torch
 from logitcheck.checks.model.probes.landmarks import Landmark
 from logitcheck.checks.model.probes.probe import Batch, Probe
 from logitcheck.checks.model.probes.tokens import Tokens
-from logitcheck.checks.model.probes.training import training_probe
+from logitcheck.checks.model.probes.training import Labels, training_probe
 from logitcheck.errors import InputError
 from logitcheck.traces.recording import Step
 
@@ -35,6 +35,7 @@ ONLY_DECODERS = ("reordered", "positions", "packed")
 # Primes, so that no tile is filled exactly and the token axis can be told from the others by its size.
 _SEQUENCES, _SHORT, _MEDIUM, _BEYOND = 3, 37, 23, 43
 _TRAINED, _REPEATED, _SPREAD = 19, 17, 41
+_OF_TOKENS = Labels()
 _PADDING = (0, 5, 14)
 _CHUNKS = (13, 11, 13)
 _DECODE_STEPS = 6
@@ -59,7 +60,7 @@ class Catalogue:
     """Makes the probes for a pair of models or, with `is_alone`, for a model against itself.
 
     `suspects` are ids that the short probe must hold. `may_overrun` allows a run past the stated length.
-    `has_labels` says that the models predict tokens. `longest_backward` is what their memory is taken to
+    `longest_backward` is what their memory is taken to
     allow.
     """
 
@@ -72,11 +73,11 @@ class Catalogue:
         max_tokens: int,
         longest_backward: float = math.inf,
         is_alone: bool = False,
-        has_labels: bool = True,
+        labels: Labels | None = _OF_TOKENS,
         may_overrun: bool = False,
     ) -> None:
         self._tokens, self._suspects, self._is_alone = tokens, suspects, is_alone
-        self._longest_backward, self._has_labels = longest_backward, has_labels
+        self._longest_backward, self._labels = longest_backward, labels
         self._stated_end = min((mark.position for mark in landmarks if mark.kind == "end"), default=None)
         self._end = min(max_tokens, self._stated_end or max_tokens)
         self._overruns = may_overrun and self._end <= min(_LONGEST_OVERRUN, max_tokens - _BEYOND)
@@ -118,7 +119,7 @@ class Catalogue:
         yield Probe("repeated", "second call", [first, second], counted, [second] if self._is_alone else None)
 
     def _special(self) -> Iterator[Probe]:
-        batch = self._with_rare_ids(self._batch(1, _SHORT))
+        batch = Batch(self._tokens.with_rare(self._batch(1, _SHORT).ids, 2))
         yield Probe("special", "special and last ids", batch.whole(), batch.counted)
 
     def _padded(self) -> Iterator[Probe]:
@@ -219,17 +220,7 @@ class Catalogue:
             yield Probe("backward", f"backward across position {position}", [], obstacle=obstacle)
 
     def _training(self) -> Iterator[Probe]:
-        yield training_probe(
-            self._with_rare_ids(self._batch(_SEQUENCES, _TRAINED), 4).ids, has_labels=self._has_labels
-        )
-
-    def _with_rare_ids(self, batch: Batch, stride: int = 2) -> Batch:
-        places = batch.ids[:, 2::stride]
-        rare = torch.tensor(self._tokens.rare)
-        places.copy_(
-            rare[torch.arange(places.numel()).view(places.shape) % len(rare)] if len(rare) else places
-        )
-        return batch
+        yield training_probe(self._tokens.with_rare(self._batch(_SEQUENCES, _TRAINED).ids, 4), self._labels)
 
     def _chunk_ends(self, batch: Batch) -> list[int]:
         return [batch.ids.shape[1] * sum(_CHUNKS[: count + 1]) // _SHORT for count in range(len(_CHUNKS))]

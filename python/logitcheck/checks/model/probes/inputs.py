@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 from logitcheck.checks.model.probes.probe import Batch
 from logitcheck.errors import InputError, reason
 from logitcheck.formats.arrays import as_tensor
+from logitcheck.runners.models.casting import copy_of
 from logitcheck.traces.facts import Facts
 from logitcheck.traces.layout import grid_of
 from logitcheck.traces.nested import tensors_in
@@ -40,7 +41,9 @@ def parsed_inputs(
     elif has_decoder:
         arguments = batch_of(inputs, tokenizer, vocabulary).whole()[0].arguments
     else:
-        return batch_of(inputs, tokenizer, vocabulary)
+        batch = batch_of(inputs, tokenizer, vocabulary)
+        mask = inputs.get("attention_mask") if isinstance(inputs, Mapping) else None
+        return Batch(batch.ids, batch.counted, mask.dtype) if isinstance(mask, Tensor) else batch
     if has_decoder and not any(name == "labels" or str(name).startswith("decoder_in") for name in arguments):
         shape = (
             len(next(tensors_in(arguments))[1]),
@@ -59,7 +62,7 @@ def differentiated(step: Step) -> Step:
 
     def marked(name: str | int, value: Any) -> Any:
         is_data = isinstance(value, Tensor) and value.is_floating_point() and "mask" not in str(name)
-        return value.detach().clone().requires_grad_() if is_data else value
+        return value.detach().requires_grad_() if is_data else value
 
     return replace(step, arguments={name: marked(name, value) for name, value in step.arguments.items()})
 
@@ -131,11 +134,8 @@ def _rounded(arguments: dict[str | int, Any], actual: Facts) -> dict[str | int, 
             and actual.dtype
             and actual.dtype.itemsize < tensor.itemsize
         )
-        return (
-            tensor.detach()
-            .to(actual.dtype if is_cast else None, copy=True)
-            .requires_grad_(tensor.requires_grad)
-        )
+        copy = copy_of(tensor.detach(), dtype=actual.dtype if is_cast else None)
+        return copy.detach().requires_grad_(tensor.requires_grad)
 
     return tree_map_only(Tensor, rounded, arguments)
 

@@ -79,8 +79,8 @@ class Probe:
 class Batch:
     """Sequences of one length, of which `mask` marks the real tokens. It makes the steps of a probe."""
 
-    def __init__(self, ids: Tensor, mask: Tensor | None = None) -> None:
-        self.ids, self.mask = ids, None if mask is None or mask.all() else mask.long()
+    def __init__(self, ids: Tensor, mask: Tensor | None = None, dtype: torch.dtype = torch.long) -> None:
+        self.ids, self.mask = ids, None if mask is None or mask.all() else mask.to(dtype)
         self.counted = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask.bool()
         self._grid = Grid.of(self.counted)
 

@@ -27,7 +27,7 @@ class Tokens:
         ]
         of_media = {token for name, token in named if not _OF_TEXT.match(name)}
         rare = [*(token for _, token in named), 0, vocabulary - 1, *getattr(tokenizer, "all_special_ids", ())]
-        self.rare = [token for token in dict.fromkeys(rare) if token not in of_media and token < vocabulary]
+        self._rare = [token for token in dict.fromkeys(rare) if token not in of_media and token < vocabulary]
         self._generator = torch.Generator().manual_seed(seed)
         self._ordinary = torch.ones(vocabulary)
         # Some models take a padding or an image token as an instruction.
@@ -40,6 +40,16 @@ class Tokens:
             return ids.view(sequences, length)
         starts = _SEQUENCE_STRIDE * torch.arange(sequences)[:, None]
         return self._text[(starts + torch.arange(length)) % len(self._text)]
+
+    def with_rare(self, ids: Tensor, stride: int) -> Tensor:
+        """With the special ids, the first and the last in turn, at every `stride`-th place."""
+        ids = ids.clone()
+        places = ids[:, 2::stride]
+        if self._rare:
+            places.copy_(
+                torch.tensor(self._rare)[torch.arange(places.numel()).view(places.shape) % len(self._rare)]
+            )
+        return ids
 
     def learnable(self, sequences: int, length: int) -> Tensor:
         """Like `batch`, but with few common tokens and a rule, which a model picks up in a few steps."""
