@@ -56,7 +56,7 @@ def with_hidden_choices(replay: Replay, trial: Callable[[Plan, Replay], Replay |
 def _open_selections(replay: Replay) -> Iterator[list[tuple[Point, np.ndarray]]]:
     """For each router whose choice is hidden, its selections with the tokens that are wrong behind them."""
     hidden = [one for one in replay.points if one.selection and one.is_per_token and not one.counterpart]
-    hidden = [one for one in hidden if not replay.run.searches[one.step].entry_named(one.site)]
+    hidden = [one for one in hidden if not replay.run.searches[one.step].namesake(one.site, one.shape)]
     is_on_track = True  # once a token matches nothing any more, later routers cannot be judged
     for call in dict.fromkeys((point.step, point.call) for point in hidden) if replay.failures else ():
         points = [point for point in hidden if (point.step, point.call) == call]

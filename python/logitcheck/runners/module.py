@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch._C import DisableTorchFunction
 from torch.utils._pytree import tree_map_only
 
 from logitcheck.errors import InputError, described
@@ -177,16 +178,18 @@ class ModuleRunner(Runner):
                 )
             context.enter_context(self._on_default_device())
             context.enter_context(Casting(self.model, casts).applied())
-            for weight in self.weights.values() if cotangents else ():
-                weight.requires_grad_(True).grad = None
-                context.enter_context(weight.register_post_accumulate_grad_hook(_drop_gradient))
+            with DisableTorchFunction():  # or every weight would be cast, to be looked at
+                for weight in self.weights.values() if cotangents else ():
+                    weight.requires_grad_(True).grad = None
+                    context.enter_context(weight.register_post_accumulate_grad_hook(_drop_gradient))
             make = partial(self._make, dtype=dtype, factor=variation.factor)
             # Only the model under test is suspected of keeping something from one backward pass for the next.
             is_twice = cotangents is not None and isinstance(watcher, Recorder)
             with suppress(_NoGradientsError), torch.set_grad_enabled(is_twice):
                 make([one for one in steps if one.is_second], None, cotangents if is_twice else None, None)
-            for handle in watcher.watch_weights(self.weights) if watcher and cotangents else ():
-                context.enter_context(handle)
+            with DisableTorchFunction():
+                for handle in watcher.watch_weights(self.weights) if watcher and cotangents else ():
+                    context.enter_context(handle)
             context.enter_context(intercepted(self._modules, watcher.around) if watcher else nullcontext())
             make(steps, watcher, cotangents, keep)
 
@@ -284,7 +287,8 @@ def _refusal(error: Exception) -> str:
 
 
 def _drop_gradient(weight: Tensor) -> None:
-    weight.grad = None  # a whole set would be as large as the model
+    with DisableTorchFunction():
+        weight.grad = None  # a whole set would be as large as the model
 
 
 def _backward(outputs: Outputs, cotangents: Outputs) -> None:

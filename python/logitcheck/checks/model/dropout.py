@@ -88,7 +88,8 @@ def by_spread(passes: Passes, training: Recorded, calm: Pass) -> Spread:
 
 def _plan(passes: Passes, training: Recorded, calm: Replay) -> Plan:
     sites = _boundaries(calm.points)
-    unpatched = passes.replayer(training).follow(Plan(released=sites), keeps=False).points
+    replayer = passes.replayer(training)
+    unpatched = replayer.follow(Plan(released=sites), keeps=False).points
     # The reference's tensors that its dropout changes on their way, and that are handed on in eval mode.
     dropped = {
         point.first.site
@@ -96,6 +97,16 @@ def _plan(passes: Passes, training: Recorded, calm: Replay) -> Plan:
         if point.first and point.key in unpatched and not unpatched[point.key].first
     }
     forced = dict(_certain_links(calm, training.trace.recordings[0], dropped))
+    # In eval mode a dropout hands its input back, so no gradient was seen to cross it.
+    search, classes = replayer.searches[0], passes.subjects.expected.facts.classes
+    for site in (point.site for point in unpatched.values() if point.site.is_gradient):
+        output = search.entry_named(Site(*site[:2], "output", "0"))
+        if output and classes.get(site.module) == "Dropout":
+            crossing = (
+                one for one in search.recording.entries if one[:2] == output.site[:2] and one.is_gradient
+            )
+            if own := next((one for one in crossing if one.edge == site.edge), None):
+                forced[site] = Link((own,))
     return Plan(forced, (sites | _boundaries(unpatched.values())) - forced.keys())
 
 
