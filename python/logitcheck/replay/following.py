@@ -282,6 +282,15 @@ class Follower(Patcher):
             return False
         if errors.any() and not point.is_per_token and rows.amin() < _MASK:
             return False
+        # Padding may go to other experts, which shifts the rows of real tokens among an expert's.
+        has_padding = self.grid is not None and self.grid.judged is not None
+        if (
+            has_padding
+            and not point.is_per_token
+            and not point.site.is_gradient
+            and errors.max() > self._radius
+        ):
+            return False
         # The residual stream is near to itself a layer later, so a value that is taken has to fit as well.
         is_named = counterpart.holds_the_same(self.search.namesake(point.site, point.shape))
         claim = (
