@@ -43,6 +43,7 @@ def test_a_crash_is_never_a_verdict(monkeypatch, error):
     assert f"unexpected {type(error).__name__}" in outcome.err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("damage", "advice"),
     [

@@ -1,5 +1,7 @@
 """`--server` on `record` and `golden`."""
 
+import shutil
+
 import pytest
 
 import logitcheck as lc
@@ -31,7 +33,8 @@ def test_a_recording_of_a_server_checks_a_model_or_a_server(tmp_path, name):
     result = lc.check_golden(golden, model, profile="float32")
     assert (result.passed, result.comparison.tokens, result.records[1].prompt) == (True, 39, PROMPTS[1])
     assert not lc.check_golden(golden, lambda ids: noisy(model(ids), 0.01), profile="float32")
-    assert run("compare", golden, golden).status == 0
+    copy = shutil.copy(golden, tmp_path / f"copy-{name}")
+    assert [run("compare", golden, other).status for other in (copy, golden)] == [0, 3]
 
 
 @pytest.mark.parametrize("name", ["golden.safetensors", "golden.jsonl"])

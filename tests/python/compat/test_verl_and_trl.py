@@ -83,6 +83,7 @@ def test_autocast_gives_the_dtype_that_torchs_log_softmax_would(device):
         assert trl.selective_log_softmax(logits, ids).dtype == logits.log_softmax(-1).dtype
 
 
+@pytest.mark.slow
 def test_compiled(device):
     def function(x):
         return trl.selective_log_softmax(x, placed) + verl.entropy_from_logits(x)

@@ -51,6 +51,7 @@ def test_values_and_gradients(group, device, placement, width):
     check_logits(DeviceMesh.from_group(group, device), placement, width)
 
 
+@pytest.mark.slow
 @on_ranks(1, 2, nccl_only=True)
 def test_compiled(group, device):
     torch.compiler.reset()

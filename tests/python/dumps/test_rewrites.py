@@ -42,6 +42,7 @@ def compared(tmp_path):
     return compare
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("model_type", ["gemma2", "llama"])
 @pytest.mark.parametrize("place", ["0.self_attn.o_proj", "0.mlp.up_proj", "1.mlp.down_proj"])

@@ -94,7 +94,7 @@ def test_an_ambiguous_text_is_counted_and_moves_nothing():
     assert top.left_out == int((whole.ids == lost).sum()) + RUN.new.count(lost)
     result = lc.compare(top, RUN.logits_of("generated"), profile="float32")
     assert (result.passed, result.top1_agreement) == (True, 1)
-    assert any(f"{top.left_out} " in warning and "left out" in warning for warning in result.warnings)
+    assert any(f"{top.left_out} " in line and "left out" in line for line in result.resolution)
 
 
 @pytest.mark.parametrize("sentinel", [-9999.0, -3.4028235e38, None, -math.inf])

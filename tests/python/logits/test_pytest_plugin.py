@@ -80,6 +80,7 @@ def test_two_checks_cannot_share_a_golden(run, pytester):
     result.stdout.fnmatch_lines(["*called twice*"])
 
 
+@pytest.mark.slow
 def test_xdist_workers_record_and_report(run, pytester):
     pytest.importorskip("xdist")
     result = run("-p", "xdist.plugin", "-n", "2", "--logitcheck-update")

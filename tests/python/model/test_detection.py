@@ -183,6 +183,7 @@ def test_a_scale_of_two_percent_is_named_in_a_trained_model():
     assert {module.name for module in result.modules if not module.passed} == {"model.layers.17.self_attn"}
 
 
+@pytest.mark.slow
 def test_a_router_that_picks_more_experts_is_named():
     actual, expected = changed("mixtral", "nothing")
     actual.model.layers[1].mlp.gate.top_k = 3

@@ -83,6 +83,7 @@ def test_a_model_that_overwrites_its_ids_fails():
     assert torch.equal(ids, IDS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("use_reentrant", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_checkpointing_is_harmless_and_hides_no_gradient(use_reentrant, dtype):

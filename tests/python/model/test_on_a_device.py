@@ -377,6 +377,7 @@ def faulty_pair(kind):
     return parts.model, expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "tries"), [("plain", 6), slow("plain", 60), slow("llama", 15)])
 @on_the_device
 def test_running_out_of_memory_is_no_verdict_and_harms_no_model(kind, tries):

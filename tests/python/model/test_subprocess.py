@@ -65,6 +65,7 @@ def test_every_probe_runs_in_the_other_process(factories, function, verdict):
     assert (result.passed, result.module, result.probe) == verdict, str(result)
 
 
+@pytest.mark.slow
 def test_a_process_that_dies_is_an_error_with_its_last_words(factories):
     with pytest.raises(lc.InputError, match=r"was killed by SIGSEGV when it was to run a probe.*last words"):
         lc.check_model(lc.Subprocess(f"{factories}:dying"), plain_pair()[1])

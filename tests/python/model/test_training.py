@@ -103,6 +103,7 @@ def test_a_weight_of_few_values_is_judged_too():
     assert lc.check_convergence(actual, expected, steps=1).module == "body"
 
 
+@pytest.mark.slow
 def test_batches_keep_all_their_keys():
     expected, inputs = tiny_llava()
     actual = copy.deepcopy(expected)

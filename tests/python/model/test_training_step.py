@@ -154,6 +154,7 @@ def test_checkpointing_must_draw_the_same_dropout_again(preserves):
     assert in_training(actual, expected).status == ("passed" if preserves else "failed")
 
 
+@pytest.mark.slow
 @BOTH_CHECKS
 @pytest.mark.parametrize("draws_otherwise", [False, True])
 @pytest.mark.parametrize("rate", [0.1, *mostly_slow([0.0, 0.2], one_in=2)])

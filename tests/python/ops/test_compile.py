@@ -64,6 +64,7 @@ def step_of(kind, results=objective.results):
     return lambda p, q, targets, options: results(build(*p, **options), build(*q, **options), targets)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_dynamic_shapes_compile_once(device, kind):
     counter = CompileCounterWithBackend("aot_eager")
@@ -74,6 +75,7 @@ def test_dynamic_shapes_compile_once(device, kind):
     assert counter.frame_count == frames > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_logits_built_outside_recompile_only_to_become_dynamic(device, kind):
     counter = CompileCounterWithBackend("aot_eager")
@@ -114,6 +116,7 @@ def test_padding_targets(device):
     assert all(map(truth.same_bits, *outcomes))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_other_functions_equal_eager(device, kind):
     make, build, _ = KINDS[kind]
@@ -144,6 +147,7 @@ def test_the_other_functions_equal_eager(device, kind):
     torch.testing.assert_close(outcomes[0][1], outcomes[1][1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compiler", [None, "aot_eager", "inductor"])
 def test_a_step_allocates_the_gradient_and_nothing_else_of_its_size(compiler):
     def step(x, targets):
@@ -288,6 +292,7 @@ def operator_samples(device):
     }
 
 
+@pytest.mark.slow
 def test_opcheck(device):
     samples = operator_samples(device)
     names = torch._C._dispatch_get_all_op_names()

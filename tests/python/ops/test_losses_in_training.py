@@ -24,6 +24,7 @@ def fresh_compiler():
         yield
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("fresh_compiler")
 def test_one_graph_serves_any_number_of_rows(device):
     def with_a_head(p, hidden, weight, targets):

@@ -93,6 +93,7 @@ def test_a_model_result_names_the_weights_that_differ(reference):
     assert "scaled" in str(result.weights[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [

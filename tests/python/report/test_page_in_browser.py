@@ -51,6 +51,7 @@ def worded(actual=ACTUAL):
     return lc.compare(actual, EXPECTED, input_ids=IDS, decode=lambda token: f" w{token}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", pages.KINDS, ids=lambda kind: kind.__name__)
 def test_every_kind_leads_with_its_verdict_and_keeps_markup_as_text(kind, opened, tmp_path):
     result = kind(tmp_path, MARKUP)
