@@ -133,13 +133,7 @@ class Patcher(Watcher):
                 self.layout_at_edge(original).write(original, rows)
         return output
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        result = function(*args, **kwargs)
-        if torch.compiler.is_compiling():
-            return result
-        if self.usage:
-            self.usage.note_operation(function, args, kwargs)
+    def operation(self, function: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Any:
         if self._log or function in SELECTIONS:
             with DisableTorchFunction():
                 if function in SELECTIONS:

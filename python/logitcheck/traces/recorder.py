@@ -158,13 +158,7 @@ class Recorder(Watcher):
             watch(call, tensor, partial(self._keep_gradient, self._recording, entry))
         return tensor
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        result = function(*args, **kwargs)
-        if torch.compiler.is_compiling():
-            return result
-        if self.usage:
-            self.usage.note_operation(function, args, kwargs)
+    def operation(self, function: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Any:
         if self._is_widened or self._log or function in SELECTIONS:
             with DisableTorchFunction():
                 self._note_operation(function, args, kwargs, result)

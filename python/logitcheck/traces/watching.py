@@ -114,6 +114,19 @@ class Watcher(TorchFunctionMode):
         """The model goes on with what this returns."""
         return tensor
 
+    def operation(self, function: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Any:
+        """The same for an operation's result."""
+        return result
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = function(*args, **kwargs)
+        if torch.compiler.is_compiling():
+            return result
+        if self.usage:
+            self.usage.note_operation(function, args, kwargs)
+        return self.operation(function, args, kwargs, result)
+
     def _visit_slot(self, call: Call, edge: Edge, slot: str, tensor: Tensor) -> Tensor:
         return self.visit(Site(call.module, call.repeat, edge, slot), call, tensor)
 
