@@ -302,3 +302,12 @@ def test_the_loss_of_a_classifier():
     assert in_training(actual, expected)
     actual.loss_function = lambda **given: 2 * expected.loss_function(**given)
     assert "computes a wrong loss" in in_training(actual, expected).headline
+
+
+def test_nan_under_only_some_masks_fails():
+    _, expected = plain_pair()
+    expected.body.insert(1, nn.Dropout(0.2))
+    actual = copy.deepcopy(expected)
+    actual.body[1] = OwnDropout()
+    on_output(actual.body[1], lambda y: y * torch.nan if torch.initial_seed() == 5 else y)
+    assert not in_training(actual, expected).passed

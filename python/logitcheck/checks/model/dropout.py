@@ -69,6 +69,8 @@ def by_spread(passes: Passes, training: Recorded, calm: Pass) -> Spread:
                 return Spread(_fault(point, replay.scores[key], replay))
             continue
         slopes, ours, theirs = np.stack(samples[key], 1)
+        if np.isnan(slopes).any():
+            return Spread(_fault(point, Score(math.inf, math.inf, least, _NONE), replay))
         bias, chance = abs(slopes.mean()), max(_chance(slopes), replay.noise.limit * least)
         if bias > chance:
             return Spread(
@@ -157,6 +159,8 @@ def _samples(passes: Passes, training: Recorded, plan: Plan, keys: Set[Key]) -> 
 
 
 def _statistics(actual: Tensor, reference: Tensor, third: Tensor) -> np.ndarray:
+    if actual.isnan().any():  # below, NaN is only what a masked logit gives
+        return np.full((3, len(actual)), np.nan)
     size = third.square().sum(1).mean().clamp(min=1e-30)
     products = (actual - reference) * third, (actual - third).square(), (reference - third).square()
     return (torch.stack([one.sum(1) for one in products]) / size).nan_to_num(0, 0, 0).double().numpy()
