@@ -21,7 +21,7 @@ _LIMITS = ("mean_kl", "p99_kl", "max_kl", "logprob_atol")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "logitcheck server URL [--reference NAME_OR_DIR] [options]"
     parser.add_argument("url", metavar="URL", help="such as http://localhost:8000")
-    parser.add_argument("--reference", metavar="NAME_OR_DIR", help="a Hugging Face causal language model")
+    parser.add_argument("--reference", metavar="NAME_OR_DIR", help="a Hugging Face language model")
     prompts = parser.add_argument_group("prompts", "The default is three short ones.")
     prompts.add_argument("--prompt", action="extend", nargs="+", metavar="TEXT", help="may be repeated")
     prompts.add_argument("--prompts", metavar="FILE", help="one prompt a line, or JSON if so named")
@@ -44,23 +44,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     limits.add_argument(
         "--tie-margin", type=options.non_negative, metavar="X", help="the widest near tie, in nats"
     )
-    options.add_gap_options(limits, "baseline", "filters", "length")
+    options.add_gap_options(limits, "baseline", "filters", "length", "window", "tokenizer", "chat_template")
     output = options.add_output_options(parser)
     output.add_argument("--verbose", action="store_true", help="list every divergence")
 
 
 def _models(args: argparse.Namespace) -> dict[str, Any]:
+    from logitcheck.checks.generation.baseline import in_dtype
+    from logitcheck.formats.arrays import LOGIT_DTYPES
     from logitcheck.runners.models.loading import load_model
 
-    loading = {"trust_remote_code": args.trust_remote_code, **options.model_options(args)}
-    models = {"reference": load_model(args.reference, **loading)}
-    dtype = args.baseline_dtype
-    if dtype is None and all(getattr(args, name) is None for name in ("profile", *_LIMITS)):
-        # Most servers compute in bfloat16, whose profile is wide enough to pass a wrong rotary base.
-        dtype = "float32" if args.dtype == "bfloat16" else "bfloat16"
-    if dtype is not None:
-        models["baseline"] = load_model(args.reference, **loading | {"dtype": dtype})
-    return models
+    reference = load_model(
+        args.reference, trust_remote_code=args.trust_remote_code, **options.model_options(args)
+    )
+    if args.baseline_dtype is None:
+        return {"reference": reference}
+    return {"reference": reference, "baseline": in_dtype(reference, LOGIT_DTYPES[args.baseline_dtype])}
 
 
 def run(args: argparse.Namespace) -> Result:

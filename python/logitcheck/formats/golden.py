@@ -27,7 +27,7 @@ from logitcheck.formats.golden_record import (
     restore_dtype,
     stack_rows,
 )
-from logitcheck.formats.json_stream import JsonStream
+from logitcheck.formats.json_stream import MAX_PIECE_CHARS, JsonStream
 from logitcheck.formats.list_file import LIST_FILE
 from logitcheck.formats.llama_cpp import (
     BASE_MAGIC,
@@ -37,6 +37,8 @@ from logitcheck.formats.llama_cpp import (
     read_raw_logits,
     read_raw_tokens,
 )
+from logitcheck.formats.responses.chunks import looks_like_events, streamed_responses
+from logitcheck.formats.responses.reply import OTHER_FORMATS
 from logitcheck.formats.responses.shapes import looks_like_response
 from logitcheck.formats.safe_pickle import PickledArray, load_pickles
 from logitcheck.formats.streams import as_text, looks_like_safetensors, mappable_path, open_bytes
@@ -69,10 +71,15 @@ def read_golden(
             return
         if head.startswith(_TENSOR_FILE_MAGICS):
             raise InputError(f"{name}: a tensor file has no token ids; check it with logitcheck compare")
-        cursor = (
-            None if head.startswith(_PICKLE_MAGIC) else JsonStream(cleanup.enter_context(as_text(stream)))
-        )
-        fields = _json_fields(cursor, live_key) if cursor else _pickled_fields(stream, live_key)
+        cursor = None
+        if head.startswith(_PICKLE_MAGIC):
+            fields = _pickled_fields(stream, live_key)
+        elif looks_like_events(head):
+            text = cleanup.enter_context(as_text(stream))
+            fields = streamed_responses(iter(lambda: text.readline(MAX_PIECE_CHARS), ""))
+        else:
+            cursor = JsonStream(cleanup.enter_context(as_text(stream)))
+            fields = _json_fields(cursor, live_key)
         for index in count():
             try:
                 # No local name holds a record, so the reader frees it as soon as the caller does.
@@ -132,7 +139,7 @@ def _make_record(fields: dict[str, Any], live_key: str) -> GoldenRecord:
     tokens = fields.get("tokens")
     logits = fields.get("logits", fields.get(live_key))
     if logits is None:
-        raise InputError('the record has no "logits"')
+        raise InputError(f'the record has no "logits" and is no known response; {OTHER_FORMATS}')
     if tokens is None and "logits" in fields:
         raise InputError('the record has no "tokens"')
     narrowed = logits.dtype == torch.float64

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from logitcheck.errors import InputError
+from logitcheck.formats.responses.chunks import looks_like_events
 from logitcheck.formats.streams import looks_like_safetensors
 
 BASE_MAGIC = b"_logits_"
@@ -116,7 +117,9 @@ class BaseRows:
 def is_raw_logits(name: str | os.PathLike[str], head: bytes) -> bool:
     """Raw floats have no mark of their own, so the name has to say it."""
     is_named = os.fspath(name).lower().removesuffix(".gz").endswith(".bin")
-    return is_named and not head.startswith(_OTHER_MAGICS) and not looks_like_safetensors(head)
+    return is_named and not (
+        head.startswith(_OTHER_MAGICS) or looks_like_safetensors(head) or looks_like_events(head)
+    )
 
 
 def read_raw_logits(path: str) -> Tensor:

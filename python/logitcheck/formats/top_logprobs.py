@@ -45,7 +45,7 @@ class TopLogprobs:
     """
 
     vocab_size = whole = tokens = None
-    notes = ()
+    notes: Sequence[str] = ()
 
     def __init__(
         self,
@@ -93,9 +93,10 @@ class TopLogprobs:
         choice: int | None = None,
         dtype: torch.dtype = SERVED_DTYPE,
     ) -> "TopLogprobs":
-        """Read a response of OpenAI, vLLM, SGLang, llama.cpp, TGI or Ollama: parsed JSON, or their object.
+        """Read a response of OpenAI, vLLM, SGLang, llama.cpp, TGI or Ollama.
 
         Args:
+            response: parsed JSON, the engine's own object, or the text of a saved stream.
             part: "prompt", the default where it was scored, or "generated". A prompt of T tokens gives
                 T - 1 rows, which line up with `logits[:-1]`.
             tokenizer: needed where tokens are named by text or bytes, and not by id.
@@ -120,6 +121,7 @@ class TopLogprobs:
             dtype=dtype,
         )
         side._left_out += torch.tensor(table.left_out)
+        side.notes = table.notes
         return side
 
     @staticmethod
@@ -128,7 +130,9 @@ class TopLogprobs:
         if len({(part.dtype, part.targets is None, part.leading[1:]) for part in parts}) != 1:
             raise InputError("the parts must have one dtype and inner shape, and all have targets or none")
         width = max(part.top_k for part in parts)
-        return parts[0]._with(lambda name: torch.cat([part._padded(name, width) for part in parts]))
+        joined = parts[0]._with(lambda name: torch.cat([part._padded(name, width) for part in parts]))
+        joined.notes = list(dict.fromkeys(note for part in parts for note in part.notes))
+        return joined
 
     @property
     def leading(self) -> torch.Size:

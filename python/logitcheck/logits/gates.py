@@ -41,7 +41,10 @@ def choose_rule(limits: Limits, setting: Setting, usable: Rows, sums: Terms, has
         profile = least_precise(setting.dtypes.values())
     if profile is not None:
         raw = [dtype for side, dtype in setting.dtypes.items() if side not in (*setting.lists, "baseline")]
-        fixed = profile_limits(profile, sums, raw, usable.covered_mass) | fixed
+        fitted = profile_limits(profile, sums, raw, usable.covered_mass)
+        if setting.lists and sums.rows:  # a server's reply often has a handful of rows, whose mean is luck
+            fitted["mean_kl"] *= allowance("bulk", int(sums.rows), "kl")
+        fixed = fitted | fixed
     if usable.baseline is not None:
         fixed = _scale_limit_of_baseline(limits, setting, usable) | fixed
     fixed = {name: limit for name, limit in fixed.items() if limit < math.inf}

@@ -53,7 +53,7 @@ def test_every_engine_generates(api):
     assert lc.compare(top, run.logits_of("generated"), profile="float32")
 
 
-@pytest.mark.parametrize(("api", "requests"), [("vllm", 1), ("sglang", 1), ("openai", 1), ("llama.cpp", 40)])
+@pytest.mark.parametrize(("api", "requests"), [("vllm", 1), ("sglang", 2), ("openai", 2), ("llama.cpp", 40)])
 def test_given_api_and_model_only_scoring_requests_are_sent(api, requests):
     with serving(api) as stand_in:
         chosen = lc.Server(stand_in.url, api=api, model="tiny", tokenizer=TOKENIZER).score(TOKENS, 0)
@@ -77,7 +77,7 @@ def test_without_prompt_logprobs_each_prefix_is_asked_a_few_at_a_time(api):
             TOKENS, 5
         )
     assert lc.compare(top, LOGITS, profile="float32")
-    assert (len(stand_in.requests), max(active) <= 3) == (41, True)
+    assert (sum(path != "/detokenize" for path, *_ in stand_in.requests), max(active) <= 3) == (41, True)
 
 
 def test_sglang_scores_the_last_id_although_it_echoes_another():
@@ -101,6 +101,8 @@ def test_a_busy_server_is_asked_again_after_the_time_that_it_names(monkeypatch):
 
 def _shortened(change):
     def interfere(handler, body):
+        if handler.path != "/generate":
+            return False
         status, reply = handler.server.stand_in.answer(handler.path, body)
         change(reply["meta_info"])
         return handler.reply(status, reply)
@@ -204,7 +206,7 @@ def test_the_key_goes_only_to_the_given_url(monkeypatch):
             server = lc.Server(stand_in.url)
             report = json.dumps(lc.compare(server.score(TOKENS), LOGITS).to_dict())
             stand_in.interfere = lambda handler, _: handler.reply(307, b"", Location=other.url + handler.path)
-            assert "redirects /generate" in refusal(stand_in)
+            assert "redirects /" in refusal(stand_in)
     assert {headers["Authorization"] for *_, headers in stand_in.requests} == {f"Bearer {KEY}"}
     assert (other.requests, KEY in report + repr(server)) == ([], False)
 

@@ -22,6 +22,8 @@ def convert(folder, path, *, rope_base=None, permute=True):
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_rope_freq_base(rope_base or config["rope_theta"])
     _add_tokenizer(writer, json.loads(Path(folder, "tokenizer.json").read_text()), config)
+    if template := json.loads(Path(folder, "tokenizer_config.json").read_text()).get("chat_template"):
+        writer.add_chat_template(template)
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     for name, weight in load_file(Path(folder, "model.safetensors")).items():

@@ -156,6 +156,8 @@ def sglang(run, start=0):
             meta_info[f"{prefix}_top_logprobs"] = [
                 top and [(value, token, None) for token, value in top] for *_, top in listed
             ]
+    if run.top_k and not run.new:
+        meta_info["output_top_logprobs"] = [[(-1.0, 0, None)]]  # though there is no output token
     return {"text": "", "output_ids": run.new, "meta_info": meta_info}
 
 

@@ -27,6 +27,7 @@ class StandIn:
         )
         self.tokenizer, self.has_prompt_logprobs = TOKENIZER, True
         self.requests = []
+        self.context = None
         self.url = None
 
     def answer(self, path, body):
@@ -49,7 +50,15 @@ class StandIn:
     def _response(self, path, body):
         match self.api, path:
             case _, "/v1/models":
-                return {"data": [{"id": "tiny", "owned_by": _OWNERS.get(self.api, self.api)}]}
+                return {
+                    "data": [
+                        {
+                            "id": "tiny",
+                            "owned_by": _OWNERS.get(self.api, self.api),
+                            "max_model_len": self.context,
+                        }
+                    ]
+                }
             case "vllm" | "sglang" | "llama.cpp", "/tokenize":
                 return {"tokens": self.tokenizer.encode(body.get("prompt", body.get("content")))}
             case "vllm" | "sglang" | "llama.cpp", "/detokenize":
@@ -77,6 +86,8 @@ class StandIn:
                 counts = body["parameters"]["max_new_tokens"], body["parameters"].get("top_n_tokens", 0)
                 run = self._run(self.tokenizer.encode(body["inputs"]), *counts)
                 return replies.tgi(run, self.has_prompt_logprobs)
+            case "tgi", "/tokenize":
+                return [{"id": token} for token in self.tokenizer.encode(body["inputs"])]
             case "ollama", "/api/version":
                 return {"version": "0.24.0"}
             case "ollama", "/api/generate":

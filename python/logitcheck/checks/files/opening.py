@@ -18,6 +18,7 @@ from logitcheck.formats.llama_cpp import (
     read_raw_tokens,
 )
 from logitcheck.formats.locations import Location
+from logitcheck.formats.responses.chunks import looks_like_events
 from logitcheck.formats.responses.reply import PARTS
 from logitcheck.formats.stored_tensor import StoredTensor, open_tensor
 from logitcheck.formats.streams import looks_like_safetensors, mappable_path
@@ -57,7 +58,7 @@ def _unsharded_side(
         with prefixed(name):
             base = BaseFile.open(path)
         return BaseFileSide(base, name, reading)
-    if LIST_FILE.matches(path) or _looks_like_json(head):
+    if LIST_FILE.matches(path) or _looks_like_json(head) or looks_like_events(head):
         # --key applies to every side, and may be meant for another.
         records = read_golden(path, name=name, tokenizer=tokenizer, part=key if key in PARTS else None)
         with closing(records):

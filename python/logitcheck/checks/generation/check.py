@@ -2,28 +2,41 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from logitcheck import ops
-from logitcheck.checks.generation.prompts import Continuation, continuation, encoded, limits_for
+from logitcheck.checks.generation.baseline import own_baseline
+from logitcheck.checks.generation.experiments import part_causes
+from logitcheck.checks.generation.prompts import (
+    Continuation,
+    blank_row_reasons,
+    continuation,
+    encoded,
+    limits_for,
+)
 from logitcheck.checks.generation.result import Divergence, GenerationResult
+from logitcheck.checks.generation.tokenizing import compare_tokenizers, with_reference_tokenizer
+from logitcheck.checks.generation.window import reach_window
 from logitcheck.errors import InputError, as_input_error, prefixed
 from logitcheck.formats.arrays import dtype_name
 from logitcheck.formats.side import look_up
 from logitcheck.logits.blind_spots import SKIPS
 from logitcheck.logits.comparison import ComparisonStream
+from logitcheck.logits.result import Comparison
 from logitcheck.runners.models.calling import Implementation, context_length
 from logitcheck.runners.models.scoring import score_positions
 from logitcheck.runners.servers.server import Server
 from logitcheck.traces.facts import text_config
-from logitcheck.verdict.limits import PROFILES, Limits
+from logitcheck.verdict.limits import LOGIT_LIMITS, PROFILES, STATISTICS, Limits
 from logitcheck.verdict.skip import Skip, checked_skip
 
 # Noise of mean KL x moves the gap between two likely tokens by about sqrt(2x), and hardly ever this far.
 _DEVIATIONS = 5
 _NEAR_CHOICES = 2  # a near tie may have ended the text
+_LOGPROB_ACCURACY = 1e-5  # of a float32 logprob as a server prints it
+_SKIPS = (*SKIPS, "length", "window", "tokenizer", "chat_template")
 
 
 def check_generation(
@@ -42,11 +55,19 @@ def check_generation(
 ) -> GenerationResult:
     """Let `server` continue each prompt greedily, and score its text with `reference`.
 
-    The reference follows the server's tokens, so the check goes on past a divergence. `reference` and
-    `baseline`, a trusted run at the server's precision, are modules or functions of a list of ids. A prompt
-    is a text or a list of ids. A token that the reference puts up to `tie_margin` nats below its own choice
-    is a near tie, and one further down an error. By default the margin follows from the limit on the mean KL.
-    `skip` is as in `compare`, and may also be "length", for a server that stops before `max_tokens`.
+    The reference follows the server's tokens, so the check goes on past a divergence. First the server's
+    tokenizer and chat template are compared with the reference's: `server.tokenizer`, or else the one that
+    was saved with the model.
+
+    Args:
+        reference: a module, or a function of a list of ids.
+        prompts: texts or lists of ids. One more is added if none passes the model's attention window.
+        baseline: a trusted run at the server's precision, which sets the limits. With neither this nor
+            `limits`, a `reference` that is a module is run in `server.dtype`.
+        tie_margin: a token that the reference puts up to so many nats below its own choice is a near tie, and
+            one further down an error. By default it follows from the limit on the mean KL.
+        skip: as in `compare`, or "tokenizer", "chat_template", "window", or "length" for a server that stops
+            before `max_tokens`.
 
     >>> result = lc.check_generation(lc.Server(url), reference, [token_ids], max_tokens=16)
     >>> result.passed, len(result.generated[0]), result.errors
@@ -54,36 +75,74 @@ def check_generation(
     """
     if tie_margin is not None and not 0 <= tie_margin < math.inf:
         raise InputError(f"tie_margin must be a finite number of 0 or more, not {tie_margin}")
-    skip, early_stops = checked_skip(skip, (*SKIPS, "length")), []
-    given, texts, limits = encoded(server, prompts), [], limits_for(server, limits)
-    stream = ComparisonStream(top_k=max(top_k, 1), limits=limits, skip=skip.intersection(SKIPS))
-    divergences: list[Divergence] = []
+    skip, limits = checked_skip(skip, _SKIPS), Limits.given(LOGIT_LIMITS, limits)
+    server = with_reference_tokenizer(server, reference)
+    given = encoded(server, prompts)
+    seen = compare_tokenizers(server, given, prompts is not None, skip)
+    if not server.takes_ids and any(cause.kind == "tokenizer" for cause in seen.causes):
+        return GenerationResult(None, [], 0.0, [], seen)  # its logprobs would be those of other tokens
+    if baseline is None and not any(name in limits for name in ("profile", *STATISTICS)):
+        baseline = own_baseline(reference, server.dtype)
+        skip |= {"baseline"}  # it may equal a server that runs the same code, and hides nothing by that
+
+    texts, names = [], [prompt.text for prompt in given if prompt.text is not None]
     for index, prompt in enumerate(given):
+        with prefixed(f"prompt {index}"):
+            texts.append(continuation(server, prompt, max_tokens, top_k))
+        if progress is not None:
+            progress(index + 1, 2 * len(given))
+    if "window" not in skip and (long := reach_window(server, reference, texts, max_tokens, top_k, seen)):
+        texts, names = [*texts, long], [*names, "past the attention window"]
+    seen.gaps += blank_row_reasons(texts, limits)
+
+    judge = _Judge(reference, baseline, top_k, limits_for(server, limits, texts), skip.intersection(SKIPS))
+    stream, divergences = judge.stream(), list[Divergence]()
+    for index, text in enumerate(texts):
         with prefixed(f"prompt {index}"), as_input_error():
-            texts.append(text := continuation(server, prompt, max_tokens, top_k))
-            expected = score_positions(reference, text.tokens, text.positions)
-            floor = None if baseline is None else score_positions(baseline, text.tokens, text.positions)
-            stream.add(text.top, expected, baseline=floor)
+            divergences += _divergences(index, text, judge.add(stream, text), decode)
             is_short = len(text.top) < max_tokens and "length" not in skip
             if is_short and (text.is_cut or not _has_ended(text, server, reference)):
-                early_stops.append(_early_stop(index, text, max_tokens))
-        divergences += _divergences(index, text, expected, decode)
+                seen.gaps.append(_early_stop(index, text, max_tokens))
         if progress is not None:
-            progress(index + 1, len(given))
-    names = [prompt.text for prompt in given if prompt.text is not None]
+            progress(len(texts) + index + 1, 2 * len(texts))
     with as_input_error():
         comparison = stream.finish(
             lengths=[len(text.top) for text in texts],
             first_positions=[text.positions.start for text in texts],
-            sequence_names=names if len(names) == len(given) else None,
+            sequence_names=names if len(names) == len(texts) else None,
             input_ids=[text.tokens for text in texts],
             decode=decode,
         )
+    if comparison.failures:
+        causes, seen.hints = part_causes(server, texts, comparison, judge.one)
+        seen.causes += causes
     if tie_margin is None:
         mean_kl = comparison.limits.get("mean_kl", PROFILES[dtype_name(server.dtype)]["mean_kl"])
         tie_margin = _DEVIATIONS * math.sqrt(2 * mean_kl)
     tokens = [text.tokens[text.positions.start + 1 :] for text in texts]
-    return GenerationResult(comparison, divergences, tie_margin, tokens, early_stops)
+    return GenerationResult(comparison, divergences, tie_margin, tokens, seen)
+
+
+class _Judge(NamedTuple):
+    reference: Implementation
+    baseline: Implementation | None
+    top_k: int
+    limits: Limits
+    skip: Skip
+
+    def stream(self) -> ComparisonStream:
+        return ComparisonStream(top_k=max(self.top_k, 1), limits=self.limits, skip=self.skip)
+
+    def add(self, stream: ComparisonStream, text: Continuation) -> Any:
+        """Returns the reference's logits."""
+        expected = score_positions(self.reference, text.tokens, text.positions)
+        floor = None if self.baseline is None else score_positions(self.baseline, text.tokens, text.positions)
+        stream.add(text.top, expected, baseline=floor)
+        return expected
+
+    def one(self, text: Continuation) -> Comparison:
+        self.add(stream := self.stream(), text)
+        return stream.finish()
 
 
 def _has_ended(text: Continuation, server: Server, reference: Implementation) -> bool:
@@ -115,11 +174,11 @@ def _divergences(
     best, preferred = (values[:, 0].cpu() for values in ops.topk_logprobs(expected, 1))
     gaps = best - ops.logprobs(expected, chosen.to(expected.device)).cpu()
     sketch = text.top.sketch(1, None)
-    own = look_up(torch.stack([preferred, chosen], -1), sketch.top_ids, sketch.top_logprobs)
+    own = look_up(chosen[:, None], sketch.top_ids, sketch.top_logprobs)[:, 0]
     for row in (preferred != chosen).nonzero()[:, 0].tolist():
         token, other = int(chosen[row]), int(preferred[row])
         word, other_word = (None, None) if decode is None else (decode(token), decode(other))
-        is_overruled = bool(own[row, 0] > own[row, 1])
+        is_overruled = bool(sketch.top_logprobs[row].max() > own[row] + _LOGPROB_ACCURACY)
         yield Divergence(
             prompt, text.positions[row], token, other, word, other_word, float(gaps[row]), is_overruled
         )

@@ -8,7 +8,14 @@ from dataclasses import dataclass, replace
 from itertools import cycle
 from typing import Any
 
-from logitcheck.checks.generation.prompts import Continuation, Prompt, continuation, encoded, limits_for
+from logitcheck.checks.generation.prompts import (
+    Continuation,
+    Prompt,
+    blank_row_reasons,
+    continuation,
+    encoded,
+    limits_for,
+)
 from logitcheck.errors import InputError, as_input_error
 from logitcheck.formats.top_logprobs import TopLogprobs
 from logitcheck.logits.comparison import ComparisonStream
@@ -19,7 +26,7 @@ from logitcheck.report.text import number
 from logitcheck.runners.servers.server import Server
 from logitcheck.verdict.coverage import Coverage
 from logitcheck.verdict.gate import Gate
-from logitcheck.verdict.limits import PROFILES, Limits
+from logitcheck.verdict.limits import LOGIT_LIMITS, PROFILES, Limits
 from logitcheck.verdict.result import Result
 
 _LOAD_TOKENS = 8
@@ -30,6 +37,7 @@ class NoiseFloor(Result):
     """`runs` has each way of asking against a prefill on the idle server. All must keep within the limits."""
 
     runs: dict[str, Comparison]
+    gaps: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         worst: dict[str, Gate] = {}
@@ -41,7 +49,7 @@ class NoiseFloor(Result):
         self.causes = [cause for run in self.runs.values() for cause in run.causes][:1]
         self.warnings = list(dict.fromkeys(warning for run in self.runs.values() for warning in run.warnings))
         self.resolution = self.runs["decode"].resolution
-        self.gaps = [gap for run in self.runs.values() for gap in run.gaps]
+        self.gaps = [*self.gaps, *(gap for run in self.runs.values() for gap in run.gaps)]
         self.hints, self.given = [], next(iter(self.runs.values())).given
 
     @property
@@ -108,9 +116,8 @@ def measure_noise(
     if server.concurrency < 2:
         raise InputError("putting a server under load needs a concurrency of at least 2")
     names = ("prefill", "prefill under load", "decode", "decode under load")
-    given, limits = encoded(server, prompts), limits_for(server, limits)
-    streams = {name: ComparisonStream(top_k=max(top_k, 1), limits=limits) for name in names}
-    texts: dict[str, list[Continuation]] = {name: [] for name in names}
+    limits, given = Limits.given(LOGIT_LIMITS, limits), encoded(server, prompts)
+    pairs: dict[str, list[tuple[Continuation, TopLogprobs]]] = {name: [] for name in names}
 
     def prefill(text: Continuation) -> TopLogprobs:
         return server.score(text.tokens, top_k, start=text.positions.start, reuse_cache=False)
@@ -122,17 +129,24 @@ def measure_noise(
             loaded, loaded_prefill = continuation(server, prompt, max_tokens, top_k), prefill(alone)
         runs = alone._replace(top=again), alone._replace(top=loaded_prefill), alone, loaded
         for name, text in zip(names, runs, strict=True):
-            streams[name].add(text.top, expected if text.tokens == alone.tokens else prefill(text))
-            texts[name].append(text)
+            pairs[name].append((text, expected if text.tokens == alone.tokens else prefill(text)))
         if progress is not None:
             progress(index + 1, len(given))
+    texts = [text for run in pairs.values() for text, _ in run]
+    gaps, limits = blank_row_reasons(texts, limits), limits_for(server, limits, texts)
     with as_input_error():
-        return NoiseFloor({name: _finished(streams[name], texts[name], decode) for name in names})
+        return NoiseFloor({name: _compared(pairs[name], top_k, limits, decode) for name in names}, gaps)
 
 
-def _finished(
-    stream: ComparisonStream, texts: list[Continuation], decode: Callable[[int], str] | None
+def _compared(
+    pairs: list[tuple[Continuation, TopLogprobs]],
+    top_k: int,
+    limits: Limits,
+    decode: Callable[[int], str] | None,
 ) -> Comparison:
+    stream, texts = ComparisonStream(top_k=max(top_k, 1), limits=limits), [text for text, _ in pairs]
+    for text, expected in pairs:
+        stream.add(text.top, expected)
     return stream.finish(
         lengths=[len(text.top) for text in texts],
         first_positions=[text.positions.start for text in texts],

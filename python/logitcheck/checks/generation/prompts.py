@@ -39,15 +39,25 @@ def encoded(server: Server, prompts: Sequence[Any] | None) -> list[Prompt]:
     ]
 
 
-def limits_for(server: Server, limits: Limits | None) -> Limits:
-    """Some engines offer no logprobs for a piece of a character, so their blank rows are no gap."""
-    api = server.api or server.identify().api
-    offered = {"compared_values": COVERAGE_DEFAULTS["compared_values"]} if api in _SKIP_PIECES else {}
+def limits_for(server: Server, limits: Limits | None, texts: Sequence[Continuation]) -> Limits:
+    """Some engines offer no logprobs for a piece of a character. Rows blank for another reason are a gap."""
+    is_excused = server.api in _SKIP_PIECES and not any(text.top.notes for text in texts)
+    offered = {"compared_values": COVERAGE_DEFAULTS["compared_values"]} if is_excused else {}
     return Limits.applied(offered | Limits.given(LOGIT_LIMITS, limits))
 
 
-def continuation(server: Server, prompt: Prompt, max_tokens: int, top_k: int) -> Continuation:
-    top = server.generate(prompt.tokens, max_tokens, top_k)
+def blank_row_reasons(texts: Sequence[Continuation], limits: Limits) -> list[str]:
+    """Gaps that say why rows are blank, where that is known and the caller has not accepted it."""
+    notes = [] if "compared_values" in limits else [note for text in texts for note in text.top.notes]
+    return [
+        f"The server {note}. To accept that, give the limit compared_values." for note in dict.fromkeys(notes)
+    ]
+
+
+def continuation(
+    server: Server, prompt: Prompt, max_tokens: int, top_k: int, reuse_cache: bool = True
+) -> Continuation:
+    top = server.generate(prompt.tokens, max_tokens, top_k, reuse_cache=reuse_cache)
     assert top.targets is not None
     new = top.targets.tolist()
     known = new[: new.index(-1)] if -1 in new else new

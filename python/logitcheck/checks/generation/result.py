@@ -1,6 +1,6 @@
 """What a check of a server's generation found."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 
 from logitcheck.logits.result import Comparison
 from logitcheck.report.blocks import Block, Column, Fields, Row, Table, Text, Verbosity, section
@@ -30,38 +30,58 @@ class Divergence:
     text: str | None
     expected_text: str | None
     gap: float  # between the reference's logprobs of the two
-    is_overruled: bool  # the server's own logprobs prefer the reference's token too
+    is_overruled: bool  # the server's own logprobs prefer another token to the one that it wrote
+
+
+@dataclass
+class Observations:
+    """What the check learns beside the logprobs: of tokenizers, the window, and the causes of a failure."""
+
+    gates: list[Gate] = field(default_factory=list)
+    causes: list[Cause] = field(default_factory=list)
+    gaps: list[str] = field(default_factory=list)
+    hints: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    resolution: list[str] = field(default_factory=list)
 
 
 @dataclass(eq=False, repr=False)
 class GenerationResult(Result):
     """`comparison` judges the logprobs of the `generated` tokens. Of the `divergences`, where the
     reference would have chosen another token, some are `near_ties` and the others `errors`.
+
+    `comparison` is None if the server takes only text and has another tokenizer: nothing was generated then.
     """
 
-    comparison: Comparison
+    comparison: Comparison | None
     divergences: list[Divergence]
     tie_margin: float
     generated: list[list[int]]
-    gaps: list[str]
+    observed: Observations
 
     def __post_init__(self) -> None:
-        found, errors = self.comparison, self.errors
+        seen, found, errors = self.observed, self.comparison, self.errors
+        self.gates, self.causes, self.gaps = list(seen.gates), list(seen.causes), seen.gaps
+        self.hints, self.warnings, self.resolution = list(seen.hints), list(seen.warnings), seen.resolution
+        if found is None:
+            return
         place = f"prompt {errors[0].prompt}, position {errors[0].position}" if errors else None
         self.given = found.given
-        self.gates = [*found.gates, Gate("wrong_tokens", len(errors), 0, place)]
-        self.causes, self.hints, self.warnings = list(found.causes), found.hints, list(found.warnings)
+        self.gates += [*found.gates, Gate("wrong_tokens", len(errors), 0, place)]
+        self.causes += found.causes
+        self.hints += [] if seen.causes else found.hints
+        self.warnings += found.warnings
         if overruled := sum(error.is_overruled for error in errors):
             message = (
                 f"for {overruled} of {counted(len(errors), 'wrong token')} the server's own logprobs "
-                "prefer the reference's token, so it does not decode greedily: look for a penalty, a bias "
+                "prefer another token, so it does not decode greedily: look for a penalty, a bias "
                 "or a temperature."
             )
             self.causes.append(
                 Cause("sampler", message, {"overruled": overruled, "wrong_tokens": len(errors)})
             )
         margin = f"A wrong token shows if the reference puts it over {number(self.tie_margin)} below its own."
-        self.resolution = [*found.resolution, margin]
+        self.resolution = [*found.resolution, margin, *self.resolution]
 
     @property
     def near_ties(self) -> list[Divergence]:
@@ -73,17 +93,24 @@ class GenerationResult(Result):
 
     @property
     def coverage(self) -> Coverage:
-        return self.comparison.coverage
+        return Coverage(1, len(self.gates)) if self.comparison is None else self.comparison.coverage
 
     @property
     def parts(self) -> list[Result]:
-        return [self.comparison]
+        return [] if self.comparison is None else [self.comparison]
 
     @property
     def limits(self) -> Limits:
-        return self.comparison.limits
+        return Limits() if self.comparison is None else self.comparison.limits
 
     def blocks(self, verbosity: Verbosity = "normal") -> list[Block]:
+        if self.comparison is None:
+            return [
+                *self._verdict_blocks(),
+                *self._cause_blocks(),
+                *self._gate_blocks(),
+                *self._warning_blocks(),
+            ]
         ordered = [*self.errors, *self.near_ties]
         listed = ordered if verbosity == "verbose" else ordered[:_LISTED]
         summary = (
@@ -106,7 +133,8 @@ class GenerationResult(Result):
         ]
 
     def _is_tie(self, found: Divergence) -> bool:
-        return found.gap <= self.tie_margin
+        """Rounding moves the server's logprobs, but cannot make it write against them."""
+        return found.gap <= self.tie_margin and not found.is_overruled
 
     def _row(self, found: Divergence) -> Row:
         tokens = [

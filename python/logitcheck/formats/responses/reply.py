@@ -6,6 +6,11 @@ from typing import Any, NamedTuple
 from logitcheck.errors import InputError
 
 PARTS = ("prompt", "generated")
+OTHER_FORMATS = "logprobs in another format can be given to logitcheck.TopLogprobs(ids, logprobs)"
+
+
+class MissingTokensError(InputError):
+    """A response has logprobs for only some of its tokens, and does not say for which."""
 
 
 class Entry(NamedTuple):
@@ -15,6 +20,7 @@ class Entry(NamedTuple):
     spelling: bytes | None = None
     logprob: float | None = None
     is_doubtful: bool = False  # the server may have reported another token under this id
+    fragment: bytes | None = None  # another reading of its text, as a piece of a character
 
 
 class Step(NamedTuple):
@@ -22,6 +28,7 @@ class Step(NamedTuple):
 
     chosen: Entry
     top: list[Entry]
+    why_blank: str | None = None  # follows "has no logprobs for"
 
 
 @dataclass(frozen=True)

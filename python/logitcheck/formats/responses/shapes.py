@@ -3,13 +3,26 @@
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from itertools import pairwise
 from typing import Any
 
 from logitcheck.errors import InputError, reason
-from logitcheck.formats.responses.reply import Entry, Reply, Step, logprob, whole_number
+from logitcheck.formats.responses.chunks import looks_like_events, streamed_responses
+from logitcheck.formats.responses.reply import (
+    OTHER_FORMATS,
+    Entry,
+    MissingTokensError,
+    Reply,
+    Step,
+    logprob,
+    whole_number,
+)
 
 _ID_AS_TEXT = re.compile(r"token_id:(\d+)")
 _BYTES_AS_TEXT = re.compile(r"bytes: ?(.*\\x[0-9a-f]{2}.*)", re.DOTALL)
+_COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*m")
+_DRAFTED = "the tokens that speculative decoding drafted"
 _KEYS = (
     *("choices", "outputs", "meta_info", "completion_probabilities", "tokens_predicted"),
     *("details", "logprobs", "done", "response", "error"),
@@ -21,7 +34,9 @@ def looks_like_response(fields: Mapping[str, Any]) -> bool:
 
 
 def read_replies(response: Any) -> list[Reply]:
-    """Every sequence in a response, or in a list of them. A response is parsed JSON or an engine's object."""
+    """Every sequence in parsed JSON, an engine's object, a list of those, or the text of a stream."""
+    if isinstance(response, str) and looks_like_events(response):
+        response = [*streamed_responses(response.split("\n"))]
     if isinstance(response, str | bytes):
         raise InputError("the response is text; parse it with json.loads first")
     try:
@@ -40,7 +55,12 @@ def error_message(response: Any) -> str | None:
     """What a server says went wrong."""
     error = _get(response, "error") or _get(response, "detail") or _get(response, "message")
     message = _get(error, "message") or error
-    return None if message is None else str(message)
+    return None if message is None else plain_line(str(message))
+
+
+def plain_line(text: str) -> str:
+    """A server's words without colours, line breaks or anything else that a terminal would act on."""
+    return " ".join("".join(x if x.isprintable() else " " for x in _COLOUR_CODE.sub("", text)).split())
 
 
 def _replies(response: Any) -> list[Reply]:
@@ -59,9 +79,15 @@ def _replies(response: Any) -> list[Reply]:
         return [_tgi(details)]
     if _get(response, "completion_probabilities") is not None or _count(response, "tokens_predicted"):
         return [_llama_cpp(response)]
-    if (content := _get(response, "logprobs")) is not None or _get(response, "done"):  # Ollama
-        return [Reply([], _content(content or ()), _count(response, "prompt_eval_count"))]
-    raise InputError("the response has no logprobs in a known shape; ask the server for them")
+    if (content := _get(response, "logprobs")) is not None or _get(response, "done"):
+        return [_ollama(response, content or ())]
+    raise _unknown_shape()
+
+
+def _unknown_shape() -> InputError:
+    return InputError(
+        f"the response has no logprobs in a known shape; a server must be asked for them, and {OTHER_FORMATS}"
+    )
 
 
 def _get(value: Any, name: str) -> Any:
@@ -83,12 +109,25 @@ def _from_text(text: str | None, value: Any) -> Entry:
     return Entry(None, None if "\ufffd" in text else text.encode(errors="replace") or None, logprob(value))
 
 
+def _from_latin_1(text: str | None, value: Any) -> Entry:
+    """SGLang's completions spell a piece of a character with one letter for each byte."""
+    entry = _from_text(text, value)
+    with suppress(UnicodeEncodeError):
+        data = (text or "").encode("latin-1")
+        if "\ufffd" in data.decode(errors="replace"):
+            return entry._replace(fragment=data)
+    return entry
+
+
 def _entry(item: Any) -> Entry:
     """An object with some of `id`, `token` or `text`, `bytes`, and `logprob` or `prob`."""
+    text = _get(item, "token") or _get(item, "text")
+    if isinstance(item, str | float | int | list) or not isinstance(text, str | None):
+        raise _unknown_shape()
     value = _get(item, "logprob")
     if value is None and (probability := _get(item, "prob")):
         value = math.log(float(probability))
-    entry = _from_text(_get(item, "token") or _get(item, "text"), value)
+    entry = _from_text(text, value)
     data = bytes(map(whole_number, _get(item, "bytes") or ()))
     # Ollama's bytes for a piece of a character are those of the replacement character.
     if data and "\ufffd".encode() not in data and entry.token is None:
@@ -106,6 +145,31 @@ def _content(items: Iterable[Any]) -> list[Step]:
     ]
 
 
+def _unjoined(steps: list[Step]) -> list[Step]:
+    """vLLM spells the last piece of a character as all of it, which may be another token's spelling."""
+
+    def alone(entry: Entry) -> Entry:
+        is_sure = entry.token is not None or (entry.spelling or b"").isascii()
+        return entry if is_sure else entry._replace(spelling=None)
+
+    return steps[:1] + [
+        Step(alone(step.chosen), [*map(alone, step.top)]) if before.chosen[:2] == (None, None) else step
+        for before, step in pairwise(steps)
+    ]
+
+
+def _without_drafts(steps: list[Step]) -> list[Step]:
+    """llama.cpp gives a drafted token no list, and a logprob of 0 that it never computed."""
+    if not any(step.top for step in steps):
+        return steps
+    return [
+        Step(step.chosen._replace(logprob=None), [], _DRAFTED)
+        if not step.top and step.chosen.logprob == 0
+        else step
+        for step in steps
+    ]
+
+
 def _with_tokens(steps: list[Step], tokens: Sequence[Any] | None) -> list[Step]:
     """The steps with the ids that the response lists apart from them."""
     if not tokens:
@@ -113,7 +177,7 @@ def _with_tokens(steps: list[Step], tokens: Sequence[Any] | None) -> list[Step]:
     if steps and len(steps) != len(tokens):
         raise InputError(f"the response has {len(tokens)} tokens but logprobs for {len(steps)}")
     return [
-        Step(step.chosen._replace(token=whole_number(token)), step.top)
+        step._replace(chosen=step.chosen._replace(token=whole_number(token)))
         for step, token in zip(steps or [Step(Entry(), [])] * len(tokens), tokens, strict=True)
     ]
 
@@ -130,8 +194,9 @@ def _openai(response: Any, choice: Any, is_only: bool) -> Reply:
         is_llama_cpp = any(_get(item, "id") is not None for item in content)
         if is_llama_cpp and is_only and generated_count > len(steps):
             raise _unplaced(generated_count, len(steps))
+        steps = _without_drafts(steps) if is_llama_cpp else _unjoined(steps)
     else:
-        steps = _legacy(logprobs) if _get(logprobs, "tokens") else []
+        steps = _unjoined(_legacy(logprobs)) if _get(logprobs, "tokens") else []
         starts_unscored = bool(steps) and steps[0].chosen.logprob is None and not steps[0].top
         if len(steps) != generated_count and (starts_unscored or length == len(steps) - generated_count):
             if length is None and generated_count:
@@ -147,12 +212,13 @@ def _legacy(logprobs: Any) -> list[Step]:
     texts, values = _get(logprobs, "tokens"), _get(logprobs, "token_logprobs")
     lists = _get(logprobs, "top_logprobs") or [None] * len(texts)
     top_k = min((len(top) for top in lists if top), default=0)
-    steps = []
+    is_sglang = set(_get(logprobs, "text_offset") or ()) == {-1}
+    entry, steps = _from_latin_1 if is_sglang else _from_text, []
     for text, value, listed in zip(texts, values, lists, strict=True):
         top = dict(listed or {})
         if len(top) > top_k and top.get(text) == min(top.values()):  # the chosen token, added to the top k
             del top[text]
-        steps.append(Step(_from_text(text, value), [_from_text(*item) for item in top.items()]))
+        steps.append(Step(entry(text, value), [entry(*item) for item in top.items()]))
     return steps
 
 
@@ -189,6 +255,8 @@ def _sglang(meta_info: Any) -> Reply:
 
     def steps(prefix: str) -> list[Step]:
         chosen = _get(meta_info, f"{prefix}_token_logprobs") or []
+        if not chosen:  # asked for no new tokens, it lists the likeliest next ones all the same
+            return []
         lists = _get(meta_info, f"{prefix}_top_logprobs") or [None] * len(chosen)
         return [
             Step(entry(triple), [entry(item) for item in top or ()])
@@ -213,8 +281,17 @@ def _tgi(details: Any) -> Reply:
     return Reply(prompt, generated, len(prompt) or None)
 
 
+def _ollama(response: Any, content: Iterable[Any]) -> Reply:
+    """It counts the token that ends a text but does not list it. Some releases drop tokens with no text."""
+    steps = _content(content)
+    generated = (_count(response, "eval_count") or 0) - (_get(response, "done_reason") == "stop")
+    if generated > max(len(steps), 1):
+        raise _unplaced(generated, len(steps), "ask for logprobs, and for fewer tokens at a time")
+    return Reply([], steps, _count(response, "prompt_eval_count"))
+
+
 def _llama_cpp(response: Any) -> Reply:
-    steps = _content(_get(response, "completion_probabilities") or [])
+    steps = _without_drafts(_content(_get(response, "completion_probabilities") or []))
     tokens = [whole_number(token) for token in _get(response, "tokens") or ()]
     if tokens and len(tokens) != len(steps):
         steps = _placed(steps, tokens)
@@ -238,8 +315,10 @@ def _placed(steps: list[Step], tokens: list[int]) -> list[Step]:
     return [found.get(at, Step(Entry(token), [])) for at, token in enumerate(tokens)]
 
 
-def _unplaced(generated: int, listed: int) -> InputError:
-    return InputError(
+def _unplaced(
+    generated: int, listed: int, advice: str = "ask llama.cpp's /completion with return_tokens"
+) -> InputError:
+    return MissingTokensError(
         f"the response has logprobs for {listed} of its {generated} tokens and does not say for which; "
-        "ask llama.cpp's /completion with return_tokens"
+        f"{advice}"
     )

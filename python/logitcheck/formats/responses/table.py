@@ -23,13 +23,15 @@ class Table(NamedTuple):
     targets: list[int]
     target_logprobs: list[float]
     left_out: list[int]  # entries whose id could not be told
+    notes: list[str]  # why rows are blank
 
 
 def tabulate(steps: Sequence[Step], tokenizer: Any = None, targets: Sequence[int] | None = None) -> Table:
     """`targets` are the tokens that were sent, where the caller knows them better than the reply does."""
     spelled = _spelled_ids(steps, tokenizer)
     width = max(len(step.top) for step in steps)
-    table = Table([], [], [], [], [])
+    reasons = dict.fromkeys(step.why_blank for step in steps if step.why_blank)
+    table = Table([], [], [], [], [], [f"has no logprobs for {reason}" for reason in reasons])
     for index, step in enumerate(steps):
         ids, logprobs = _top(step.top, spelled)
         target, value = _target(step.chosen, spelled, None if targets is None else targets[index])
@@ -51,8 +53,12 @@ def chosen_tokens(steps: Sequence[Step], tokenizer: Any = None) -> list[int] | N
 
 
 def _identify(entry: Entry, spelled: _Ids) -> int:
-    token = spelled.get(entry.spelling) if entry.token is None and entry.spelling else entry.token
-    return NO_ENTRY if token is None else token
+    tokens = _readings(entry, spelled) if entry.token is None else [entry.token]
+    return tokens[0] if len(tokens) == 1 and tokens[0] is not None else NO_ENTRY
+
+
+def _readings(entry: Entry, spelled: _Ids) -> list[int | None]:
+    return [spelled[data] for data in (entry.spelling, entry.fragment) if data and data in spelled]
 
 
 def _top(entries: list[Entry], spelled: _Ids) -> tuple[list[int], list[float]]:
@@ -77,18 +83,20 @@ def _target(chosen: Entry, spelled: _Ids, sent: int | None) -> tuple[int, float 
 
 def _spelled_ids(steps: Sequence[Step], tokenizer: Any) -> _Ids:
     """Refuses a tokenizer that is missing where it is needed, or is not the one that the server has."""
-    entries = {entry[:2] for step in steps for entry in (step.chosen, *step.top)}
-    named = {spelling for token, spelling in entries if spelling and token is None}
+    entries = {
+        Entry(x.token, x.spelling, fragment=x.fragment) for step in steps for x in (step.chosen, *step.top)
+    }
+    named = {entry for entry in entries if entry.spelling and entry.token is None}
     if tokenizer is None:
         if named:
             raise InputError("the response names tokens by their text, not by id; give the model's tokenizer")
         return {}
     spellings = spellings_of(tokenizer)
-    found = spellings.identify(named)
-    fits = [
-        spellings.agrees(token, spelling) for token, spelling in entries if spelling and token is not None
+    found = spellings.identify({data for x in named for data in (x.spelling, x.fragment) if data})
+    fits = [bool(_readings(entry, found)) for entry in named] + [
+        spellings.agrees(x.token, x.spelling) for x in entries if x.spelling and x.token is not None
     ]
-    strangers, total = len(named) - len(found) + fits.count(False), len(named) + len(fits)
+    strangers, total = fits.count(False), len(fits)
     if strangers > max(total / 2, 2):
         raise InputError(
             f"the tokenizer is not the server's: {strangers} of {total} tokens in the response "

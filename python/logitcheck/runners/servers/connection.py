@@ -1,13 +1,17 @@
 """JSON over HTTP to one address, within limits. urllib3 is optional, so only this module imports it."""
 
 import json
-import time
+import socket
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from http import HTTPStatus
 from typing import Any
 from urllib.parse import urlsplit
 
 from logitcheck.errors import InputError, reason
-from logitcheck.formats.responses.shapes import error_message
+from logitcheck.formats.responses.shapes import error_message, plain_line
 
 _BUSY = (408, 409, 429, 502, 503, 504)
 _LONGEST_WAIT = 120  # seconds, whatever Retry-After says
@@ -17,6 +21,35 @@ _MESSAGE_CHARS = 300
 
 class Refusal(InputError):
     """The server answered, but not with what was asked for."""
+
+
+@contextmanager
+def _deadline(seconds: float, interrupt: Callable[[], None]) -> Iterator[None]:
+    """A socket's own timeout starts again with every byte, so a slow drip would never reach it."""
+    is_late = threading.Event()
+
+    def expire() -> None:
+        is_late.set()
+        with suppress(OSError, ValueError, RuntimeError):  # it has just ended by itself
+            interrupt()
+
+    timer = threading.Timer(seconds, expire)
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        if is_late.is_set():
+            raise TimeoutError
+
+
+def _with_deadline(connection_class: Any, seconds: float) -> Any:
+    class Punctual(connection_class):
+        def getresponse(self) -> Any:
+            with _deadline(seconds, partial(self.sock.shutdown, socket.SHUT_RDWR)):
+                return super().getresponse()
+
+    return Punctual
 
 
 class Connection:
@@ -40,6 +73,8 @@ class Connection:
             timeout=timeout,
             headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
         )
+        pool = self._pool.connection_from_url(self.url)
+        pool.ConnectionCls = _with_deadline(pool.ConnectionCls, timeout)
         self._retry = urllib3.Retry(
             total=retries,
             read=min(retries, 1),  # for a kept connection that the server has closed meanwhile
@@ -70,7 +105,8 @@ class Connection:
             raise InputError(f"the server {problem} (status {status})")
         if HTTPStatus.MULTIPLE_CHOICES <= status < HTTPStatus.BAD_REQUEST:
             raise InputError(f"the server redirects {path} (status {status}); give the final URL")
-        message = " ".join(self.without_key(error_message(reply) or "").split())[:_MESSAGE_CHARS]
+        said = error_message(reply) or plain_line(data[:_BLOCK_BYTES].decode(errors="replace"))
+        message = self.without_key(said)[:_MESSAGE_CHARS]
         kind = InputError if status in busy else Refusal
         raise kind(f"{path} gave status {status}{': ' if message else ''}{message}")
 
@@ -85,22 +121,21 @@ class Connection:
                 method, self.url + path, json=body, retries=retry, redirect=False, preload_content=False
             )
             try:
-                return response.status, self._read(response)
+                with _deadline(self._timeout, response.shutdown):
+                    return response.status, self._read(response)
             except BaseException:
                 response.close()  # what is left unread would pass for the next reply
                 raise
             finally:
                 response.release_conn()
+        except TimeoutError as error:
+            raise InputError(f"the reply took longer than {self._timeout:g} s") from error
         except self._failures.HTTPError as error:
             raise InputError(self._explained(getattr(error, "reason", None) or error)) from error
 
     def _read(self, response: Any) -> bytearray:
         data = bytearray()
-        # The socket's timeout starts again with every byte.
-        deadline = time.monotonic() + self._timeout
         while len(data) + (response.length_remaining or 0) <= self._max_reply_bytes:
-            if time.monotonic() > deadline:
-                raise InputError(f"the reply took longer than {self._timeout:g} s")
             if not (block := response.read1(_BLOCK_BYTES)):
                 return data
             data += block

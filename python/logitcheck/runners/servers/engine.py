@@ -11,6 +11,15 @@ from logitcheck.formats.responses.reply import Entry, Reply, Step
 from logitcheck.formats.responses.shapes import read_replies
 from logitcheck.runners.servers.connection import Connection
 
+NO_PENALTIES = {"presence_penalty": 0, "frequency_penalty": 0}  # a server may have defaults of its own
+
+Messages = list[dict[str, str]]
+Reading = list[int] | int  # the ids that a server makes of a text, or their number if it tells no more
+
+
+class MiscountError(InputError):
+    """The server read another number of tokens than was sent."""
+
 
 @dataclass(frozen=True)
 class Scoring:
@@ -31,7 +40,8 @@ class Engine(ABC):
 
     owner: ClassVar[str | None] = None  # its `owned_by` in /v1/models
     needs_model: ClassVar[bool] = False
-    scores_every_row: ClassVar[bool] = True
+    takes_ids: ClassVar[bool] = True
+    can_bypass_cache: ClassVar[bool] = False
     signatures: ClassVar[dict[str, str]] = {}  # paths that only it serves, with a key of each reply
 
     @abstractmethod
@@ -39,7 +49,7 @@ class Engine(ABC):
         """One step a row."""
 
     @abstractmethod
-    def generate(self, prompt: list[int], max_tokens: int, top_k: int) -> Reply:
+    def generate(self, prompt: list[int], max_tokens: int, top_k: int, reuse_cache: bool = True) -> Reply:
         """Greedily, and without the penalties that a server may apply by default."""
 
     def tokenize(self, text: str) -> list[int]:
@@ -50,12 +60,30 @@ class Engine(ABC):
         """None if this kind of server does not."""
         return None
 
+    def read_text(self, text: str) -> Reading | None:
+        """None, here and below, if this kind of server does not tell."""
+        return None
+
+    def read_chat(self, messages: Messages) -> Reading | None:
+        """Through its chat template, up to the start of the answer."""
+        return None
+
+    def context_length(self) -> int | None:
+        cards = self.connection.ask("/v1/models")["data"]
+        # An adapter has no length of its own, but its base model is listed too.
+        ordered = sorted(cards, key=lambda card: card["id"] != self.model)
+        return next((card["max_model_len"] for card in ordered if card.get("max_model_len")), None)
+
+    def refuse_unknown_ids(self, tokens: list[int]) -> None:
+        """Before they are sent to a server that does not check them itself."""
+        return
+
     def _reply(self, path: str, body: dict[str, Any], prompt_length: int, may_fail: bool = False) -> Reply:
         replies = read_replies(self.connection.ask(path, body, may_fail=may_fail))
         if len(replies) > 1:
             raise InputError(f"the reply has {len(replies)} sequences where one was sent")
         if replies[0].prompt_length not in (None, prompt_length):
-            raise InputError(
+            raise MiscountError(
                 f"the server read {replies[0].prompt_length} tokens where {prompt_length} were sent: "
                 "it cuts the prompt, or has another tokenizer"
             )

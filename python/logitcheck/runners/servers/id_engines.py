@@ -1,16 +1,33 @@
 """The engines that take token ids."""
 
+import secrets
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, ClassVar
 
 from logitcheck.errors import InputError
 from logitcheck.formats.responses.reply import Entry, Reply, Step
-from logitcheck.runners.servers.connection import Refusal
-from logitcheck.runners.servers.engine import Engine, Scoring, listed_only
+from logitcheck.runners.servers.connection import Connection, Refusal
+from logitcheck.runners.servers.engine import NO_PENALTIES, Engine, Messages, Scoring, listed_only
 
 _FORCING_BIAS = 1000
 _WIDENING = 32
+
+
+def _salt(reuse_cache: bool) -> dict[str, str]:
+    """Requests share a prefix cache only if their salts are equal."""
+    return {} if reuse_cache else {"cache_salt": secrets.token_hex(16)}
+
+
+def _refuse_ids_that_end_sglang(connection: Connection, tokens: list[int], ignored: type[InputError]) -> None:
+    """An id outside its vocabulary ends the server, except at this path."""
+    try:
+        connection.ask("/detokenize", {"tokens": [max(tokens)]}, may_fail=True)
+    except ignored as refusal:
+        if "out of vocabulary" in str(refusal):
+            raise InputError(
+                f"the server has another tokenizer: the id {max(tokens)} is outside its vocabulary"
+            ) from refusal
 
 
 class OpenAi(Engine):
@@ -19,7 +36,7 @@ class OpenAi(Engine):
     needs_model = True
 
     def score(self, job: Scoring) -> Iterator[Step]:
-        reply = self._complete(job.tokens, max_tokens=0, echo=True, logprobs=job.top_k)
+        reply = self._complete(job.tokens, max_tokens=1, echo=True, logprobs=job.top_k)  # SGLang refuses 0
         if reply.default_part == "prompt":
             return iter(reply.steps("prompt")[job.start :])
 
@@ -28,29 +45,35 @@ class OpenAi(Engine):
 
         return self._by_prefix(job, step_at)
 
-    def generate(self, prompt: list[int], max_tokens: int, top_k: int) -> Reply:
+    def generate(self, prompt: list[int], max_tokens: int, top_k: int, reuse_cache: bool = True) -> Reply:
         return self._complete(prompt, max_tokens=max_tokens, logprobs=top_k)
 
+    def refuse_unknown_ids(self, tokens: list[int]) -> None:
+        # It may be SGLang. Any other server may answer anything at a path that it does not know.
+        _refuse_ids_that_end_sglang(self.connection, tokens, InputError)
+
     def _complete(self, prompt: list[int], **options: Any) -> Reply:
-        body = {"model": self.model, "prompt": prompt, "temperature": 0, **options}
+        body = {"model": self.model, "prompt": prompt, "temperature": 0, **NO_PENALTIES, **options}
         return self._reply("/v1/completions", body, len(prompt))
 
 
 class Vllm(OpenAi):
     owner = "vllm"
     signatures: ClassVar = {"/version": "version"}
+    can_bypass_cache = True
 
     def score(self, job: Scoring) -> Iterator[Step]:
-        reply = self._complete(job.tokens, max_tokens=1, prompt_logprobs=job.top_k, return_token_ids=True)
-        return iter(reply.steps("prompt")[job.start :])
+        options = {"prompt_logprobs": job.top_k, "return_token_ids": True, **_salt(job.reuse_cache)}
+        return iter(self._complete(job.tokens, max_tokens=1, **options).steps("prompt")[job.start :])
 
-    def generate(self, prompt: list[int], max_tokens: int, top_k: int) -> Reply:
+    def generate(self, prompt: list[int], max_tokens: int, top_k: int, reuse_cache: bool = True) -> Reply:
         return self._complete(
             prompt,
             max_tokens=max_tokens,
             logprobs=top_k,
             return_tokens_as_token_ids=True,
             repetition_penalty=1,
+            **_salt(reuse_cache),
         )
 
     def tokenize(self, text: str) -> list[int]:
@@ -59,16 +82,25 @@ class Vllm(OpenAi):
     def detokenize(self, tokens: list[int]) -> str:
         return self.connection.ask("/detokenize", {"model": self.model, "tokens": tokens})["prompt"]
 
+    read_text = tokenize
+
+    def read_chat(self, messages: Messages) -> list[int]:
+        return self.connection.ask("/tokenize", {"model": self.model, "messages": messages})["tokens"]
+
+    def refuse_unknown_ids(self, tokens: list[int]) -> None:
+        """vLLM does that itself."""
+
 
 class SgLang(Engine):
     owner = "sglang"
     signatures: ClassVar = {"/model_info": "model_path", "/get_model_info": "model_path"}
+    can_bypass_cache = True
 
     def score(self, job: Scoring) -> Iterator[Step]:
-        return iter(self._run(job.tokens, 0, job.top_k, job.start).steps("prompt"))
+        return iter(self._run(job.tokens, 0, job.top_k, job.start, job.reuse_cache).steps("prompt"))
 
-    def generate(self, prompt: list[int], max_tokens: int, top_k: int) -> Reply:
-        return self._run(prompt, max_tokens, top_k, -1)
+    def generate(self, prompt: list[int], max_tokens: int, top_k: int, reuse_cache: bool = True) -> Reply:
+        return self._run(prompt, max_tokens, top_k, -1, reuse_cache)
 
     def tokenize(self, text: str) -> list[int]:
         return self.connection.ask("/tokenize", {"prompt": text})["tokens"]
@@ -76,13 +108,23 @@ class SgLang(Engine):
     def detokenize(self, tokens: list[int]) -> str:
         return self.connection.ask("/detokenize", {"tokens": tokens, "skip_special_tokens": False})["text"]
 
-    def _run(self, prompt: list[int], max_tokens: int, top_k: int, start: int) -> Reply:
+    read_text = tokenize
+
+    def read_chat(self, messages: Messages) -> list[int]:
+        return self.connection.ask("/tokenize", {"messages": messages})["tokens"]
+
+    def refuse_unknown_ids(self, tokens: list[int]) -> None:
+        _refuse_ids_that_end_sglang(self.connection, tokens, Refusal)
+
+    def _run(self, prompt: list[int], max_tokens: int, top_k: int, start: int, reuse_cache: bool) -> Reply:
+        sampling = {"max_new_tokens": max_tokens, "temperature": 0, "repetition_penalty": 1, **NO_PENALTIES}
         body = {
             "input_ids": prompt,
-            "sampling_params": {"max_new_tokens": max_tokens, "temperature": 0, "repetition_penalty": 1},
+            "sampling_params": sampling,
             "return_logprob": True,
             "logprob_start_len": start,
             "top_logprobs_num": top_k,
+            **_salt(reuse_cache),
         }
         return self._reply("/generate", body, len(prompt))
 
@@ -90,14 +132,16 @@ class SgLang(Engine):
 class LlamaCpp(Engine):
     owner = "llamacpp"
     signatures: ClassVar = {"/props": "default_generation_settings"}
+    can_bypass_cache = True
 
     def score(self, job: Scoring) -> Iterator[Step]:
         # One at a time: each prefix then costs one token, where parallel slots would each compute them all.
         return (self._step(job, length) for length in range(job.start + 1, len(job.tokens)))
 
-    def generate(self, prompt: list[int], max_tokens: int, top_k: int) -> Reply:
-        penalties = {"repeat_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0, "dry_multiplier": 0}
-        return self._complete(prompt, False, n_predict=max_tokens, n_probs=max(top_k, 1), **penalties)
+    def generate(self, prompt: list[int], max_tokens: int, top_k: int, reuse_cache: bool = True) -> Reply:
+        options = {"repeat_penalty": 1, "dry_multiplier": 0, **NO_PENALTIES}
+        options |= {} if reuse_cache else {"cache_prompt": False}
+        return self._complete(prompt, False, n_predict=max_tokens, n_probs=max(top_k, 1), **options)
 
     def tokenize(self, text: str) -> list[int]:
         body = {"model": self.model, "content": text, "add_special": True}
@@ -105,6 +149,15 @@ class LlamaCpp(Engine):
 
     def detokenize(self, tokens: list[int]) -> str:
         return self.connection.ask("/detokenize", {"model": self.model, "tokens": tokens})["content"]
+
+    read_text = tokenize
+
+    def read_chat(self, messages: Messages) -> list[int]:
+        body = {"model": self.model, "messages": messages}
+        return self.tokenize(self.connection.ask("/apply-template", body)["prompt"])
+
+    def context_length(self) -> int:
+        return self.connection.ask("/props")["default_generation_settings"]["n_ctx"]
 
     def _step(self, job: Scoring, length: int) -> Step:
         """A forced token is reported with its logprob from before the bias, however unlikely it is."""

@@ -1,13 +1,15 @@
 """A running inference server as a source of logprobs."""
 
+import copy
 import heapq
 import math
 import operator
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -15,15 +17,18 @@ from logitcheck.errors import InputError, reason
 from logitcheck.formats.responses.reply import Entry, Step
 from logitcheck.formats.responses.table import tabulate
 from logitcheck.formats.top_logprobs import SERVED_DTYPE, TopLogprobs
+from logitcheck.report.text import printable
 from logitcheck.runners.servers.connection import Connection, Refusal
 from logitcheck.runners.servers.discovery import ENGINES, discover
-from logitcheck.runners.servers.engine import Engine, Scoring
+from logitcheck.runners.servers.engine import Engine, Messages, Reading, Scoring
 
 KEY_VARIABLE = "LOGITCHECK_API_KEY"
 
 _NEARLY_ALL_MASS = 0.999
 _PROBED_TOKENS = 256
 _GRAM = 4  # characters
+
+_Answer = TypeVar("_Answer")
 
 
 class Server:
@@ -38,7 +43,7 @@ class Server:
         model: the name that the server knows it by. None asks the server, which must have only one.
         api_key: by default, the variable LOGITCHECK_API_KEY.
         tokenizer: needed for TGI, Ollama and OpenAI, which speak text. The others are checked against it.
-        dtype: the precision that the server computes in, which picks the default limits.
+        dtype: the precision that the server computes in, which a baseline and the default limits follow.
         timeout: seconds to wait for a reply, and as many again to read it.
         retries: how often a request is repeated while the server is busy or away.
         concurrency: the most requests at a time.
@@ -99,8 +104,8 @@ class Server:
     ) -> TopLogprobs:
         """The rows `logits[start:-1]` of one sequence, each with the next token as its target.
 
-        `top_k=0` gives only the targets' logprobs. `reuse_cache=False` makes llama.cpp read each prefix
-        afresh, as a prompt. `progress` is called with the rows done and their total.
+        `top_k=0` gives only the targets' logprobs. `reuse_cache=False` keeps vLLM, SGLang and llama.cpp
+        from reading their prefix cache. `progress` is called with the rows done and their total.
         """
         tokens = _sequence(token_ids)
         targets = tokens[start + 1 :]
@@ -108,6 +113,7 @@ class Server:
             raise InputError(f"{len(tokens)} token ids leave nothing to score from position {start} on")
         engine = self._engine
         with self._speaking():
+            engine.refuse_unknown_ids(tokens)
             steps = []
             for step in engine.score(Scoring(tokens, start, _count("top_k", top_k, 0), reuse_cache)):
                 steps.append(step)
@@ -116,17 +122,21 @@ class Server:
             if len(steps) != len(targets):
                 raise InputError(f"the reply scores {len(steps)} of {len(targets)} tokens")
             side = self._side(steps, top_k, targets)
-            if engine.scores_every_row and not side.known.all():
+            if engine.takes_ids and not side.known.all():
                 raise InputError(
                     f"the reply has no logprobs for position {start + int((~side.known).nonzero()[0])}"
                 )
             return side
 
-    def generate(self, token_ids: Any, max_tokens: int = 64, top_k: int = 20) -> TopLogprobs:
+    def generate(
+        self, token_ids: Any, max_tokens: int = 64, top_k: int = 20, *, reuse_cache: bool = True
+    ) -> TopLogprobs:
         """Continue a sequence greedily. There is a row for each new token, which is that row's target."""
         tokens, engine = _sequence(token_ids), self._engine
         with self._speaking():
-            reply = engine.generate(tokens, _count("max_tokens", max_tokens, 1), _count("top_k", top_k, 0))
+            counts = _count("max_tokens", max_tokens, 1), _count("top_k", top_k, 0)
+            engine.refuse_unknown_ids(tokens)
+            reply = engine.generate(tokens, *counts, reuse_cache)
             return self._side(reply.steps("generated"), top_k, None)
 
     def encode(self, text: str) -> list[int]:
@@ -141,6 +151,7 @@ class Server:
         """Refuse a server that reads `token_ids` as quite another text. Only some servers can tell."""
         tokens, engine = _sequence(token_ids)[:_PROBED_TOKENS], self._engine
         with self._speaking():
+            engine.refuse_unknown_ids(tokens)
             read = None
             with suppress(Refusal):
                 read = engine.detokenize(tokens)
@@ -151,6 +162,40 @@ class Server:
                     f"the server has another tokenizer: it reads the ids of {text[:40]!r} "
                     f"as {self._connection.without_key(str(read))[:40]!r}"
                 )
+
+    def read_text(self, text: str) -> Reading | None:
+        """The server's own ids for `text`. Ollama tells only their number, and some servers nothing."""
+        return self._if_offered(lambda engine: engine.read_text(text))
+
+    def read_chat(self, messages: Messages) -> Reading | None:
+        """The same for a conversation in the server's chat template, up to the start of the answer."""
+        return self._if_offered(lambda engine: engine.read_chat(messages))
+
+    def context_length(self) -> int | None:
+        """The most tokens that a request may have, if the server tells."""
+        return self._if_offered(lambda engine: engine.context_length())
+
+    @property
+    def can_bypass_cache(self) -> bool:
+        """Whether `reuse_cache=False` has any effect."""
+        return self._engine.can_bypass_cache
+
+    @property
+    def takes_ids(self) -> bool:
+        """If not, ids are sent as text, which the server cuts into tokens again."""
+        return self._engine.takes_ids
+
+    def with_tokenizer(self, tokenizer: Any) -> "Server":
+        """The same server, spoken to through another tokenizer."""
+        engine, other = self._engine, copy.copy(self)
+        other.tokenizer, other._engine = tokenizer, replace(engine, tokenizer=tokenizer)
+        return other
+
+    def _if_offered(self, question: Callable[[Engine], _Answer]) -> _Answer | None:
+        engine = self._engine
+        with self._speaking(), suppress(Refusal):
+            return question(engine)
+        return None
 
     @cached_property
     def _engine(self) -> Engine:
@@ -164,7 +209,7 @@ class Server:
         cut = [step._replace(top=heapq.nlargest(top_k, step.top, key=_likelihood)) for step in steps]
         side = TopLogprobs.from_table(tabulate(cut, self.tokenizer, targets), self.dtype)
         if not side.known.any():
-            raise InputError("the replies have no logprobs")
+            raise InputError(f"the server {side.notes[0]}" if side.notes else "the replies have no logprobs")
         if side.top_k < top_k and (side.logprobs.exp().sum(-1) < _NEARLY_ALL_MASS).any():
             raise InputError(f"the server lists {side.top_k} tokens a position, not {top_k}; ask for fewer")
         return side
@@ -175,10 +220,10 @@ class Server:
         try:
             yield
         except InputError as error:
-            raise InputError(self._connection.without_key(f"{self.url}: {error}")) from None
+            raise InputError(printable(self._connection.without_key(f"{self.url}: {error}"))) from None
         except (KeyError, TypeError) as error:
             message = f"{self.url}: the reply is not that of {self.api} ({reason(error)})"
-            raise InputError(self._connection.without_key(message)) from None
+            raise InputError(printable(self._connection.without_key(message))) from None
 
 
 def _sequence(token_ids: Any) -> list[int]:

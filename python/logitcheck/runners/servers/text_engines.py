@@ -2,15 +2,25 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator
-from typing import ClassVar
+from dataclasses import replace
+from typing import Any, ClassVar
 
 from logitcheck.errors import InputError
-from logitcheck.formats.responses.reply import Entry, Reply, Step
-from logitcheck.runners.servers.engine import Engine, Scoring, listed_only
+from logitcheck.formats.responses.reply import Entry, MissingTokensError, Reply, Step
+from logitcheck.runners.servers.engine import (
+    NO_PENALTIES,
+    Engine,
+    Messages,
+    MiscountError,
+    Scoring,
+    listed_only,
+)
+
+_MISCOUNTED = "texts of which it makes another number of tokens, from another tokenizer or a short context"
 
 
 class _TextEngine(Engine):
-    scores_every_row = False
+    takes_ids = False
 
     def _text(self, tokens: list[int]) -> str | None:
         """None if no text gives these ids, as when they end inside a character."""
@@ -34,11 +44,14 @@ class _TextEngine(Engine):
         def step_at(length: int) -> Step:
             if (text := texts[length]) is None:
                 return Step(Entry(job.tokens[length]), [])
-            return listed_only(self._run(text, job.tokens[:length], 1, job.top_k), job.tokens[length])
+            try:
+                return listed_only(self._run(text, job.tokens[:length], 1, job.top_k), job.tokens[length])
+            except MiscountError:
+                return Step(Entry(job.tokens[length]), [], _MISCOUNTED)
 
         return self._by_prefix(job, step_at)
 
-    def generate(self, prompt: list[int], max_tokens: int, top_k: int) -> Reply:
+    def generate(self, prompt: list[int], max_tokens: int, top_k: int, reuse_cache: bool = True) -> Reply:
         return self._run(self._prompt(prompt), prompt, max_tokens, top_k)
 
     @abstractmethod
@@ -58,6 +71,12 @@ class Tgi(_TextEngine):
             return self._lists(job)
         return (Step(own.chosen, listed.top) for own, listed in zip(scored, self._lists(job), strict=True))
 
+    def read_text(self, text: str) -> list[int]:
+        return [token["id"] for token in self.connection.ask("/tokenize", {"inputs": text})]
+
+    def context_length(self) -> int | None:
+        return self.connection.ask("/info").get("max_total_tokens")
+
     def _run(self, text: str, tokens: list[int], max_tokens: int, top_k: int) -> Reply:
         parameters = {"max_new_tokens": max_tokens, "details": True, "decoder_input_details": True}
         body = {"inputs": text, "parameters": parameters | ({"top_n_tokens": top_k} if top_k else {})}
@@ -74,6 +93,29 @@ class Ollama(_TextEngine):
     def score(self, job: Scoring) -> Iterator[Step]:
         return self._lists(job)
 
+    def generate(self, prompt: list[int], max_tokens: int, top_k: int, reuse_cache: bool = True) -> Reply:
+        """If it drops a token from its list, the text ends before that one, with a step of no known id."""
+        try:
+            return super().generate(prompt, max_tokens, top_k)
+        except MissingTokensError:
+            shorter = self.generate(prompt, max_tokens // 2, top_k)
+            return replace(shorter, generated=[*shorter.generated, Step(Entry(), [])])
+
+    def read_text(self, text: str) -> int:
+        return self._count("/api/generate", prompt=text, raw=True)
+
+    def read_chat(self, messages: Messages) -> int:
+        return self._count("/api/chat", messages=messages)
+
+    def context_length(self) -> int | None:
+        """Of the model that has just run, which is still loaded."""
+        loaded, names = self.connection.ask("/api/ps")["models"], (self.model, f"{self.model}:latest")
+        return next((one.get("context_length") for one in loaded if one["name"] in names), None)
+
+    def _count(self, path: str, **request: Any) -> int:
+        body = {"model": self.model, "stream": False, "options": {"num_predict": 1}, **request}
+        return self.connection.ask(path, body)["prompt_eval_count"]
+
     def _run(self, text: str, tokens: list[int], max_tokens: int, top_k: int) -> Reply:
         body = {
             "model": self.model,
@@ -82,6 +124,6 @@ class Ollama(_TextEngine):
             "stream": False,
             "logprobs": True,
             "top_logprobs": top_k,
-            "options": {"num_predict": max_tokens, "temperature": 0, "repeat_penalty": 1},
+            "options": {"num_predict": max_tokens, "temperature": 0, "repeat_penalty": 1, **NO_PENALTIES},
         }
         return self._reply("/api/generate", body, len(tokens))
