@@ -1,5 +1,6 @@
 """The generating path, against a reference and against the server itself."""
 
+import copy
 import itertools
 import json
 from types import SimpleNamespace
@@ -10,12 +11,13 @@ import torch
 import logitcheck as lc
 from support.commands import run
 from support.model_like import failed_gates, kinds, noisy
-from support.replies import TOKENIZER, TOKENS, model
+from support.replies import TOKENIZER, TOKENS, VOCABULARY, model
 from support.stand_ins import serving
 
 pytest.importorskip("urllib3")
 
 PROMPTS = [TOKENS[:3], TOKENS[5:15], TOKENS[20:22]]
+_ASKED = itertools.count()
 
 
 def with_noise(size, seed=1):
@@ -57,6 +59,16 @@ def test_a_fault_in_decoding_gives_errors_at_its_true_positions():
 def test_right_logprobs_do_not_excuse_a_sampler_that_is_not_greedy():
     result = generated(model, choose=lambda row: row.topk(2).indices[1])
     assert (failed_gates(result), kinds(result)) == ({"wrong_tokens"}, ["sampler"])
+
+
+def test_a_near_tie_does_not_excuse_a_choice_against_the_servers_own_logprobs():
+    def second_if_near(row):
+        values, ids = row.topk(2)
+        return ids[int(values[0] - values[1] < 0.2)]
+
+    result = generated(model, choose=second_if_near)
+    assert (failed_gates(result), kinds(result)) == ({"wrong_tokens"}, ["sampler"])
+    assert max(error.gap for error in result.errors) < result.tie_margin
 
 
 def test_a_baseline_sets_the_margin_of_a_tie():
@@ -109,3 +121,106 @@ def test_a_server_may_stop_early_only_where_a_text_ends(is_an_end):
         assert result.status == ("passed" if is_an_end else "incomplete")
         assert any("only 5 of 30 tokens" in gap for gap in result.unseen) != is_an_end
         assert lc.check_generation(server, reference, PROMPTS[:1], max_tokens=30, skip="length")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("is_wrong", "causes"),
+    [
+        (lambda body: "cache_salt" not in body, {"prefix_cache"}),
+        (lambda body: "prompt_logprobs" not in body, {"decode"}),
+        (lambda body: True, set()),
+        (lambda body: body["prompt"] == PROMPTS[1] and next(_ASKED) == 0, set()),
+    ],
+    ids=["an adapter on the base model's cache", "old weights in decoding", "wrong weights", "only once"],
+)
+def test_experiments_part_the_causes(is_wrong, causes):
+    def choose_weights(handler, body):
+        if handler.path == "/v1/completions":
+            handler.server.stand_in.forward = with_noise(1) if is_wrong(body) else model
+
+    with serving("vllm", interfere=choose_weights) as stand_in:
+        result = lc.check_generation(lc.Server(stand_in.url), model, PROMPTS, max_tokens=20)
+    assert (result.status, {"prefix_cache", "decode"} & {*kinds(result)}) == ("failed", causes)
+
+
+def tiny_mistral(**settings):
+    transformers = pytest.importorskip("transformers")
+    torch.manual_seed(0)
+    sizes = {"vocab_size": VOCABULARY, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
+    config = transformers.MistralConfig(**sizes, **heads, initializer_range=0.2, **settings)
+    return transformers.MistralForCausalLM(config).eval()
+
+
+def forward_of(module):
+    return torch.no_grad()(lambda tokens: module(torch.tensor([tokens])).logits[0].float())
+
+
+@pytest.mark.slow
+def test_the_baseline_is_the_reference_at_the_servers_precision_and_the_reference_stays_as_it_was():
+    reference = tiny_mistral()
+    before, rounded = copy.deepcopy(reference.state_dict()), copy.deepcopy(reference)
+    for weight in rounded.parameters():
+        weight.data = weight.data.bfloat16()
+    with serving("vllm", forward_of(rounded)) as stand_in:
+        result = lc.check_generation(lc.Server(stand_in.url), reference, PROMPTS, max_tokens=20)
+        finer = lc.check_generation(
+            lc.Server(stand_in.url, dtype=torch.float16), reference, PROMPTS, max_tokens=20
+        )
+    floor = next(gate.value for gate in result.gates if gate.name == "baseline_mean_kl")
+    assert (result.status, finer.status) == ("passed", "failed")
+    assert floor == pytest.approx(result.comparison.mean_kl, rel=0.05)
+    torch.testing.assert_close(reference.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("served_window", "context", "most_taken", "status"),
+    [
+        (40, None, 999, "passed"),
+        (41, None, 999, "failed"),
+        (None, 40, 40, "passed"),
+        (None, None, 50, "incomplete"),
+    ],
+)
+def test_the_window_is_reached_if_the_server_can_reach_it(served_window, context, most_taken, status):
+    def refuse_long(handler, body):
+        is_long = handler.path == "/v1/completions" and len(body["prompt"]) > most_taken
+        return is_long and handler.reply(400, {"error": "too long"})
+
+    with serving(
+        "vllm", forward_of(tiny_mistral(sliding_window=served_window)), interfere=refuse_long
+    ) as stand_in:
+        stand_in.context = context
+        server = lc.Server(stand_in.url, tokenizer=TOKENIZER)
+        result = lc.check_generation(server, tiny_mistral(sliding_window=40), PROMPTS[:1], max_tokens=8)
+    assert result.status == status, str(result)
+
+
+@pytest.mark.slow
+def test_a_doubled_bos_is_named():
+    with serving("sglang") as stand_in:
+        stand_in.tokenizer = SimpleNamespace(
+            encode=lambda text: (ids := TOKENIZER.encode(text))[:1] + ids, decode=TOKENIZER.decode
+        )
+        server, prompts = lc.Server(stand_in.url, tokenizer=TOKENIZER), [TOKENIZER.decode(TOKENS)]
+        result = lc.check_generation(server, model, prompts, max_tokens=4)
+        assert lc.check_generation(server, model, prompts, max_tokens=4, skip="tokenizer")
+    assert (result.status, "BOS that is added twice" in result.causes[0].message) == ("failed", True)
+
+
+@pytest.mark.slow
+def test_a_token_that_ollama_drops_ends_the_text_before_it():
+    def drop_sixth(handler, body):
+        if handler.path != "/api/generate":
+            return False
+        status, reply = handler.server.stand_in.answer(handler.path, body)
+        reply["eval_count"] = len(reply["logprobs"])
+        del reply["logprobs"][5:6]
+        return handler.reply(status, reply)
+
+    with serving("ollama", interfere=drop_sixth) as stand_in:
+        server = lc.Server(stand_in.url, tokenizer=TOKENIZER)
+        result = lc.check_generation(server, model, PROMPTS[:1], max_tokens=16)
+    assert (result.status, len(result.generated[0])) == ("incomplete", 4)

@@ -1,4 +1,4 @@
-"""`Server` against stand-ins for every engine, and against servers that misbehave."""
+"""`Server` against stand-ins for the engines that cannot be run here, and against servers that misbehave."""
 
 import json
 import socket
@@ -12,11 +12,12 @@ import torch
 import logitcheck as lc
 from support import replies
 from support.replies import TOKENIZER, TOKENS, VOCABULARY, Tokenizer, model
-from support.stand_ins import APIS, serving
+from support.stand_ins import serving
 
 pytest.importorskip("urllib3")
 
 KEY = "sk-0123456789abcdef"
+NOT_RUN = ("tgi", "openai")  # test_engines.py runs the others
 LOGITS = model(TOKENS)[:-1]
 
 
@@ -26,26 +27,26 @@ def refusal(stand_in, call=lambda server: server.score(TOKENS), **options):
         call(lc.Server(stand_in.url, **options))
     message = str(caught.value)
     assert message.startswith(stand_in.url)
-    assert "\n" not in message
+    assert message.isprintable()
     assert KEY[:8] not in "".join(traceback.format_exception(caught.value))
     return message
 
 
-@pytest.mark.parametrize("api", APIS)
-def test_every_engine_is_recognised_and_scores_the_given_tokens(api):
+@pytest.mark.parametrize("api", NOT_RUN)
+def test_an_engine_is_recognised_and_scores_the_given_tokens(api):
     with serving(api) as stand_in:
         server, seen = lc.Server(f"{stand_in.url}/v1/", tokenizer=TOKENIZER), []
         top = server.score(torch.tensor([TOKENS]), 5, progress=lambda *counts: seen.append(counts))
         late = server.score(TOKENS, 5, start=30)
     assert (server.api, server.model, seen[-1]) == (api, "tiny", (40, 40))
     assert (top.ids.tolist(), top.targets.tolist()) == (LOGITS.topk(5).indices.tolist(), TOKENS[1:])
-    assert top.target_known.all() == (api != "ollama")  # which gives a target only if it is in the list
+    assert top.target_known.all()
     assert lc.compare(top, LOGITS, profile="float32")
     assert late.logprobs.equal(top.logprobs[30:])
 
 
-@pytest.mark.parametrize("api", APIS)
-def test_every_engine_generates(api):
+@pytest.mark.parametrize("api", NOT_RUN)
+def test_an_engine_generates(api):
     with serving(api) as stand_in:
         top = lc.Server(stand_in.url, tokenizer=TOKENIZER).generate(TOKENS[:4], 18, 5)
     run = replies.Run(TOKENS[:4], 18, 5)
@@ -117,9 +118,20 @@ def _dripping(handler, body):
         time.sleep(0.01)
 
 
+def _dripping_headers(handler, body):
+    handler.wfile.write(b"HTTP/1.0 200 OK\r\n")
+    for _ in range(200):
+        handler.wfile.write(b"X-Wait: 1\r\n")
+        time.sleep(0.01)
+
+
 FAULTS = {
     "status 503: loading": lambda handler, _: handler.reply(503, {"error": {"message": "loading"}}),
     "status 500": lambda handler, _: handler.reply(500, b"<html>"),
+    "status 400: not with prefix caching": lambda handler, _: handler.reply(400, b"not with\nprefix caching"),
+    "ValueError: bad prompt": lambda handler, _: handler.reply(
+        400, {"error": "\x1b[31mValueError\x1b[0m: bad\aprompt"}
+    ),
     "refused the API key": lambda handler, _: handler.reply(401, {"error": f"wrong key {KEY}"}),
     "no good: ***": lambda handler, _: handler.reply(400, {"error": f"{'x' * 280} no good:\n{KEY}"}),
     "an error: ***": lambda handler, _: handler.reply(200, {"error": KEY}),
@@ -155,8 +167,9 @@ def test_a_bad_reply_is_one_sentence(message):
 def test_time_and_size_are_bounded():
     with serving("sglang", interfere=lambda *_: time.sleep(0.5)) as stand_in:
         assert "no answer within 0.05 s" in refusal(stand_in, timeout=0.05, retries=0)
-    with serving("sglang", interfere=_dripping) as stand_in:
-        assert " 0.3 s" in refusal(stand_in, timeout=0.3, retries=0)
+    for drip in (_dripping, _dripping_headers):
+        with serving("sglang", interfere=drip) as stand_in:
+            assert " 0.1 s" in refusal(stand_in, timeout=0.1, retries=0)
     with serving(
         "sglang", interfere=lambda handler, _: handler.reply(200, b" " * 5000, Content_Length=None)
     ) as big:

@@ -146,8 +146,8 @@ def llama_server(model, *arguments):
 
 
 @contextmanager
-def ollama(model, home):
-    """It serves the GGUF file `model` as "smol", and keeps its files under `home`."""
+def ollama(model, home, *lines):
+    """It serves the GGUF file `model` as "smol", with `lines` in its Modelfile and its files in `home`."""
     address = f"127.0.0.1:{free_port()}"
     environment = {
         "HOME": str(home),
@@ -155,7 +155,7 @@ def ollama(model, home):
         "OLLAMA_HOST": address,
         "OLLAMA_NO_CLOUD": "1",
     }
-    (home / "Modelfile").write_text(f"FROM {model}\nPARAMETER num_thread 1\n")
+    (home / "Modelfile").write_text("\n".join([f"FROM {model}", "PARAMETER num_thread 1", *lines, ""]))
     with _running([program("ollama"), "serve"], f"http://{address}/api/version", environment):
         call("ollama", "create", "smol", "--file", home / "Modelfile", **environment)
         yield f"http://{address}"

@@ -10,7 +10,6 @@ import torch
 from support import replies
 from support.replies import TOKENIZER, Run, as_json
 
-APIS = ("vllm", "sglang", "llama.cpp", "tgi", "ollama", "openai")
 _OWNERS = {"llama.cpp": "llamacpp", "tgi": "tiny", "ollama": "library"}
 
 

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from functools import lru_cache, partial
+from typing import Any
 
 import torch
 
 from logitcheck import ops
 from logitcheck.checks.generation.baseline import own_baseline
+from logitcheck.checks.generation.distance import Reach, long_text
 from logitcheck.checks.generation.experiments import part_causes
 from logitcheck.checks.generation.prompts import (
     Continuation,
@@ -18,7 +20,6 @@ from logitcheck.checks.generation.prompts import (
 )
 from logitcheck.checks.generation.result import Divergence, GenerationResult
 from logitcheck.checks.generation.tokenizing import compare_tokenizers, with_reference_tokenizer
-from logitcheck.checks.generation.window import reach_window
 from logitcheck.errors import InputError, as_input_error, prefixed
 from logitcheck.formats.arrays import dtype_name
 from logitcheck.formats.side import look_up
@@ -61,7 +62,8 @@ def check_generation(
 
     Args:
         reference: a module, or a function of a list of ids.
-        prompts: texts or lists of ids. One more is added if none passes the model's attention window.
+        prompts: texts or lists of ids; by default three short texts and a long one. A long one is also added
+            where none passes the model's attention window.
         baseline: a trusted run at the server's precision, which sets the limits. With neither this nor
             `limits`, a `reference` that is a module is run in `server.dtype`.
         tie_margin: a token that the reference puts up to so many nats below its own choice is a near tie, and
@@ -91,8 +93,11 @@ def check_generation(
             texts.append(continuation(server, prompt, max_tokens, top_k))
         if progress is not None:
             progress(index + 1, 2 * len(given))
-    if "window" not in skip and (long := reach_window(server, reference, texts, max_tokens, top_k, seen)):
-        texts, names = [*texts, long], [*names, "past the attention window"]
+    reach = Reach(is_long=prompts is None, passes_window="window" not in skip)
+    for long in long_text(server, reference, texts, reach, max_tokens, top_k, seen):
+        texts, names = [*texts, long], [*names, "a long text"]
+    longest = max(text.positions.stop for text in texts)
+    seen.resolution.append(f"The longest text has {longest:,} tokens. A fault that needs more may not show.")
     seen.gaps += blank_row_reasons(texts, limits)
 
     judge = _Judge(reference, baseline, top_k, limits_for(server, limits, texts), skip.intersection(SKIPS))
@@ -123,20 +128,31 @@ def check_generation(
     return GenerationResult(comparison, divergences, tie_margin, tokens, seen)
 
 
-class _Judge(NamedTuple):
-    reference: Implementation
-    baseline: Implementation | None
-    top_k: int
-    limits: Limits
-    skip: Skip
+class _Judge:
+    """Sets a server's logprobs beside the reference's and the baseline's."""
 
-    def stream(self) -> ComparisonStream:
-        return ComparisonStream(top_k=max(self.top_k, 1), limits=self.limits, skip=self.skip)
+    def __init__(
+        self,
+        reference: Implementation,
+        baseline: Implementation | None,
+        top_k: int,
+        limits: Limits,
+        skip: Skip,
+    ) -> None:
+        self.stream = partial(ComparisonStream, top_k=max(top_k, 1), limits=limits, skip=skip)
+
+        @lru_cache(1)  # the experiments ask for the same text twice
+        def scored(tokens: tuple[int, ...], positions: range) -> list[Any]:
+            models = reference, baseline
+            return [
+                None if model is None else score_positions(model, [*tokens], positions) for model in models
+            ]
+
+        self._scored = scored
 
     def add(self, stream: ComparisonStream, text: Continuation) -> Any:
         """Returns the reference's logits."""
-        expected = score_positions(self.reference, text.tokens, text.positions)
-        floor = None if self.baseline is None else score_positions(self.baseline, text.tokens, text.positions)
+        expected, floor = self._scored(tuple(text.tokens), text.positions)
         stream.add(text.top, expected, baseline=floor)
         return expected
 

@@ -148,7 +148,9 @@ class LlamaCpp(Engine):
         return self.connection.ask("/tokenize", body)["tokens"]
 
     def detokenize(self, tokens: list[int]) -> str:
-        return self.connection.ask("/detokenize", {"model": self.model, "tokens": tokens})["content"]
+        return self.connection.ask("/detokenize", {"model": self.model, "tokens": tokens}, may_fail=True)[
+            "content"
+        ]
 
     read_text = tokenize
 

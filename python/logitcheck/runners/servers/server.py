@@ -153,8 +153,14 @@ class Server:
         with self._speaking():
             engine.refuse_unknown_ids(tokens)
             read = None
-            with suppress(Refusal):
+            try:
                 read = engine.detokenize(tokens)
+            except Refusal:
+                with suppress(Refusal):  # unless it reads no ids at all, it lacks one of these
+                    engine.detokenize([0])
+                    raise InputError(
+                        f"the server has another tokenizer: it lacks an id of {text[:40]!r}"
+                    ) from None
             # Special tokens and chat templates surround a prompt, so only one need hold the other.
             fewer, more = sorted((_grams(text), _grams(text if read is None else read)), key=len)
             if len(fewer & more) < len(fewer) / 2:

@@ -1,6 +1,7 @@
-"""Against llama.cpp's and Ollama's own programs. transformers in float32 is the truth."""
+"""What is particular to llama.cpp's own programs. test_engines.py has what all engines share."""
 
 import re
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,60 +10,13 @@ import torch
 import logitcheck as lc
 from logitcheck.formats.llama_cpp import BaseFile
 from logitcheck.ops.floored import Floored
-from logitcheck.runners.models.loading import load_model, load_tokenizer
 from logitcheck.runners.models.prompts import LONG_PROMPT
 from support.commands import run
-from support.real_servers import MODEL, call, llama_server, ollama, program
+from support.real_servers import MODEL, call, llama_server
 
 pytestmark = [pytest.mark.pretrained, pytest.mark.slow]
 
-# It has tokens that end inside a character, and the one that ends a text.
-TEXT = (
-    "The lighthouse on Skerry Point was built in 1874, and the keeper wrote 東京 in her logbook.<|im_end|>\n"
-)
 KEY = "sk-for-this-test"
-
-
-@pytest.fixture(scope="module")
-def gguf(tmp_path_factory):
-    """`gguf(name)` is the model's file with those weights, or with that mistake."""
-    program("llama-server")
-    from huggingface_hub import snapshot_download
-
-    from support.gguf_model import convert
-
-    source = snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors"])
-    folder = tmp_path_factory.mktemp("gguf")
-    mistakes = {"F16": {}, "rotary base": {"rope_base": 1e4}, "unpermuted": {"permute": False}}
-
-    def make(name):
-        if (path := folder / f"{name}.gguf").exists():
-            return path
-        if name in mistakes:
-            return convert(source, path, **mistakes[name])
-        call("llama-quantize", make("F16"), path, name, 1)
-        return path
-
-    yield make
-    for path in folder.iterdir():
-        path.unlink()
-
-
-@pytest.fixture(scope="module")
-def reference(gguf):
-    return load_model(MODEL)
-
-
-@pytest.fixture(scope="module")
-def tokenizer(gguf):
-    return load_tokenizer(MODEL)
-
-
-@pytest.fixture(scope="module")
-def truth(reference, tokenizer):
-    tokens = tokenizer.encode(TEXT)
-    with torch.no_grad():
-        return tokens, reference(torch.tensor([tokens])).logits[0, :-1]
 
 
 @pytest.fixture(scope="module")
@@ -121,10 +75,12 @@ def test_the_command_makes_a_baseline_unless_it_is_given_limits(f16, flags, has_
     assert ("baseline_mean_kl" in {gate["name"] for gate in outcome.json["gates"]}) == has_baseline
 
 
-def test_it_is_within_its_own_noise(gguf):
-    with llama_server(gguf("Q8_0")) as url:
-        noise = lc.measure_noise(lc.Server(url, concurrency=2), ["Once upon"], max_tokens=6)
-    assert (noise.passed, noise.runs["prefill"].max_kl) == (True, 0)
+def test_drafted_tokens_have_no_logprobs_and_the_result_says_so(gguf, reference):
+    with llama_server(gguf("F16"), "--model-draft", gguf("F16"), "--spec-type", "draft-simple") as url:
+        check = partial(lc.check_generation, lc.Server(url), reference, ["1, 2, 3, 4, 5,"], max_tokens=12)
+        result, accepted = check(), check(limits=lc.Limits(compared_values=0))
+    assert (result.status, accepted.status) == ("incomplete", "passed"), str(result)
+    assert "speculative decoding" in result.headline
 
 
 @pytest.fixture(scope="module")
@@ -192,15 +148,3 @@ def test_its_raw_logits_are_those_of_the_last_position(gguf, truth, tokenizer, t
         logits[row].numpy().tofile(tmp_path / "pytorch.bin")
         files = tmp_path / "llamacpp-F16.bin", tmp_path / "pytorch.bin"
         assert run("compare", *files, "--profile", "float16").status == status
-
-
-def test_ollama_agrees_through_text_alone(gguf, truth, reference, tokenizer, tmp_path):
-    tokens, logits = truth
-    with ollama(gguf("F16"), tmp_path) as url:
-        server = lc.Server(url, tokenizer=tokenizer, dtype=torch.float16)
-        result = lc.compare(server.score(tokens), logits, compared_values=0.5)
-        assert lc.check_generation(server, reference, ["The capital of France is"], max_tokens=16)
-        with pytest.raises(lc.InputError, match="top_logprobs must be between 0 and 20"):
-            server.score(tokens, 21)
-    assert (server.api, result.passed) == ("ollama", True), str(result)
-    assert 0 < result.blank_rows < 8  # no text ends inside a character
