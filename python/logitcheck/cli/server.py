@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("url", metavar="URL", help="such as http://localhost:8000")
     parser.add_argument("--reference", metavar="NAME_OR_DIR", help="a Hugging Face language model")
     prompts = parser.add_argument_group(
-        "prompts", "The default is three short ones, and with --reference a long one."
+        "prompts", "The default is a few short ones, and with --reference a long one."
     )
     prompts.add_argument("--prompt", action="extend", nargs="+", metavar="TEXT", help="may be repeated")
     prompts.add_argument("--prompts", metavar="FILE", help="one prompt a line, or JSON if so named")

@@ -54,8 +54,8 @@ def test_an_engine_generates(api):
     assert lc.compare(top, run.logits_of("generated"), profile="float32")
 
 
-@pytest.mark.parametrize(("api", "requests"), [("vllm", 1), ("sglang", 2), ("openai", 2), ("llama.cpp", 40)])
-def test_given_api_and_model_only_scoring_requests_are_sent(api, requests):
+@pytest.mark.parametrize(("api", "requests"), [("vllm", 1), ("sglang", 3), ("openai", 2), ("llama.cpp", 40)])
+def test_given_api_and_model_few_requests_are_sent(api, requests):
     with serving(api) as stand_in:
         chosen = lc.Server(stand_in.url, api=api, model="tiny", tokenizer=TOKENIZER).score(TOKENS, 0)
     assert len(stand_in.requests) == requests
@@ -86,6 +86,17 @@ def test_sglang_scores_the_last_id_although_it_echoes_another():
     with serving("sglang") as stand_in:
         top = lc.Server(stand_in.url).score(tokens, 2)
     torch.testing.assert_close(top.target_logprobs, lc.logprobs(model(tokens)[:-1], torch.tensor(tokens[1:])))
+
+
+def test_sglang_is_asked_for_the_adapter_and_not_for_its_base_model():
+    def list_adapter(handler, body):
+        cards = [{"id": "tiny", "owned_by": "sglang"}, {"id": "tuned", "parent": "tiny"}]
+        return handler.path == "/v1/models" and handler.reply(200, {"data": cards})
+
+    with serving("sglang", interfere=list_adapter) as stand_in:
+        for name, sent in (("tuned", "tuned"), ("tiny", None)):
+            lc.Server(stand_in.url, model=name).score(TOKENS[:3])
+            assert stand_in.requests[-1][1].get("lora_path") == sent
 
 
 def test_a_busy_server_is_asked_again_after_the_time_that_it_names(monkeypatch):

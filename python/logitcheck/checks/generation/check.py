@@ -62,7 +62,7 @@ def check_generation(
 
     Args:
         reference: a module, or a function of a list of ids.
-        prompts: texts or lists of ids; by default three short texts and a long one. A long one is also added
+        prompts: texts or lists of ids; by default a few short texts and a long one. A long one is also added
             where none passes the model's attention window.
         baseline: a trusted run at the server's precision, which sets the limits. With neither this nor
             `limits`, a `reference` that is a module is run in `server.dtype`.

@@ -31,11 +31,14 @@ def encoded(server: Server, prompts: Sequence[Any] | None) -> list[Prompt]:
     """Each prompt is a text or a sequence of ids."""
     if isinstance(prompts, str) or (prompts is not None and not len(prompts)):
         raise InputError("prompts must be a list of one or more texts or lists of ids")
+    if prompts is None:
+        # A server of text does not say which token a piece of a character is, and the check would end there.
+        prompts = [text for text in SHORT_PROMPTS if server.takes_ids or text.isascii()]
     return [
         Prompt(prompt, server.encode(prompt))
         if isinstance(prompt, str)
         else Prompt(None, [*map(int, prompt)])
-        for prompt in (SHORT_PROMPTS if prompts is None else prompts)
+        for prompt in prompts
     ]
 
 

@@ -68,7 +68,7 @@ def _compare_texts(server: Server, own: list[str], found: Observations) -> None:
     tokenizer, compared, differences = server.tokenizer, 0, []
     for text, expected in _encodings(tokenizer, [*dict.fromkeys([*own, *_TEXTS])]):
         if (actual := server.read_text(text)) is None:
-            break
+            continue
         compared += 1
         if _agree(actual, expected):
             continue

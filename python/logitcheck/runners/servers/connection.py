@@ -110,6 +110,14 @@ class Connection:
         kind = InputError if status in busy else Refusal
         raise kind(f"{path} gave status {status}{': ' if message else ''}{message}")
 
+    def ask_if_served(self, path: str) -> dict[str, Any]:
+        """The object that a GET gives, or an empty one."""
+        try:
+            reply = self.ask(path)
+        except Refusal:
+            return {}
+        return reply if isinstance(reply, dict) else {}
+
     def without_key(self, text: str) -> str:
         """Servers quote the key in their messages."""
         return text.replace(self._api_key, "***") if self._api_key else text

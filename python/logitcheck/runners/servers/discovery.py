@@ -3,8 +3,8 @@
 from typing import Any
 
 from logitcheck.errors import InputError
-from logitcheck.runners.servers.connection import Connection, Refusal
-from logitcheck.runners.servers.engine import Engine
+from logitcheck.runners.servers.connection import Connection
+from logitcheck.runners.servers.engine import Engine, model_cards
 from logitcheck.runners.servers.id_engines import LlamaCpp, OpenAi, SgLang, Vllm
 from logitcheck.runners.servers.text_engines import Ollama, Tgi
 
@@ -22,17 +22,8 @@ _MODELS_LISTED = 5
 
 def discover(connection: Connection, api: str | None, model: str | None) -> tuple[str, str | None]:
     """The API and the model. A given model must be among those that the server lists."""
-    listed = _optional(connection, "/v1/models").get("data")
-    cards = [card for card in listed if isinstance(card, dict)] if isinstance(listed, list) else []
+    cards = model_cards(connection)
     return api or _api(connection, cards), _model(cards, model)
-
-
-def _optional(connection: Connection, path: str) -> dict[str, Any]:
-    try:
-        reply = connection.ask(path)
-    except Refusal:
-        return {}
-    return reply if isinstance(reply, dict) else {}
 
 
 def _api(connection: Connection, cards: list[dict[str, Any]]) -> str:
@@ -40,7 +31,7 @@ def _api(connection: Connection, cards: list[dict[str, Any]]) -> str:
         if engine.owner and any(card.get("owned_by") == engine.owner for card in cards):
             return name
     for name, engine in ENGINES.items():
-        if any(key in _optional(connection, path) for path, key in engine.signatures.items()):
+        if any(key in connection.ask_if_served(path) for path, key in engine.signatures.items()):
             return name
     if not cards:
         raise InputError(f"this is no known kind of server; name its API, one of {', '.join(ENGINES)}")

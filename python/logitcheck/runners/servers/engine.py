@@ -69,9 +69,8 @@ class Engine(ABC):
         return None
 
     def context_length(self) -> int | None:
-        cards = self.connection.ask("/v1/models")["data"]
         # An adapter has no length of its own, but its base model is listed too.
-        ordered = sorted(cards, key=lambda card: card["id"] != self.model)
+        ordered = sorted(model_cards(self.connection), key=lambda card: card.get("id") != self.model)
         return next((card["max_model_len"] for card in ordered if card.get("max_model_len")), None)
 
     def refuse_unknown_ids(self, tokens: list[int]) -> None:
@@ -93,6 +92,11 @@ class Engine(ABC):
         """`step_at` takes a prefix's length. The first failure cancels the requests that still wait."""
         with ThreadPoolExecutor(self.concurrency) as pool:
             yield from pool.map(step_at, range(job.start + 1, len(job.tokens)))
+
+
+def model_cards(connection: Connection) -> list[dict[str, Any]]:
+    listed = connection.ask_if_served("/v1/models").get("data")
+    return [card for card in listed if isinstance(card, dict)] if isinstance(listed, list) else []
 
 
 def listed_only(reply: Reply, target: int) -> Step:

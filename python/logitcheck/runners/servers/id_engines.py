@@ -3,12 +3,20 @@
 import secrets
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cached_property
 from typing import Any, ClassVar
 
 from logitcheck.errors import InputError
 from logitcheck.formats.responses.reply import Entry, Reply, Step
 from logitcheck.runners.servers.connection import Connection, Refusal
-from logitcheck.runners.servers.engine import NO_PENALTIES, Engine, Messages, Scoring, listed_only
+from logitcheck.runners.servers.engine import (
+    NO_PENALTIES,
+    Engine,
+    Messages,
+    Scoring,
+    listed_only,
+    model_cards,
+)
 
 _FORCING_BIAS = 1000
 _WIDENING = 32
@@ -116,6 +124,13 @@ class SgLang(Engine):
     def refuse_unknown_ids(self, tokens: list[int]) -> None:
         _refuse_ids_that_end_sglang(self.connection, tokens, Refusal)
 
+    @cached_property
+    def _adapter(self) -> dict[str, Any]:
+        """/generate takes no model's name, and would answer for an adapter with its base model."""
+        cards = model_cards(self.connection) if self.model else []
+        is_adapter = any(card.get("id") == self.model and card.get("parent") for card in cards)
+        return {"lora_path": self.model} if is_adapter else {}
+
     def _run(self, prompt: list[int], max_tokens: int, top_k: int, start: int, reuse_cache: bool) -> Reply:
         sampling = {"max_new_tokens": max_tokens, "temperature": 0, "repetition_penalty": 1, **NO_PENALTIES}
         body = {
@@ -124,6 +139,7 @@ class SgLang(Engine):
             "return_logprob": True,
             "logprob_start_len": start,
             "top_logprobs_num": top_k,
+            **self._adapter,
             **_salt(reuse_cache),
         }
         return self._reply("/generate", body, len(prompt))
