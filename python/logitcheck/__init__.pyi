@@ -15,6 +15,9 @@ from logitcheck.checks.model.check import check_model as check_model
 from logitcheck.checks.model.result import ModelResult as ModelResult
 from logitcheck.checks.rank.check import rank as rank
 from logitcheck.checks.rank.result import Ranking as Ranking
+from logitcheck.checks.step.check import assert_steps_close as assert_steps_close
+from logitcheck.checks.step.check import check_step as check_step
+from logitcheck.checks.step.result import StepResult as StepResult
 from logitcheck.errors import InputError as InputError
 from logitcheck.formats.fingerprint import Fingerprint as Fingerprint
 from logitcheck.formats.top_logprobs import TopLogprobs as TopLogprobs

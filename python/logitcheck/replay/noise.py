@@ -20,7 +20,7 @@ from logitcheck.verdict.noise import against_floor, rms
 _FLOAT32_FLOOR = min(LEAST_FLOORS.values())
 _POSITIONS_PER_FLOOR = 64
 # A fused backward pass recomputes what autograd keeps, so its rounding cancels less than the baseline's.
-_GRADIENT_HEADROOM = 2
+GRADIENT_HEADROOM = 2
 _ENOUGH_ROWS = 8
 
 
@@ -65,7 +65,7 @@ class Noise:
         if (np.max(own) == math.inf or is_noise) and np.isfinite(errors).all():
             return Score(0.0, rms(errors), math.inf, np.zeros(len(errors), bool))
 
-        headroom = _GRADIENT_HEADROOM if point.site.is_gradient else 1
+        headroom = GRADIENT_HEADROOM if point.site.is_gradient else 1
         positions = positions if point.is_per_token else np.full(len(errors), positions.max(initial=0))
         least = np.maximum(np.minimum(own, 1), float32_floor(positions))
         measured = np.maximum(measured, self.jitter.get(point.key, 0))

@@ -9,7 +9,7 @@ from logitcheck.replay.points import Key, Point
 from logitcheck.traces.recording import Call, Site, Value
 
 # Releasing a harmless difference lowers the error behind it by at least this factor.
-_MENDED = 1.5
+MENDED = 1.5
 # A difference has no effect if one this much smaller would have shown behind it.
 _INERT = 1000
 
@@ -117,7 +117,7 @@ class Replay:
         if not self.agrees(point) or point.key not in patched.run.points:
             return False
         before, now = patched.scores.get(point.key), self.scores[point.key]
-        return before is None or before.error > _MENDED * max(now.error, self.noise.precision.least_floor)
+        return before is None or before.error > MENDED * max(now.error, self.noise.precision.least_floor)
 
     @cached_property
     def _results(self) -> dict[tuple[int, Call, bool], list[Point]]:

@@ -13,6 +13,7 @@ from torch._C import DisableTorchFunction
 from torch.utils._pytree import tree_map_only
 
 from logitcheck.errors import InputError, described
+from logitcheck.runners.collectives import collectives_refused
 from logitcheck.runners.models.casting import Cast, Casting, copy_of
 from logitcheck.runners.models.convention import Caller
 from logitcheck.runners.models.state import Snapshot, in_mode, seeded
@@ -23,7 +24,7 @@ from logitcheck.traces.insides import is_plain, visible_modules, weights_of
 from logitcheck.traces.layout import layout_of, plain_layout
 from logitcheck.traces.nested import tensors_in
 from logitcheck.traces.outputs import output_tensors
-from logitcheck.traces.ranks import is_distributed
+from logitcheck.traces.ranks import is_distributed, is_wrapped_for_ranks
 from logitcheck.traces.recorder import Recorder
 from logitcheck.traces.recording import Step
 from logitcheck.traces.sketches import seeded_integers
@@ -40,6 +41,10 @@ _MASKED = -9000.0  # as the padding of a vocabulary is
 _LOSS_SCALE = 0.375  # as in gradient accumulation; with 1, a loss that ignores it would pass
 _REFUSALS = (NotImplementedError, ValueError, AssertionError)
 _AS_IT_IS = Variation()
+_FOR_CHECK_STEP = (
+    "and a probe on one rank could hang the others; check its training step with logitcheck.check_step, or "
+    "record its calls on every rank with logitcheck.trace"
+)
 
 
 class StepWatcher(Protocol):
@@ -72,11 +77,8 @@ class ModuleRunner(Runner):
         tensors = [*self.model.parameters(), *self.model.buffers()]
         if any(tensor.is_meta for tensor in tensors):
             raise InputError(f"{name} has weights on the meta device, which hold no values")
-        if any(map(is_distributed, tensors)):
-            raise InputError(
-                f"{name} is sharded, and a probe on one rank could hang the others; record it on every rank "
-                "with logitcheck.trace, and check the trace"
-            )
+        if any(map(is_distributed, tensors)) or any(map(is_wrapped_for_ranks, self.model.modules())):
+            raise InputError(f"{name} is sharded or wrapped for several ranks, {_FOR_CHECK_STEP}")
         self.facts, self.weights = facts_of(self.model), weights_of(self.model)
         self.why_not_widened = "a side is compiled" if self.facts.compiled else ""
         self.device = tensors[0].device if tensors else None
@@ -87,7 +89,8 @@ class ModuleRunner(Runner):
 
     @contextmanager
     def started(self) -> Iterator[None]:
-        with self.in_mode(training=False):
+        refusal = f"a model starts a collective ({{}}), {_FOR_CHECK_STEP}"
+        with collectives_refused(refusal), self.in_mode(training=False):
             yield
 
     @contextmanager

@@ -68,7 +68,7 @@ class _Worker:
         trace = self._runner.record(request)
         for recording in trace.recordings:  # the other end has them
             recording.step = type(recording.step)({}, recording.step.grid)
-        write_trace(path, Contents(trace.recordings, trace.facts, trace.sources, trace.remarks), {})
+        write_trace(path, Contents(trace.recordings, trace.facts, trace.sources, trace.remarks))
 
     def has_parameter(self, name: str) -> bool:
         return self._runner.has_parameter(name)

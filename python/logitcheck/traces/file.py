@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -16,8 +16,10 @@ from logitcheck.formats.atomic import atomic_path
 from logitcheck.traces.facts import Facts, Quantised, name_of
 from logitcheck.traces.layout import Grid, layout_of, plain_layout
 from logitcheck.traces.operations import SAMPLE_SIZE, Sources
-from logitcheck.traces.ranks import Spread, joined
+from logitcheck.traces.ranks import Held, Spread, joined
 from logitcheck.traces.recording import Call, Entry, Line, Operation, Recording, Site, Step, Value
+from logitcheck.traces.step import RankStep
+from logitcheck.traces.step_file import step_as_json, step_from_json
 from logitcheck.traces.store import write_tensor
 
 FORMAT, VERSION = "logitcheck.trace", "1"
@@ -35,9 +37,11 @@ _DTYPES = {
     torch.bool: "BOOL",
     torch.complex64: "C64",
 }
+_DTYPES_BY_CODE = {code: dtype for dtype, code in _DTYPES.items()}
 _CALL_FLAGS = ("is_rounding", "is_detaching", "has_nan_in_padding")
 _STEP_FLAGS = ("use_cache", "is_continued", "needs_loss")
 _RECORDING_FIELDS = ("has_weight_gradients", "frozen", "is_training", "unused", "obstacle")
+_RECORDING_FLAGS = ("is_partial", "is_random")
 _RECORDING_DTYPES = ("autocast", "products")
 
 
@@ -46,6 +50,7 @@ class Contents(NamedTuple):
     facts: Facts
     sources: Sources
     remarks: list[str]  # on what was not recorded
+    steps: Sequence[RankStep] = ()
 
 
 def can_store(value: Any) -> bool:
@@ -59,11 +64,9 @@ def can_store(value: Any) -> bool:
     return type(value) in (int, float, bool, str, type(None))
 
 
-def write_trace(
-    path: str | os.PathLike[str], contents: Contents, spreads: Mapping[Value, Spread], ranks: int = 1
-) -> None:
+def write_trace(path: str | os.PathLike[str], contents: Contents, rank: int = 0, ranks: int = 1) -> None:
     """One tensor at a time, which the safetensors package cannot do. Nor need it be installed."""
-    writer = _Writer(spreads)
+    writer = _Writer(rank)
     structure = {
         "ranks": ranks,
         "facts": asdict(contents.facts),
@@ -71,6 +74,7 @@ def write_trace(
         "sources": [[*function, list(lines.items())] for function, lines in contents.sources.items()],
         "recordings": [writer.recording(recording) for recording in contents.recordings],
         "lines": list(writer.lines),
+        "step": step_as_json(contents.steps[0], writer.held) if contents.steps else None,
     }
     header: dict[str, Any] = {
         "__metadata__": {"format": FORMAT, "version": VERSION, "trace": json.dumps(structure)}
@@ -113,17 +117,18 @@ def read_trace(paths: Sequence[Path]) -> Contents:
             raise InputError(
                 f"{reader.path}: the trace is damaged ({type(error).__name__}: {reason(error)})"
             ) from error
-    recordings = [recording for part in parts for recording in part.recordings]
     return parts[0]._replace(
-        recordings=recordings, sources={k: v for p in parts for k, v in p.sources.items()}
+        recordings=[one for part in parts for one in part.recordings if not one.is_partial],
+        sources={function: lines for part in parts for function, lines in part.sources.items()},
+        steps=[step for part in parts for step in part.steps],
     )
 
 
 class _Writer:
-    def __init__(self, spreads: Mapping[Value, Spread]) -> None:
+    def __init__(self, rank: int) -> None:
         self.tensors: dict[str, tuple[torch.dtype, Sequence[int], Callable[[], Tensor]]] = {}
         self.lines: dict[Line, int] = {}
-        self._spreads = spreads
+        self._rank = rank
 
     def recording(self, recording: Recording) -> dict[str, Any]:
         step, grid = recording.step, recording.step.grid
@@ -135,6 +140,7 @@ class _Writer:
             **{name: getattr(step, name) for name in _STEP_FLAGS},
             **{name: getattr(recording, name) for name in _RECORDING_FIELDS},
             **{name: (dtype := getattr(recording, name)) and name_of(dtype) for name in _RECORDING_DTYPES},
+            "flags": [flag for flag in _RECORDING_FLAGS if getattr(recording, flag)],
             "arguments": [[key, self._argument(value)] for key, value in step.arguments.items()],
             "grid": grid
             and [self._tensor(grid.places), self._tensor(grid.positions), grid.past, grid.is_thinned],
@@ -158,10 +164,13 @@ class _Writer:
             "samples": None if recording.samples is None else self._tensor(recording.samples),
         }
 
+    def held(self, piece: Held) -> str:
+        return self._add(piece.dtype, piece.shape, piece.load)
+
     def _value(self, value: Value) -> list[Any]:
-        spread = self._spreads.get(value)
-        name = self._add(value.dtype, value.load().shape if spread else value.shape, value.load)
-        return [name, value.is_per_token, spread]
+        if value.piece is None:
+            return [self._add(value.dtype, value.shape, value.load), value.is_per_token, None]
+        return [self.held(value.piece), value.is_per_token, value.spread or Spread(self._rank, [])]
 
     def _argument(self, value: Any) -> Any:
         if isinstance(value, Tensor):
@@ -202,6 +211,7 @@ class _Reader:
                 f"version {VERSION}; upgrade logitcheck"
             )
         self._names = set(self._file.keys())
+        self._recordings: list[Recording] = []
 
     def contents(self, ranks: Sequence["_Reader"]) -> Contents:
         data = self.structure
@@ -211,18 +221,24 @@ class _Reader:
         for dtype in [*(dtype for dtype, _ in facts["weights"].values()), *facts["buffers"].values()]:
             _float_dtype(dtype)
         self._lines = [Line(str(file), int(number), int(start)) for file, number, start in data["lines"]]
+        self._recordings = [
+            self._recording(one, index, ranks) for index, one in enumerate(data["recordings"])
+        ]
+        step = data.get("step")
         return Contents(
-            [self._recording(one, index, ranks) for index, one in enumerate(data["recordings"])],
+            self._recordings,
             Facts(**facts),
             {(file, start): dict(lines) for file, start, lines in data["sources"]},
             [str(remark) for remark in data["remarks"]],
+            [step_from_json(step, Facts(**facts), self._recordings, self._held)] if step else [],
         )
 
     def piece(self, index: int, site: Site) -> Tensor:
         """This rank's part of a DTensor."""
-        recording = self.structure["recordings"][index]
-        value = {Site(*entry[:5]): entry[6] for entry in recording["entries"]}[site]
-        return self._loader(recording["values"][value][0])()
+        entries = self._recordings[index].entries if index < len(self._recordings) else {}
+        if site not in entries or (held := entries[site].value.piece) is None:
+            raise InputError(f"{self.path}: it lacks its piece of a tensor of {site.module or 'the model'}")
+        return held.load()
 
     def _recording(self, data: dict[str, Any], index: int, ranks: Sequence["_Reader"]) -> Recording:
         grid = None
@@ -233,6 +249,7 @@ class _Reader:
         step = Step(arguments, grid, **{name: data[name] for name in _STEP_FLAGS})
         recording = Recording(step, **{name: data[name] for name in _RECORDING_FIELDS})
         vars(recording).update({name: data[name] and _float_dtype(data[name]) for name in _RECORDING_DTYPES})
+        vars(recording).update({flag: flag in data.get("flags", ()) for flag in _RECORDING_FLAGS})
         for module, repeat, caller, lines, body, flags in data["calls"]:
             call = Call(module, repeat, None if caller is None else recording.calls[caller], self._at(lines))
             call.body = next(iter(self._at(body)), None)
@@ -248,35 +265,37 @@ class _Reader:
         for *fields, call, value, shape, operation in data["entries"]:
             site = Site(*fields)
             if value not in values:
-                values[value] = self._value(
-                    data["values"][value],
-                    torch.Size(shape),
-                    grid,
-                    [partial(r.piece, index, site) for r in ranks],
-                )
+                piece_of = partial(_piece_of, ranks, index, site)
+                values[value] = self._value(data["values"][value], torch.Size(shape), grid, piece_of)
             recording.entries[site] = Entry(
                 site, recording.calls[call], values[value], tuple(shape), operation
             )
         return recording
 
     def _value(
-        self, data: list[Any], shape: torch.Size, grid: Grid | None, pieces: Sequence[Callable[[], Tensor]]
+        self, data: list[Any], shape: torch.Size, grid: Grid | None, piece_of: Callable[[int], Tensor]
     ) -> Value:
-        name, is_per_token, spread = data
-        load, stored = self._loader(name), self._file.get_slice(name)
-        dtype = next(dtype for dtype, code in _DTYPES.items() if code == stored.get_dtype())
-        if spread is None:
-            rows, width = stored.get_shape()
+        name, is_per_token, stored_spread = data
+        held = self._held(name)
+        if stored_spread is None:
+            rows, width = held.shape
             if is_per_token and (grid is None or rows != grid.count):
                 raise ValueError(f"tensor {name} has no row for each token")
-            return Value((rows, width), dtype, bool(is_per_token), load)
-        layout = layout_of(shape, grid) or plain_layout(shape)
+            return Value((rows, width), held.dtype, bool(is_per_token), held.load)
+        spread = Spread(*stored_spread) if stored_spread[1] else None
+        if not spread and held.shape != shape:
+            raise ValueError(f"tensor {name} has not the shape {list(shape)}")
+        # The gradient of what the model returned is kept with its padding.
+        layout = (layout_of(shape, grid) if is_per_token or spread else None) or plain_layout(shape)
 
-        def load_joined() -> Tensor:
-            return layout.rows(joined(Spread(*spread), lambda rank: pieces[rank]()))
+        def load() -> Tensor:
+            return layout.rows(joined(spread, piece_of) if spread else held.load())
 
-        rows, width = load_joined().shape
-        return Value((rows, width), dtype, layout.grid is not None, load_joined)
+        return Value(layout.shape_of_rows(shape), held.dtype, layout.grid is not None, load, held, spread)
+
+    def _held(self, name: str) -> Held:
+        load, stored = self._loader(name), self._file.get_slice(name)
+        return Held(load, tuple(stored.get_shape()), _DTYPES_BY_CODE[stored.get_dtype()])
 
     def _argument(self, data: Any) -> Any:
         if not isinstance(data, dict):
@@ -295,6 +314,10 @@ class _Reader:
 
     def _at(self, indices: Sequence[int]) -> tuple[Line, ...]:
         return tuple(self._lines[index] for index in indices)
+
+
+def _piece_of(ranks: Sequence[_Reader], index: int, site: Site, rank: int) -> Tensor:
+    return ranks[rank].piece(index, site)
 
 
 def _float_dtype(name: str) -> torch.dtype:

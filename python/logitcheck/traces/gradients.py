@@ -16,9 +16,10 @@ from torch._C import DisableTorchFunction
 from torch._C._autograd import _get_sequence_nr
 from torch.autograd.graph import get_gradient_edge
 
+from logitcheck.traces.ranks import Spread, local_piece
 from logitcheck.traces.recording import Call
 
-Keep = Callable[[Tensor], None]
+Keep = Callable[[Tensor, Spread | None], None]
 
 
 @dataclass(eq=False)
@@ -28,21 +29,29 @@ class _Share:
     call: Call
     keep: Keep | None = None  # is given the sum once it is whole
     waiting: int = 0
-    parts: list[Tensor] = field(default_factory=list)
+    parts: list[tuple[Tensor | None, Spread | None]] = field(default_factory=list)
 
     def add(self, part: Tensor | None) -> None:
-        self.parts += [] if part is None else [part.detach().clone()]  # autograd may add to it in place
+        if part is not None:
+            piece, spread = local_piece(part)
+            # Autograd may add to it in place.
+            self.parts.append((None if piece is None else piece.detach().clone(), spread))
         self.waiting -= 1
         if not self.waiting:
             self.flush()
 
     def flush(self) -> None:
         if self.keep and self.parts:
-            self.keep(self.take())
+            self.take(self.keep)
 
-    def take(self) -> Tensor:
-        (first, *others), self.parts = self.parts, []
-        return sum(others, first.float()).to(first.dtype) if others else first
+    def take(self, keep: Keep, total: Tensor | None = None) -> None:
+        """Keep the sum of the parts, or the rest of `total`. Not if that would need a collective."""
+        parts, self.parts = [*([] if total is None else [local_piece(total)]), *self.parts], []
+        pieces = [piece for piece, spread in parts if piece is not None and spread == parts[0][1]]
+        if len(pieces) == len(parts):
+            first, *others = pieces
+            rest = sum(one.float() for one in others) * (1 if total is None else -1)
+            keep((first.float() + rest).to(first.dtype) if others else first, parts[0][1])
 
 
 class BoundaryGradients:
@@ -71,7 +80,7 @@ class BoundaryGradients:
         def arrive(total: Tensor | None) -> None:
             if total is not None:
                 with DisableTorchFunction():
-                    keep(total - own.take() if own.parts else total)
+                    own.take(keep, total)
 
         handle = self._hooks.enter_context(tensor.register_hook(arrive))
         hooks: Any = tensor._backward_hooks

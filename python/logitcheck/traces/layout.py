@@ -58,6 +58,10 @@ class Layout:
             return rows.repeat(len(self.grid.places), 1)
         return rows if (judged := self._judged()) is None else rows[judged.to(rows.device)]
 
+    def shape_of_rows(self, shape: tuple[int, ...]) -> tuple[int, int]:
+        count = math.prod(shape[axis] for axis in self.axes)
+        return self.grid.count if self.grid else count, math.prod(shape) // count
+
     def write(self, tensor: Tensor, rows: Tensor) -> None:
         """Padding keeps its values: they were not compared, so they must not be taken over."""
         target = self._leading(tensor.detach())

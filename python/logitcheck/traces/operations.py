@@ -35,7 +35,7 @@ class OperationLog:
         self._makers: dict[int, tuple[weakref.ref[Tensor], int]] = {}
 
     def add(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any], results: list[Tensor]) -> None:
-        makers = map(self.maker_of, _tensors((*args, *kwargs.values())))
+        makers = map(self.maker_of, tensors_among((*args, *kwargs.values())))
         inputs, lines = tuple(maker for maker in makers if maker is not None), self.lines()
         for result in results:
             is_written = any(result is one for one in args)  # then so is the tensor that it is a view of
@@ -76,7 +76,7 @@ class OperationLog:
 
 
 def results_of(function: Any, args: tuple[Any, ...], result: Any) -> list[Tensor]:
-    made = [args[0]] if function is Tensor.__setitem__ else _tensors([result])
+    made = [args[0]] if function is Tensor.__setitem__ else tensors_among([result])
     return [tensor for tensor in made if tensor.layout == torch.strided and not tensor.is_nested]
 
 
@@ -94,7 +94,7 @@ def _sampled_places(size: int, device: torch.device) -> Tensor:
     return torch.tensor([index * _PRIME % size for index in range(SAMPLE_SIZE)], device=device)
 
 
-def _tensors(values: Any) -> list[Tensor]:
+def tensors_among(values: Any) -> list[Tensor]:
     """Operations take and return tensors alone or in flat lists."""
     flat = (item for value in values for item in (value if isinstance(value, tuple | list) else [value]))
     return [item for item in flat if isinstance(item, Tensor)]

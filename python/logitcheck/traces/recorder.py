@@ -18,16 +18,15 @@ from logitcheck.traces.insides import hides_operations
 from logitcheck.traces.layout import Layout, layout_of, plain_layout
 from logitcheck.traces.nested import tensors_in
 from logitcheck.traces.operations import OperationLog, Sources, results_of
-from logitcheck.traces.ranks import Spread, local_piece
+from logitcheck.traces.ranks import Held, Spread, local_piece, local_tensor
 from logitcheck.traces.recording import Call, Entry, Recording, Site, Step, Value
 from logitcheck.traces.sketches import sketch
-from logitcheck.traces.store import Store
+from logitcheck.traces.store import Store, same_bits
 from logitcheck.traces.tf32 import product_dtype
 from logitcheck.traces.usage import Usage
 from logitcheck.traces.watching import Run, Watcher, version_of
 
 READABLE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64, torch.int32)
-_BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 _HALVES = (torch.bfloat16, torch.float16)
 
 
@@ -47,6 +46,7 @@ class Recorder(Watcher):
 
     With `operations`, it also logs what happens inside modules. `is_widened` says that the model runs in
     float32 in place of its own dtype. The gradients of `transposed` weights are sketched by columns.
+    With `keeps_pieces`, each tensor is kept as it stands, so that it can be joined with other ranks'.
     """
 
     def __init__(
@@ -59,11 +59,12 @@ class Recorder(Watcher):
         operations: bool = False,
         is_widened: bool = False,
         transposed: Collection[str] = (),
+        keeps_pieces: bool = False,
     ) -> None:
         super().__init__(usage)
         self.recordings: list[Recording] = []
         self.sources: Sources = {}
-        self.spreads: dict[Value, Spread] = {}  # such a value holds this rank's piece, as it stands
+        self._keeps_pieces = keeps_pieces
         self._store, self._hooks, self._transposed = store, hooks, transposed
         self._with_gradients, self._with_operations, self._is_widened = gradients, operations, is_widened
         self.cut_off_in: str | None = None  # the module behind which no tensor had a gradient any more
@@ -198,58 +199,60 @@ class Recorder(Watcher):
         is_weight = isinstance(tensor, nn.Parameter) and call.caller is not None
         if is_weight or tensor.dtype not in READABLE_DTYPES or tensor.is_nested or tensor.is_sparse:
             return None
-        layout, (piece, spread) = self._layout(self._recording, site, tensor), local_piece(tensor)
+        layout, (piece, spread) = self._layout(self._recording, site, tensor.shape), local_piece(tensor)
         if layout is None or piece is None:
             return None
-        if spread:
-            own = before or Value((0, 0), piece.dtype, False, self._store.put(piece.detach()))
-            self.spreads[own] = spread
-            return Entry(site, call, own, tuple(tensor.shape))
         if torch.is_autocast_enabled(device := piece.device.type):
             self._recording.autocast = torch.get_autocast_dtype(device)
-        rows, key = layout.rows(piece), (piece.untyped_storage()._cdata, int(piece.storage_offset()))
-        kept = self._kept.get(key)
+        kept = self._kept.get(key := (piece.untyped_storage()._cdata, int(piece.storage_offset())))
         if kept and self._store.is_full:  # nothing is left to compare with, but the count should be near
             value = kept.value if kept.tensor() is not None and kept.version == version_of(piece) else None
         else:
-            value = next((one for one in (before, kept and kept.value) if one and _holds(one, rows)), None)
+            earlier = (one for one in (before, kept and kept.value) if one and one.spread == spread)
+            value = next((one for one in earlier if _holds(one, piece, layout)), None)
         if value is None:
-            value = self._stored(rows, layout)
+            value = self._stored(piece, layout, tensor.shape, spread)
             self._kept[key] = _Kept(value, weakref.ref(piece), version_of(piece))
             if (
                 layout.grid
                 and layout.grid.judged is not None
+                and not spread
                 and piece.isnan().any()
-                and not rows.isnan().any()
+                and not layout.rows(piece).isnan().any()
             ):
                 (call if site.is_result else call.caller or call).has_nan_in_padding = True
         return Entry(
             site, call, value, tuple(tensor.shape), self._log.maker_of(tensor) if self._log else None
         )
 
-    def _layout(self, recording: Recording, site: Site, tensor: Tensor) -> Layout | None:
-        layout = layout_of(tensor.shape, recording.step.grid)
-        return plain_layout(tensor.shape) if layout is None and not site.module and tensor.numel() else layout
+    def _layout(self, recording: Recording, site: Site, shape: torch.Size) -> Layout | None:
+        layout = layout_of(shape, recording.step.grid)
+        return plain_layout(shape) if layout is None and not site.module and shape.numel() else layout
 
-    def _stored(self, rows: Tensor, layout: Layout | None) -> Value:
-        is_per_token = layout is not None and layout.grid is not None
-        shape = len(rows), rows.shape[1]
-        return Value(shape, rows.dtype, is_per_token, self._store.put(rows))
+    def _stored(self, piece: Tensor, layout: Layout, shape: torch.Size, spread: Spread | None) -> Value:
+        described = layout.shape_of_rows(shape), piece.dtype, layout.grid is not None
+        if not self._keeps_pieces:
+            return Value(*described, self._store.put(layout.rows(piece)))
+        held = Held(self._store.put(piece.detach()), tuple(piece.shape), piece.dtype)
+        return Value(*described, lambda: layout.rows(held.load()), held, spread)
 
-    def _keep_gradient(self, recording: Recording, forward: Entry, gradient: Tensor) -> None:
+    def _keep_gradient(
+        self, recording: Recording, forward: Entry, gradient: Tensor, spread: Spread | None
+    ) -> None:
+        shape = torch.Size(forward.shape) if spread else gradient.shape
         site = forward.site.gradient
         if site in recording.entries:
             recording.obstacle = "backward ran twice on one call"
-        layout = self._layout(recording, site, gradient)
+        layout = self._layout(recording, site, shape)
         if forward.call.caller is None and site.edge == "output":
             self._in_backward[recording] = number = torch._C._current_graph_task_id()
             together = [one for one, other in self._in_backward.items() if other == number]
             for one in together:  # a weight's gradient over several calls is none's own
                 one.has_weight_gradients = len(together) == 1
-            layout = plain_layout(gradient.shape)  # the reference's backward pass starts from all of it
-        if type(gradient) is Tensor and layout:
-            value = self._stored(layout.rows(gradient), layout)
-            recording.entries[site] = Entry(site, forward.call, value, tuple(gradient.shape))
+            layout = plain_layout(shape)  # the reference's backward pass starts from all of it
+        if layout:
+            value = self._stored(gradient, layout, shape, spread)
+            recording.entries[site] = Entry(site, forward.call, value, tuple(shape))
 
     def _keep_weight_gradient(self, name: str, gradient: Tensor | None) -> None:
         recording = max(self._in_backward, key=self._in_backward.__getitem__, default=None)
@@ -257,10 +260,11 @@ class Recorder(Watcher):
             return
         site = Site(name, 0, "weight", "", True)
         with DisableTorchFunction():
-            rows = sketch(gradient, name in self._transposed).view(1, -1)
+            rows = sketch(local_tensor(gradient), name in self._transposed).view(1, -1)
             if earlier := recording.entries.get(site):  # reentrant checkpointing delivers it in parts
                 rows += earlier.value.load()
-            recording.entries[site] = Entry(site, recording.calls[0], self._stored(rows, None))
+            value = Value((1, rows.shape[1]), rows.dtype, False, self._store.put(rows))
+            recording.entries[site] = Entry(site, recording.calls[0], value)
 
     def _log_custom_backwards(self, outputs: Collection[Tensor]) -> None:
         for node in nodes_behind(outputs) if self._log else ():
@@ -273,8 +277,11 @@ class Recorder(Watcher):
                     self._log.add_backward(call, kernel.backward)
 
 
-def _holds(value: Value, rows: Tensor) -> bool:
-    if value.shape != rows.shape or value.dtype != rows.dtype:
-        return False
-    stored, bits = value.load().to(rows.device), _BITS[rows.itemsize]  # so that NaN equals itself
-    return torch.equal(stored, rows) or torch.equal(stored.view(bits), rows.view(bits))
+def _holds(value: Value, piece: Tensor, layout: Layout) -> bool:
+    if held := value.piece:
+        if held.shape == piece.shape or value.spread:
+            return same_bits(held.load(), piece)
+        if not same_bits(held.load().flatten(), piece.flatten()):
+            return False
+    rows = layout.rows(piece)
+    return value.shape == rows.shape and same_bits(value.load(), rows)

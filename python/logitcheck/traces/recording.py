@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from logitcheck.traces.layout import Grid
+from logitcheck.traces.ranks import Held, Spread
 
 # "choice": the indices that a top-k or the like picked. "overwritten": an argument after the call wrote to
 # it.
@@ -86,6 +87,8 @@ class Value:
     dtype: torch.dtype
     is_per_token: bool
     load: Callable[[], Tensor]  # what it gives must not be written to
+    piece: Held | None = None  # the tensor as it stood on this rank, where that was kept
+    spread: Spread | None = None  # over the ranks, of a DTensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,6 +126,8 @@ class Recording:
     products: torch.dtype | None = None  # whose digits float32 products keep, as under TF32
     unused: Sequence[str] = ()  # the weights that neither this call nor an earlier one has used
     obstacle: str = ""  # why no reference can be run on this call
+    is_partial: bool = False  # a submodule was called by itself, and the model's own call is made up
+    is_random: bool = False  # random numbers were drawn in training mode
 
     def outputs(self) -> dict[str, Entry]:
         """What the model returned, by name."""

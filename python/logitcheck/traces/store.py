@@ -95,6 +95,14 @@ class Store:
             release_freed_memory()
 
 
+def same_bits(one: Tensor, other: Tensor) -> bool:
+    """Here NaN equals itself."""
+    if one.shape != other.shape or one.dtype != other.dtype:
+        return False
+    one, bits = one.to(other.device), getattr(torch, f"int{8 * one.itemsize}")
+    return torch.equal(one, other) or torch.equal(one.view(bits), other.view(bits))
+
+
 def write_tensor(file: IO[bytes], tensor: Tensor) -> None:
     dense = tensor.detach().cpu().resolve_neg().contiguous()
     file.write(_bytes_of(dense))

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from logitcheck.traces.facts import Facts
 from logitcheck.traces.file import read_trace
 from logitcheck.traces.operations import Sources
 from logitcheck.traces.recording import Recording
+from logitcheck.traces.step import RankStep
 
 SUFFIX = ".safetensors"
 _RANK_FILE = re.compile(r"rank(\d+)\.safetensors")
@@ -17,7 +19,7 @@ _RANK_FILE = re.compile(r"rank(\d+)\.safetensors")
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Trace:
-    """What `logitcheck.trace` recorded. `check_model` takes it in place of the model.
+    """What `logitcheck.trace` recorded. `check_model` and `check_step` take it in place of the model.
 
     >>> reference = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.GELU())
     >>> with lc.trace(reference, "run"):
@@ -30,6 +32,7 @@ class Trace:
     facts: Facts
     sources: Sources
     remarks: list[str]  # on what was not recorded
+    steps: Sequence[RankStep] = ()  # one for each rank, if the weights were kept
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Trace":

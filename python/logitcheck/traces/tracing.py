@@ -3,7 +3,7 @@
 import inspect
 import os
 from collections.abc import Iterator, Sized
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,20 +13,22 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from logitcheck.errors import InputError
-from logitcheck.traces.facts import Facts, facts_of
+from logitcheck.traces.facts import facts_of
 from logitcheck.traces.file import Contents, can_store, is_trace_file, write_trace
 from logitcheck.traces.insides import visible_modules, weights_of
 from logitcheck.traces.layout import grid_of
-from logitcheck.traces.nested import leaves, members_of
+from logitcheck.traces.nested import leaves, members_of, tensors_in
 from logitcheck.traces.operations import sample_of
 from logitcheck.traces.outputs import CACHE_NAMES, cache_in, has_labels, named_parts, output_tensors
-from logitcheck.traces.ranks import is_distributed, local_piece
+from logitcheck.traces.ranks import local_piece, own_rank
 from logitcheck.traces.recorder import Recorder
 from logitcheck.traces.recording import Step
+from logitcheck.traces.step import RankStep
 from logitcheck.traces.store import ACTIVATION_LIMIT, ACTIVATION_MEMORY, Store
 from logitcheck.traces.trace import SUFFIX, rank_file
+from logitcheck.traces.training import WeightWatcher
 from logitcheck.traces.usage import Usage
-from logitcheck.traces.watching import Run, intercepted, random_state, version_of
+from logitcheck.traces.watching import Run, intercepted, is_in_backward, random_state, version_of
 
 
 @contextmanager
@@ -35,6 +37,7 @@ def trace(
     path: str | os.PathLike[str],
     *,
     source: bool = True,
+    weights: bool = True,
     activation_memory: int = ACTIVATION_MEMORY,
     activation_limit: int = ACTIVATION_LIMIT,
 ) -> Iterator[None]:
@@ -53,82 +56,131 @@ def trace(
         path: a folder, in which each rank writes its own file when the block ends; or, for one process, a
             name that ends in `.safetensors`. An earlier trace is replaced, and nothing else is.
         source: also keep the lines of code that ran, so that a check can name the faulty ones.
+        weights: if a backward pass runs, also keep this rank's weights and gradients, which `check_step` needs.
         activation_memory: how many bytes of activations wait in memory. The rest go to a temporary file.
         activation_limit: the most bytes that are kept. Past it, the block ends with an `InputError`.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    is_grouped = torch.distributed.is_available() and torch.distributed.is_initialized()
+    rank, ranks = own_rank()
     is_one_file = Path(path).suffix == SUFFIX
-    ranks = torch.distributed.get_world_size() if is_grouped else 1
     if is_one_file and ranks > 1:
         raise InputError(f"{path}: {ranks} ranks cannot write one file; give a folder")
-    file = (
-        Path(path)
-        if is_one_file
-        else rank_file(Path(path), torch.distributed.get_rank() if is_grouped else 0)
-    )
+    file = Path(path) if is_one_file else rank_file(Path(path), rank)
     if file.parent.is_file() or (file.exists() and not (file.is_file() and is_trace_file(file))):
         raise InputError(
             f"{file if file.exists() else file.parent}: this is no trace, and would be overwritten"
         )
-    store, facts = Store(activation_memory, activation_limit), facts_of(model)
-    is_sharded = any(map(is_distributed, model.parameters()))
-    with ExitStack() as hooks:
-        recorder = Recorder(store, hooks, Usage(model), gradients=not is_sharded, operations=source)
-        for handle in recorder.watch_weights(weights_of(model)):
-            hooks.enter_context(handle)
-        calls = _Calls(recorder, model, facts)
-        with intercepted(visible_modules(model), recorder.around), intercepted({"": model}, calls.around):
-            yield
-    store.check()
-    if not recorder.recordings:
-        raise InputError(
-            "the model was not called in the block; write model(...) and not model.forward(...), or if it is "
-            "a wrapper that hands `generate` on, trace the model inside it"
-        )
-    remarks = [f"{calls.skipped} later calls were not recorded, since the weights had changed."] * bool(
-        calls.skipped
-    )
-    write_trace(
-        file, Contents(recorder.recordings, facts, recorder.sources, remarks), recorder.spreads, ranks
-    )
+    tracer = Tracer(model, Store(activation_memory, activation_limit), source=source, weights=weights)
+    with tracer.recording():
+        yield
+    write_trace(file, tracer.contents(), rank, ranks)
 
 
-class _Calls:
+class Tracer:
     """Turns each call of the model into a step that a reference can repeat."""
 
-    def __init__(self, recorder: Recorder, model: nn.Module, facts: Facts) -> None:
-        self.skipped, self._settings = 0, facts.settings
-        self._recorder, self._weights = recorder, list(weights_of(model).values())
+    def __init__(self, model: nn.Module, store: Store, *, source: bool, weights: bool) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
+        self._model, self._store, self._hooks = model, store, ExitStack()
+        self._recorder = recorder = Recorder(
+            store, self._hooks, Usage(model), gradients=True, operations=source, keeps_pieces=True
+        )
+        self.step = RankStep(own_rank()[0], facts_of(model), recorder.recordings)
+        self.watcher = (
+            WeightWatcher(model, self.step, Store(0), lambda: bool(recorder.stack)) if weights else None
+        )
+        self._skipped, self._settings = 0, self.step.facts.settings
+        self._weights = list(weights_of(model).values())
         self._names = dict(enumerate(_parameters(model)))
         self._state: list[Any] | None = None
         self._cache: Any = None
         self._held: list[tuple[int, int]] = []
         self._past = 0
 
-    def around(
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        with self._hooks:
+            for handle in self._recorder.watch_weights(weights_of(self._model)):
+                self._hooks.enter_context(handle)
+            with (
+                intercepted(visible_modules(self._model), self._around_part),
+                intercepted({"": self._model}, self._around),
+                self.watcher.watching() if self.watcher else nullcontext(),
+            ):
+                yield
+        self._store.check()
+
+    def keep_weights(self) -> None:
+        """Also if no backward pass has run."""
+        assert self.watcher is not None
+        self.watcher.start()
+
+    def contents(self) -> Contents:
+        recordings, is_step = self._recorder.recordings, bool(self.step.weights)
+        if not any(is_step or not one.is_partial for one in recordings):
+            raise InputError(
+                "the model was not called; write model(...) and not model.forward(...), or if it is "
+                "a wrapper that hands `generate` on, trace the model inside it"
+            )
+        remarks = [f"{self._skipped} later calls were not recorded, since the weights had changed."]
+        steps = [self.step] * is_step
+        return Contents(recordings, self.step.facts, self._recorder.sources, remarks[: self._skipped], steps)
+
+    def _around_part(
+        self, name: str, module: nn.Module, run: Run, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """A step may call the model's parts one by one, as a pipeline does."""
+        recorder = self._recorder
+        if recorder.stack or is_in_backward() or not torch.is_grad_enabled() or not self._may_record():
+            return recorder.around(name, module, run, args, kwargs)
+        arguments: dict[str | int, Any] = dict([*enumerate(args), *kwargs.items()])
+        copies = tree_map_only(Tensor, _copy, arguments)
+        step = Step({key: value for key, value in copies.items() if can_store(value)})
+        with self._noting_randomness(), recorder.step(step, {}, self._model):
+            output = recorder.around(name, module, run, args, kwargs)
+            recorder.finish(dict(tensors_in(output)))
+        recorder.recordings[-1].is_partial = True
+        return output
+
+    def _may_record(self) -> bool:
+        """Only until the weights change."""
+        if self.watcher:
+            self.watcher.before_call()
+        is_over = self._skipped or (self.watcher and self.watcher.is_over)
+        if not is_over and self._state in (None, self._state_of_weights()):
+            return True
+        if self.watcher:
+            self.watcher.finish()
+        self._recorder.ignore_later_gradients()
+        return False
+
+    @contextmanager
+    def _noting_randomness(self) -> Iterator[None]:
+        before = random_state(self._model.parameters())
+        yield
+        last = self._recorder.recordings[-1]
+        last.is_random = last.is_training and random_state(self._model.parameters()) != before
+
+    def _around(
         self, _: str, model: nn.Module, run: Run, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         recorder = self._recorder
-        if recorder.stack:
+        if recorder.stack or is_in_backward():
             return run(*args, **kwargs)
-        if self.skipped or self._state not in (None, self._state_of_weights()):
-            self.skipped += 1
-            recorder.ignore_later_gradients()
+        if not self._may_record():
+            self._skipped += 1
             return run(*args, **kwargs)
         given: dict[str | int, Any] = dict([*enumerate(args), *kwargs.items()])
         cache_keys = [key for key in given if self._names.get(key, key) in CACHE_NAMES]  # type: ignore[arg-type]
         cache = next((given[key] for key in cache_keys if given[key] is not None), None)
         arguments = {key: value for key, value in given.items() if key not in cache_keys}
-        step, obstacle = self._step(arguments, cache)
-        before = random_state(self._weights)
-        with recorder.step(step, arguments, model):
+        step, obstacle = self._described(arguments, cache)
+        with self._noting_randomness(), recorder.step(step, arguments, model):
             output = run(*args, **kwargs)
             takes_cache = any(name in CACHE_NAMES for name in self._names.values())
             parts = named_parts(output, has_cache=takes_cache, has_loss=has_labels(kwargs))
             recorder.finish(output_tensors(parts))
-        if recorder.recordings[-1].is_training and random_state(self._weights) != before:
+        if recorder.recordings[-1].is_random:
             obstacle = "the model drew random numbers, as dropout does; record it in eval mode"
         recorder.recordings[-1].obstacle = obstacle
         self._cache = cache_in(parts)
@@ -143,7 +195,7 @@ class _Calls:
         values = torch.cat(samples).view(torch.int32).tolist() if samples else []
         return [*map(version_of, self._weights), *values]
 
-    def _step(self, arguments: dict[str | int, Any], cache: Any) -> tuple[Step, str]:
+    def _described(self, arguments: dict[str | int, Any], cache: Any) -> tuple[Step, str]:
         copies = tree_map_only(Tensor, _copy, arguments)
         unstorable = [key for key, value in copies.items() if not can_store(value)]
         obstacle = (

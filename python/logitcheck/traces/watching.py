@@ -136,6 +136,10 @@ def version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
 def random_state(tensors: Iterable[Tensor]) -> list[list[int]]:
     """That of the CPU and of the tensors' devices. It changes when a random number is drawn."""
     devices = dict.fromkeys(tensor.device for tensor in tensors if tensor.device.type != "cpu")

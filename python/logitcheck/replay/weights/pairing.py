@@ -5,7 +5,7 @@ permuting need no rule of their own.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
@@ -170,13 +170,16 @@ class _Index:
             vector.detach().to("cpu", self._dtype).flatten().contiguous().view(torch.uint8).numpy().tobytes()
         )
 
-    def _hashes(self, weight: Tensor, is_transposed: bool) -> Iterator[int]:
-        lines = lines_of(weight.detach().to(self._dtype), is_transposed)
-        factors = torch.randint(1 << 62, lines.shape[1:], generator=torch.Generator().manual_seed(0))
-        factors = (2 * factors + 1).to(lines.device)
-        for chunk in lines.split(max(_HASHED_AT_ONCE // lines.shape[1], 1)):
-            bits = chunk.contiguous().view(getattr(torch, f"int{8 * chunk.itemsize}"))
-            yield from ((bits * factors).sum(1) + lines.shape[1]).tolist()
+    def _hashes(self, weight: Tensor, is_transposed: bool) -> list[int]:
+        return line_hashes(lines_of(weight.detach().to(self._dtype), is_transposed)).tolist()
+
+
+def line_hashes(lines: Tensor) -> Tensor:
+    factors = torch.randint(1 << 62, lines.shape[1:], generator=torch.Generator().manual_seed(0))
+    factors = (2 * factors + 1).to(lines.device)
+    chunks = lines.split(max(_HASHED_AT_ONCE // lines.shape[1], 1))
+    bits = (chunk.contiguous().view(getattr(torch, f"int{8 * chunk.itemsize}")) for chunk in chunks)
+    return torch.cat([(one * factors).sum(1) + lines.shape[1] for one in bits])
 
 
 def _whole(name: str, weight: Tensor) -> Piece:

@@ -3,8 +3,9 @@
 import logging
 import random
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -110,22 +111,48 @@ def in_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
         yield
 
 
+class RandomState:
+    """That of every generator which a model with these tensors may draw from."""
+
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        self.devices = {tensor.device for tensor in tensors if tensor.device.type not in ("cpu", "meta")}
+        self._setters = self._current()
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        """In the block the generators start from this state. Afterwards they go on as before it."""
+        with ExitStack() as undo:
+            for setter in self._current():
+                undo.callback(setter)
+            for setter in self._setters:
+                setter()
+            yield
+
+    def _current(self) -> list[Callable[[], Any]]:
+        setters = [
+            partial(torch.set_rng_state, torch.get_rng_state()),
+            partial(random.setstate, random.getstate()),
+        ]
+        if numpy := sys.modules.get("numpy"):  # another environment need not have it
+            setters.append(partial(numpy.random.set_state, numpy.random.get_state()))
+        for device in self.devices:
+            backend = torch.get_device_module(device)
+            setters.append(partial(backend.set_rng_state, backend.get_rng_state(device), device))
+        return list(setters)
+
+
 @contextmanager
 def seeded(model: nn.Module, seed: int = 0, inputs: Iterable[Tensor] = ()) -> Iterator[None]:
     """A function has no weights, so only its `inputs` show on which device it draws."""
-    tensors = (*model.parameters(), *model.buffers(), *inputs)
-    with ExitStack() as undo:
-        undo.callback(torch.set_rng_state, torch.get_rng_state())
+    state = RandomState((*model.parameters(), *model.buffers(), *inputs))
+    with state.restored():
         torch.default_generator.manual_seed(seed)
-        undo.callback(random.setstate, random.getstate())
         random.seed(seed)
-        if numpy := sys.modules.get("numpy"):  # another environment need not have it
-            undo.callback(numpy.random.set_state, numpy.random.get_state())
+        if numpy := sys.modules.get("numpy"):
             numpy.random.seed(seed)
-        for device in {tensor.device for tensor in tensors if tensor.device.type != "cpu"}:
-            backend = torch.get_device_module(device)
-            undo.callback(backend.set_rng_state, backend.get_rng_state(device), device)
-            backend.set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
+        for device in state.devices:
+            first = torch.Generator(device).manual_seed(seed).get_state()
+            torch.get_device_module(device).set_rng_state(first, device)
         yield
 
 

@@ -10,6 +10,17 @@ from logitcheck.traces.trace import Trace
 
 def recorded_probes(trace: Trace) -> Iterator[Probe]:
     """One for each call and those that continue from its cache, and one more for its backward pass."""
+    weights = (one for step in trace.steps for one in step.weights.values())
+    is_cut = any(one.before.cuts for one in weights)
+    is_cut |= any(
+        entry.value.spread and site.is_gradient
+        for one in trace.recordings
+        for site, entry in one.entries.items()
+    )
+    if is_cut or not trace.recordings:
+        raise InputError(
+            "this trace holds a sharded model's training step; check it with logitcheck.check_step"
+        )
     chains: list[list[Recording]] = []
     for number, recording in enumerate(trace.recordings, 1):
         if recording.obstacle:

@@ -1,0 +1,1 @@
+"""Sharded training steps, correct and with planted bugs."""

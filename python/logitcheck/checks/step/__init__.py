@@ -1,0 +1,1 @@
+"""`check_step`: a sharded training step against the one-device step."""

@@ -1,0 +1,276 @@
+"""The forward and backward phases: from a tensor that fails, or from the end, back to where the fault began.
+
+A tensor that is far off may be a fault, or a quantity that the ranks lay out in an unknown way. It is the fault
+if what follows agrees once the one-device step is given it.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import islice
+
+from logitcheck.checks.step.fault import (
+    Phase,
+    StepFault,
+    capitalised,
+    error_words,
+    factor_words,
+    module_words,
+    rank_words,
+)
+from logitcheck.checks.step.start import other_buffers
+from logitcheck.replay.noise import Score
+from logitcheck.replay.ranks.deviation import Deviation
+from logitcheck.replay.ranks.engine import StepReplayer
+from logitcheck.replay.ranks.following import Boundary
+from logitcheck.replay.ranks.outcome import StepReplay, nearest, reached
+from logitcheck.replay.tensors.matching import RADIUS
+from logitcheck.report.text import printable
+from logitcheck.traces.names import common_owner, is_within, owner_of
+from logitcheck.verdict.noise import rms
+
+_MOST_TRIALS = 3
+
+
+class ActivationBlame:
+    def __init__(self, replayer: StepReplayer, replay: StepReplay) -> None:
+        self._replayer, self._replay, self._sharding = replayer, replay, replayer.sharding
+        self._order = {one: at for at, one in enumerate(replay.boundaries)}
+        self._excused: set[Boundary] = set()  # all is right again behind them
+        for one in reversed(replay.boundaries):
+            users = [(user, replay.agreement(user)) for user in replay.users[one]]
+            if any(how == "right" or (how != "wrong" and user in self._excused) for user, how in users):
+                self._excused.add(one)
+
+    def forward_fault(self, *, is_loss_right: bool) -> StepFault | None:
+        replay = self._replay
+        starts = [one for one in replay.failures if not one.site.is_gradient][:1] or self._ends()
+        if (found := self._origin(starts)) is None:
+            return None
+        origin, is_certain = found
+        if not is_certain and is_loss_right and self.starts_rightly():
+            return None
+        return self._buffer_fault(origin) or self._explained("forward", origin, is_certain)
+
+    def backward_fault(self, weight: str | None = None) -> StepFault | None:
+        """At the first gradient that fails, or else in those that reach expected's `weight`."""
+        starts = [one for one in self._replay.failures if one.site.is_gradient][:1] or self._reaching(weight)
+        if (found := self._origin(starts)) is None:
+            return self._jump_fault(nearest(starts, self._replay.sources, self._is_right), is_alone=True)
+        origin, is_certain = found
+        is_first = not self._entering(origin)
+        return self._explained("loss" if is_first else "backward", origin, is_certain)
+
+    def starts_rightly(self) -> bool:
+        """Whether the loss's own gradient is the right one, apart from its scale."""
+        paired = (one for one in self._replay.boundaries if one.site.is_gradient and one.is_paired)
+        return any(map(self._is_right, islice(paired, 1)))
+
+    def _is_right(self, boundary: Boundary) -> bool:
+        return self._replay.agreement(boundary) == "right"
+
+    def _ends(self) -> list[Boundary]:
+        """The tensors that the loss is computed from."""
+        replay = self._replay
+        firsts = [one for one in replay.boundaries if one.site.is_gradient and not replay.sources[one]]
+        ends = [replay.run.boundaries[one.key[0], one.site.forward] for one in firsts]
+        return ends or [
+            one for one in replay.boundaries if one.site.edge == "output" and not replay.users[one]
+        ]
+
+    def _reaching(self, weight: str | None) -> list[Boundary]:
+        """The gradients at the edges of the weight's module, or of the nearest one around it."""
+        gradients = [one for one in self._replay.boundaries if one.site.is_gradient]
+        found = []
+        for owner in map(owner_of, self._sharding.survey.names[weight] if weight else ()):
+            around = [one for one in gradients if is_within(owner, one.site.module)]
+            innermost = max((len(one.site.module) for one in around), default=0)
+            found += [one for one in around if len(one.site.module) == innermost]
+        return found
+
+    def _entering(self, boundary: Boundary) -> list[Boundary]:
+        """The nearest tensors that agree, and that it is computed from."""
+        return nearest(self._replay.sources[boundary], self._replay.sources, self._is_right)
+
+    def _origin(self, starts: Sequence[Boundary]) -> tuple[Boundary, bool] | None:
+        """With whether that is certain."""
+        replay = self._replay
+        region = {one.first or one for one in reached(starts, replay.sources, self._is_right)}
+        wrong = [one for one in starts if replay.agreement(one) == "wrong"]
+        apart = [one for one in region if replay.agreement(one) == "apart" and one not in self._excused]
+        apart.sort(key=self._order.__getitem__)
+        if confirmed := next(filter(self._is_confirmed, apart[:_MOST_TRIALS]), None):
+            return confirmed, True
+        if wrong:
+            return wrong[0], True
+        return next(((one, False) for one in apart if not one.target.is_shared), None)
+
+    def _is_confirmed(self, suspect: Boundary) -> bool:
+        detour = replace(self._replay.run.detour, forced={suspect.key})
+        if suspect.join is None or (tried := self._replayer.trial(detour, self._replay)) is None:
+            return False
+        forced = tried.run.boundaries.get(suspect.key)
+        later = forced and (tried.next_compared(forced) or list(filter(None, [tried.gradient_of(forced)])))
+        later = [one for one in later or () if tried.agreement(one) != "unseen" and not one.target.is_shared]
+        # The same fault may well be in the next module too, but it leaves that near.
+        return bool(later) and all(
+            tried.agreement(one) == "right" or (one in tried.scores and self._was_apart(one)) for one in later
+        )
+
+    def _was_apart(self, boundary: Boundary) -> bool:
+        before = self._replay.run.boundaries.get(boundary.key)
+        return before is not None and self._replay.agreement(before) == "apart"
+
+    def _explained(self, phase: Phase, origin: Boundary, is_certain: bool) -> StepFault:
+        entering = self._entering(origin)
+        return (
+            self._unsummed_fault(phase, origin, entering)
+            or self._jump_fault(entering, is_alone=False)
+            or self._plain_fault(phase, origin, is_certain)
+        )
+
+    def _plain_fault(self, phase: Phase, origin: Boundary, is_certain: bool) -> StepFault:
+        replay, site = self._replay, origin.site
+        fragment = origin.culprit or (origin.join.parts[0].fragment if origin.join else None)
+        rank = fragment.batch.rank if fragment else self._sharding.steps[0].rank
+        unseen = reached(replay.sources[origin], replay.sources, self._is_right)
+        makers = [
+            one.maker
+            for one in unseen
+            if not self._is_right(one) and not one.first and not one.target.is_shared
+        ]
+        theirs = common_owner([origin.maker, *makers])
+        module = self._sharding.own_name(theirs, rank)
+        place = fragment.entry.site.module if fragment else self._sharding.own_name(site.module, rank)
+        module = place if theirs == origin.maker and site.is_result else module
+        tensor = f"the {site.edge} of {module_words(place)}"
+        if site.edge == "choice":
+            finding = f"{module_words(place)} picks other experts or candidates than its scores allow"
+        elif phase == "loss":
+            finding = f"the loss has a wrong gradient for {tensor}"
+        elif module == place:
+            finding = f"{module_words(module)} " + (
+                "gives back a wrong gradient" if site.is_gradient else "has a wrong output"
+            )
+        else:
+            finding = f"{'the gradient of ' * site.is_gradient}{tensor} is wrong, and {module_words(module)} made it"
+        score = self._score(origin)
+        details = (
+            [error_words(score, rank)] if origin.deviation else [f"On rank {rank} it fits no micro-batch."]
+        )
+        is_fed_rightly = phase != "loss" and is_certain and theirs == origin.maker and self._entering(origin)
+        details += ["What it is computed from agrees."] * bool(is_fed_rightly)
+        details += ["This is the first tensor that differs; the fault may lie behind it."] * (not is_certain)
+        cause, words = self._pattern(origin, theirs)
+        names = (None, None) if phase == "loss" else (module, theirs)
+        return StepFault(phase, finding, [*words, *details], cause, rank, *names, ratio=score.ratio)
+
+    def _pattern(self, origin: Boundary, module: str) -> tuple[str | None, list[str]]:
+        """A constant offset that is a multiple of a bias, or a gradient that is a multiple of the right one."""
+        for name, bias in self._sharding.survey.weights.items() if origin.offset is not None else ():
+            if is_within(name, module) and bias.shape == origin.offset.shape and bias.any():  # type: ignore[union-attr]
+                for times in range(1, self._sharding.ranks):
+                    found = Deviation.of(origin.offset[None] / times, bias.detach()[None], is_gradient=False)  # type: ignore[index]
+                    if found.errors[0] < RADIUS:
+                        return "bias_on_each_rank", [
+                            f"It holds {printable(name)} {times + 1} times: each rank adds it before the sum."
+                        ]
+        if origin.deviation and (slope := origin.deviation.slope) and slope > 0:
+            scale_alone = abs(slope - 1) / math.sqrt((1 + slope * slope) / 2)
+            if abs(rms(origin.deviation.errors) / max(scale_alone, 1e-30) - 1) < RADIUS:
+                return None, [f"It is about {factor_words(slope, self._sharding)}."]
+        return None, []
+
+    def _unsummed_fault(
+        self, phase: Phase, origin: Boundary, entering: Sequence[Boundary]
+    ) -> StepFault | None:
+        """The join summed some ranks' tensors. If one rank's alone leads to what it has next, the job did not."""
+        sums = [own for one in entering if (own := one.first or one).join and own.join.is_sum]
+        if not sums or origin.join is None:
+            return None
+        sums = self._earliest(sums)
+        between = reached(
+            [origin],
+            self._replay.sources,
+            lambda one: one in sums or (self._is_right(one) and not _is_sum(one)),
+        )
+        rank = origin.culprit.batch.rank if origin.culprit else origin.join.parts[0].rank
+        keys = {one.key for one in [origin, *sums, *filter(_is_sum, between)]}
+        tried = self._replayer.trial(
+            replace(self._replay.run.detour, forced=keys - {origin.key}, unsummed=keys, rank=rank),
+            self._replay,
+        )
+        now = tried and tried.run.boundaries.get(origin.key)
+        if not (tried and now and tried.agreement(now) == "right"):
+            return None
+        theirs = common_owner(one.maker for one in sums)
+        module, ranks = self._sharding.own_name(theirs, rank), [part.rank for part in sums[0].join.parts]  # type: ignore[union-attr]
+        tensor = "the output of" if phase == "forward" else "the gradient that comes back from"
+        details = [
+            f"{capitalised(rank_words(ranks))} each hold a part, and their sum agrees with expected's.",
+            f"Rank {rank} goes on with its own part alone.",
+        ]
+        finding = f"{tensor} {module_words(module)} is not summed over ranks"
+        return StepFault(
+            phase, finding, details, "not_summed", rank, module, theirs, ratio=self._score(origin).ratio
+        )
+
+    def _earliest(self, sums: Sequence[Boundary]) -> list[Boundary]:
+        behind = reached(sums, self._replay.sources, lambda one: self._is_right(one) and not _is_sum(one))
+        found = {one.first or one for one in behind if _is_sum(one)}
+        return [one for one in found if not any(map(_is_sum, self._entering(one)))] or list(sums)
+
+    def _jump_fault(self, entering: Sequence[Boundary], *, is_alone: bool) -> StepFault | None:
+        """A gradient that is scaled by a number of ranks, and then meets one that is not, or a weight."""
+        jumps = [one for one in entering if one.join and one.join.jump != 1]
+        if not jumps or (len(jumps) == len(entering) and not is_alone):
+            return None
+        first, jump = jumps[0], jumps[0].join.jump  # type: ignore[union-attr]
+        while earlier := [one for one in self._entering(first) if one.join and one.join.jump == jump]:
+            first = earlier[0]
+        rank = first.join.parts[0].rank  # type: ignore[union-attr]
+        module = self._sharding.own_name(first.maker, rank)
+        finding = (
+            f"the gradient that {module_words(module)} gives back is {factor_words(jump, self._sharding)}"
+        )
+        return StepFault(
+            "backward", finding, ["The gradient that reaches it agrees."], "scale", rank, module, first.maker
+        )
+
+    def _buffer_fault(self, origin: Boundary) -> StepFault | None:
+        found = {
+            one.expected_name: one
+            for one in [*other_buffers(self._sharding, self._replayer.reference.expected)][::-1]
+        }
+        for name, buffer in islice(found.items(), _MOST_TRIALS):
+            tried = self._replayer.trial(self._replay.run.detour, self._replay, {name: buffer.values})
+            now = tried and tried.run.boundaries.get(origin.key)
+            if (
+                tried
+                and now
+                and now.join
+                and (
+                    tried.agreement(now) == "right" or (now.culprit and now.culprit.batch.rank != buffer.rank)
+                )
+            ):
+                state = "differs from expected's" if buffer.values.any() else "is all zeros"
+                finding = f"the buffer {printable(buffer.name)} {state} on rank {buffer.rank}"
+                details = ["With those values the one-device step goes wrong alike."]
+                details += [
+                    "to_empty() leaves a buffer unset, and loading weights fills only persistent ones."
+                ] * (not buffer.values.any())
+                places = buffer.rank, owner_of(buffer.name), owner_of(name)
+                return StepFault(
+                    "forward", finding, details, "buffer", *places, ratio=self._score(origin).ratio
+                )
+        return None
+
+    def _score(self, boundary: Boundary) -> Score:
+        errors, least = boundary.deviation.errors if boundary.deviation else None, self._replay.least
+        error = math.inf if errors is None else rms(errors)
+        return self._replay.scores.get(boundary) or Score(error / least, error, least, errors)  # type: ignore[arg-type]
+
+
+def _is_sum(boundary: Boundary) -> bool:
+    join = (boundary.first or boundary).join
+    return join is not None and join.is_sum

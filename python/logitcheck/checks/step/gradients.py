@@ -1,0 +1,217 @@
+"""Setting each rank's piece of a weight's gradient beside the one-device step's."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from logitcheck.checks.model.skips import Skips
+from logitcheck.replay.noise import Score
+from logitcheck.replay.precision import LEAST_FLOORS
+from logitcheck.replay.ranks.deviation import Deviation, slope_between, squared_norm
+from logitcheck.replay.ranks.outcome import StepReplay
+from logitcheck.replay.ranks.placement import Placement, in_order_of_use
+from logitcheck.replay.ranks.regions import Overlap, Region
+from logitcheck.replay.ranks.sharding import Sharding
+from logitcheck.replay.ranks.substitutes import Pick, pieces_of
+from logitcheck.replay.tensors.matching import row_errors
+from logitcheck.traces.layout import plain_layout
+from logitcheck.traces.ranks import Held
+from logitcheck.traces.sketches import sketch
+from logitcheck.traces.step import WeightHistory
+
+_SUMMANDS_IN_THE_FLOOR = 4  # a sum of more 16-bit gradients is rounded more often than a floor allows for
+
+
+def unclipped(history: WeightHistory) -> Held | None:
+    return history.unclipped or history.gradient
+
+
+def final(history: WeightHistory) -> Held | None:
+    return history.gradient
+
+
+@dataclass(frozen=True, eq=False)
+class PieceReading:
+    """One rank's piece of the gradient of expected's weight `name`."""
+
+    name: str
+    placement: Placement
+    overlap: Overlap
+    score: Score
+    factor: (
+        float | None
+    )  # of which it is the right one's multiple, if it is one; None for a zero gradient too
+    is_missing: bool
+    is_telling: bool  # it fails, or is more than noise
+
+
+@dataclass(frozen=True)
+class GradientJudge:
+    """`ours` picks a state of actual's gradients, and `theirs` one of the one-device step's."""
+
+    sharding: Sharding
+    replay: StepReplay
+    skips: Skips
+    ours: Pick
+    theirs: Pick
+    judges_scale: bool = True  # not after clipping, whose factor is itself rounded
+
+    @cached_property
+    def names(self) -> list[str]:
+        """In the order in which the backward pass reaches them."""
+        ordered = in_order_of_use(self.sharding.survey.weights, self.sharding.survey.order)[::-1]
+        holders = self.sharding.holders
+        return [name for name in ordered if not self.skips.cover(name, *(one.name for one in holders[name]))]
+
+    @cached_property
+    def readings(self) -> list[PieceReading]:
+        return [reading for name in self.names for reading in self._read(name)]
+
+    @cached_property
+    def failures(self) -> list[PieceReading]:
+        return [one for one in self.readings if one.score.ratio > self.replay.factor]
+
+    @cached_property
+    def norm(self) -> float:
+        """Of all the one-device step's gradients."""
+        held = filter(None, map(self.theirs, self.replay.reference.weights.values()))
+        return math.sqrt(sum(squared_norm(one.load()) for one in held))
+
+    def uncovered(self) -> list[str]:
+        """The weights that have a gradient, and elements that no rank was found to hold."""
+        regions: dict[str, list[Region]] = {name: [] for name in self.names}
+        for one in self.readings:
+            regions[one.name].append(one.overlap.theirs)
+        found = []
+        for name, own in regions.items():
+            if self.theirs(self.replay.reference.weights[name]) and not any(one.is_whole for one in own):
+                is_held = torch.zeros(self.sharding.survey.weights[name].shape, dtype=torch.bool)
+                for region in own:
+                    region.write(is_held, torch.ones_like(region.of(is_held)))
+                found += [] if is_held.all() else [name]
+        return found
+
+    def both_runs(self, name: str) -> tuple[Tensor, Tensor]:
+        """The reference's gradient, and the baseline's."""
+        held = [self.theirs(run.weights[name]) for run in (self.replay.reference, self.replay.baseline)]
+        shape = self.sharding.survey.weights[name].shape
+        first, second = (one.load().cpu() if one else torch.zeros(shape) for one in held)
+        return first, second
+
+    def factor_of_sum(self, name: str) -> float | None:
+        """The multiple of the right gradient that the sum of all ranks' pieces is, if it is one."""
+        wanted, rough = self.both_runs(name)
+        total = torch.zeros_like(wanted, dtype=torch.float32)
+        for _, overlap, values in pieces_of(self.sharding, name, self.ours):
+            if values is not None:
+                overlap.theirs.write(total, values, adds=True)
+        return self._factor(*(Region().of(one) for one in (total, wanted, rough)))
+
+    def is_computed_rightly(self, placement: Placement) -> bool:
+        """Whether what the backward passes gave this piece, on all ranks that use it, adds up to a multiple."""
+        weights = self.sharding.survey.weights
+
+        def in_use(one: Placement) -> list[Overlap]:
+            return one.overlaps_after(one.history.cuts_in_use, weights)
+
+        def keys(one: Placement) -> list[object]:
+            return [(name, own.key, theirs.key) for name, own, theirs in in_use(one)]
+
+        history, overlaps = placement.history, in_use(placement)
+        alike = [
+            one.history
+            for one in self.sharding.holders[placement.overlaps[0].name]
+            if keys(one) == keys(placement)
+        ]
+        if not overlaps or not (sketches := [one.computed.load() for one in alike if one.computed]):
+            return False
+        empty = torch.zeros(()).expand(history.shape)
+        for cut in history.cuts_in_use:
+            empty = cut.of(empty)
+        pieces = [torch.zeros(empty.shape), torch.zeros(empty.shape)]
+        for name, own, theirs in overlaps:
+            for piece, gradient in zip(pieces, self.both_runs(name), strict=True):
+                own.write(piece, theirs.of(gradient))
+        found = [torch.stack(sketches).sum(0), *(sketch(one, False) for one in pieces)]
+        return (
+            found[0].shape == found[1].shape and self._factor(*(one.view(1, -1) for one in found)) is not None
+        )
+
+    def padding_shares(self) -> Iterator[tuple[Placement, float]]:
+        """The size of the gradient in the lines of a piece that expected lacks, over that in the others."""
+        for one in self.sharding.placements:
+            held = self.ours(one.history)
+            if held and one.overlaps and all(own.lines is not None for _, own, _ in one.overlaps):
+                real, rest = 0.0, held.load().clone()
+                for _, own, _ in one.overlaps:
+                    real += squared_norm(values := own.of(rest))
+                    own.write(rest, torch.zeros_like(values))
+                if not self.skips.cover(one.name):
+                    yield one, math.sqrt(squared_norm(rest) / real) if real else 0.0
+
+    def _read(self, name: str) -> Iterator[PieceReading]:
+        wanted, rough = self.both_runs(name)
+        for placement, overlap, values in pieces_of(self.sharding, name, self.ours):
+            sides = [overlap.theirs.of(one) for one in (wanted, rough)]
+            own = torch.zeros_like(sides[0]) if values is None else values
+            score = self._score(own, *sides)
+            is_telling = not self._is_nothing(sides[0])
+            factor = (
+                (1.0 if score.ratio <= self.replay.factor else self._factor(own, *sides))
+                if is_telling
+                else None
+            )
+            yield PieceReading(
+                name,
+                placement,
+                overlap,
+                score,
+                factor,
+                values is None,
+                is_telling or score.ratio > self.replay.factor,
+            )
+
+    def _factor(self, values: Tensor, wanted: Tensor, rough: Tensor) -> float | None:
+        slope = slope_between(values, wanted)
+        is_multiple = slope and self._score(values.float() / slope, wanted, rough).ratio <= self.replay.factor
+        return slope if is_multiple else None
+
+    def _score(self, values: Tensor, wanted: Tensor, rough: Tensor) -> Score:
+        if self._is_nothing(wanted):  # as a key's bias's gradient is: all that any run has there is noise
+            size, floor = _typical(values), max(_typical(rough), self._least * self._typical_element)
+            ratio = (size / floor if floor else math.inf) if size else 0.0
+            return Score(
+                ratio if math.isfinite(size) else math.inf,
+                math.sqrt(2) * bool(size),
+                math.inf,
+                np.zeros(0, bool),
+            )
+        rows = [plain_layout(one.shape).rows(one) for one in (values, wanted, rough)]
+        if not (is_used := rows[0].any(1) | rows[1].any(1)).all():  # most rows of an embedding are not
+            rows = [one[is_used] for one in rows]
+        deviation = Deviation.of(rows[0], rows[1], is_gradient=True)
+        deviation = deviation if self.judges_scale else deviation._replace(slope=1.0)
+        return deviation.score(row_errors(rows[2], rows[1], pooled=True), self._least, self.replay.factor)
+
+    def _is_nothing(self, gradient: Tensor) -> bool:
+        return _typical(gradient) <= LEAST_FLOORS[torch.float32] * self._typical_element
+
+    @cached_property
+    def _typical_element(self) -> float:
+        size = sum(one.numel() for one in self.sharding.survey.weights.values())
+        return self.norm / math.sqrt(size) if math.isfinite(self.norm) else 0.0
+
+    @cached_property
+    def _least(self) -> float:
+        summands = len(self.sharding.token_sets)
+        return self.replay.least * math.sqrt(max(summands / _SUMMANDS_IN_THE_FLOOR, 1))
+
+
+def _typical(tensor: Tensor) -> float:
+    size = math.sqrt(squared_norm(tensor) / max(tensor.numel(), 1))
+    return size if tensor.isfinite().all() else math.inf

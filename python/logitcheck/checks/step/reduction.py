@@ -1,0 +1,195 @@
+"""Why the weights' gradients are wrong, once the activations and the loss are known to be right."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from logitcheck.checks.step.activations import ActivationBlame
+from logitcheck.checks.step.fault import (
+    StepFault,
+    at_weight,
+    capitalised,
+    error_words,
+    factor_words,
+    is_about,
+    rank_words,
+)
+from logitcheck.checks.step.gradients import GradientJudge, PieceReading
+from logitcheck.replay.precision import LEAST_FLOORS
+from logitcheck.replay.ranks.substitutes import pieces_of
+from logitcheck.replay.ranks.tokens import divisors
+from logitcheck.report.text import counted, number, printable, some_of
+from logitcheck.traces.facts import name_of
+from logitcheck.traces.step import Mishap
+from logitcheck.traces.store import same_bits
+
+_MISHAPS: dict[Mishap, tuple[str, str]] = {
+    "stale": ("backward", "the step adds to gradients that were there before it"),
+    "dropped": ("backward", "the gradients are zeroed between micro-batches"),
+    "clipped": ("clip", "the gradients are clipped inside the accumulation loop"),
+}
+_MOST_EXPLAINED = 16  # each takes another read of a weight
+
+
+def mishap_fault(judge: GradientJudge) -> StepFault | None:
+    """What was seen to befall a gradient that fails, and not the one-device step's."""
+    for one in judge.failures:
+        for mishap in one.placement.history.mishaps:
+            if mishap not in judge.replay.reference.weights[one.name].mishaps:
+                phase, finding = _MISHAPS[mishap]
+                details = [
+                    f"This was seen of {printable(one.placement.name)}.",
+                    error_words(one.score, one.placement.rank),
+                ]
+                return StepFault(
+                    phase, finding, details, f"{mishap}_gradients", one.placement.rank, ratio=one.score.ratio
+                )  # type: ignore[arg-type]
+    return None
+
+
+def common_factor(judge: GradientJudge) -> float | None:
+    """Of which all gradients are the same multiple of the right ones."""
+    factors = [one.factor for one in judge.readings if one.is_telling]
+    if not judge.failures or None in factors:
+        return None
+    factor = statistics.median(one.factor for one in judge.failures)  # type: ignore[type-var]
+    return factor if all(is_about(one, factor) for one in factors) else None  # type: ignore[arg-type]
+
+
+def scale_fault(judge: GradientJudge, factor: float) -> StepFault:
+    """The loss's scale and the reduction have to fit. Any sum or mean over ranks is a fair reduction."""
+    first, scales = judge.failures[0], list(judge.replay.run.scales.values())
+    finding = f"every gradient is {factor_words(factor, judge.sharding)}"
+    fields = {"cause": "scale", "rank": first.placement.rank, "ratio": first.score.ratio}
+    if not scales:
+        return StepFault("backward", finding, **fields)  # type: ignore[arg-type]
+    scale = statistics.median(scales)
+    count = next((one for one in divisors(judge.sharding.ranks) if is_about(scale / factor, one)), None)
+    start = f"The backward pass starts from {number(scale)} times the one-device step's gradient"
+    if count is None:
+        return StepFault(
+            "reduce", finding, [f"{start}, and the result is divided by {number(scale / factor)}."], **fields
+        )  # type: ignore[arg-type]
+    reduction = "summed" if count == 1 else f"averaged over {count} ranks"
+    details = [f"{start}. As the gradients are then {reduction}, that should be {count}."]
+    return StepFault("backward", finding, details, **fields)  # type: ignore[arg-type]
+
+
+def gradient_fault(judge: GradientJudge, blame: ActivationBlame) -> StepFault:
+    """A wrong backward pass comes first, though it may also leave parts whose sum is right."""
+    firsts = list({one.name: one for one in reversed(judge.failures)}.values())[::-1]
+    explained = []
+    for one in firsts[:_MOST_EXPLAINED]:
+        fault = _unreduced(judge, one)
+        if fault is None and (found := blame.backward_fault(one.name)):
+            return found
+        fault = fault or _of_one_weight(judge, one)
+        if fault.phase == "backward":
+            return _with_others(fault, firsts, judge)
+        explained.append(fault)
+    return _with_others(explained[0], firsts, judge)
+
+
+def _unreduced(judge: GradientJudge, first: PieceReading) -> StepFault | None:
+    pieces = [
+        one
+        for one in pieces_of(judge.sharding, first.name, judge.ours)
+        if one[1].theirs.key == first.overlap.theirs.key
+    ]
+    values = [one for *_, one in pieces]
+    if all(
+        one is not None and same_bits(one, values[0])
+        for one in values
+        if values[0] is not None or one is not None
+    ):  # type: ignore[arg-type]
+        return None
+    factor, ranks = judge.factor_of_sum(first.name), capitalised(rank_words(one.rank for one, *_ in pieces))
+    count = factor and next((one for one in divisors(len(pieces)) if is_about(factor, one)), None)
+    if not count:
+        return None
+    verb, total = ("averaged", "mean") if count == len(pieces) else ("summed", "sum")
+    is_partly = 1 < count < len(pieces)
+    finding = (
+        f"the gradient of {printable(first.placement.name)} is not {verb} over {'all ' * is_partly}ranks"
+    )
+    agrees = f"is {count} times" if is_partly else "agrees with"
+    details = [f"{ranks} each hold a part, and their {total} {agrees} expected's."]
+    return StepFault(
+        "reduce",
+        finding,
+        details,
+        f"not_{verb}",
+        ratio=first.score.ratio,
+        **at_weight(first.placement, first.name),
+    )
+
+
+def _of_one_weight(judge: GradientJudge, one: PieceReading) -> StepFault:
+    placement, name = one.placement, printable(one.placement.name)
+    fields = at_weight(placement, one.name) | {"ratio": one.score.ratio}
+    error = error_words(one.score, placement.rank)
+    if not placement.history.is_trained:
+        return StepFault(
+            "backward",
+            f"{name} is frozen on rank {placement.rank}, and expected trains it",
+            (),
+            "frozen",
+            **fields,
+        )
+    if one.factor is not None:
+        return StepFault(
+            "reduce",
+            f"the gradient of {name} is {factor_words(one.factor, judge.sharding)}",
+            (),
+            "scale",
+            **fields,
+        )
+    if not judge.is_computed_rightly(placement):
+        finding = f"the backward pass gives {name} {'no' if one.is_missing else 'a wrong'} gradient"
+        return StepFault("backward", finding, [error] * (not one.is_missing), None, **fields)
+    right = "What the backward passes gave it adds up to expected's."
+    if one.is_missing:
+        finding = f"the gradient of {name} is never reduced, so rank {placement.rank} is left with none"
+        return StepFault("reduce", finding, [right], "not_reduced", **fields)
+    if dtype := _rounded_to(judge, one):
+        finding = f"the gradient of {name} is reduced in {name_of(dtype)}"
+        return StepFault(
+            "reduce",
+            finding,
+            [f"It has no more digits than that holds. {error}", right],
+            "precision",
+            **fields,
+        )
+    return StepFault(
+        "reduce", f"the gradient of {name} is wrong after it is reduced", [right, error], None, **fields
+    )
+
+
+def _rounded_to(judge: GradientJudge, one: PieceReading) -> torch.dtype | None:
+    held = judge.ours(one.placement.history)
+    for dtype in (torch.bfloat16, torch.float16) if held and held.dtype.itemsize > 2 else ():
+        for count in divisors(judge.sharding.ranks):
+            values = held.load().double() * count  # type: ignore[union-attr]
+            fits = torch.allclose(values.to(dtype).double(), values, LEAST_FLOORS[torch.float32], 0)
+            if fits and one.score.error < 8 * LEAST_FLOORS[dtype]:
+                return dtype
+    return None
+
+
+def _with_others(fault: StepFault, firsts: Sequence[PieceReading], judge: GradientJudge) -> StepFault:
+    others = [
+        printable(name)
+        for name in dict.fromkeys(one.placement.name for one in firsts)
+        if name != fault.weight
+    ]
+    if not others:
+        return fault
+    is_all = len(firsts) == len({one.name for one in judge.readings if one.is_telling})
+    words = (
+        "Every other weight's gradient fails too."
+        if is_all
+        else f"The gradients of {counted(len(others), 'other weight')} fail too: {some_of(others, 3)}."
+    )
+    return replace(fault, details=[*fault.details, words])

@@ -1,0 +1,123 @@
+"""Replaying a step: follow the ranks, measure the floors, and set aside what only looks like a fault."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from logitcheck.errors import InputError
+from logitcheck.replay.noise import float32_floor
+from logitcheck.replay.outcome import MENDED
+from logitcheck.replay.points import Key
+from logitcheck.replay.ranks.following import Boundary, Detour, StepBaseline, StepFollower
+from logitcheck.replay.ranks.joining import Joiner
+from logitcheck.replay.ranks.outcome import StepReplay
+from logitcheck.replay.ranks.reference import Arithmetic, CallWatcher, StepReference
+from logitcheck.replay.ranks.sharding import Sharding
+from logitcheck.replay.ranks.substitutes import RankValues
+from logitcheck.traces.facts import name_of
+from logitcheck.traces.step import RankStep
+from logitcheck.traces.store import Store
+from logitcheck.verdict.noise import rms
+
+_MOST_RELEASES = 3
+
+
+class StepReplayer:
+    def __init__(
+        self, reference: StepReference, sharding: Sharding, factor: float, is_skipped: Callable[[str], bool]
+    ) -> None:
+        self.reference, self.sharding, self._factor, self._is_skipped = (
+            reference,
+            sharding,
+            factor,
+            is_skipped,
+        )
+        has_updated = any(step.has_updated for step in sharding.steps)
+        self.values, self._joiner = RankValues(sharding, has_updated), Joiner(sharding)
+        longest = max((one.shape[1] for one in sharding.tokens.numbers), default=0)
+        self.least = max(sharding.least_floor, float(float32_floor(np.array(longest))))
+        self.remarks: dict[str, None] = {}
+        self._exact = Arithmetic(torch.float32, None, True)
+        is_stored_wide = sharding.autocast and sharding.steps[0].facts.dtype == torch.float32
+        self._rough = Arithmetic(
+            torch.float32 if is_stored_wide else sharding.computed_dtype, sharding.autocast
+        )
+
+    def settled(self) -> StepReplay:
+        """The replay whose failures are faults."""
+        replay = self.measured(Detour())
+        for _ in range(_MOST_RELEASES):
+            if not (suspects := {one.key for one in replay.failures if not one.selection}):
+                break
+            released = self.trial(Detour(released=replay.harmless | suspects), replay)
+            if not (
+                harmless := {key for key in suspects if released and _is_harmless(key, replay, released)}
+            ):
+                break
+            replay = self.measured(Detour(released=replay.harmless | harmless))
+        return replay
+
+    def measured(self, detour: Detour, values: RankValues | None = None) -> StepReplay:
+        values = values or self.values
+        run = StepFollower(self.sharding, self._joiner, detour, Store(self.reference.memory))
+        may_fail = self._exact.dtype is not None and self.reference.survey.dtype != torch.float32
+        if (reference := self._run(self._exact, run, values, may_fail=may_fail)) is None:
+            self._exact = Arithmetic()
+            self.remarks["The one-device step does not run in float32, so its rounding counts as noise."] = (
+                None
+            )
+            return self.measured(detour, values)
+        baseline, floors = self._baseline(run, values)
+        for boundary in run.boundaries.values():
+            boundary.own = None
+        options = self.least, self._factor, self._is_skipped, frozenset(detour.released)
+        return StepReplay(run, reference, baseline, floors, *options)
+
+    def trial(
+        self, detour: Detour, known: StepReplay, buffers: Mapping[str, Tensor] | None = None
+    ) -> StepReplay | None:
+        """A replay that is judged by the floors of a `known` one. None if the step crashes on it."""
+        run = StepFollower(self.sharding, self._joiner, detour, None)
+        step = self._run(self._exact, run, replace(self.values, buffers=buffers or {}), may_fail=True)
+        return step and replace(known, run=run, reference=step)
+
+    def _baseline(self, run: StepFollower, values: RankValues) -> tuple[RankStep, dict[Key, np.ndarray]]:
+        is_repeat = self._rough[:2] == self._exact[:2] or self._exact.dtype is None
+        watcher = StepBaseline(run.boundaries, shakes=is_repeat)
+        if step := self._run(self._rough, watcher, values, may_fail=self._rough != self._exact):
+            return step, watcher.floors
+        name, self._rough = name_of(self.sharding.dtype), self._exact
+        self.remarks[f"The one-device step does not run in {name}, so the noise of that is assumed."] = None
+        return self._baseline(run, values)
+
+    def _run(
+        self, arithmetic: Arithmetic, watcher: CallWatcher, values: RankValues, *, may_fail: bool
+    ) -> RankStep | None:
+        try:
+            return self.reference.run(arithmetic, watcher, values)
+        except (InputError, MemoryError, OSError, torch.OutOfMemoryError):
+            raise
+        except Exception:  # a kernel may refuse a dtype, or a wrong guess, in any way
+            if not may_fail:
+                raise
+            return None
+
+
+def _is_harmless(key: Key, patched: StepReplay, released: StepReplay) -> bool:
+    """With a fault, what follows was made from the wrong value. Otherwise it fits better without it."""
+    boundary = released.run.boundaries.get(key)
+    if boundary is None or released.agreement(boundary) == "right":
+        return False
+    later = [one for one in released.next_compared(boundary) if released.agreement(one) != "apart"]
+
+    def error(replay: StepReplay, one: Boundary) -> float:
+        own = replay.run.boundaries.get(one.key)
+        return rms(own.deviation.errors) if own and own.deviation else math.inf
+
+    return all(released.agreement(one) == "right" for one in later) and any(
+        error(patched, one) > MENDED * max(error(released, one), released.least) for one in later
+    )
