@@ -53,6 +53,18 @@ def _dtype_keyword(transformers: Any) -> str:
     return "dtype" if release >= (4, 56) else "torch_dtype"
 
 
+def _auto_class(transformers: Any, name: str) -> Any:
+    """Most image-text models are registered only as such, though they also take plain token ids."""
+    with suppress(OSError, ValueError):  # the loader has the better message
+        config, auto = transformers.PretrainedConfig.get_config_dict(name)[0], transformers.models.auto
+        kind, has_own_code = config.get("model_type"), "AutoModelForCausalLM" in config.get("auto_map", ())
+        is_causal = has_own_code or kind in auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+        image_text = getattr(auto.modeling_auto, "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES", ())
+        if not is_causal and kind in image_text:
+            return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
 def checked_device(device: str) -> torch.device:
     try:
         return torch.empty(0, device=device).device
@@ -70,7 +82,7 @@ def load_model(
 ) -> torch.nn.Module:
     checked_device(device)
     with _loading("model", name, trust_remote_code) as transformers:
-        model, outcome = transformers.AutoModelForCausalLM.from_pretrained(
+        model, outcome = _auto_class(transformers, name).from_pretrained(
             name,
             **{_dtype_keyword(transformers): getattr(torch, dtype)},
             attn_implementation=attention,
