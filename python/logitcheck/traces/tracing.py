@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import _get_current_function_mode, _pop_mode_temporarily
 from torch.utils._pytree import tree_map_only
 
 from logitcheck.errors import InputError
@@ -105,6 +106,7 @@ class Tracer:
             with (
                 intercepted(visible_modules(self._model), self._around_part),
                 intercepted({"": self._model}, self._around),
+                intercepted({"": self._model}, self._without_watcher),
                 self.watcher.watching() if self.watcher else nullcontext(),
             ):
                 yield
@@ -141,6 +143,12 @@ class Tracer:
             recorder.finish(dict(tensors_in(output)))
         recorder.recordings[-1].is_partial = True
         return output
+
+    def _without_watcher(self, _: str, model: nn.Module, run: Run, args: Any, kwargs: Any) -> Any:
+        """It has nothing to see in the model, and would keep torch's fused modules off their fast path."""
+        is_watching = self.watcher is not None and _get_current_function_mode() is self.watcher
+        with _pop_mode_temporarily() if is_watching else nullcontext():
+            return run(*args, **kwargs)
 
     def _may_record(self) -> bool:
         """Only until the weights change."""

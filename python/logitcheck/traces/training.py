@@ -73,6 +73,8 @@ class WeightWatcher(TorchFunctionMode):
 
     def before_call(self) -> None:
         """The weights are looked up only now, since a step may first wrap or move its model."""
+        with DisableTorchFunction():
+            self._end_pass()
         if self.step.has_updated:
             self.finish()
         if self._names:

@@ -74,6 +74,16 @@ class RankWeights:
                 if not placement.overlaps:
                     place(placement)
         self.counterparts = self._counterparts()
+        # A weight beside one that expected lacks may be a factor of expected's, as under weight norm.
+        lost = {
+            owner_of(name)
+            for name, one in self.placements.items()
+            if not one.overlaps and not name.endswith("bias")
+        }
+        for name, placement in self.placements.items():
+            placement.overlaps = (
+                [] if owner_of(name) in lost and not name.endswith("bias") else placement.overlaps
+            )
 
     @cached_property
     def distinct_axis_maps(self) -> list[AxisMap]:
