@@ -42,6 +42,13 @@ from logitcheck.ops import logprobs as logprobs
 from logitcheck.ops import pair_stats as pair_stats
 from logitcheck.ops import token_stats as token_stats
 from logitcheck.ops import topk_logprobs as topk_logprobs
+from logitcheck.runners.frameworks.jax_model import JaxModel as JaxModel
+from logitcheck.runners.frameworks.llama_cpp import LlamaCppModel as LlamaCppModel
+from logitcheck.runners.frameworks.onnx_model import OnnxModel as OnnxModel
+from logitcheck.runners.frameworks.sglang_model import SglangModel as SglangModel
+from logitcheck.runners.frameworks.vllm_model import VllmModel as VllmModel
+from logitcheck.runners.graph import Graph as Graph
+from logitcheck.runners.graph import GraphRunner as GraphRunner
 from logitcheck.runners.process import Subprocess as Subprocess
 from logitcheck.runners.servers.server import Server as Server
 from logitcheck.traces.trace import Trace as Trace

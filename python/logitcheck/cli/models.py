@@ -2,10 +2,12 @@
 With one model, check it against itself: cached against whole, padded against unpadded, batched against alone.
 
 A model is a Hugging Face name or folder, or module:function (also file.py:function) for a function that
-returns a torch.nn.Module. ACTUAL may also be a trace that logitcheck.trace wrote. --python, or an
---expected-... flag, without EXPECTED loads ACTUAL a second time."""
+returns a torch.nn.Module. ACTUAL may also be a .gguf or .onnx file, or a trace that logitcheck.trace wrote.
+--engine, --python or an --expected-... flag without EXPECTED loads ACTUAL a second time."""
 
 import argparse
+import json
+from pathlib import Path
 from typing import Any
 
 from logitcheck.cli import options
@@ -15,6 +17,7 @@ from logitcheck.verdict.result import Result
 SUMMARY = "run two models, and name the first module in which they differ"
 
 _SIDES = ("actual", "expected")
+_RUNNERS = {".gguf": "LlamaCppModel", ".onnx": "OnnxModel", "vllm": "VllmModel", "sglang": "SglangModel"}
 _SETTINGS = ("dtype", "device", "attention")
 
 
@@ -25,6 +28,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for side in _SIDES:
         _add_side(parser.add_argument_group(f"running {side}"), side)
     elsewhere = parser.add_argument_group("running actual in another environment")
+    elsewhere.add_argument("--engine", choices=["vllm", "sglang"], help="the inference engine to run it on")
+    elsewhere.add_argument(
+        "--engine-option",
+        action="append",
+        type=_option,
+        default=[],
+        metavar="NAME=VALUE",
+        help="a keyword for the engine, or for LlamaCppModel or OnnxModel, such as max_model_len=2048",
+    )
     elsewhere.add_argument(
         "--python", metavar="PATH", help="its interpreter; it needs torch, and nothing of ours"
     )
@@ -73,7 +85,9 @@ def run(args: argparse.Namespace) -> Result:
 
     settings = {side: {name: getattr(args, f"{side}_{name}") for name in _SETTINGS} for side in _SIDES}
     sources = {"actual": args.actual}
-    if args.expected is not None or args.python or any(settings["expected"].values()):
+    if _is_file(args.actual) and args.expected is None:
+        raise InputError(f"{args.actual} needs EXPECTED, the model that it was made from")
+    if args.expected is not None or args.python or args.engine or any(settings["expected"].values()):
         sources["expected"] = args.expected or args.actual
     probes = None if args.probes is None else [name for given in args.probes for name in given.split(",")]
     chosen_probes(probes, is_alone=len(sources) == 1, has_inputs=bool(args.prompt))  # before the long wait
@@ -82,7 +96,7 @@ def run(args: argparse.Namespace) -> Result:
     if args.tokenizer is not None:
         tokenizer = load_tokenizer(args.tokenizer, **trust)
     else:
-        tokenizer = find_tokenizer(reversed(sources.values()), **trust)
+        tokenizer = find_tokenizer([one for one in reversed(sources.values()) if not _is_file(one)], **trust)
     models = [_actual(args, settings["actual"])]
     models += [build_model(sources["expected"], **settings["expected"], **trust)] if len(sources) > 1 else []
     given = {name: getattr(args, name) for name in ("max_tokens", "noise_factor", "least_floor")}
@@ -108,11 +122,15 @@ def _actual(args: argparse.Namespace, settings: dict[str, Any]) -> Any:
     from logitcheck.traces.trace import Trace, is_trace
 
     if is_trace(args.actual):
-        if args.expected is None or args.python or any(settings.values()):
+        if args.expected is None or args.python or args.engine or any(settings.values()):
             raise InputError(
                 f"{args.actual} is a trace: it needs EXPECTED, and cannot be set up or run again"
             )
         return Trace.load(args.actual)
+    if args.engine or _is_file(args.actual):
+        return _elsewhere(args, {name: value for name, value in settings.items() if value})
+    if args.engine_option:
+        raise InputError("--engine-option is for --engine, or for a .gguf or .onnx file")
     settings = settings | {"trust_remote_code": args.trust_remote_code}
     if args.python is None:
         if args.timeout is not None:
@@ -122,6 +140,38 @@ def _actual(args: argparse.Namespace, settings: dict[str, Any]) -> Any:
     return Subprocess(
         args.actual, python=args.python, **settings, **({"timeout": args.timeout} if args.timeout else {})
     )
+
+
+def _elsewhere(args: argparse.Namespace, settings: dict[str, Any]) -> Any:
+    import logitcheck
+
+    keywords = dict(args.engine_option) | ({"timeout": args.timeout} if args.timeout else {})
+    if args.engine:
+        keywords |= {"dtype": settings.pop("dtype")} if "dtype" in settings else {}
+        keywords |= {"python": args.python, "trust_remote_code": args.trust_remote_code}
+    if settings or (args.python and not args.engine):
+        flag = {"attention": "attn-implementation"}.get(name := next(iter(settings), "python"), name)
+        raise InputError(f"--{flag} does not apply to {args.engine or args.actual}; see --engine-option")
+    kind = getattr(logitcheck, _RUNNERS[args.engine or Path(args.actual).suffix.lower()])
+    try:
+        return kind(args.actual, **keywords)
+    except TypeError as error:
+        raise InputError(f"--engine-option: {error}") from error
+
+
+def _is_file(source: str) -> bool:
+    return Path(source).suffix.lower() in _RUNNERS
+
+
+def _option(text: str) -> tuple[str, Any]:
+    """The value is JSON, or else a word."""
+    name, is_pair, value = text.partition("=")
+    if not (name and is_pair):
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=VALUE")
+    try:
+        return name.replace("-", "_"), json.loads({"True": "true", "False": "false"}.get(value, value))
+    except ValueError:
+        return name.replace("-", "_"), value
 
 
 def _add_side(group: argparse._ArgumentGroup, side: str) -> None:

@@ -81,7 +81,8 @@ class _Blame:
         suspects, failure = Suspects(self._replay, self._failure, self._search), self._failure
         if found := self._non_finite() or self._overwriter():
             return found
-        fault, plan = self._by_trial(suspects) or (self._fault(failure, self._score), None)
+        found = self._by_trial(suspects) or self._first_lost(suspects)
+        fault, plan = found or (self._fault(failure, self._score), None)
         return fault if fault.is_certain else self._start_of_the_trouble(suspects, fault.point) or fault, plan
 
     def _by_trial(self, suspects: Suspects) -> tuple[Fault, Plan] | None:
@@ -102,6 +103,28 @@ class _Blame:
                     (one for one in points if one.errors is not None and not tried.agrees(one)), points[0]
                 )
                 return self._fault(point, tried.scores.get(point.key, self._score)), plan
+        return None
+
+    def _first_lost(self, suspects: Suspects) -> tuple[Fault, None] | None:
+        """A graph holds nearly all of the reference's tensors, so the trouble starts where one is missing."""
+        if not self._recording.is_graph or self._failure.site.is_gradient:
+            return None
+        replay, failure = self._replay, self._failure
+        since = max(
+            (replay.index[one] for one in replay.points[: replay.index[failure]] if replay.agrees(one)),
+            default=-1,
+        )
+        for point in (one for one in suspects.points if replay.index[one] > since and one.kind == "tokens"):
+            if entry := next(
+                (one for one in suspects.unexplained_from(point) if one.value.shape == point.shape), None
+            ):
+                tried = self._tried(
+                    replace(self._plan, forced={point.site: Link((entry.site,))}, stop_at=point.key)
+                )
+                if tried and (now := tried.run.points.get(point.key)) and now.entry:
+                    return replace(
+                        self._fault(now, tried.scores.get(now.key, self._score)), is_certain=False
+                    ), None
         return None
 
     def _tried(self, plan: Plan) -> Replay | None:
@@ -222,6 +245,8 @@ class _Blame:
     def _gradient_fault(self, point: Point, entry: Entry | None, score: Score) -> Fault:
         calls = self._recording.calls
         call = entry.maker if entry else calls[0]
+        if self._recording.is_graph and point.site.edge != "weight":
+            return Fault(entry.call if entry else call, entry, point, score, self._replay)
         if entry and (returned := self._as_returned(entry)):
             return Fault(calls[0], returned, point, score, self._replay)
         if point.site.edge == "weight":

@@ -122,6 +122,7 @@ class Replayer:
             watcher,
             self._baseline_dtype if is_baseline else self.reference.dtype,
             run.plan.substitutes,
+            is_baseline=is_baseline,
             cotangents=run.cotangents if self._is_backward else None,
             training=self.recordings[0].is_training,
             variation=variation._replace(seed=seed) if is_baseline and seed else variation,

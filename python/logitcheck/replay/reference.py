@@ -6,6 +6,7 @@
 
 import math
 from collections.abc import Mapping, Sequence, Set
+from contextlib import nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -61,13 +62,16 @@ class Reference:
         watcher: StepWatcher | None,
         dtype: torch.dtype | None,
         substitutes: Mapping[str, Tensor] | None = None,
+        *,
+        is_baseline: bool = False,
         **options: Any,
     ) -> None:
         """`substitutes` are other values for some of its weights and buffers."""
         casts, own = self.casts(dtype), self.runner.tensors() if substitutes else {}
         for name, values in (substitutes or {}).items():
             casts[own[name]] = Cast(values.to(own[name].device), values.dtype, dtype or own[name].dtype)
-        self.runner.run(steps, watcher, casts=casts, dtype=dtype, **options)
+        with self.quantisation.blocks.rounding_inputs(self.runner.model) if is_baseline else nullcontext():
+            self.runner.run(steps, watcher, casts=casts, dtype=dtype, **options)
 
     def baseline_dtype(self, precision: Precision) -> torch.dtype | None:
         """If it is the reference's own, the baseline has to be shaken to show any noise."""
@@ -102,7 +106,10 @@ class Reference:
         return [*weights, *buffers]
 
     def casts(self, dtype: torch.dtype | None) -> dict[Tensor, Cast]:
-        if dtype is None or self.runner.facts.dtype == dtype != torch.float32:
+        is_as_stored = (
+            self.runner.facts.dtype == dtype != torch.float32 and not self.quantisation.blocks.values
+        )
+        if dtype is None or is_as_stored:
             return {}
         casts = {weight: Cast(*source, dtype) for weight, source in self._sources.items()}
         for name, buffer in self.runner.tensors().items():
@@ -121,6 +128,8 @@ class Reference:
             held = shared.get(user.name) if user and user.is_namesake and through != weight.dtype else None
             is_usable = held is not None and (held.dtype, held.device) == (through, weight.device)
             sources[weight] = (held if held is not None and is_usable else weight), through  # saves a cast
+        for name, values in self.quantisation.blocks.values.items():
+            sources[self.runner.weights[name]] = values, values.dtype
         return sources
 
     def _fits(self, name: str) -> bool:

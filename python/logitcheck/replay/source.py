@@ -6,7 +6,7 @@ that the reference also has. The first operations that were passed are where the
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from logitcheck.replay.blame import Fault
 from logitcheck.replay.engine import Replayer
-from logitcheck.traces.operations import OperationLog, Sources
+from logitcheck.traces.operations import SAMPLE_SIZE, OperationLog, Sources
 from logitcheck.traces.recording import Call, Line, Operation, Recording
 
 MOST_LINES = 8
@@ -40,9 +40,12 @@ def faulty_lines(fault: Fault, replayer: Replayer, logged: Recording, sources: S
     entry = fault.entry and logged.entries.get(fault.entry.site)
     own = [index for index, operation in enumerate(logged.operations) if operation.call is call]
     lines: list[Line] = []
+    if logged.is_graph:
+        call = logged.calls[0]
+        own = _operations_after(logged, entry.operation if entry else None, fault.call)
     if fault.point.site.is_gradient:
         operations = [logged.operations[index] for index in own]
-        kernels = [line for one in operations if not one.size for line in _body(one.lines[0], sources)[::-1]]
+        kernels = [line for one in operations if not one.size for line in _kernel_lines(one, logged, sources)]
         lines = [*kernels, *(line for one in operations for line in one.lines[:1])]
     elif entry and entry.operation is not None and logged.samples is not None:
         wrong = _wrong_operations(fault, replayer, logged, call, entry.operation)
@@ -59,12 +62,31 @@ def faulty_lines(fault: Fault, replayer: Replayer, logged: Recording, sources: S
     return [SourceLine(*place, texts.get(place, "")) for place in list(found)[:MOST_LINES]]
 
 
+def _operations_after(logged: Recording, start: int | None, call: Call) -> list[int]:
+    """In a graph, those that a gradient passes on its way from the next recorded tensors to this one."""
+    ends = {one.operation for one in logged.entries.values()}
+    if start is None:  # a weight's
+        return [
+            one.operation for one in logged.entries.values() if one.call is call and one.operation is not None
+        ]
+    found, open_ends = [], {start}
+    for index, operation in enumerate(logged.operations[start + 1 :], start + 1):
+        if not open_ends.isdisjoint(operation.inputs):
+            found.append(index)
+            open_ends |= set() if index in ends else {index}
+    return found
+
+
+def _kernel_lines(operation: Operation, logged: Recording, sources: Sources) -> Sequence[Line]:
+    return operation.lines[:1] if logged.is_graph else _body(operation.lines[0], sources)[::-1]
+
+
 def _wrong_operations(
     fault: Fault, replayer: Replayer, logged: Recording, call: Call, last: int
 ) -> list[int]:
     """Those in the call that lead to the wrong value, and whose results the reference does not have."""
     assert logged.samples is not None
-    log = OperationLog({})
+    log = OperationLog({}, is_sorted_too=logged.is_graph)
     replayer.follow(fault.replay.run.plan, keeps=False, log=log)
     by_size: dict[int, list[int]] = defaultdict(list)
     for index, operation in enumerate(log.operations):
@@ -88,10 +110,19 @@ def _wrong_operations(
         if index in wrong or index in right or call not in operation.call.outwards():
             continue
         candidates = by_size[operation.size]
-        is_known = (
-            theirs is not None
-            and candidates
-            and _distance(logged.samples[index], theirs[candidates]) <= tolerance
+        # Another framework may lay the same values out otherwise.
+        halves = (
+            zip(
+                logged.samples[index].split(SAMPLE_SIZE),
+                theirs[candidates].split(SAMPLE_SIZE, 1),
+                strict=True,
+            )
+            if theirs is not None and candidates
+            else ()
+        )
+        is_known = any(
+            _distance(ours, others) <= most
+            for (ours, others), most in zip(halves, (tolerance, 3 * floor), strict=False)
         )
         if not is_known or index == last:  # too few of its elements may be wrong for a sample to show
             wrong.add(index)

@@ -77,7 +77,8 @@ class Suspects:
                 continue
             caller = point.entry.call.caller
             if point.entry.site.is_result and not replay.is_excused(point, self._failure):
-                changed = (one for one in self._unexplained if one.call is caller and one.site.is_result)
+                changed = [one for one in self._unexplained if one.call is caller and one.site.is_result]
+                changed = self.unexplained_from(point)[:1] if self._search.recording.is_graph else changed
                 if entry := next((one for one in changed if one.value.shape == point.shape), None):
                     yield {point.site: Link((entry.site,))}
 
@@ -104,7 +105,7 @@ class Suspects:
         links += [point.guess] if point.guess else []
         if point.sample is None:
             return links
-        free = [entry for entry in self._unexplained if entry.value.shape == point.shape]
+        free = [entry for entry in self.unexplained_from(point) if entry.value.shape == point.shape]
         nearest, distance = self._search.nearest(
             point.shape, point.sample, {one.value for one in free[: 4 * _GUESSES]}
         )
@@ -113,6 +114,18 @@ class Suspects:
         entries = dict.fromkeys([*related[:1], *alike[:1], *free[:_GUESSES]])
         ordered = sorted(entries, key=lambda entry: (entry not in related[:1], free.index(entry)))
         return list(dict.fromkeys([*links, *(Link((entry.site,)) for entry in ordered)]))
+
+    def unexplained_from(self, point: Point) -> list[Entry]:
+        """A graph has many tensors that the reference lacks, so those behind the last right one come first."""
+        replay, order = self._replay, self._search.order
+        if not self._search.recording.is_graph:
+            return self._unexplained
+        earlier = reversed(replay.points[: replay.index[point]])
+        right = (one.counterpart for one in earlier if one.step == point.step and replay.agrees(one))
+        last = next((order.get(one.values[0], -1) for one in right if one), -1)
+        later = [one for one in self._unexplained if order[one.value] > last]
+        beside = [one for one in self._unexplained if last - _GUESSES <= order[one.value] < last]
+        return [*later[:_GUESSES], *beside, *later[_GUESSES:]]
 
     @cached_property
     def _unexplained(self) -> list[Entry]:

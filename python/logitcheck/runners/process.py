@@ -1,4 +1,4 @@
-"""A torch model in another process, and so under any other releases of torch and transformers."""
+"""A model in another process, and so in any other environment."""
 
 import os
 import shutil
@@ -7,9 +7,9 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from functools import lru_cache
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import IO, Any
@@ -20,8 +20,11 @@ from torch import Tensor
 import logitcheck
 from logitcheck.errors import InputError, reason
 from logitcheck.report.text import printable
+from logitcheck.runners.graph import LazyTensors
+from logitcheck.runners.models.building import build_model, import_callable
+from logitcheck.runners.module import ModuleRunner
 from logitcheck.runners.runner import Request, Runner
-from logitcheck.runners.worker import receive, send
+from logitcheck.runners.worker import WorkerError, receive, send
 from logitcheck.traces.trace import Trace
 
 # It loads our package by its path, so that nothing else of this environment gets into the other.
@@ -38,49 +41,37 @@ serve(int(sys.argv[2]))
 _LAST_LINES = 3
 
 
-class Subprocess(Runner):
-    """A model for `check_model` that runs in a process of its own, with every probe.
-
-    >>> _ = open("port.py", "w").write("import torch\\ndef build(): return torch.nn.GELU('tanh')")
-    >>> port = lc.Subprocess("port.py:build")
-    >>> lc.check_model(port, torch.nn.GELU(), inputs=(torch.randn(4, 64),)).passed
-    False
-
-    The process lives for one check. If it dies or stops answering, the check raises an `InputError`.
-
-    Args:
-        model: a Hugging Face name or folder, or `file.py:function` for a function that returns a module.
-        python: the other environment's interpreter; by default this one. It needs torch, and nothing of ours.
-        dtype, device, attn_implementation, trust_remote_code: how the model is set up.
-        call: `file.py:function`, for a model with another signature; as `check_model`'s `call`.
-        timeout: the seconds that loading the model, and each run of a probe, may take.
-    """
+class ProcessRunner(Runner):
+    """`build(*setup)` makes the runner in the other process, which imports it by name."""
 
     def __init__(
         self,
-        model: str | os.PathLike[str],
-        *,
-        python: str | os.PathLike[str] | None = None,
-        dtype: torch.dtype | str | None = None,
-        device: str | None = None,
-        attn_implementation: str | None = None,
-        trust_remote_code: bool = False,
-        call: str | None = None,
-        timeout: float = 600,
+        title: str,
+        build: Callable[..., Runner],
+        setup: Sequence[Any],
+        python: str | os.PathLike[str] | None,
+        timeout: float,
     ) -> None:
         if (found := shutil.which(python or sys.executable)) is None:
             raise InputError(f"{python}: there is no Python interpreter here")
-        dtype = None if dtype is None else str(dtype).removeprefix("torch.")
-        if dtype not in (None, "float32", "bfloat16", "float16"):
-            raise InputError(f"dtype must be float32, float16 or bfloat16, not {dtype!r}")
         if not timeout > 0:
             raise InputError(f"timeout must be above 0, not {timeout}")
-        self._python, self._timeout, self._title = found, timeout, f"{os.fspath(model)} under {found}"
-        setup = {"dtype": dtype, "device": device, "attention": attn_implementation}
-        self._setup = os.fspath(model), call, setup | {"trust_remote_code": trust_remote_code}
+        self._python, self._timeout, self._setup = found, timeout, (build, setup)
+        self._title, self._lifetime = f"{title} under {found}" if python else title, ExitStack()
+        self._is_up = False
+
+    def __enter__(self) -> "ProcessRunner":
+        self._lifetime.enter_context(self.started())
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._lifetime.close()
 
     @contextmanager
     def started(self) -> Iterator[None]:
+        if self._is_up:
+            yield
+            return
         with ExitStack() as context:
             self._folder = Path(context.enter_context(tempfile.TemporaryDirectory(prefix="logitcheck-")))
             self._log = context.enter_context(tempfile.TemporaryFile())
@@ -89,8 +80,11 @@ class Subprocess(Runner):
             with theirs:
                 self._process = self._spawned(theirs.fileno(), self._log)
             context.callback(self._stop)
-            self.facts, self.why_not_widened = self._ask("load the model", "load", *self._setup)
-            self._tensors = _Tensors(self)
+            attributes, names = self._ask("load the model", "load", *self._setup)
+            vars(self).update(attributes)
+            self._tensors = LazyTensors(names, partial(self._ask, "send a weight", "tensor"))
+            self._is_up = True
+            context.callback(setattr, self, "_is_up", False)
             yield
 
     def record(self, request: Request) -> Trace:
@@ -112,7 +106,7 @@ class Subprocess(Runner):
         return self._ask("call a module", "call", name, argument)
 
     def _spawned(self, channel: int, log: IO[bytes]) -> subprocess.Popen[bytes]:
-        environment = dict(os.environ)
+        environment = dict(os.environ, TMPDIR=str(self._folder))  # what it leaves there goes with it
         if self._python != sys.executable:  # these describe our own environment
             environment = {
                 name: value for name, value in environment.items() if name not in ("PYTHONPATH", "PYTHONHOME")
@@ -145,6 +139,8 @@ class Subprocess(Runner):
                 else f"ended with status {status}"
             )
             raise InputError(f"{self._title} {end} when it was to {purpose}{self._last_words()}") from error
+        if isinstance(answer, WorkerError):
+            raise InputError(f"{self._title} could not {purpose}: {answer}{self._last_words()}")
         if isinstance(answer, BaseException):
             raise answer
         return answer
@@ -161,20 +157,43 @@ class Subprocess(Runner):
         self._process.wait()
 
 
-class _Tensors(Mapping[str, Tensor]):
-    """Fetched one at a time, so that this process never holds the other's model."""
+class Subprocess(ProcessRunner):
+    """A model for `check_model` that runs in a process of its own, with every probe.
 
-    def __init__(self, runner: Subprocess) -> None:
-        self._names = dict.fromkeys([*runner.facts.weights, *runner.facts.buffers])
-        self._fetch = lru_cache(maxsize=1)(lambda name: runner._ask("send a weight", "tensor", name))
+    >>> _ = open("port.py", "w").write("import torch\\ndef build(): return torch.nn.GELU('tanh')")
+    >>> port = lc.Subprocess("port.py:build")
+    >>> lc.check_model(port, torch.nn.GELU(), inputs=(torch.randn(4, 64),)).passed
+    False
 
-    def __getitem__(self, name: str) -> Tensor:
-        if name not in self._names:
-            raise KeyError(name)
-        return self._fetch(name)
+    The process lives for one check. If it dies or stops answering, the check raises an `InputError`.
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
+    Args:
+        model: a Hugging Face name or folder, or `file.py:function` for a function that returns a module.
+        python: the other environment's interpreter; by default this one. It needs torch, and nothing of ours.
+        dtype, device, attn_implementation, trust_remote_code: how the model is set up.
+        call: `file.py:function`, for a model with another signature; as `check_model`'s `call`.
+        timeout: the seconds that loading the model, and each run of a probe, may take.
+    """
 
-    def __len__(self) -> int:
-        return len(self._names)
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        python: str | os.PathLike[str] | None = None,
+        dtype: torch.dtype | str | None = None,
+        device: str | None = None,
+        attn_implementation: str | None = None,
+        trust_remote_code: bool = False,
+        call: str | None = None,
+        timeout: float = 600,
+    ) -> None:
+        dtype = None if dtype is None else str(dtype).removeprefix("torch.")
+        if dtype not in (None, "float32", "bfloat16", "float16"):
+            raise InputError(f"dtype must be float32, float16 or bfloat16, not {dtype!r}")
+        setup = {"dtype": dtype, "device": device, "attention": attn_implementation}
+        options = os.fspath(model), call, setup | {"trust_remote_code": trust_remote_code}
+        super().__init__(os.fspath(model), _built, options, python or sys.executable, timeout)
+
+
+def _built(source: str, call: str | None, setup: dict[str, Any]) -> Runner:
+    return ModuleRunner("actual", build_model(source, **setup), import_callable(call) if call else None)

@@ -13,6 +13,8 @@ from logitcheck.traces.recording import Step
 from logitcheck.traces.store import ACTIVATION_MEMORY
 from logitcheck.traces.trace import Trace
 
+LONGEST_ELSEWHERE = 1024
+
 
 class UnsupportedError(Exception):
     """The model has no way to do what was asked, as opposed to failing at it. The message completes "it"."""
@@ -63,6 +65,8 @@ class Request(NamedTuple):
 class Runner(ABC):
     facts: Facts
     why_not_widened = ""  # if it cannot run a 16-bit model in float32
+    max_tokens: float = math.inf  # in one sequence
+    longest_whole: float = math.inf  # of a sequence that is run only to reach a far position
 
     @contextmanager
     def started(self) -> Iterator[None]:

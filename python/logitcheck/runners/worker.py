@@ -1,11 +1,12 @@
-"""The other end of a `Subprocess`. It runs in the user's other environment, and so imports torch alone."""
+"""The other end of a `ProcessRunner`. It runs in the user's other environment, and so imports torch alone."""
 
 import io
 import os
 import pickle
+import signal
 import threading
 import time
-import traceback
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from multiprocessing.connection import Connection
 from typing import Any
@@ -14,32 +15,42 @@ import torch
 from torch import Tensor
 
 from logitcheck.errors import InputError, described
-from logitcheck.runners.models.building import build_model, import_callable
-from logitcheck.runners.module import ModuleRunner
-from logitcheck.runners.runner import CrashError, Request, UnsupportedError
+from logitcheck.runners.runner import CrashError, Request, Runner, UnsupportedError
 from logitcheck.traces.facts import name_of
 from logitcheck.traces.file import Contents, write_trace
 from logitcheck.traces.store import write_tensor
 
 
+class WorkerError(Exception):
+    """What the other process raised, in words."""
+
+
 def serve(channel: int) -> None:
     threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
-    with Connection(channel) as connection, ExitStack() as context:
-        worker = _Worker(context)
-        while True:
-            try:
-                method, *arguments = receive(connection)
-                answer = getattr(worker, method)(*arguments)
-            except EOFError:
-                return
-            except (InputError, UnsupportedError, CrashError) as error:
-                answer = error
-            except (
-                Exception
-            ) as error:  # a lack of memory, or a fault of ours: neither is a verdict on the model
-                traceback.print_exc()
-                answer = InputError(f"the other process could not {method} the model: {described(error)}")
-            send(connection, answer)
+    with ExitStack() as context:
+        answer_questions(Connection(channel), _Worker(context))
+
+
+def answer_questions(connection: Connection, server: object) -> None:
+    """Each is the name of one of its methods, and the arguments."""
+    while True:
+        try:
+            method, *arguments = receive(connection)
+            answer = getattr(server, method)(*arguments)
+        except EOFError:
+            return
+        except (InputError, UnsupportedError, CrashError) as error:
+            answer = error
+        except Exception as error:  # a lack of memory, or a fault of ours: neither is a verdict on the model
+            answer = WorkerError(described(error))
+        send(connection, answer)
+
+
+def ask(connection: Connection, *question: Any) -> Any:
+    send(connection, question)
+    if isinstance(answer := receive(connection), BaseException):
+        raise answer
+    return answer
 
 
 def send(connection: Connection, message: Any) -> None:
@@ -56,13 +67,12 @@ class _Worker:
     def __init__(self, context: ExitStack) -> None:
         self._context = context
 
-    def load(self, source: str, call: str | None, setup: dict[str, Any]) -> Any:
-        self._runner = ModuleRunner(
-            "actual", build_model(source, **setup), import_callable(call) if call else None
-        )
-        self._context.enter_context(self._runner.started())
-        self._tensors = self._runner.tensors()
-        return self._runner.facts, self._runner.why_not_widened
+    def load(self, build: Callable[..., Runner], setup: Sequence[Any]) -> Any:
+        self._runner = runner = build(*setup)
+        self._context.enter_context(runner.started())
+        self._tensors = runner.tensors() or {}
+        names = "facts", "why_not_widened", "max_tokens", "longest_whole"
+        return {name: getattr(runner, name) for name in names}, list(self._tensors)
 
     def record(self, request: Request, path: str) -> None:
         trace = self._runner.record(request)
@@ -101,4 +111,4 @@ def _end_with_parent(parent: int) -> None:
     """A model that hangs would otherwise outlive a check that was killed."""
     while os.getppid() == parent:
         time.sleep(1)
-    os._exit(1)
+    os.killpg(0, signal.SIGKILL)  # and whatever it started

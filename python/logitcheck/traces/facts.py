@@ -21,6 +21,9 @@ _SCALARS = (bool, int, float, str, type(None))
 _OF_THE_WHOLE = ("token_id", "token_index", "is_encoder_decoder")
 
 
+BLOCKS = "blocks of "  # and their size: the kind of a weight whose values the runner gives
+
+
 class Quantised(NamedTuple):
     size: int  # in bytes
     kind: str  # "integers", a float8 dtype, or "dynamic" for torch's modules, which round their input too
@@ -53,7 +56,10 @@ def facts_of(model: nn.Module) -> Facts:
     def is_float(tensor: Tensor) -> bool:
         return tensor.numel() > 0 and (is_plain(tensor) or is_distributed(tensor))
 
-    tensors = [*model.parameters(), *model.buffers()]
+    tensors = [
+        *model.parameters(),
+        *nn.Module.buffers(model),
+    ]  # Megatron's wrapper has an attribute of that name
     frozen = [name for name, one in model.named_parameters() if not one.requires_grad]
     own_config = getattr(model, "config", None)
     special = {name: value for name, value in _settings(own_config) if name.endswith(_OF_THE_WHOLE)}

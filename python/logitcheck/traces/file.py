@@ -15,7 +15,7 @@ from logitcheck.errors import InputError, reason
 from logitcheck.formats.atomic import atomic_path
 from logitcheck.traces.facts import Facts, Quantised, name_of
 from logitcheck.traces.layout import Grid, layout_of, plain_layout
-from logitcheck.traces.operations import SAMPLE_SIZE, Sources
+from logitcheck.traces.operations import Sources
 from logitcheck.traces.ranks import Held, Spread, joined
 from logitcheck.traces.recording import Call, Entry, Line, Operation, Recording, Site, Step, Value
 from logitcheck.traces.step import RankStep
@@ -41,7 +41,7 @@ _DTYPES_BY_CODE = {code: dtype for dtype, code in _DTYPES.items()}
 _CALL_FLAGS = ("is_rounding", "is_detaching", "has_nan_in_padding")
 _STEP_FLAGS = ("use_cache", "is_continued", "needs_loss")
 _RECORDING_FIELDS = ("has_weight_gradients", "frozen", "is_training", "unused", "obstacle")
-_RECORDING_FLAGS = ("is_partial", "is_random")
+_RECORDING_FLAGS = ("is_partial", "is_random", "is_graph")
 _RECORDING_DTYPES = ("autocast", "products")
 
 
@@ -260,7 +260,7 @@ class _Reader:
             for call, lines, inputs, size in data["operations"]
         ]
         if recording.operations:
-            recording.samples = self._loader(data["samples"])().view(len(recording.operations), SAMPLE_SIZE)
+            recording.samples = self._loader(data["samples"])().view(len(recording.operations), -1)
         values: dict[int, Value] = {}
         for *fields, call, value, shape, operation in data["entries"]:
             site = Site(*fields)

@@ -18,6 +18,7 @@ from logitcheck.traces.recording import Call, Line, Operation
 Sources = dict[tuple[str, int], dict[int, str]]  # for a file and a function's first line, its lines of code
 
 SAMPLE_SIZE = 128
+_LARGEST_SORTED = 1 << 18
 _PRIME = 2654435761
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OURS = tuple(
@@ -28,7 +29,10 @@ _HANDS_ON = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 
 
 class OperationLog:
-    def __init__(self, sources: Sources) -> None:
+    """With `is_sorted_too`, each sample is followed by one of the sorted values, which no layout changes."""
+
+    def __init__(self, sources: Sources, *, is_sorted_too: bool = False) -> None:
+        self._is_sorted_too = is_sorted_too
         self.operations: list[Operation] = []
         self._samples: list[Tensor] = []
         self._sources = sources
@@ -41,13 +45,24 @@ class OperationLog:
             is_written = any(result is one for one in args)  # then so is the tensor that it is a view of
             for tensor in [result, *([result._base] if is_written and result._base is not None else [])]:
                 self._makers[id(tensor)] = weakref.ref(tensor), len(self.operations)
-            self.operations.append(Operation(call, lines, inputs, result.numel()))
-            self._samples.append(sample_of(result))
+            self.append(Operation(call, lines, inputs, result.numel()), result)
+
+    def append(self, operation: Operation, result: Tensor) -> None:
+        self.operations.append(operation)
+        sample = sample_of(result)
+        if self._is_sorted_too:
+            is_sortable = result.numel() <= _LARGEST_SORTED and not sample.isnan().all()
+            sample = torch.cat(
+                [
+                    sample,
+                    sample_of(result.detach().flatten().float().sort().values) if is_sortable else sample,
+                ]
+            )
+        self._samples.append(sample)
 
     def add_backward(self, call: Call, function: Any) -> None:
         if line := self.start_of(function):
-            self.operations.append(Operation(call, (line,), (), 0))
-            self._samples.append(torch.zeros(SAMPLE_SIZE, dtype=torch.float32, device="cpu"))
+            self.append(Operation(call, (line,), (), 0), torch.zeros(0, device="cpu"))
 
     def maker_of(self, tensor: Tensor) -> int | None:
         held, index = self._makers.get(id(tensor), (None, None))
@@ -59,15 +74,15 @@ class OperationLog:
     def start_of(self, function: Any) -> Line | None:
         code = getattr(inspect.unwrap(getattr(function, "func", function)), "__code__", None)
         is_users = code is not None and not code.co_filename.startswith((_TORCH, *_OURS))
-        return self._line(code, code.co_firstlineno) if code and is_users else None
+        return self.line(code, code.co_firstlineno) if code and is_users else None
 
     def lines(self) -> tuple[Line, ...]:
         """Where the model's code stands now, from the innermost function up to the running module's."""
         frames = [frame for frame in _model_frames() if not frame.f_code.co_filename.startswith(_TORCH)]
         telling = [frame for frame in frames if not _is_decorator(frame.f_code)] or frames[:1]
-        return tuple(self._line(frame.f_code, frame.f_lineno) for frame in telling)
+        return tuple(self.line(frame.f_code, frame.f_lineno) for frame in telling)
 
-    def _line(self, code: CodeType, number: int) -> Line:
+    def line(self, code: CodeType, number: int) -> Line:
         file, start = code.co_filename, code.co_firstlineno
         if (file, start) not in self._sources:
             numbers = sorted({line for *_, line in code.co_lines() if line} | {start})

@@ -127,6 +127,7 @@ class Recording:
     unused: Sequence[str] = ()  # the weights that neither this call nor an earlier one has used
     obstacle: str = ""  # why no reference can be run on this call
     is_partial: bool = False  # a submodule was called by itself, and the model's own call is made up
+    is_graph: bool = False  # each call is one node of a graph, with its result alone
     is_random: bool = False  # random numbers were drawn in training mode
 
     def outputs(self) -> dict[str, Entry]:

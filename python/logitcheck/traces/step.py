@@ -21,6 +21,7 @@ class WeightHistory:
     is_trained: bool
     cuts_in_use: tuple[Cut, ...] = ()  # fewer than it is stored with, if FSDP gathers it
     computed: Held | None = None  # a sketch of the sum of what the backward passes gave it here
+    computed_squares: float = 0.0  # the sum of the squares of each pass's own sketch
     unclipped: Held | None = None  # the gradient, if it was written to after a norm was taken
     gradient: Held | None = None  # as the update found it, or as the step left it
     after: Held | None = None  # None if it is unchanged
@@ -35,9 +36,12 @@ class RankStep:
     recordings: list[Recording] = field(default_factory=list)
     weights: dict[str, WeightHistory] = field(default_factory=dict)
     buffers: dict[str, Held] = field(default_factory=dict)  # as the step found them
+    buffers_after: dict[str, Held] = field(default_factory=dict)  # those that it changed
     backward_passes: int = 0
     differentiated: list[float] = field(default_factory=list)  # the scalars that those began at
     loss: float | None = None  # that the step returned
     has_updated: bool = False
     optimizer: str = ""  # its class
     has_later_steps: bool = False  # which were not recorded
+    is_longer: bool = False  # those belong to the step that is to be judged, and not to a loop around it
+    clips_elsewhere: bool = False  # it takes a norm, and steps an optimizer on copies that were not followed

@@ -9,7 +9,9 @@ from logitcheck.traces.ranks import Cut, Held
 from logitcheck.traces.recording import Recording
 from logitcheck.traces.step import RankStep, WeightHistory
 
-_PLAIN = ("rank", "backward_passes", "differentiated", "loss", "has_updated", "optimizer", "has_later_steps")
+_PLAIN: tuple[str, ...] = ("rank", "backward_passes", "differentiated", "loss", "has_updated", "optimizer")
+_PLAIN += ("has_later_steps", "is_longer", "clips_elsewhere")
+_BUFFERS = ("buffers", "buffers_after")
 _HELD = ("before", "computed", "unclipped", "gradient", "after")
 
 
@@ -24,7 +26,7 @@ def step_as_json(step: RankStep, name_of: Callable[[Held], str]) -> dict[str, An
 
     return {name: getattr(step, name) for name in _PLAIN} | {
         "weights": {name: history(one) for name, one in step.weights.items()},
-        "buffers": {name: held(one) for name, one in step.buffers.items()},
+        **{key: {name: held(one) for name, one in getattr(step, key).items()} for key in _BUFFERS},
     }
 
 
@@ -47,7 +49,7 @@ def step_from_json(
         facts=facts,
         recordings=recordings,
         weights={name: history(one) for name, one in data["weights"].items()},
-        buffers={name: held(one) for name, one in data["buffers"].items()},
+        **{key: {name: held(one) for name, one in data[key].items()} for key in _BUFFERS},
         **{name: data[name] for name in _PLAIN},
     )
 

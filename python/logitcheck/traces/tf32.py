@@ -8,20 +8,24 @@ import torch
 from torch import nn
 
 _SIDE = 64
-_VALUE = 1 + 2**-9 + 2**-12  # bfloat16 keeps its first term, and TF32 the first two
+PROBING_VALUE = 1 + 2**-9 + 2**-12  # bfloat16 keeps its first term, and TF32 the first two
 _SWITCHES = ("cuda.matmul", "cudnn.conv", "cudnn.rnn", "mkldnn.matmul", "mkldnn.conv")
 
 
 def product_dtype(model: nn.Module, device: torch.device) -> torch.dtype | None:
     """The dtype with as many digits as the model's products keep of a float32; None if they keep all."""
     with torch.autocast(device.type, enabled=False), torch.no_grad():
-        values = torch.full((_SIDE, _SIDE), _VALUE, dtype=torch.float32, device=device)
+        values = torch.full((_SIDE, _SIDE), PROBING_VALUE, dtype=torch.float32, device=device)
         identity = torch.eye(_SIDE, dtype=torch.float32, device=device)
         products = [values @ identity, nn.functional.linear(values, identity)]
         if any(isinstance(module, nn.modules.conv._ConvNd) for module in model.modules()):
             products.append(nn.functional.conv2d(values.view(1, -1, 8, 8), identity[..., None, None]))
-        least = min(float(product.min()) for product in products)
-    return None if least == _VALUE else torch.bfloat16 if least == 1 else torch.float16
+        return kept_digits(min(float(product.min()) for product in products))
+
+
+def kept_digits(product: float) -> torch.dtype | None:
+    """From what a product with 1 makes of `PROBING_VALUE`."""
+    return None if product == PROBING_VALUE else torch.bfloat16 if product == 1 else torch.float16
 
 
 @contextmanager

@@ -60,6 +60,13 @@ class WeightWatcher(TorchFunctionMode):
         self._settled: set[str] = set()  # the weights whose gradients have been kept
         self._updated: set[str] = set()
         self._is_pass_open = False
+        self._masters: dict[
+            str, Tensor
+        ] = {}  # the float32 copies that an optimizer steps in a weight's place
+        self._owners: dict[int, str] = {}  # of weights and of those, by their identity
+        self._squares: dict[str, Tensor] = {}
+        self._roots: list[Tensor] = []  # of the backward pass that is about to run
+        self.optimizers: list[torch.optim.Optimizer] = []
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -70,6 +77,8 @@ class WeightWatcher(TorchFunctionMode):
             with self:
                 yield
             self.finish()
+            if not self.step.has_later_steps:  # it may have written more after calling the model again
+                self._keep_end()
 
     def before_call(self) -> None:
         """The weights are looked up only now, since a step may first wrap or move its model."""
@@ -86,6 +95,7 @@ class WeightWatcher(TorchFunctionMode):
                     names[id(weight)].append(name)
                     self.weights[names[id(weight)][0]] = weight
             self._names = {own[0]: own for own in names.values()}
+            self._owners = {id(weight): name for name, weight in self.weights.items()}
             self._hook_weights("", self._model)
             self._buffers = {
                 name: buffer.detach().clone()
@@ -121,19 +131,29 @@ class WeightWatcher(TorchFunctionMode):
                 self._settle(name)
                 history.cuts_in_use = self._cuts_in_use.get(name, history.before.cuts)
                 history.computed = self._held(self._sketches[name]) if name in self._sketches else None
-                after = self._held(self.weights[name], history.before)
+                history.computed_squares = float(self._squares.get(name, 0))
+        self._keep_end()
+
+    def _keep_end(self) -> None:
+        with DisableTorchFunction():
+            for name, history in self.step.weights.items():
+                after = self._held(self.weights[name], history.after or history.before)
                 history.after = None if after is history.before else after
                 self.step.has_updated |= history.after is not None
+            for name, buffer in self._model.named_buffers():
+                if (before := self.step.buffers.get(name)) and type(buffer) is Tensor:
+                    after = self._held(buffer, before)
+                    self.step.buffers_after |= {} if after is before else {name: after}
 
     def gradient_of(self, name: str) -> Tensor | None:
-        weight = self.weights[name]
+        weight = self._masters.get(name, self.weights[name])
         return getattr(weight, "main_grad", weight.grad)  # Megatron accumulates there
 
     def after_writing(self, name: str) -> None:
         """The backward pass, or the step's own code, has written to this weight's gradient."""
 
-    def before_stepping(self, name: str, optimizer: torch.optim.Optimizer) -> None:
-        """This weight's optimizer is about to step."""
+    def before_stepping(self, name: str, stepped: Tensor, optimizer: torch.optim.Optimizer) -> None:
+        """An optimizer is about to step this weight, or its master copy."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -143,7 +163,7 @@ class WeightWatcher(TorchFunctionMode):
             self._end_pass()
             if function in _BACKWARDS:
                 roots = tensors_among(args[:1])
-                self._losses += [local_tensor(one).detach().clone() for one in roots if one.numel() == 1]
+                self._roots = [local_tensor(one).detach().clone() for one in roots if one.numel() == 1]
             is_watched = self.step.backward_passes and not self._is_in_model() and not is_in_backward()
             written = self._before(function, args, kwargs) if is_watched else []
         result = function(*args, **kwargs)
@@ -156,8 +176,11 @@ class WeightWatcher(TorchFunctionMode):
         """It returns the weights whose gradients the operation changes."""
         operation = name_of_operation(function)
         if function in _SET_GRADIENT:
-            names = self._weight_addresses.names_in(args[:1])
             is_dropping = len(args) < 2 or args[1] is None
+            if not is_dropping and id(args[0]) not in self._owners:
+                return self._adopt(args[0], args[1])
+            name = self._owners.get(id(args[0]), "")
+            names = [name] if name and self.gradient_of(name) is args[0].grad else []
         else:
             targets = written_by(function, args, kwargs)
             for name in self._weight_addresses.names_in(targets):
@@ -166,7 +189,8 @@ class WeightWatcher(TorchFunctionMode):
                 self.step.has_updated = True
             names = self._gradient_addresses.names_in(targets)
             is_dropping = operation in _ZEROING
-        self._norms += bool(names) and ("clamp" in operation or "clip" in operation)  # it needs no norm
+        is_first = any(name not in self._norms_when_written for name in names)
+        self._norms += is_first and ("clamp" in operation or "clip" in operation)  # it needs no norm
         for name in names:
             if is_dropping:
                 self._settle(name)
@@ -182,14 +206,30 @@ class WeightWatcher(TorchFunctionMode):
                 self.writes[name] += 1
                 self.after_writing(name)
         given, made = tensors_among(args), tensors_among([result])
-        if made and (
-            any(one in self._from_gradients for one in given) or self._gradient_addresses.names_in(given)
+        sources = self._sources(given) if made else set()
+        for tensor in made if sources else ():
+            if tensor.numel() > 1:
+                self._from_gradients[tensor] = sources if len(sources) == 1 else {"", *list(sources)[:1]}
+            elif tensor.is_floating_point() and not written:
+                self._norms += 1
+
+    def _sources(self, tensors: list[Tensor]) -> set[str]:
+        """The weights whose gradients these were computed from; of many, only some."""
+        derived = (name for one in tensors for name in self._from_gradients.get(one, ()))
+        return {*self._gradient_addresses.names_in(tensors), *derived}
+
+    def _adopt(self, master: Tensor, gradient: Tensor | None) -> list[str]:
+        """A tensor that is given a copy of one weight's gradient stands for that weight from now on."""
+        names = self._sources([] if gradient is None else [gradient])
+        if (
+            len(names) != 1
+            or (name := names.pop()) in self._updated
+            or master.shape != self.weights[name].shape
         ):
-            for tensor in made:
-                if tensor.numel() > 1:
-                    self._from_gradients[tensor] = True
-                elif tensor.is_floating_point() and not written:
-                    self._norms += 1
+            return []
+        self._masters[name], self._owners[id(master)] = master, name
+        self._settled.discard(name)
+        return [name]
 
     def _hook_weights(self, prefix: str, module: nn.Module, *_: Any) -> None:
         """Called again inside each of FSDP's calls, where the modules hold other, gathered weights."""
@@ -208,7 +248,9 @@ class WeightWatcher(TorchFunctionMode):
             if not self._is_pass_open:
                 self._begin_pass()
             if (piece := local_tensor(gradient)).numel():
-                self._sketches[name] = sketch(piece, False) + self._sketches.get(name, 0)
+                own = sketch(piece, False)
+                self._sketches[name] = own + self._sketches.get(name, 0)
+                self._squares[name] = own.double().square().sum() + self._squares.get(name, 0)
 
     def _begin_pass(self) -> None:
         self.start()
@@ -220,7 +262,9 @@ class WeightWatcher(TorchFunctionMode):
                 self._settled.discard(name)
         self._is_pass_open, self._norms, self._norms_when_written = True, 0, {}
         self.step.backward_passes += 1
+        self._losses, self._roots = self._losses + self._roots, []
         self.writes.clear()
+        self._masters.clear()
 
     def _mishap(self, name: str, history: WeightHistory) -> Mishap | None:
         if not self.step.backward_passes:
@@ -241,22 +285,28 @@ class WeightWatcher(TorchFunctionMode):
             self.after_writing(name)
 
     def _before_optimizer(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        self.optimizers.append(optimizer)
         if self.is_over or not self.step.backward_passes:
             return
         with DisableTorchFunction():
             self._end_pass()
-            own = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
-            for name, weight in self.weights.items():
-                if id(weight) not in own or name in self._updated:
-                    continue
-                self._settled.discard(name)  # one optimizer may wrap another, and clip in between
-                self._settle(name)
-                self.step.has_updated, self.step.optimizer = True, type(optimizer).__name__
-                kept = optimizer.state.get(weight, {})
-                self.step.weights[name].state = {
-                    key: self._held(one) for key, one in kept.items() if isinstance(one, Tensor)
-                }
-                self.before_stepping(name, optimizer)
+            for stepped in (one for group in optimizer.param_groups for one in group["params"]):
+                if id(stepped) not in self._owners:
+                    is_clipped = any(one.unclipped for one in self.step.weights.values())
+                    self.step.clips_elsewhere |= (
+                        bool(self._norms) and not is_clipped and stepped.grad is not None
+                    )
+                    self._adopt(stepped, stepped.grad)
+                if (name := self._owners.get(id(stepped))) and name not in self._updated:
+                    self._settled.discard(name)  # one optimizer may wrap another, and clip in between
+                    self._masters |= {} if stepped is self.weights[name] else {name: stepped}
+                    self._settle(name)
+                    self.step.has_updated, self.step.optimizer = True, type(optimizer).__name__
+                    kept = optimizer.state.get(stepped, {}).items()
+                    self.step.weights[name].state = {
+                        key: self._held(one) for key, one in kept if isinstance(one, Tensor)
+                    }
+                    self.before_stepping(name, stepped, optimizer)
 
     def _settle(self, name: str) -> None:
         if name not in self._settled:

@@ -63,9 +63,7 @@ class LogitJudge:
         if not (self._limits or has_failed):
             limit = self._least_limit(replay)
             if not comparison.mean_kl <= limit:
-                baseline = run(
-                    reference.baseline_dtype(reference.precision), shakes=not reference.has_baseline
-                )
+                baseline = run(reference.baseline_dtype(reference.precision), is_baseline=True)
                 comparison = compared(baseline.nan_to_num(0, neginf=-math.inf))
                 assert comparison.baseline_kl is not None
                 errors, floors = (
@@ -125,9 +123,10 @@ def _plain_logits(
     logits: list[Point],
     points: Any,
     dtype: torch.dtype | None,
-    shakes: bool = False,
+    is_baseline: bool = False,
 ) -> Tensor:
     pieces: list[Tensor] = []
+    shakes = is_baseline and not replayer.reference.has_baseline
 
     def keep(outputs: dict[str, Tensor]) -> None:
         output, step = outputs[logits[0].site.slot], probe.reference_steps[len(pieces)]
@@ -141,7 +140,12 @@ def _plain_logits(
         else None
     )
     replayer.reference.run(
-        probe.reference_steps, watcher, dtype, keep=keep, training=replayer.recordings[0].is_training
+        probe.reference_steps,
+        watcher,
+        dtype,
+        is_baseline=is_baseline,
+        keep=keep,
+        training=replayer.recordings[0].is_training,
     )
     return _assembled(probe, pieces)
 

@@ -14,7 +14,7 @@ from logitcheck.traces.outputs import main_output
 def why_not_packed(subjects: Subjects, probe: Probe) -> str:
     for side, runner in (("actual", subjects.actual), ("expected", subjects.expected)):
         if runner.facts.settings.get("packs_documents") is False:
-            return f"{side}'s release of transformers does not part packed documents"
+            return f"{side} does not part packed documents"
     if not subjects.is_alone:
         return ""
     # Alone, only what it does can tell: in transformers a mask of ones turns the parting off.

@@ -8,8 +8,8 @@ from logitcheck.replay.engine import Replayer, Settings
 from logitcheck.replay.jitter import LARGEST_JITTER, NUDGE, jitter
 from logitcheck.replay.links import Lessons
 from logitcheck.replay.outcome import Replay
-from logitcheck.replay.regrouping import regrouped
 from logitcheck.runners.runner import CrashError, Request, UnsupportedError, Variation
+from logitcheck.traces.regrouping import regrouped
 from logitcheck.traces.store import TooLargeError
 from logitcheck.traces.trace import Trace
 

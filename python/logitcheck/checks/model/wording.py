@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -11,9 +12,10 @@ from logitcheck.checks.model.result import ModuleFault
 from logitcheck.checks.model.settings import config_differences, setting_differences
 from logitcheck.checks.model.subjects import Subjects
 from logitcheck.replay.blame import Fault
+from logitcheck.replay.points import Point
 from logitcheck.replay.proof import weights_of_fault
 from logitcheck.report.text import counted, number, printable, some_of
-from logitcheck.traces.names import owner_of
+from logitcheck.traces.names import common_owner, owner_of
 from logitcheck.verdict.gate import Cause
 
 _ENOUGH_RIGHT_TOKENS = 4
@@ -74,7 +76,7 @@ def account_of(outcome: Outcome, subjects: Subjects) -> Account:
         and first.expected_module
     ):
         sides = (
-            subjects.actual.facts.modules[first.module],
+            subjects.actual.facts.modules.get(first.module, {}),
             subjects.expected.facts.modules[first.expected_module],
         )
         guesses += setting_differences(*sides)
@@ -120,6 +122,8 @@ def _module_fault(finding: Finding, outcome: Outcome, subjects: Subjects) -> Mod
 
 
 def _expected_module(fault: Fault, subjects: Subjects) -> str | None:
+    if fault.replay.run.searches[fault.point.step].recording.is_graph and fault.point.site.edge != "weight":
+        return _maker_in_expected(fault, subjects)
     if (namesake := subjects.pairing.renaming.to_expected.get(fault.call.module)) is not None:
         return namesake
     if fault.point.site.edge == "weight":
@@ -128,6 +132,27 @@ def _expected_module(fault: Fault, subjects: Subjects) -> str | None:
     steps = list(fault.entry.maker.outwards()) if fault.entry else []
     theirs = list(fault.point.maker.outwards())
     return theirs[min(steps.index(fault.call), len(theirs) - 1)].module if fault.call in steps else None
+
+
+def _maker_in_expected(fault: Fault, subjects: Subjects) -> str:
+    """A graph's nodes have no nesting, so the place is told by what expected computed since all was right."""
+    replay, point = fault.replay, fault.replay.run.points[fault.point.key]
+    earlier = reversed(replay.points[: replay.index[point]])
+    since = takewhile(
+        lambda one: one.site.is_gradient == point.site.is_gradient and not replay.agrees(one), earlier
+    )
+    unseen = [one for one in since if one.site.is_result]
+    if not point.site.is_gradient:
+        owners = {owner_of(name) for name in subjects.expected.weights}
+        return common_owner([point.maker.module, *owners.intersection(one.maker.module for one in unseen)])
+
+    def tensor_of(gradient: Point) -> Point:
+        forward = replay.run.points[gradient.step, gradient.site.forward]
+        return forward.first or forward
+
+    # A graph has only the sum of a tensor's gradients, and not each module's share.
+    shares = [one for one in unseen if one.site.edge == "input" and tensor_of(one) is tensor_of(point)]
+    return (shares[-1] if shares else point).maker.module
 
 
 def _agreeing(fault: Fault) -> list[str]:

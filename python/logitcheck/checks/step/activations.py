@@ -18,7 +18,8 @@ from logitcheck.checks.step.fault import (
     module_words,
     rank_words,
 )
-from logitcheck.checks.step.start import other_buffers
+from logitcheck.checks.step.loss import LossReading
+from logitcheck.checks.step.state import other_buffers
 from logitcheck.replay.noise import Score
 from logitcheck.replay.ranks.deviation import Deviation
 from logitcheck.replay.ranks.engine import StepReplayer
@@ -60,6 +61,22 @@ class ActivationBlame:
         origin, is_certain = found
         is_first = not self._entering(origin)
         return self._explained("loss" if is_first else "backward", origin, is_certain)
+
+    def unsummed_end_fault(self, loss: LossReading) -> StepFault | None:
+        """The model's output is a partial sum. If one rank's alone gives its loss, the step never adds them."""
+        ends = nearest(self._ends(), self._replay.sources, self._is_right)
+        if not (sums := self._earliest([one.first or one for one in ends if _is_sum(one)])):
+            return None
+        rank = next(iter(loss.losses))
+        keys = {one.key for one in self._replay.boundaries if _is_sum(one) and not one.site.is_gradient}
+        keys &= {one.key for one in reached(ends, self._replay.sources, sums.__contains__)}
+        tried = self._replayer.trial(
+            replace(self._replay.run.detour, forced=keys, unsummed=keys, rank=rank), self._replay
+        )
+        alone = tried and (tried.reference.loss or sum(tried.reference.differentiated))
+        if not alone or not abs(alone - loss.losses[rank]) < abs(loss.expected - loss.losses[rank]) / 8:
+            return None
+        return self._not_summed("forward", sums, rank, math.inf)
 
     def starts_rightly(self) -> bool:
         """Whether the loss's own gradient is the right one, apart from its scale."""
@@ -203,6 +220,9 @@ class ActivationBlame:
         now = tried and tried.run.boundaries.get(origin.key)
         if not (tried and now and tried.agreement(now) == "right"):
             return None
+        return self._not_summed(phase, sums, rank, self._score(origin).ratio)
+
+    def _not_summed(self, phase: Phase, sums: Sequence[Boundary], rank: int, ratio: float) -> StepFault:
         theirs = common_owner(one.maker for one in sums)
         module, ranks = self._sharding.own_name(theirs, rank), [part.rank for part in sums[0].join.parts]  # type: ignore[union-attr]
         tensor = "the output of" if phase == "forward" else "the gradient that comes back from"
@@ -211,9 +231,7 @@ class ActivationBlame:
             f"Rank {rank} goes on with its own part alone.",
         ]
         finding = f"{tensor} {module_words(module)} is not summed over ranks"
-        return StepFault(
-            phase, finding, details, "not_summed", rank, module, theirs, ratio=self._score(origin).ratio
-        )
+        return StepFault(phase, finding, details, "not_summed", rank, module, theirs, ratio=ratio)
 
     def _earliest(self, sums: Sequence[Boundary]) -> list[Boundary]:
         behind = reached(sums, self._replay.sources, lambda one: self._is_right(one) and not _is_sum(one))

@@ -100,10 +100,12 @@ def check_step(
 
         def write() -> None:
             tracer.step.loss, number = loss_in(returned, "the step"), job.ranks.index(job.rank)
+            tracer.step.is_longer = tracer.step.has_later_steps
             write_trace(rank_file(folder, number), tracer.contents(), number, len(job.ranks))
 
         def conclude() -> StepResult:
-            reference = StepReference(expected, one_device_step, state, activation_memory)  # type: ignore[arg-type]
+            spared = [*actual.parameters(), *tracer.watcher.optimizers]  # type: ignore[union-attr]
+            reference = StepReference(expected, one_device_step, state, activation_memory, spared)  # type: ignore[arg-type]
             return judge(Trace.load(folder).steps, reference)
 
         tracer, folder = job.together(prepare)

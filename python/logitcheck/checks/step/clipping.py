@@ -33,6 +33,15 @@ def has_clipped(step: RankStep) -> bool:
     return any(one.unclipped and clip_factor(one) != 1 for one in step.weights.values())
 
 
+def early_clip_fault(judge: GradientJudge) -> StepFault | None:
+    """The gradients were parts when their norm was taken, and were reduced afterwards."""
+    first = judge.failures[0]
+    if clip_factor(first.placement.history) is not None or not judge.factor_of_sum(first.name):
+        return None
+    finding = "the gradients are clipped before they are reduced"
+    return StepFault("clip", finding, (), "clipped_early", first.placement.rank, ratio=first.score.ratio)
+
+
 def clip_fault(before: GradientJudge, after: GradientJudge) -> StepFault:
     first = after.failures[0]
     rank, wanted = first.placement.rank, clip_factor(after.replay.reference.weights[first.name])

@@ -51,20 +51,21 @@ def data_fault(sharding: Sharding) -> StepFault | None:
 
 def split_batch_fault(sharding: Sharding) -> StepFault | None:
     """Ranks that compute one product together, each with a part of the matrix, need the same sequences."""
-    sequences: dict[int, set[int]] = defaultdict(set)
-    starts = np.cumsum([len(ids) for ids, _ in sharding.tokens.rows])
+    starts, sequences = (
+        np.cumsum([len(ids) for ids, _ in sharding.tokens.rows]),
+        defaultdict[int, tuple[int, ...]](tuple),
+    )
     for batch in sharding.batches:
         if batch.tokens is not None:
             tokens = batch.tokens[batch.tokens >= 0]
-            sequences[batch.rank].update(
-                np.searchsorted(starts, tokens[~sharding.tokens.is_ambiguous[tokens]], "right").tolist()
-            )
+            rows = np.searchsorted(starts, tokens[~sharding.tokens.is_ambiguous[tokens]], "right")
+            sequences[batch.rank] += tuple(dict.fromkeys(rows.tolist()))
     for name, holders in sharding.holders.items():
-        parts = defaultdict(set)  # the sequences that meet each part of the weight
+        parts = defaultdict(set)  # the sequences that meet each part of the weight, in order
         for one in holders if sharding.survey.weights[name].ndim == 2 else ():
             for overlap in one.overlaps_after(one.history.cuts_in_use, sharding.survey.weights):
                 if overlap.name == name and not overlap.theirs.is_whole and sequences[one.rank]:
-                    parts[overlap.theirs.key] |= sequences[one.rank]
+                    parts[overlap.theirs.key].add(sequences[one.rank])
         if len({frozenset(one) for one in parts.values()}) > 1:
             last = next(one for one in holders if sequences[one.rank] != sequences[holders[0].rank])
             ranks = rank_words([holders[0].rank, last.rank])

@@ -18,12 +18,13 @@ from logitcheck.replay.ranks.placement import Placement, in_order_of_use
 from logitcheck.replay.ranks.regions import Overlap, Region
 from logitcheck.replay.ranks.sharding import Sharding
 from logitcheck.replay.ranks.substitutes import Pick, pieces_of
-from logitcheck.replay.tensors.matching import row_errors
+from logitcheck.replay.tensors.matching import RADIUS, row_errors
 from logitcheck.traces.layout import plain_layout
 from logitcheck.traces.ranks import Held
 from logitcheck.traces.sketches import sketch
 from logitcheck.traces.step import WeightHistory
 
+_STRETCHES, _NARROWEST_STRETCH = 6, 8
 _SUMMANDS_IN_THE_FLOOR = 4  # a sum of more 16-bit gradients is rounded more often than a floor allows for
 
 
@@ -113,21 +114,9 @@ class GradientJudge:
         return self._factor(*(Region().of(one) for one in (total, wanted, rough)))
 
     def is_computed_rightly(self, placement: Placement) -> bool:
-        """Whether what the backward passes gave this piece, on all ranks that use it, adds up to a multiple."""
-        weights = self.sharding.survey.weights
-
-        def in_use(one: Placement) -> list[Overlap]:
-            return one.overlaps_after(one.history.cuts_in_use, weights)
-
-        def keys(one: Placement) -> list[object]:
-            return [(name, own.key, theirs.key) for name, own, theirs in in_use(one)]
-
-        history, overlaps = placement.history, in_use(placement)
-        alike = [
-            one.history
-            for one in self.sharding.holders[placement.overlaps[0].name]
-            if keys(one) == keys(placement)
-        ]
+        """Whether what the backward passes gave this piece, on all its ranks, adds up to a multiple."""
+        history, alike = placement.history, self._used_alike(placement)
+        overlaps = placement.overlaps_after(history.cuts_in_use, self.sharding.survey.weights)
         if not overlaps or not (sketches := [one.computed.load() for one in alike if one.computed]):
             return False
         empty = torch.zeros(()).expand(history.shape)
@@ -159,8 +148,9 @@ class GradientJudge:
         for placement, overlap, values in pieces_of(self.sharding, name, self.ours):
             sides = [overlap.theirs.of(one) for one in (wanted, rough)]
             own = torch.zeros_like(sides[0]) if values is None else values
-            score = self._score(own, *sides)
-            is_telling = not self._is_nothing(sides[0])
+            least = self._least * self._cancellation(placement)
+            score = max(self._scores(own, sides[0], sides[1], least), key=lambda one: one.ratio)
+            is_telling = not self._is_nothing(sides[0]) and least < RADIUS / self.replay.factor
             factor = (
                 (1.0 if score.ratio <= self.replay.factor else self._factor(own, *sides))
                 if is_telling
@@ -176,12 +166,47 @@ class GradientJudge:
                 is_telling or score.ratio > self.replay.factor,
             )
 
+    def _scores(self, values: Tensor, wanted: Tensor, rough: Tensor, least: float) -> Iterator[Score]:
+        """Of all, and of each stretch that is too small to count in that, as a fused weight's q is beside v."""
+        yield self._score(values, wanted, rough, least)
+        size = _typical(wanted)
+        for axis in (0, 1) if min(wanted.shape) >= _NARROWEST_STRETCH else ():
+            parts = [
+                one.tensor_split(min(_STRETCHES, one.shape[axis] // _NARROWEST_STRETCH), axis)
+                for one in (values, wanted, rough)
+            ]
+            for stretch in zip(*parts, strict=True):
+                if _typical(stretch[1]) < size / 2:
+                    yield self._score(*stretch, least)  # type: ignore[call-arg]
+
+    def _cancellation(self, placement: Placement) -> float:
+        """How much larger than their sum the parts of a gradient are. Each is rounded at its own size."""
+        alike = [one for one in self._used_alike(placement) if one.computed]
+        total = squared_norm(sum((one.computed.load() for one in alike), torch.zeros(()))) if alike else 0  # type: ignore[union-attr]
+        ratio = math.sqrt(sum(one.computed_squares for one in alike) / total) if total else 1
+        return max(ratio, 1) if math.isfinite(ratio) else 1
+
+    def _used_alike(self, placement: Placement) -> list[WeightHistory]:
+        """The pieces of all ranks that compute with the same elements."""
+
+        def keys(one: Placement) -> list[object]:
+            overlaps = one.overlaps_after(one.history.cuts_in_use, self.sharding.survey.weights)
+            return [one.history.shape, *((name, own.key, theirs.key) for name, own, theirs in overlaps)]
+
+        wanted = keys(placement)
+        return [
+            one.history for one in self.sharding.holders[placement.overlaps[0].name] if keys(one) == wanted
+        ]
+
     def _factor(self, values: Tensor, wanted: Tensor, rough: Tensor) -> float | None:
         slope = slope_between(values, wanted)
-        is_multiple = slope and self._score(values.float() / slope, wanted, rough).ratio <= self.replay.factor
+        is_multiple = (
+            slope
+            and self._score(values.float() / slope, wanted, rough, self._least).ratio <= self.replay.factor
+        )
         return slope if is_multiple else None
 
-    def _score(self, values: Tensor, wanted: Tensor, rough: Tensor) -> Score:
+    def _score(self, values: Tensor, wanted: Tensor, rough: Tensor, least: float) -> Score:
         if self._is_nothing(wanted):  # as a key's bias's gradient is: all that any run has there is noise
             size, floor = _typical(values), max(_typical(rough), self._least * self._typical_element)
             ratio = (size / floor if floor else math.inf) if size else 0.0
@@ -196,7 +221,7 @@ class GradientJudge:
             rows = [one[is_used] for one in rows]
         deviation = Deviation.of(rows[0], rows[1], is_gradient=True)
         deviation = deviation if self.judges_scale else deviation._replace(slope=1.0)
-        return deviation.score(row_errors(rows[2], rows[1], pooled=True), self._least, self.replay.factor)
+        return deviation.score(row_errors(rows[2], rows[1], pooled=True), least, self.replay.factor)
 
     def _is_nothing(self, gradient: Tensor) -> bool:
         return _typical(gradient) <= LEAST_FLOORS[torch.float32] * self._typical_element

@@ -8,14 +8,15 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from logitcheck.checks.step.fault import StepFault, factor_words, is_about
+from logitcheck.checks.step.fault import StepFault, at_weight, factor_words, is_about
+from logitcheck.checks.step.gradients import GradientJudge
 from logitcheck.replay.noise import Score
 from logitcheck.replay.precision import LEAST_FLOORS
 from logitcheck.replay.ranks.deviation import Deviation
 from logitcheck.replay.ranks.outcome import StepReplay
 from logitcheck.replay.ranks.sharding import Sharding
 from logitcheck.replay.ranks.tokens import divisors
-from logitcheck.report.text import number, some_of
+from logitcheck.report.text import number, printable, some_of
 
 
 class LossReading(NamedTuple):
@@ -23,6 +24,7 @@ class LossReading(NamedTuple):
     losses: dict[int, float]  # by rank
     joined: float  # in the way that comes nearest
     expected: float
+    differs_in_a_group: bool  # of ranks that hold the same tokens
 
     @property
     def is_exact(self) -> bool:
@@ -59,10 +61,11 @@ def read_loss(sharding: Sharding, replay: StepReplay) -> LossReading | None:
         wanted, rough = sum(replay.reference.differentiated), sum(replay.baseline.differentiated)
         if not losses or not replay.reference.differentiated:
             return None
-    joined = min(_joins(losses, sharding, replay), key=lambda one: _distance(one, wanted))
+    groups = _by_tokens(losses, sharding)
+    joined = min(_joins(groups, replay), key=lambda one: _distance(one, wanted))
     errors = np.array([_distance(joined, wanted)])
     score = Deviation(errors, 1).score(np.array([_distance(rough, wanted)]), replay.least, replay.factor)
-    return LossReading(score, losses, joined, wanted)
+    return LossReading(score, losses, joined, wanted, any(len(own) > 1 for own in groups.values()))
 
 
 def weighting_fault(sharding: Sharding, replay: StepReplay) -> StepFault | None:
@@ -91,21 +94,40 @@ def weighting_fault(sharding: Sharding, replay: StepReplay) -> StepFault | None:
     )
 
 
-def _joins(losses: dict[int, float], sharding: Sharding, replay: StepReplay) -> Iterator[float]:
-    """Ranks with the same tokens and the same loss are replicas. To add those up would be right by accident."""
+def padding_fault(judge: GradientJudge) -> StepFault | None:
+    for placement, share in judge.padding_shares():
+        if share > judge.replay.least and not judge.uncovered():
+            finding = f"the padding of {printable(placement.name)} enters the loss"
+            details = ["Its rows that expected lacks get a gradient. Leave their columns out of the softmax."]
+            return StepFault(
+                "loss", finding, details, "padding", **at_weight(placement, placement.overlaps[0].name)
+            )
+    return None
+
+
+def _by_tokens(losses: dict[int, float], sharding: Sharding) -> dict[frozenset[bytes], list[float]]:
+    """The different losses of the ranks that hold the same tokens. A stage that has none may return 0."""
     keys: dict[int, set[bytes]] = defaultdict(set)
     for batch in sharding.batches:
         keys[batch.rank].add(batch.key)
-    distinct: dict[frozenset[bytes], list[float]] = defaultdict(list)
-    for rank, loss in losses.items():
-        own = distinct[frozenset(keys[rank])]
+    groups: dict[frozenset[bytes], list[float]] = defaultdict(list)
+    for rank, loss in [one for one in losses.items() if one[1]] or losses.items():
+        own = groups[frozenset(keys[rank])]
         own += [] if any(_distance(loss, one) <= LEAST_FLOORS[torch.float32] for one in own) else [loss]
-    values = [loss for own in distinct.values() for loss in own]
-    shares = [loss for loss in values if loss] or values  # a stage that has no loss may return 0
+    return groups
+
+
+def _joins(groups: dict[frozenset[bytes], list[float]], replay: StepReplay) -> Iterator[float]:
+    """Equal losses are replicas, and to add those up would be right by accident. In 16 bits it may be chance."""
+    shares = [loss for own in groups.values() for loss in own]
+    is_narrow = any(
+        float(torch.tensor(shares[0], dtype=dtype)) == shares[0] for dtype in (torch.bfloat16, torch.float16)
+    )
+    shares = shares if is_narrow else list(set(shares))
     yield from (sum(shares) / count for count in divisors(len(shares)))
-    counts = [sum(replay.run.counts.get(key, 0) for key in own) for own in distinct]
+    counts = [sum(replay.run.counts.get(key, 0) for key in own) for own in groups]
     if sum(counts):  # each rank's own mean
-        yield float(np.average([np.mean(own) for own in distinct.values()], weights=counts))
+        yield float(np.average([np.mean(own) for own in groups.values()], weights=counts))
 
 
 def _distance(one: float, other: float) -> float:

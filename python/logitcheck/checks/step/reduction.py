@@ -63,7 +63,7 @@ def scale_fault(judge: GradientJudge, factor: float) -> StepFault:
     first, scales = judge.failures[0], list(judge.replay.run.scales.values())
     finding = f"every gradient is {factor_words(factor, judge.sharding)}"
     fields = {"cause": "scale", "rank": first.placement.rank, "ratio": first.score.ratio}
-    if not scales:
+    if not scales or statistics.median(scales) < factor / 2:  # then the one-device step scales its own
         return StepFault("backward", finding, **fields)  # type: ignore[arg-type]
     scale = statistics.median(scales)
     count = next((one for one in divisors(judge.sharding.ranks) if is_about(scale / factor, one)), None)
@@ -93,21 +93,17 @@ def gradient_fault(judge: GradientJudge, blame: ActivationBlame) -> StepFault:
 
 
 def _unreduced(judge: GradientJudge, first: PieceReading) -> StepFault | None:
-    pieces = [
-        one
-        for one in pieces_of(judge.sharding, first.name, judge.ours)
-        if one[1].theirs.key == first.overlap.theirs.key
-    ]
-    values = [one for *_, one in pieces]
-    if all(
-        one is not None and same_bits(one, values[0])
-        for one in values
-        if values[0] is not None or one is not None
-    ):  # type: ignore[arg-type]
-        return None
+    everyone, key = list(pieces_of(judge.sharding, first.name, judge.ours)), first.overlap.theirs.key
+    pieces = [one for one in everyone if one[1].theirs.key == key]
+    if len(pieces) == 1:  # the ranks may still share some lines, as they do a replicated head's
+        pieces, most = everyone, 1
+    else:
+        values, most = [one for *_, one in pieces if one is not None], len(pieces)
+        if len(values) in (0, most) and all(same_bits(one, values[0]) for one in values):
+            return None
     factor, ranks = judge.factor_of_sum(first.name), capitalised(rank_words(one.rank for one, *_ in pieces))
-    count = factor and next((one for one in divisors(len(pieces)) if is_about(factor, one)), None)
-    if not count:
+    count = factor and next((one for one in divisors(most) if is_about(factor, one)), None)
+    if not count or len(pieces) == 1:
         return None
     verb, total = ("averaged", "mean") if count == len(pieces) else ("summed", "sum")
     is_partly = 1 < count < len(pieces)
@@ -146,6 +142,12 @@ def _of_one_weight(judge: GradientJudge, one: PieceReading) -> StepFault:
             "scale",
             **fields,
         )
+    # FSDP may round a gradient for its reduction before any hook sees it.
+    dtype, is_common = _rounded_to(judge, one), 2 * len(judge.failures) > len(judge.readings) > 2
+    if dtype and judge.sharding.ranks > 1 and (is_common or judge.is_computed_rightly(placement)):
+        finding = f"the gradient of {name} is reduced in {name_of(dtype)}"
+        details = [f"It has no more digits than that holds. {error}"]
+        return StepFault("reduce", finding, details, "precision", **fields)
     if not judge.is_computed_rightly(placement):
         finding = f"the backward pass gives {name} {'no' if one.is_missing else 'a wrong'} gradient"
         return StepFault("backward", finding, [error] * (not one.is_missing), None, **fields)
@@ -153,15 +155,6 @@ def _of_one_weight(judge: GradientJudge, one: PieceReading) -> StepFault:
     if one.is_missing:
         finding = f"the gradient of {name} is never reduced, so rank {placement.rank} is left with none"
         return StepFault("reduce", finding, [right], "not_reduced", **fields)
-    if dtype := _rounded_to(judge, one):
-        finding = f"the gradient of {name} is reduced in {name_of(dtype)}"
-        return StepFault(
-            "reduce",
-            finding,
-            [f"It has no more digits than that holds. {error}", right],
-            "precision",
-            **fields,
-        )
     return StepFault(
         "reduce", f"the gradient of {name} is wrong after it is reduced", [right, error], None, **fields
     )

@@ -130,12 +130,13 @@ def _read(
     floors = np.nan_to_num(row_errors(rough, wanted), posinf=0)
     ratio = against_floor(errors / least, floors / least, factor, least=1, values=values.numel()).ratio
     ratio = ratio if np.isfinite(errors).all() else math.inf
-    change, exact, rounded = (
-        one.float().reshape(1, -1) - before.reshape(1, -1) for one in (values, wanted, wanted.to(dtype))
+    change, exact, rounded, usual = (
+        one.float().reshape(1, -1) - before.reshape(1, -1)
+        for one in (values, wanted, wanted.to(dtype), rough)
     )
     if dtype != torch.float32 and rounded.count_nonzero() >= _ENOUGH_CHANGES:
         # An optimizer may round to the nearest, or at random and so without bias.
-        off = min(abs(slope_between(change, one) - 1) for one in (rounded, exact))
+        off = min(abs(slope_between(change, one) - 1) for one in (rounded, exact, usual))
         ratio = max(ratio, off / RADIUS)
     if ratio <= factor:
         return ratio, 0.0, 1.0

@@ -3,13 +3,14 @@
 import copy
 import inspect
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._pytree import tree_map_only
 
 from logitcheck.errors import InputError
@@ -23,6 +24,7 @@ from logitcheck.traces.ranks import is_distributed, is_wrapped_for_ranks, local_
 from logitcheck.traces.step import RankStep
 from logitcheck.traces.store import Store
 from logitcheck.traces.tf32 import exact_products, product_dtype
+from logitcheck.traces.touches import Addresses, written_by
 from logitcheck.traces.training import WeightWatcher
 from logitcheck.traces.watching import Run, intercepted, is_in_backward, random_state
 
@@ -31,6 +33,10 @@ TrainingStep = Callable[[Any], Any]
 _ALONE = (
     "the one-device step runs on one rank alone, but it starts a collective ({}); give a step_expected that "
     "talks to no other rank, and an expected that is not wrapped"
+)
+_NOT_ITS_COPY = (
+    "the one-device step trains expected itself or actual, and not the copy that it is given; it must make its "
+    "optimizer from its argument, and no hook or patched forward may refer to expected's own modules"
 )
 
 
@@ -89,9 +95,20 @@ class Survey:
 
 
 class StepReference:
-    """Each run draws the random numbers that follow `state`, and then puts the generators back."""
+    """Each run draws the random numbers that follow `state`, and then puts the generators back.
 
-    def __init__(self, expected: nn.Module, step: TrainingStep, state: RandomState, memory: int) -> None:
+    `spared` are actual's weights and optimizers. No run may touch those, or expected's own weights.
+    """
+
+    def __init__(
+        self,
+        expected: nn.Module,
+        step: TrainingStep,
+        state: RandomState,
+        memory: int,
+        spared: Sequence[Any] = (),
+    ) -> None:
+        self.spared = [*expected.parameters(), *spared]
         self.expected, self._step, self._state, self.memory = expected, step, state, memory
         self.facts, weights, names = facts_of(expected), weights_of(expected), defaultdict(list)
         for name, weight in expected.named_parameters(remove_duplicate=False):
@@ -151,16 +168,21 @@ class StepReference:
 
     @contextmanager
     def _leaving_expected_alone(self) -> Iterator[None]:
+        spared = {id(one) for one in self.spared}
+
         def refuse(_: Tensor) -> None:
-            raise InputError(
-                "the one-device step trains expected itself, and not the copy that it is given; it must use "
-                "only its argument, and no hook or patched forward may refer to expected's own modules"
-            )
+            raise InputError(_NOT_ITS_COPY)
+
+        def check(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+            stepped = (one for group in optimizer.param_groups for one in group["params"])
+            if not spared.isdisjoint(map(id, (optimizer, *stepped))):
+                raise InputError(_NOT_ITS_COPY)
 
         with ExitStack() as context:
             context.enter_context(Snapshot(self.expected).restoring())
-            for weight in self.survey.weights.values():
-                if weight.requires_grad:
+            context.enter_context(register_optimizer_step_pre_hook(check))
+            for weight in self.spared:
+                if isinstance(weight, Tensor) and weight.requires_grad:
                     context.enter_context(weight.register_hook(refuse))
             yield
 
@@ -177,8 +199,13 @@ def check_reference(expected: object) -> None:
 
 
 def loss_in(returned: Any, subject: str) -> float | None:
-    """A step returns its loss, an object with a `loss`, or None. This starts no collective."""
-    loss = getattr(returned, "loss", returned)
+    """It may be first in a tuple, or named `loss`. This starts no collective."""
+    loss = (
+        returned[0]
+        if isinstance(returned, tuple) and returned and not hasattr(returned, "loss")
+        else returned
+    )
+    loss = loss.get("loss", loss) if isinstance(loss, Mapping) else getattr(loss, "loss", loss)
     loss = local_tensor(loss).detach() if isinstance(loss, Tensor) else loss
     if loss is None:
         return None
@@ -248,16 +275,24 @@ class _Updater(WeightWatcher):
         super().__init__(model, RankStep(0, reference.facts), store, lambda: calls.is_inside)
         self.own_gradients: dict[str, Any] = {}
         self._survey, self._substitutes = reference.survey, substitutes
+        self._spared = Addresses()
+        for number, one in enumerate(reference.spared):
+            self._spared.put(str(number), one if isinstance(one, Tensor) else None)
+
+    def _before(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[str]:
+        if self._spared.names_in(written_by(function, args, kwargs)):
+            raise InputError(_NOT_ITS_COPY)
+        return super()._before(function, args, kwargs)
 
     def after_writing(self, name: str) -> None:
         survey = self._survey
         if (self.step.backward_passes, self.writes[name]) == (survey.backward_passes, survey.writes[name]):
             self._substitute(name)
 
-    def before_stepping(self, name: str, optimizer: torch.optim.Optimizer) -> None:
+    def before_stepping(self, name: str, stepped: Tensor, optimizer: torch.optim.Optimizer) -> None:
         self._substitute(name)
         if self._substitutes:
-            self._substitutes.put_state(name, self.weights[name], optimizer)
+            self._substitutes.put_state(name, stepped, optimizer)
 
     def _substitute(self, name: str) -> None:
         gradient = self.gradient_of(name)

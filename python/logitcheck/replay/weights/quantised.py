@@ -13,21 +13,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from logitcheck.replay.precision import LARGEST_FLOOR, LEAST_FLOORS, gains
+from logitcheck.replay.precision import LARGEST_FLOOR, gains
 from logitcheck.replay.tensors.matching import row_errors
 from logitcheck.replay.tensors.measure import spread_places
+from logitcheck.replay.weights.dequantised import Dequantised
 from logitcheck.replay.weights.differences import WeightDifference
 from logitcheck.replay.weights.pairing import Pairing
-from logitcheck.report.text import number
+from logitcheck.replay.weights.rounding import rounded, rounding_fault
 from logitcheck.runners.runner import Runner
-from logitcheck.traces.facts import Quantised
+from logitcheck.traces.facts import BLOCKS, Quantised
 from logitcheck.traces.names import outwards, owner_of
 from logitcheck.traces.recording import Entry, Recording
-from logitcheck.verdict.noise import NOISE_FACTOR, against_floor, rms
+from logitcheck.verdict.noise import rms
 
 _SAMPLED_LINES = 128
 _UNRELATED = 0.7  # a relative error; two bits give about 0.5
-_SIGMAS = 5
 _FOUR_BITS = range(14, 17)  # levels, in a byte each
 
 
@@ -45,11 +45,17 @@ class Quantisation:
         self._is_smoothed = any(pair.namesake and not pair.origins for pair in pairing.pairs.values())
         called, stored = {call.module for call in first.calls}, defaultdict(list)
         for name, one in actual.facts.quantised.items():
-            if self._replaced or one.kind == "dynamic":  # or else it is a table of integers
+            if not one.kind.startswith(BLOCKS) and (
+                self._replaced or one.kind == "dynamic"
+            ):  # or else it is a table of integers
                 owners = outwards(owner_of(name))
                 is_idle = owners[0] not in called and not owners[0].rpartition(".")[2].startswith("_")
                 stored[owners[0] if is_idle else next(one for one in owners if one in called)].append(one)
+        self.blocks = Dequantised(actual, pairing)
         self.modules = list(stored)
+        self.faults += self.blocks.faults
+        self.floors |= self.blocks.floors
+        self.unread += map(owner_of, self.blocks.floors)
         for module, tensors in stored.items():
             self.floors[f"{module}.weight".lstrip(".")] = given or self._floor(module, max(tensors))
 
@@ -70,8 +76,8 @@ class Quantisation:
         measured = self._nonlinearity(module, rows)
         # The coarsest rounding of an input is by one scale for all tokens. It counts only if it shows.
         per_row = measured is None and stored.kind != "dynamic"
-        rounded = _rounded(rows.float(), 7 if stored.kind == "dynamic" else 8, per_row=per_row)
-        most = min(rms(row_errors(rounded, rows.float())), LARGEST_FLOOR)
+        coarse = rounded(rows.float(), 7 if stored.kind == "dynamic" else 8, per_row=per_row)
+        most = min(rms(row_errors(coarse, rows.float())), LARGEST_FLOOR)
         return math.hypot(floor, most if measured is None else min(measured, most))
 
     def _read_floor(self, module: str, stored: Quantised, rows: Tensor) -> float | None:
@@ -84,11 +90,7 @@ class Quantisation:
         honest = _honest_errors(theirs, stored, 8 * stored.size / size)
         if rms(errors) > _UNRELATED:
             return None
-        reading = against_floor(errors, honest, NOISE_FACTOR, least=LEAST_FLOORS[torch.bfloat16])
-        words = _bias(ours, theirs)
-        if not words and reading.ratio > NOISE_FACTOR:
-            words = "values", f"is off by {number(rms(errors))}, where rounding gives {number(rms(honest))}"
-        if words:
+        if words := rounding_fault(ours, theirs, honest):
             self.faults.append(WeightDifference(name := f"{module}.weight", words[0], f"{name} {words[1]}"))
             return rms(honest)
         if not rows.is_floating_point() or (outputs := self._actual.call_module(module, rows)) is None:
@@ -151,19 +153,6 @@ class Quantisation:
         return next((one for site, one in entries if site[:3] == (module, 0, edge)), None)
 
 
-def _bias(ours: Tensor, theirs: Tensor) -> tuple[str, str] | None:
-    """Rounding neither scales nor shifts a weight, but for a little clipping of its largest values."""
-    size = theirs.square().mean().sqrt()
-    slope, shift = float((ours * theirs).mean() / size**2), float((ours - theirs).mean() / size)
-    noise = float((ours - slope * theirs).std() / size)
-    chance = _SIGMAS * noise / math.sqrt(ours.numel()) + 2 * LEAST_FLOORS[torch.bfloat16]
-    if abs(slope - 1) > chance + 3 * noise**2:
-        return "scaled", f"is {slope:.3g} times expected's, which rounding does not explain; check its scale"
-    if abs(shift) > chance + noise / 4:
-        return "values", f"is shifted by {shift:.2g} of its size; check its zero point and how it is rounded"
-    return None
-
-
 def _honest_errors(weight: Tensor, stored: Quantised, bits: float) -> np.ndarray:
     """Each row's error under the coarsest of the usual schemes for that storage."""
     if stored.kind.startswith("float8"):
@@ -171,10 +160,4 @@ def _honest_errors(weight: Tensor, stored: Quantised, bits: float) -> np.ndarray
         scale = weight.abs().max() / torch.finfo(dtype).max
         return row_errors((weight / scale).to(dtype).float() * scale, weight, pooled=True)
     bits = 4 if bits > 4 and stored.levels in _FOUR_BITS else min(max(round(bits), 2), 8)
-    return row_errors(_rounded(weight, bits, per_row=bits < 8), weight, pooled=True)
-
-
-def _rounded(rows: Tensor, bits: int, *, per_row: bool) -> Tensor:
-    largest = rows.abs().amax(1, keepdim=True) if per_row else rows.abs().max()
-    step = largest.clamp(min=1e-30) / (2 ** (bits - 1) - 1)
-    return (rows / step).round() * step
+    return row_errors(rounded(weight, bits, per_row=bits < 8), weight, pooled=True)

@@ -60,8 +60,7 @@ class Catalogue:
     """Makes the probes for a pair of models or, with `is_alone`, for a model against itself.
 
     `suspects` are ids that the short probe must hold. `may_overrun` allows a run past the stated length.
-    `longest_backward` is what their memory is taken to
-    allow.
+    `longest_backward` is what their memory is taken to allow, and `longest_whole` their time.
     """
 
     def __init__(
@@ -71,13 +70,14 @@ class Catalogue:
         *,
         suspects: Sequence[int] = (),
         max_tokens: int,
+        longest_whole: float = math.inf,
         longest_backward: float = math.inf,
         is_alone: bool = False,
         labels: Labels | None = _OF_TOKENS,
         may_overrun: bool = False,
     ) -> None:
         self._tokens, self._suspects, self._is_alone = tokens, suspects, is_alone
-        self._longest_backward, self._labels = longest_backward, labels
+        self._longest_whole, self._longest_backward, self._labels = longest_whole, longest_backward, labels
         self._stated_end = min((mark.position for mark in landmarks if mark.kind == "end"), default=None)
         self._end = min(max_tokens, self._stated_end or max_tokens)
         self._overruns = may_overrun and self._end <= min(_LONGEST_OVERRUN, max_tokens - _BEYOND)
@@ -191,7 +191,7 @@ class Catalogue:
         positions = torch.cat([torch.arange(ends), spread, torch.arange(end - ends, end)])[None]
         batch, whole = self._batch(1, count), None
         if self._stated_end and self._end > max([_EXACT_IN_BFLOAT16, *self._crossed]) + _BEYOND:
-            longest = self._batch(1, self._end)
+            longest = self._batch(1, int(min(self._end, self._longest_whole)))
             whole = Probe("positions", "longest sequence", longest.whole(), longest.counted)
         step = batch.at(positions[:, : batch.ids.shape[1]], has_mask=True)
         yield Probe("positions", "position ids with gaps", [step], batch.counted, fallback=whole)

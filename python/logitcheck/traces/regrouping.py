@@ -1,4 +1,4 @@
-"""A model against itself: its recordings, cut to the tokens of other calls."""
+"""Recordings cut to the tokens of other calls: for a model against itself, or one that an engine batches."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from logitcheck.traces.recording import Entry, Recording, Site, Step, Value
+from logitcheck.traces.recording import Recording, Site, Step, Value
 
 
 def regrouped(recordings: Sequence[Recording], steps: Sequence[Step]) -> list[Recording]:
@@ -31,8 +31,15 @@ def regrouped(recordings: Sequence[Recording], steps: Sequence[Step]) -> list[Re
             )
             for values in dict.fromkeys(parts.values())
         }
-        entries = {site: Entry(site, last.entries[site].call, cut[values]) for site, values in parts.items()}
-        found.append(Recording(step, entries, last.calls, autocast=last.autocast, unused=last.unused))
+        assert step.grid is not None
+        tokens = step.grid.places.shape
+        # The operations of the pass that has the step's last token.
+        own = next(one for one in recordings if _places(step)[-1] in _places(one.step))
+        entries = {
+            site: replace(own.entries[site], value=cut[values], shape=(*tokens, cut[values].shape[1]))
+            for site, values in parts.items()
+        }
+        found.append(replace(own, step=step, entries=entries, unused=last.unused))
     return found
 
 

@@ -1,0 +1,1 @@
+"""One model on other frameworks and engines, correct and with planted bugs."""

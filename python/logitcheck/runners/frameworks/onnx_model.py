@@ -1,0 +1,179 @@
+"""An ONNX file on onnxruntime. The values to record are made further outputs of a copy of its graph."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from logitcheck.errors import InputError, reason
+from logitcheck.runners.graph import Graph, GraphRunner, LazyTensors, facts_of_weights
+from logitcheck.runners.runner import CrashError, UnsupportedError
+from logitcheck.traces.facts import Quantised
+
+_PAST, _PRESENT = "past_key_values", "present"
+_FLOATS = {1: torch.float32, 10: torch.float16, 11: torch.float64}  # by ONNX's numbers
+_BYTES = (2, 3)
+_SMALLEST_WEIGHT = 8
+
+
+class OnnxModel(GraphRunner):
+    """A model for `check_model` in an ONNX file, whose inputs are named as the reference's arguments are.
+
+    >>> reference, batch = torch.nn.Sequential(torch.nn.Linear(8, 64), torch.nn.GELU()).eval(), torch.randn(4, 8)
+    >>> _ = torch.onnx.export(reference, (batch,), "model.onnx", verbose=False)  # doctest: +SKIP
+    >>> lc.check_model(lc.OnnxModel("model.onnx"), reference, inputs=(batch,)).passed  # doctest: +SKIP
+    True
+
+    A cache is used if the inputs `past_key_values.*` have the outputs `present.*`, as Optimum exports it.
+
+    Args:
+        providers: onnxruntime's execution providers; by default, the CPU's.
+    """
+
+    def __init__(
+        self, path: str | os.PathLike[str], *, providers: Sequence[Any] = ("CPUExecutionProvider",)
+    ) -> None:
+        if not os.path.isfile(path):
+            raise InputError(f"{os.fspath(path)}: no such file")
+        self._path, self._providers = os.path.abspath(path), list(providers)
+
+    @contextmanager
+    def started(self) -> Iterator[None]:
+        try:
+            import onnx
+            import onnxruntime
+        except ImportError as error:
+            raise InputError(
+                "OnnxModel needs onnx and onnxruntime: pip install 'logitcheck[onnx]'"
+            ) from error
+        options, folder = onnxruntime.SessionOptions(), os.path.dirname(self._path)
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
+        options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
+        try:
+            model = onnx.load(self._path, load_external_data=False)
+            self._outputs = [one.name for one in model.graph.output]
+            self._kept, weights, quantised = _survey(model.graph)
+            model.graph.output.extend(
+                onnx.ValueInfoProto(name=one) for one in self._kept if one not in self._outputs
+            )
+            self._session = onnxruntime.InferenceSession(model.SerializeToString(), options, self._providers)
+        except Exception as error:  # protobuf and onnxruntime have many types of their own
+            raise InputError(f"{self._path}: cannot load it as an ONNX model: {reason(error)}") from error
+
+        def load(name: str) -> Tensor:
+            stored, is_transposed = weights[name]
+            values = torch.tensor(onnx.numpy_helper.to_array(stored, folder))
+            return values.mT if is_transposed else values
+
+        self._inputs = {one.name: one for one in self._session.get_inputs()}
+        self._pasts = [name for name in self._inputs if name.startswith(_PAST)]
+        self.takes, self._tensors = list(self._inputs), LazyTensors(weights, load)
+        self.has_cache = bool(self._pasts) and all(_present(name) in self._outputs for name in self._pasts)
+        shapes = {
+            name: (_FLOATS[one.data_type], one.dims[::-1] if turned else one.dims)
+            for name, (one, turned) in weights.items()
+        }
+        self.facts = facts_of_weights(shapes, quantised=quantised)
+        if "input_ids" not in self.takes and "int" in next(iter(self._inputs.values())).type:
+            self.takes.append("input_ids")  # it is the first, under another name
+        try:
+            yield
+        finally:
+            del self._session, self._tensors
+
+    def tensors(self) -> Mapping[str, Tensor]:
+        return self._tensors
+
+    def run(self, graph: Graph) -> Any:
+        names = list(dict.fromkeys([*self._outputs, *self._kept]))
+        feed = self._feed(graph)
+        try:
+            values = dict(zip(names, self._session.run(names, feed), strict=True))
+        except Exception as error:
+            raise CrashError("", reason(error)) from error
+        for name, node in self._kept.items():
+            if isinstance(values[name], np.ndarray) and values[name].dtype.kind in "fi":
+                graph.add(node, torch.from_numpy(values[name]))
+        self._cache = {name: values.get(_present(name)) for name in self._pasts}
+        outputs = [name for name in self._outputs if not name.startswith(_PRESENT)]
+        return {name: torch.from_numpy(values[name]) for name in outputs}
+
+    def _feed(self, graph: Graph) -> dict[str, np.ndarray]:
+        step, names = graph.step, list(self._inputs)
+        places = {
+            key: key if key in names else names[key if isinstance(key, int) else 0] for key in graph.arguments
+        }
+        given = {places[key]: one.detach().cpu().numpy() for key, one in graph.arguments.items()}
+        if step.grid:
+            batch, length = step.grid.places.shape
+            usual = {
+                "attention_mask": np.ones((batch, step.grid.past + length)),
+                "position_ids": np.broadcast_to(
+                    np.arange(step.grid.past, step.grid.past + length), (batch, length)
+                ),
+                "token_type_ids": np.zeros((batch, length)),
+                "use_cache_branch": np.array([step.is_continued]),
+            }
+            for name in self._pasts:
+                sizes = [size if isinstance(size, int) else 0 for size in self._inputs[name].shape[1:]]
+                past = self._cache[name] if step.is_continued else np.zeros((batch, *sizes))
+                usual[name] = past if step.order is None else past[step.order.numpy()]
+            given = {name: one for name, one in usual.items() if name in names} | given
+        for name, wanted in self._inputs.items():
+            if name not in given:
+                raise UnsupportedError(f"needs the input {name}", is_offered=True)
+            sizes = zip(wanted.shape, given[name].shape, strict=False)
+            if any(isinstance(fixed, int) and fixed != size for fixed, size in sizes):
+                raise UnsupportedError(f"takes {name} only in the shape {wanted.shape}")
+            kind = wanted.type.removeprefix("tensor(").removesuffix(")")
+            given[name] = np.ascontiguousarray(given[name], {"float": "float32"}.get(kind, kind))
+        return given
+
+
+def _present(past: str) -> str:
+    return past.replace(_PAST, _PRESENT, 1)
+
+
+def _survey(graph: Any) -> tuple[dict[str, str], dict[str, tuple[Any, bool]], dict[str, Quantised]]:
+    """The values to record, each with its node's name; the weights, and whether each is held by columns."""
+    stored = {one.name: one for one in graph.initializer if np.prod(one.dims) >= _SMALLEST_WEIGHT}
+    derived = {
+        name: name
+        for name, one in stored.items()
+        if one.data_type in _FLOATS or (one.data_type in _BYTES and len(one.dims) > 1)
+    }
+    fixed, wanted, weights, quantised, taken = (
+        {one.name for one in graph.initializer} | {""},
+        set(),
+        {},
+        {},
+        set(),
+    )
+    for node in graph.node:
+        used, others = (
+            [one for one in node.input if one in derived],
+            [one for one in node.input if one not in fixed],
+        )
+        if not others and node.op_type not in ("If", "Loop"):
+            fixed.update(node.output)
+            derived |= dict.fromkeys(node.output, derived[used[0]]) if used else {}
+        elif used or node.op_type in ("TopK", "If") or (node.op_type == "Add" and len(others) == 2):
+            wanted.update(node.output, others if node.op_type not in ("Mul", "If") else ())
+        for number, value in enumerate(used if others else ()):
+            one, kind = stored[derived[value]], "weight" if not number and node.op_type != "Add" else "bias"
+            name = f"{node.name or node.output[0]}.{kind}"
+            if one.data_type in _BYTES:
+                quantised.setdefault(name, Quantised(int(np.prod(one.dims)), "integers", None))
+            elif (
+                one.name not in taken
+                and name not in weights
+                and name.replace(".bias", ".weight") not in quantised
+            ):
+                taken.add(one.name)
+                weights[name] = one, node.op_type == "MatMul" and value == one.name and len(one.dims) == 2
+    kept = {one: node.name or one for node in graph.node for one in node.output if one in wanted and one}
+    return kept, weights, quantised
