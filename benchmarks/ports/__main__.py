@@ -8,11 +8,12 @@ from contextlib import nullcontext
 from pathlib import Path
 
 import transformers
-from benchmarks.ports.cases import RUNNERS, planted, runner_of
-from benchmarks.ports.torch_bugs import tiny
 
 import logitcheck as lc
 from logitcheck.runners.models.loading import load_model, load_tokenizer
+
+from .cases import RUNNERS, planted, runner_of
+from .torch_bugs import tiny
 
 
 def main() -> int:
@@ -40,23 +41,23 @@ def main() -> int:
                 print(f"{kind} {dtype} {name}, {time.perf_counter() - start:.0f} s: {report}", flush=True)
             cases = []
             for one in planted(kind, Path(folder), dtype, options.bugs) if options.bugs != [] else ():
-                cases.append(one._replace(result=one.result.status))
+                cases.append(one)
                 if options.verbose or not one.is_placed or one.has_line is False:
                     marks = "placed" if one.is_placed else "NOT PLACED", ", no line" * (one.has_line is False)
                     print(
-                        f"  {one.name}: {''.join(marks)} in {one.result.expected_module}: {one.result.headline}",
+                        f"  {one.name}: {''.join(marks)} in {one.result.expected_module}:",
+                        one.result.headline,
                         flush=True,
                     )
         found, lines = (
-            sum(one.result == "failed" for one in cases),
+            sum(one.result.status == "failed" for one in cases),
             [one.has_line for one in cases if one.has_line is not None],
         )
         is_met &= found == len(cases) or dtype != "float32"
         if cases:
+            placed = sum(one.is_placed for one in cases)
             words = f", and the line named for {sum(lines)} of {len(lines)}" * bool(lines)
-            print(
-                f"{kind} {dtype}: of {len(cases)} bugs, {found} found, {sum(one.is_placed for one in cases)} placed{words}"
-            )
+            print(f"{kind} {dtype}: of {len(cases)} bugs, {found} found, {placed} placed{words}")
     return not is_met
 
 

@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from benchmarks.ports.files import to_gguf, to_onnx
-from benchmarks.ports.jax_bugs import EDITS
-from benchmarks.ports.torch_bugs import BUGS, Bug, tiny
 
 import logitcheck as lc
+from logitcheck.runners.models.building import cast_weights
+
+from .files import to_gguf, to_onnx
+from .jax_bugs import EDITS
+from .torch_bugs import BUGS, Bug, tiny
 
 RUNNERS = ("jax", "onnx", "llama.cpp", "vllm", "sglang")
 _ENGINES = Path(__file__).parents[2] / "build" / "engines"
@@ -28,18 +30,25 @@ class Planted(NamedTuple):
 def runner_of(kind: str, model: Any, folder: Path, dtype: str = "float32") -> Any:
     """`dtype` may also be one of llama.cpp's quantised types."""
     if kind == "jax":
-        from benchmarks.ports.jax_decoder import ported
+        from .jax_decoder import ported
 
         return lc.JaxModel(*ported(model, dtype))
     if kind == "onnx":
-        return lc.OnnxModel(to_onnx(copy.deepcopy(model).to(getattr(torch, dtype)), folder / "model.onnx"))
+        cast_weights(model := copy.deepcopy(model), getattr(torch, dtype))
+        return lc.OnnxModel(to_onnx(model, folder / "model.onnx"))
     if kind == "llama.cpp":
         path, prefix = (
             to_gguf(model, folder / "model.gguf", getattr(torch, dtype, torch.float16)),
             _ENGINES / kind,
         )
         if not hasattr(torch, dtype):
-            command = [prefix / "bin/llama-quantize", path, path := folder / "quantised.gguf", dtype, "1"]
+            command: list[Any] = [
+                prefix / "bin/llama-quantize",
+                path,
+                path := folder / "quantised.gguf",
+                dtype,
+                "1",
+            ]
             subprocess.run(command, check=True, capture_output=True)
         return lc.LlamaCppModel(path, library=prefix)
     from support.real_servers import ENVIRONMENTS, OPTIONS

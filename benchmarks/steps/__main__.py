@@ -11,11 +11,12 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from benchmarks.steps.cases import BUGS, LAYOUTS, Bug, check, is_located, setup_of
-from benchmarks.steps.model import Setup
-from benchmarks.steps.ranks import on_ranks
 
 import logitcheck as lc
+
+from .cases import BUGS, LAYOUTS, Bug, check, is_located, setup_of
+from .model import Setup
+from .ranks import on_ranks
 
 
 def main() -> int:
@@ -43,7 +44,8 @@ def main() -> int:
             tally[f"{name} {one}"] for one in ("layouts", "right", "bugs", "found", "located")
         )
         print(
-            f"{name}: {right} of {layouts} layouts as they should be; of {bugs} bugs, {found} found and {located} located"
+            f"{name}: {right} of {layouts} layouts as they should be;",
+            f"of {bugs} bugs, {found} found and {located} located",
         )
     is_met = all(tally[f"{name} layouts"] == tally[f"{name} right"] for name in options.dtypes)
     return not (is_met and tally["float32 found"] == tally["float32 bugs"])
@@ -67,7 +69,8 @@ def _run(cases: list[Bug], options: argparse.Namespace, folder: Path) -> None:
         tally.update(f"{name} {mark}" for mark, holds in marks.items() if holds)
         if options.verbose or not all(marks.values()):
             print(
-                f"{'ok  ' if all(marks.values()) else 'MISS'} {name} {seed} {bug.layout}/{bug.name}: {result.headline}",
+                f"{'ok  ' if all(marks.values()) else 'MISS'} {name} {seed} {bug.layout}/{bug.name}:",
+                result.headline,
                 flush=True,
             )
             print(f"{result}\n" * options.verbose, end="", flush=True)

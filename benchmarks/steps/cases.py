@@ -5,13 +5,14 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
-from benchmarks.steps.data_parallel import ddp, dtensor, flat_optimizer, fsdp
-from benchmarks.steps.megatron import megatron
-from benchmarks.steps.model import Job, Setup
-from benchmarks.steps.other_axes import context_parallel, expert_parallel, pipeline, torch_pipeline
 from torch.distributed.device_mesh import init_device_mesh
 
 import logitcheck as lc
+
+from .data_parallel import ddp, dtensor, flat_optimizer, fsdp
+from .megatron import megatron
+from .model import Job, Setup
+from .other_axes import context_parallel, expert_parallel, pipeline, torch_pipeline
 
 
 class Layout(NamedTuple):

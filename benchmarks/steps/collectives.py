@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from benchmarks.steps.model import MAX_NORM
 from torch import Tensor
+
+from .model import MAX_NORM
 
 Move = Callable[[Tensor], Tensor]
 
@@ -56,7 +57,7 @@ class Axis:
         dist.all_to_all_single(out, x.contiguous(), received, sent, self.group)
         return out
 
-    def add_gradients(self, weights: Iterable[Tensor]) -> None:
+    def add_gradients(self, weights: Iterable[Any]) -> None:
         for weight in weights:
             dist.all_reduce(weight.grad, group=self.group)
 

@@ -5,8 +5,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from benchmarks.steps.collectives import Axis
-from benchmarks.steps.model import MAX_NORM, Job, Setup, update
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -19,6 +17,9 @@ from torch.distributed.tensor.parallel import (
     parallelize_module,
 )
 from torch.nn import functional as F
+
+from .collectives import Axis
+from .model import MAX_NORM, Job, Setup, update
 
 
 def _accumulated(setup: Setup, model: Any, rank: int, ranks: int, unsynced: Any = nullcontext) -> Tensor:

@@ -4,10 +4,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from benchmarks.steps.collectives import Axis, paired
-from benchmarks.steps.model import HEAD, IGNORED, LENGTH, VOCABULARY, Job, Setup, attend, update
 from torch import Tensor, nn
 from torch.nn import functional as F
+
+from .collectives import Axis, paired
+from .model import HEAD, IGNORED, LENGTH, VOCABULARY, Job, Setup, attend, update
 
 _PADDED = 72
 
@@ -63,7 +64,7 @@ class _Rows(_Part):
         self.weight, self.bias = self.own(linear.weight, dim=1), linear.bias
 
     def forward(self, x: Tensor) -> Tensor:
-        weight = self.weight
+        weight: Tensor = self.weight
         weight = (
             paired(weight, self.axis.keep, torch.Tensor.bfloat16)
             if self.bug == "rounded_gradient"

@@ -45,8 +45,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor, angles: Tensor, gather: Any = None) 
         return turned.to(x.dtype)
 
     k, v, mask = gather(rotated(k), v) if gather else (rotated(k), v, None)
-    heads = [one.transpose(1, 2) for one in (rotated(q), k, v)]
-    mixed = F.scaled_dot_product_attention(*heads, mask, is_causal=mask is None, enable_gqa=True)  # type: ignore[call-arg]
+    q, k, v = (one.transpose(1, 2) for one in (rotated(q), k, v))
+    mixed = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=True)
     return mixed.transpose(1, 2).flatten(2)
 
 

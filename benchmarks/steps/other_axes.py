@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from benchmarks.steps.collectives import Axis, paired
-from benchmarks.steps.model import EXPERTS, LENGTH, MAX_NORM, WIDTH, Job, Setup, update
 from torch import Tensor, nn
+
+from .collectives import Axis, paired
+from .model import EXPERTS, LENGTH, MAX_NORM, WIDTH, Job, Setup, update
 
 
 def context_parallel(setup: Setup) -> Job:

@@ -116,7 +116,7 @@ class Suspects:
         return list(dict.fromkeys([*links, *(Link((entry.site,)) for entry in ordered)]))
 
     def unexplained_from(self, point: Point) -> list[Entry]:
-        """A graph has many tensors that the reference lacks, so those behind the last right one come first."""
+        """A graph has many tensors that the reference lacks, so those after the last right one lead."""
         replay, order = self._replay, self._search.order
         if not self._search.recording.is_graph:
             return self._unexplained

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -142,10 +143,8 @@ def outputs_in(returned: Any) -> dict[str, Tensor]:
 
 def facts_of_weights(weights: Mapping[str, tuple[torch.dtype, Any]], **more: Any) -> Facts:
     """Each is named after the node that uses it, with ".weight" or ".bias"."""
-    fields = vars(GraphRunner.facts) | {
-        "weights": {name: (name_of(dtype), list(shape)) for name, (dtype, shape) in weights.items()}
-    }
-    return Facts(**fields | more)
+    described = {name: (name_of(dtype), list(shape)) for name, (dtype, shape) in weights.items()}
+    return replace(GraphRunner.facts, weights=described, **more)
 
 
 class LazyTensors(Mapping[str, Tensor]):

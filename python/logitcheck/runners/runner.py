@@ -13,7 +13,7 @@ from logitcheck.traces.recording import Step
 from logitcheck.traces.store import ACTIVATION_MEMORY
 from logitcheck.traces.trace import Trace
 
-LONGEST_ELSEWHERE = 1024
+LONGEST_ELSEWHERE = 512  # tokens; recording is slower outside torch
 
 
 class UnsupportedError(Exception):

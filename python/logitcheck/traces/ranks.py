@@ -65,7 +65,7 @@ def _placement(placement: Any) -> int | str | None:
 
 
 class Cut(NamedTuple):
-    """Piece `number` of `pieces` along an axis. Each of the axis's `parts` is cut so, as in a fused weight."""
+    """Piece `number` of `pieces` along an axis. Each of its `parts` is cut so, as in a fused weight."""
 
     axis: int
     pieces: int

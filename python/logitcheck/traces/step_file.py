@@ -38,19 +38,19 @@ def step_from_json(
         return named(name)._replace(cuts=_cuts(cuts), summands=tuple(summands), divisor=divisor)
 
     def history(one: dict[str, Any]) -> WeightHistory:
-        read = {name: one[name] and held(one[name]) for name in _HELD} | {
+        read: dict[str, Any] = {name: one[name] and held(one[name]) for name in _HELD} | {
             "shape": tuple(one["shape"]),
             "cuts_in_use": _cuts(one["cuts_in_use"]),
             "state": {key: held(value) for key, value in one["state"].items()},
         }
         return WeightHistory(**one | read)
 
+    buffers: dict[str, Any] = {key: {name: held(one) for name, one in data[key].items()} for key in _BUFFERS}
     return RankStep(
         facts=facts,
         recordings=recordings,
         weights={name: history(one) for name, one in data["weights"].items()},
-        **{key: {name: held(one) for name, one in data[key].items()} for key in _BUFFERS},
-        **{name: data[name] for name in _PLAIN},
+        **buffers | {name: data[name] for name in _PLAIN},
     )
 
 

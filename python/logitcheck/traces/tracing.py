@@ -57,7 +57,7 @@ def trace(
         path: a folder, in which each rank writes its own file when the block ends; or, for one process, a
             name that ends in `.safetensors`. An earlier trace is replaced, and nothing else is.
         source: also keep the lines of code that ran, so that a check can name the faulty ones.
-        weights: if a backward pass runs, also keep this rank's weights and gradients, which `check_step` needs.
+        weights: if a backward pass runs, also keep the weights and gradients, which `check_step` needs.
         activation_memory: how many bytes of activations wait in memory. The rest go to a temporary file.
         activation_limit: the most bytes that are kept. Past it, the block ends with an `InputError`.
     """

@@ -28,8 +28,9 @@ from logitcheck.traces.touches import Addresses, name_of_operation, written_by
 from logitcheck.traces.watching import is_in_backward
 
 _BACKWARDS = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
-_SET_GRADIENT = (Tensor.grad.__set__, Tensor.grad.__delete__)  # type: ignore[attr-defined]
+_SET_GRADIENT = (Tensor.grad.__set__, Tensor.grad.__delete__)  # type: ignore[union-attr]
 _ZEROING = ("zero_", "_foreach_zero_", "fill_")
+_MANY = {"", "?"}  # stands for the gradients of any several weights
 _LARGEST_BUFFER = 1 << 22  # a larger one is a mask or a table, whose effect shows in the activations
 
 
@@ -209,12 +210,12 @@ class WeightWatcher(TorchFunctionMode):
         sources = self._sources(given) if made else set()
         for tensor in made if sources else ():
             if tensor.numel() > 1:
-                self._from_gradients[tensor] = sources if len(sources) == 1 else {"", *list(sources)[:1]}
+                self._from_gradients[tensor] = sources if len(sources) == 1 else _MANY
             elif tensor.is_floating_point() and not written:
                 self._norms += 1
 
     def _sources(self, tensors: list[Tensor]) -> set[str]:
-        """The weights whose gradients these were computed from; of many, only some."""
+        """The weights whose gradients these were computed from."""
         derived = (name for one in tensors for name in self._from_gradients.get(one, ()))
         return {*self._gradient_addresses.names_in(tensors), *derived}
 

@@ -1,5 +1,7 @@
 """Every layout and planted bug of the benchmark, on real gloo ranks."""
 
+import copy
+
 import pytest
 import torch
 from benchmarks.steps.cases import BUGS, LAYOUTS, check, is_located, setup_of
@@ -101,6 +103,34 @@ def test_so_does_one_on_two_axes(group, name):
 def test_a_bug_of_one_percent_shows_in_bfloat16(group, bug, phase):
     result = check("megatron", Setup(group, torch.bfloat16, bug))
     assert (result.phase, result.module) == (phase, "blocks.1.feed_forward")
+
+
+@on_ranks(2)
+def test_a_sum_that_the_job_never_makes_does_not_pass(group):
+    torch.manual_seed(0)
+    expected, batch = (
+        torch.nn.Sequential(torch.nn.Linear(16, 48), torch.nn.Linear(48, 16, False)),
+        torch.randn(8, 16),
+    )
+    actual, rank = copy.deepcopy(expected), torch.distributed.get_rank(group)
+    for weight, axis in zip(actual.parameters(), (0, 0, 1), strict=True):
+        weight.data = weight.data.chunk(2, axis)[rank].clone()
+
+    def linear_step(model):  # its gradients are right, and the ranks' losses add up to the right one
+        (loss := (model(batch) * batch).mean()).backward()
+        return loss
+
+    result = lc.check_step(actual, expected, linear_step, group=group)
+    assert (result.phase, result.module, result.causes[0].kind) == ("forward", "1", "not_summed")
+
+    def halved_twice(model):
+        torch.distributed.all_reduce(
+            loss := model(batch.chunk(2)[rank]).square().mean().detach(), group=group
+        )
+        return loss / 4
+
+    whole = lambda model: model(batch).square().mean()  # noqa: E731
+    assert lc.check_step(copy.deepcopy(expected), expected, halved_twice, whole, group=group).phase == "loss"
 
 
 @pytest.mark.parametrize("layout", ["ddp", "fsdp", "dtensor_sequence", "megatron"])

@@ -87,6 +87,59 @@ def test_a_wrong_tensor_fails_although_the_one_device_step_goes_on_with_it():
     ).passed
 
 
+def with_masters(model, max_norm=0.01):
+    loss, masters = backward(model), [weight.detach().clone() for weight in model.parameters()]
+    for master, weight in zip(masters, model.parameters(), strict=True):
+        master.grad, weight.grad = weight.grad.clone(), None
+    nn.utils.clip_grad_norm_(masters, max_norm)
+    torch.optim.Adam(masters, 0.01).step()
+    nn.utils.vector_to_parameters(nn.utils.parameters_to_vector(masters), model.parameters())
+    return loss
+
+
+@pytest.mark.slow
+def test_clipping_is_followed_to_master_weights():
+    assert check(with_masters).passed
+    assert check(lambda model: with_masters(model, 0.02), with_masters).phase == "clip"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "more", [by_hand, lambda one: (one(BATCH), one[1].weight.data.add_(1)), lambda one: one.count.add_(1)]
+)
+def test_what_a_step_does_after_its_update_counts(more):
+    def counting():
+        (built := model()).register_buffer("count", torch.zeros(4))
+        return built
+
+    assert check(lambda one: (by_hand(one), more(one)), build=counting).phase == "update"
+
+
+@pytest.mark.slow
+def test_a_step_that_closes_over_the_real_optimizer_is_not_run_on_it_again():
+    optimizer, once = torch.optim.SGD((actual := model()).parameters(), 0.1), model()
+    with pytest.raises(lc.InputError, match="must make its optimizer from its argument"):
+        lc.check_step(actual, model(), lambda one: (backward(one), optimizer.step()))
+    backward(once), torch.optim.SGD(once.parameters(), 0.1).step()
+    assert all(map(torch.equal, actual.parameters(), once.parameters()))
+
+
+@pytest.mark.slow
+def test_a_small_part_of_a_fused_weight_does_not_hide_behind_a_large_one():
+    def fused():
+        built = model()
+        built[3].weight.data[:, :16] *= 0.002
+        return nn.Sequential(built[0], built[2], built[3]).bfloat16()
+
+    def step(model):
+        model(BATCH.bfloat16()).float().square().mean().backward()
+
+    actual = fused()
+    assert lc.check_step(fused(), fused(), step).passed
+    actual[0].weight.register_hook(lambda gradient: torch.cat([2 * gradient[:16], gradient[16:]]))
+    assert lc.check_step(actual, fused(), step).weight == "0.weight"
+
+
 def test_gradients_from_before_the_step_are_named():
     backward(actual := model())
     assert [cause.kind for cause in lc.check_step(actual, model(), backward).causes] == ["stale_gradients"]

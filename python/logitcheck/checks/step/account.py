@@ -103,7 +103,8 @@ def _gaps(readings: StepReadings) -> Iterator[str]:
 
 def _resolution(readings: StepReadings) -> Iterator[str]:
     replay, dtype = readings.replay, name_of(readings.sharding.dtype)
-    yield f"In {dtype}, a relative error below {number(readings.factor * replay.least)} in one module would not show."
+    size = number(readings.factor * replay.least)
+    yield f"In {dtype}, a relative error below {size} in one module would not show."
     apart = [one for one in replay.boundaries if replay.agreement(one) == "apart" and not one.first]
     if modules := list(dict.fromkeys(module_words(one.site.module) for one in apart)):
         yield f"Tensors of {some_of(modules, 3)} could not be joined, and were judged by what follows them."

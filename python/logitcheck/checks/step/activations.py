@@ -1,7 +1,7 @@
 """The forward and backward phases: from a tensor that fails, or from the end, back to where the fault began.
 
-A tensor that is far off may be a fault, or a quantity that the ranks lay out in an unknown way. It is the fault
-if what follows agrees once the one-device step is given it.
+A tensor that is far off may be a fault, or a quantity that the ranks lay out in an unknown way. It is the
+fault if what follows agrees once the one-device step is given it.
 """
 
 import math
@@ -9,28 +9,23 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice
 
+import numpy as np
+
 from logitcheck.checks.step.fault import (
     Phase,
     StepFault,
-    capitalised,
-    error_words,
-    factor_words,
-    module_words,
-    rank_words,
 )
 from logitcheck.checks.step.loss import LossReading
-from logitcheck.checks.step.state import other_buffers
+from logitcheck.checks.step.state import OtherBuffer, other_buffers
+from logitcheck.checks.step.tensor_faults import not_summed, scaled_gradient, wrong_tensor
 from logitcheck.replay.noise import Score
-from logitcheck.replay.ranks.deviation import Deviation
 from logitcheck.replay.ranks.engine import StepReplayer
 from logitcheck.replay.ranks.following import Boundary
 from logitcheck.replay.ranks.outcome import StepReplay, nearest, reached
-from logitcheck.replay.tensors.matching import RADIUS
-from logitcheck.report.text import printable
 from logitcheck.traces.names import common_owner, is_within, owner_of
 from logitcheck.verdict.noise import rms
 
-_MOST_TRIALS = 3
+_MOST_TRIALS = 5
 
 
 class ActivationBlame:
@@ -63,7 +58,7 @@ class ActivationBlame:
         return self._explained("loss" if is_first else "backward", origin, is_certain)
 
     def unsummed_end_fault(self, loss: LossReading) -> StepFault | None:
-        """The model's output is a partial sum. If one rank's alone gives its loss, the step never adds them."""
+        """The output is a partial sum. If one rank's alone gives its loss, the step never adds them."""
         ends = nearest(self._ends(), self._replay.sources, self._is_right)
         if not (sums := self._earliest([one.first or one for one in ends if _is_sum(one)])):
             return None
@@ -76,7 +71,7 @@ class ActivationBlame:
         alone = tried and (tried.reference.loss or sum(tried.reference.differentiated))
         if not alone or not abs(alone - loss.losses[rank]) < abs(loss.expected - loss.losses[rank]) / 8:
             return None
-        return self._not_summed("forward", sums, rank, math.inf)
+        return self._not_summed("forward", sums, rank)
 
     def starts_rightly(self) -> bool:
         """Whether the loss's own gradient is the right one, apart from its scale."""
@@ -124,6 +119,9 @@ class ActivationBlame:
 
     def _is_confirmed(self, suspect: Boundary) -> bool:
         detour = replace(self._replay.run.detour, forced={suspect.key})
+        if suspect.join and suspect.join.overlaps and not suspect.join.is_sum:  # its replicas may differ
+            keys = {one.key for one in self._replay.next_compared(suspect) if not _is_sum(one)}
+            detour = replace(detour, unsummed=keys | {suspect.key}, rank=suspect.join.parts[0].rank)
         if suspect.join is None or (tried := self._replayer.trial(detour, self._replay)) is None:
             return False
         forced = tried.run.boundaries.get(suspect.key)
@@ -147,61 +145,24 @@ class ActivationBlame:
         )
 
     def _plain_fault(self, phase: Phase, origin: Boundary, is_certain: bool) -> StepFault:
-        replay, site = self._replay, origin.site
-        fragment = origin.culprit or (origin.join.parts[0].fragment if origin.join else None)
-        rank = fragment.batch.rank if fragment else self._sharding.steps[0].rank
-        unseen = reached(replay.sources[origin], replay.sources, self._is_right)
-        makers = [
-            one.maker
-            for one in unseen
-            if not self._is_right(one) and not one.first and not one.target.is_shared
-        ]
-        theirs = common_owner([origin.maker, *makers])
-        module = self._sharding.own_name(theirs, rank)
-        place = fragment.entry.site.module if fragment else self._sharding.own_name(site.module, rank)
-        module = place if theirs == origin.maker and site.is_result else module
-        tensor = f"the {site.edge} of {module_words(place)}"
-        if site.edge == "choice":
-            finding = f"{module_words(place)} picks other experts or candidates than its scores allow"
-        elif phase == "loss":
-            finding = f"the loss has a wrong gradient for {tensor}"
-        elif module == place:
-            finding = f"{module_words(module)} " + (
-                "gives back a wrong gradient" if site.is_gradient else "has a wrong output"
-            )
-        else:
-            finding = f"{'the gradient of ' * site.is_gradient}{tensor} is wrong, and {module_words(module)} made it"
-        score = self._score(origin)
-        details = (
-            [error_words(score, rank)] if origin.deviation else [f"On rank {rank} it fits no micro-batch."]
+        """What made a tensor that nothing vouches for may as well be at fault."""
+        sources = self._replay.sources
+        unseen = (one for one in reached(sources[origin], sources, self._is_right) if not self._is_right(one))
+        maker = common_owner(
+            [origin.maker, *(one.maker for one in unseen if not (one.first or one.target.is_shared))]
         )
-        is_fed_rightly = phase != "loss" and is_certain and theirs == origin.maker and self._entering(origin)
-        details += ["What it is computed from agrees."] * bool(is_fed_rightly)
-        details += ["This is the first tensor that differs; the fault may lie behind it."] * (not is_certain)
-        cause, words = self._pattern(origin, theirs)
-        names = (None, None) if phase == "loss" else (module, theirs)
-        return StepFault(phase, finding, [*words, *details], cause, rank, *names, ratio=score.ratio)
-
-    def _pattern(self, origin: Boundary, module: str) -> tuple[str | None, list[str]]:
-        """A constant offset that is a multiple of a bias, or a gradient that is a multiple of the right one."""
-        for name, bias in self._sharding.survey.weights.items() if origin.offset is not None else ():
-            if is_within(name, module) and bias.shape == origin.offset.shape and bias.any():  # type: ignore[union-attr]
-                for times in range(1, self._sharding.ranks):
-                    found = Deviation.of(origin.offset[None] / times, bias.detach()[None], is_gradient=False)  # type: ignore[index]
-                    if found.errors[0] < RADIUS:
-                        return "bias_on_each_rank", [
-                            f"It holds {printable(name)} {times + 1} times: each rank adds it before the sum."
-                        ]
-        if origin.deviation and (slope := origin.deviation.slope) and slope > 0:
-            scale_alone = abs(slope - 1) / math.sqrt((1 + slope * slope) / 2)
-            if abs(rms(origin.deviation.errors) / max(scale_alone, 1e-30) - 1) < RADIUS:
-                return None, [f"It is about {factor_words(slope, self._sharding)}."]
-        return None, []
+        if not is_certain:
+            remark = "This is the first tensor that differs; the fault may lie behind it."
+        else:
+            remark = (
+                "What it is computed from agrees." if maker == origin.maker and self._entering(origin) else ""
+            )
+        return wrong_tensor(self._sharding, phase, origin, maker, self._score(origin), remark)
 
     def _unsummed_fault(
         self, phase: Phase, origin: Boundary, entering: Sequence[Boundary]
     ) -> StepFault | None:
-        """The join summed some ranks' tensors. If one rank's alone leads to what it has next, the job did not."""
+        """The join made a sum. If one rank's part alone leads to what it has next, the job made none."""
         sums = [own for one in entering if (own := one.first or one).join and own.join.is_sum]
         if not sums or origin.join is None:
             return None
@@ -211,27 +172,18 @@ class ActivationBlame:
             self._replay.sources,
             lambda one: one in sums or (self._is_right(one) and not _is_sum(one)),
         )
-        rank = origin.culprit.batch.rank if origin.culprit else origin.join.parts[0].rank
+        rank = origin.culprit.batch.rank if origin.culprit else origin.ranks[0]
         keys = {one.key for one in [origin, *sums, *filter(_is_sum, between)]}
         tried = self._replayer.trial(
             replace(self._replay.run.detour, forced=keys - {origin.key}, unsummed=keys, rank=rank),
             self._replay,
         )
-        now = tried and tried.run.boundaries.get(origin.key)
-        if not (tried and now and tried.agreement(now) == "right"):
+        if not _is_right_in(tried, origin):
             return None
-        return self._not_summed(phase, sums, rank, self._score(origin).ratio)
+        return replace(self._not_summed(phase, sums, rank), ratio=self._score(origin).ratio)
 
-    def _not_summed(self, phase: Phase, sums: Sequence[Boundary], rank: int, ratio: float) -> StepFault:
-        theirs = common_owner(one.maker for one in sums)
-        module, ranks = self._sharding.own_name(theirs, rank), [part.rank for part in sums[0].join.parts]  # type: ignore[union-attr]
-        tensor = "the output of" if phase == "forward" else "the gradient that comes back from"
-        details = [
-            f"{capitalised(rank_words(ranks))} each hold a part, and their sum agrees with expected's.",
-            f"Rank {rank} goes on with its own part alone.",
-        ]
-        finding = f"{tensor} {module_words(module)} is not summed over ranks"
-        return StepFault(phase, finding, details, "not_summed", rank, module, theirs, ratio=ratio)
+    def _not_summed(self, phase: Phase, sums: Sequence[Boundary], rank: int) -> StepFault:
+        return not_summed(self._sharding, phase, common_owner(one.maker for one in sums), sums[0].ranks, rank)
 
     def _earliest(self, sums: Sequence[Boundary]) -> list[Boundary]:
         behind = reached(sums, self._replay.sources, lambda one: self._is_right(one) and not _is_sum(one))
@@ -240,53 +192,36 @@ class ActivationBlame:
 
     def _jump_fault(self, entering: Sequence[Boundary], *, is_alone: bool) -> StepFault | None:
         """A gradient that is scaled by a number of ranks, and then meets one that is not, or a weight."""
-        jumps = [one for one in entering if one.join and one.join.jump != 1]
+        jumps = [one for one in entering if one.jump != 1]
         if not jumps or (len(jumps) == len(entering) and not is_alone):
             return None
-        first, jump = jumps[0], jumps[0].join.jump  # type: ignore[union-attr]
-        while earlier := [one for one in self._entering(first) if one.join and one.join.jump == jump]:
+        first = jumps[0]
+        while earlier := [one for one in self._entering(first) if one.jump == first.jump]:
             first = earlier[0]
-        rank = first.join.parts[0].rank  # type: ignore[union-attr]
-        module = self._sharding.own_name(first.maker, rank)
-        finding = (
-            f"the gradient that {module_words(module)} gives back is {factor_words(jump, self._sharding)}"
-        )
-        return StepFault(
-            "backward", finding, ["The gradient that reaches it agrees."], "scale", rank, module, first.maker
-        )
+        return scaled_gradient(self._sharding, first.maker, first.jump, first.ranks[0])
 
     def _buffer_fault(self, origin: Boundary) -> StepFault | None:
-        found = {
-            one.expected_name: one
-            for one in [*other_buffers(self._sharding, self._replayer.reference.expected)][::-1]
-        }
-        for name, buffer in islice(found.items(), _MOST_TRIALS):
-            tried = self._replayer.trial(self._replay.run.detour, self._replay, {name: buffer.values})
-            now = tried and tried.run.boundaries.get(origin.key)
-            if (
-                tried
-                and now
-                and now.join
-                and (
-                    tried.agreement(now) == "right" or (now.culprit and now.culprit.batch.rank != buffer.rank)
-                )
-            ):
-                state = "differs from expected's" if buffer.values.any() else "is all zeros"
-                finding = f"the buffer {printable(buffer.name)} {state} on rank {buffer.rank}"
-                details = ["With those values the one-device step goes wrong alike."]
-                details += [
-                    "to_empty() leaves a buffer unset, and loading weights fills only persistent ones."
-                ] * (not buffer.values.any())
-                places = buffer.rank, owner_of(buffer.name), owner_of(name)
-                return StepFault(
-                    "forward", finding, details, "buffer", *places, ratio=self._score(origin).ratio
-                )
+        """It is the cause if, given a rank's buffer, the one-device step makes that rank's tensor."""
+        firsts: dict[str, OtherBuffer] = {}
+        for buffer in other_buffers(self._sharding, self._replayer.reference.expected):
+            firsts.setdefault(buffer.expected_name, buffer)
+        for name, buffer in islice(firsts.items(), _MOST_TRIALS):
+            alone = replace(
+                self._replay.run.detour, unsummed=set() if _is_sum(origin) else {origin.key}, rank=buffer.rank
+            )
+            if _is_right_in(self._replayer.trial(alone, self._replay, {name: buffer.values}), origin):
+                return buffer.fault()
         return None
 
     def _score(self, boundary: Boundary) -> Score:
-        errors, least = boundary.deviation.errors if boundary.deviation else None, self._replay.least
-        error = math.inf if errors is None else rms(errors)
-        return self._replay.scores.get(boundary) or Score(error / least, error, least, errors)  # type: ignore[arg-type]
+        errors = boundary.deviation.errors if boundary.deviation else np.array([math.inf])
+        error, least = rms(errors), self._replay.least
+        return self._replay.scores.get(boundary) or Score(error / least, error, least, errors > least)
+
+
+def _is_right_in(tried: StepReplay | None, boundary: Boundary) -> bool:
+    now = tried and tried.run.boundaries.get(boundary.key)
+    return bool(tried and now and tried.agreement(now) == "right")
 
 
 def _is_sum(boundary: Boundary) -> bool:

@@ -1,14 +1,14 @@
 """`check_step`: does a sharded training step equal the one-device step?"""
 
 import tempfile
-from collections.abc import Sequence
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from logitcheck.checks.model.skips import Skips
 from logitcheck.checks.step.examination import examine
@@ -16,9 +16,10 @@ from logitcheck.checks.step.gathering import gather_files
 from logitcheck.checks.step.job import Job
 from logitcheck.checks.step.result import StepResult
 from logitcheck.errors import InputError
-from logitcheck.replay.ranks.reference import StepReference, TrainingStep, check_reference, loss_in
+from logitcheck.replay.ranks.reference import StepReference, TrainingStep, checked_reference, loss_in
 from logitcheck.runners.models.state import RandomState
 from logitcheck.traces.file import write_trace
+from logitcheck.traces.ranks import local_tensor
 from logitcheck.traces.store import ACTIVATION_LIMIT, ACTIVATION_MEMORY, Store
 from logitcheck.traces.trace import Trace, rank_file
 from logitcheck.traces.tracing import Tracer
@@ -71,51 +72,20 @@ def check_step(
         limits: a `Limits`, whose names are also taken as keywords. It measures `noise_factor`.
     """
     given = Limits.given(["noise_factor"], limits, **named_limits)
+    if not (step_expected is None or callable(step_expected)):
+        raise TypeError("step_expected must be a function that takes a model and runs the one-device step")
     judge = partial(examine, factor=given.get("noise_factor", NOISE_FACTOR), skips=Skips(skip))
-    one_device_step: Any = step_expected or step
     if isinstance(actual, Trace):
-        _check_trace(actual, step, step_expected)
-        check_reference(expected)
-        state = RandomState(expected.parameters())  # type: ignore[union-attr]
-        return judge(actual.steps, StepReference(expected, one_device_step, state, activation_memory))  # type: ignore[arg-type]
-
+        one_device_step, reference = _of_trace(actual, step, step_expected), checked_reference(expected)
+        state = RandomState(reference.parameters())
+        return judge(actual.steps, StepReference(reference, one_device_step, state, activation_memory))
     job = Job(group)
-    is_first = job.rank == job.ranks[0]
     with ExitStack() as context:
-
-        def prepare() -> tuple[Tracer, Path]:
-            if not (callable(step) and callable(one_device_step)):
-                raise TypeError("step must be a function that takes the model and runs one training step")
-            tracer = Tracer(actual, Store(activation_memory, activation_limit), source=False, weights=True)
-            if is_first:
-                check_reference(expected)
-                _check_apart(actual, expected)  # type: ignore[arg-type]
-            return tracer, Path(context.enter_context(tempfile.TemporaryDirectory(prefix="logitcheck-")))
-
-        def run() -> Any:
-            with tracer.recording():
-                returned = step(actual)  # type: ignore[misc]
-                tracer.keep_weights()
-            return returned
-
-        def write() -> None:
-            tracer.step.loss, number = loss_in(returned, "the step"), job.ranks.index(job.rank)
-            tracer.step.is_longer = tracer.step.has_later_steps
-            write_trace(rank_file(folder, number), tracer.contents(), number, len(job.ranks))
-
-        def conclude() -> StepResult:
-            spared = [*actual.parameters(), *tracer.watcher.optimizers]  # type: ignore[union-attr]
-            reference = StepReference(expected, one_device_step, state, activation_memory, spared)  # type: ignore[arg-type]
-            return judge(Trace.load(folder).steps, reference)
-
-        tracer, folder = job.together(prepare)
-        state = RandomState(
-            [*actual.parameters(), *(expected.parameters() if is_first and expected is not None else ())]
-        )
-        returned = job.together(run)
-        job.together(write)
-        job.together(partial(gather_files, job, folder))
-        return job.shared(job.together(conclude if is_first else nullcontext))  # type: ignore[arg-type]
+        store = Store(activation_memory, activation_limit)
+        live = job.together(lambda: _LiveStep(job, actual, expected, step, store, context))
+        job.together(live.run)
+        job.together(lambda: gather_files(job, live.folder))
+        return job.shared(job.together(lambda: live.judged(judge, step_expected, activation_memory)))
 
 
 def assert_steps_close(
@@ -140,22 +110,62 @@ def assert_steps_close(
         raise AssertionError(str(result))
 
 
-def _check_trace(trace: Trace, step: TrainingStep | None, step_expected: TrainingStep | None) -> None:
+class _LiveStep:
+    """One rank's part. Making it checks the arguments, so that a wrong one stops all before the step runs."""
+
+    def __init__(
+        self,
+        job: Job,
+        actual: nn.Module,
+        expected: object,
+        step: TrainingStep | None,
+        store: Store,
+        context: ExitStack,
+    ) -> None:
+        if not callable(step):
+            raise TypeError("step must be a function that takes the model and runs one training step")
+        self._job, self._actual, self._step = job, actual, step
+        self._tracer = Tracer(actual, store, source=False, weights=True)
+        self._expected = checked_reference(expected) if job.rank == job.ranks[0] else None
+        weights = [] if self._expected is None else list(self._expected.parameters())
+        if _storages(weights) & _storages(actual.parameters()):
+            raise InputError("actual shares weights with expected, which its step would change; shard a copy")
+        self._state = RandomState([*actual.parameters(), *weights])
+        self.folder = Path(context.enter_context(tempfile.TemporaryDirectory(prefix="logitcheck-")))
+
+    def run(self) -> None:
+        tracer, ranks = self._tracer, self._job.ranks
+        with tracer.recording():
+            returned = self._step(self._actual)
+            tracer.keep_weights()
+        tracer.step.loss, tracer.step.is_longer = loss_in(returned, "the step"), tracer.step.has_later_steps
+        number = ranks.index(self._job.rank)
+        write_trace(rank_file(self.folder, number), tracer.contents(), number, len(ranks))
+
+    def judged(
+        self, judge: Callable[..., StepResult], step_expected: TrainingStep | None, memory: int
+    ) -> Any:
+        """None on all ranks but the first."""
+        if self._expected is None or self._tracer.watcher is None:
+            return None
+        spared = [*self._actual.parameters(), *self._tracer.watcher.optimizers]
+        reference = StepReference(self._expected, step_expected or self._step, self._state, memory, spared)
+        return judge(Trace.load(self.folder).steps, reference)
+
+
+def _of_trace(trace: Trace, step: TrainingStep | None, step_expected: TrainingStep | None) -> TrainingStep:
     if step is not None and step_expected is not None:
         raise InputError("a trace holds the step that was run, so give step=None")
-    if not callable(step_expected or step):
+    if not callable(one_device_step := step_expected or step):
         raise TypeError("step_expected must be a function that takes a model and runs the one-device step")
     if not trace.steps:
         raise InputError(
             "this trace holds no training step; record a block in which a backward pass runs, without "
             "weights=False, or check it with check_model"
         )
+    return one_device_step
 
 
-def _check_apart(actual: nn.Module, expected: nn.Module) -> None:
-    def storages(model: nn.Module) -> set[int]:
-        own = (getattr(one, "_local_tensor", one) for one in model.parameters() if one.requires_grad)
-        return {one.untyped_storage()._cdata for one in own if one.layout == torch.strided}
-
-    if storages(actual) & storages(expected):
-        raise InputError("actual shares weights with expected, which its step would change; shard a copy")
+def _storages(weights: Iterable[Tensor]) -> set[int]:
+    own = (local_tensor(one) for one in weights if one.requires_grad)
+    return {one.untyped_storage()._cdata for one in own if one.layout == torch.strided}

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 
-from logitcheck.checks.step.fault import StepFault, at_weight, error_words, is_about
+from logitcheck.checks.step.fault import StepFault, error_words, is_about
 from logitcheck.checks.step.gradients import GradientJudge
 from logitcheck.replay.ranks.deviation import Deviation, squared_norm
 from logitcheck.replay.tensors.matching import RADIUS
@@ -39,7 +39,7 @@ def early_clip_fault(judge: GradientJudge) -> StepFault | None:
     if clip_factor(first.placement.history) is not None or not judge.factor_of_sum(first.name):
         return None
     finding = "the gradients are clipped before they are reduced"
-    return StepFault("clip", finding, (), "clipped_early", first.placement.rank, ratio=first.score.ratio)
+    return first.common_fault("clip", finding, (), "clipped_early")
 
 
 def clip_fault(before: GradientJudge, after: GradientJudge) -> StepFault:
@@ -49,18 +49,13 @@ def clip_fault(before: GradientJudge, after: GradientJudge) -> StepFault:
     for one in after.readings:
         if one.is_telling:
             factors[one.placement.rank].append(clip_factor(one.placement.history))
-    factor, fields = clip_factor(first.placement.history), {"rank": rank, "ratio": first.score.ratio}
+    factor = clip_factor(first.placement.history)
     if not (factor and wanted and all(one and is_about(one, factor) for one in factors[rank])):
         name = printable(first.placement.name)
         finding = (
             f"the gradient of {name} is {'not clipped' if factor == 1 else 'clipped otherwise than expected'}"
         )
-        return StepFault(
-            "clip",
-            finding,
-            [error_words(first.score, rank)],
-            **at_weight(first.placement, first.name) | fields,
-        )
+        return first.fault("clip", finding, [error_words(first.score, rank)])
     details = [f"Rank {rank} multiplies them by {factor:.4g}, and the one-device step by {wanted:.4g}."]
     if factor == 1 or wanted == 1:
         finding = (
@@ -68,7 +63,7 @@ def clip_fault(before: GradientJudge, after: GradientJudge) -> StepFault:
             if factor == 1
             else "the gradients are clipped, and expected's are not"
         )
-        return StepFault("clip", finding, details, **fields)  # type: ignore[arg-type]
+        return first.common_fault("clip", finding, details)
     squares: dict[int, float] = defaultdict(float)
     for placement in before.sharding.placements:
         if held := before.ours(placement.history):
@@ -86,5 +81,5 @@ def clip_fault(before: GradientJudge, after: GradientJudge) -> StepFault:
     }
     cause, (square, finding) = min(readings.items(), key=lambda one: abs(math.sqrt(one[1][0]) - used))
     if abs(math.sqrt(square) - used) < min(abs(before.norm - used) / 2, 8 * after.replay.least * used):
-        return StepFault("clip", finding, details, cause, **fields)  # type: ignore[arg-type]
-    return StepFault("clip", "the gradients are clipped by another norm or limit", details, **fields)  # type: ignore[arg-type]
+        return first.common_fault("clip", finding, details, cause)
+    return first.common_fault("clip", "the gradients are clipped by another norm or limit", details)

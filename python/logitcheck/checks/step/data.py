@@ -1,7 +1,7 @@
 """The data phase: did the ranks together train on the one-device step's batch?
 
-A difference here is the explanation of a later one, and no failure by itself: a job may well add rows that count
-for nothing.
+A difference here is the explanation of a later one, and no failure by itself: a job may well add rows that
+count for nothing.
 """
 
 from collections import defaultdict
@@ -28,7 +28,8 @@ def data_fault(sharding: Sharding) -> StepFault | None:
     if len(uses) and uses.min() != uses.max():
         token = int(np.flatnonzero(index.is_needed & (index.uses == uses.max()))[0])
         ranks = [one.rank for one in sharding.batches if one.given and token in one.tokens]  # type: ignore[operator]
-        sequence = f"Its row {index.sequence_of(token)} is given {counted(len(ranks), 'time')}, on {rank_words(ranks)}"
+        row, times = index.sequence_of(token), counted(len(ranks), "time")
+        sequence = f"Its row {row} is given {times}, on {rank_words(ranks)}"
         if not uses.min():
             details = missing + [f"{sequence}."] * (len(ranks) > 1)
             return StepFault(
@@ -70,7 +71,8 @@ def split_batch_fault(sharding: Sharding) -> StepFault | None:
             last = next(one for one in holders if sequences[one.rank] != sequences[holders[0].rank])
             ranks = rank_words([holders[0].rank, last.rank])
             details = [
-                f"{capitalised(ranks)} each hold a part of {printable(last.name)}, so they need the same sequences."
+                f"{capitalised(ranks)} each hold a part of {printable(last.name)}, so they need "
+                "the same sequences, in the same order."
             ]
             finding = f"tensor-parallel {ranks} get different batches"
             return StepFault("data", finding, details, "split_batch", last.rank)
@@ -81,8 +83,9 @@ def data_gaps(sharding: Sharding) -> Iterator[str]:
     index = sharding.tokens
     if (missing := int((index.is_needed & (index.uses == 0)).sum())) or not index.is_needed.any():
         yield (
-            f"{missing:,} of the one-device step's {counted(int(index.is_needed.sum()), 'token')} were not found "
-            'in what the ranks gave their models, so their activations were not compared. skip="data" accepts that.'
+            f"{missing:,} of the one-device step's {counted(int(index.is_needed.sum()), 'token')} were "
+            "not found in what the ranks gave their models, so their activations were not compared. "
+            'skip="data" accepts that.'
         )
         return
     stages: dict[tuple[float, float], list[MicroBatch]] = defaultdict(list)

@@ -112,6 +112,9 @@ class _FaultSearch:
         if loss and not is_loss_right and not (factor and count_behind(factor, self._sharding)):
             return loss.fault(self._sharding)
         fault = self._of_gradients(factor, has_wrong_tensor)
+        is_odd = factor and not count_behind(factor, self._sharding) and fault.cause == "scale"
+        if is_odd and fault.phase == "backward" and loss and not loss.is_returned:
+            return replace(fault, phase="loss")  # as when its tokens are counted wrongly
         # If the loss is right to its last digits, it is its backward pass that is not.
         return replace(fault, phase="backward") if fault.phase == "loss" and loss and loss.is_exact else fault
 

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from dataclasses import dataclass, replace
+from typing import Literal, get_args
 
 from logitcheck.replay.noise import Score
 from logitcheck.replay.ranks.placement import Placement
@@ -31,15 +31,12 @@ class StepFault:
     ratio: float = math.inf  # of the error to the noise
 
 
-def at_weight(placement: Placement, name: str | None = None) -> dict[str, Any]:
-    """The fields of a fault in a rank's piece of expected's weight `name`."""
-    theirs = None if name is None else owner_of(name)
-    return {
-        "rank": placement.rank,
-        "module": owner_of(placement.name),
-        "expected_module": theirs,
-        "weight": placement.name,
-    }
+def at_weight(fault: StepFault, placement: Placement, name: str | None = None) -> StepFault:
+    """The fault, placed in a rank's piece of expected's weight `name`."""
+    modules = owner_of(placement.name), owner_of(name or placement.overlaps[0].name)
+    return replace(
+        fault, rank=placement.rank, module=modules[0], expected_module=modules[1], weight=placement.name
+    )
 
 
 def module_words(name: str) -> str:

@@ -1,7 +1,7 @@
 """Setting each rank's piece of a weight's gradient beside the one-device step's."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from logitcheck.checks.model.skips import Skips
+from logitcheck.checks.step.fault import Phase, StepFault, at_weight
 from logitcheck.replay.noise import Score
 from logitcheck.replay.precision import LEAST_FLOORS
 from logitcheck.replay.ranks.deviation import Deviation, slope_between, squared_norm
@@ -49,6 +50,18 @@ class PieceReading:
     )  # of which it is the right one's multiple, if it is one; None for a zero gradient too
     is_missing: bool
     is_telling: bool  # it fails, or is more than noise
+
+    def fault(
+        self, phase: Phase, finding: str, details: Sequence[str] = (), cause: str | None = None
+    ) -> StepFault:
+        """One of this weight's own."""
+        return at_weight(self.common_fault(phase, finding, details, cause), self.placement, self.name)
+
+    def common_fault(
+        self, phase: Phase, finding: str, details: Sequence[str] = (), cause: str | None = None
+    ) -> StepFault:
+        """One of the whole step's, which first shows here."""
+        return StepFault(phase, finding, details, cause, self.placement.rank, ratio=self.score.ratio)
 
 
 @dataclass(frozen=True)
@@ -167,7 +180,7 @@ class GradientJudge:
             )
 
     def _scores(self, values: Tensor, wanted: Tensor, rough: Tensor, least: float) -> Iterator[Score]:
-        """Of all, and of each stretch that is too small to count in that, as a fused weight's q is beside v."""
+        """Of all, and of each stretch that counts for little in that, as a fused weight's q beside v."""
         yield self._score(values, wanted, rough, least)
         size = _typical(wanted)
         for axis in (0, 1) if min(wanted.shape) >= _NARROWEST_STRETCH else ():
@@ -200,10 +213,8 @@ class GradientJudge:
 
     def _factor(self, values: Tensor, wanted: Tensor, rough: Tensor) -> float | None:
         slope = slope_between(values, wanted)
-        is_multiple = (
-            slope
-            and self._score(values.float() / slope, wanted, rough, self._least).ratio <= self.replay.factor
-        )
+        scores = self._scores(values.float() / slope, wanted, rough, self._least) if slope else ()
+        is_multiple = slope and all(one.ratio <= self.replay.factor for one in scores)
         return slope if is_multiple else None
 
     def _score(self, values: Tensor, wanted: Tensor, rough: Tensor, least: float) -> Score:

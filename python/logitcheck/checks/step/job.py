@@ -2,7 +2,8 @@
 
 A rank that has raised never enters the next collective, in which the others would wait for ever. So the ranks
 meet in torch's store before each collective, and either all enter it or none does. A send or a receive cannot
-wait like that, since two ranks may both post a receive first. A rank that has stopped answers those with zeros.
+wait like that, since two ranks may both post a receive first. A rank that has stopped answers those with
+zeros.
 """
 
 import pickle

@@ -24,6 +24,7 @@ class LossReading(NamedTuple):
     losses: dict[int, float]  # by rank
     joined: float  # in the way that comes nearest
     expected: float
+    is_returned: bool  # or else it was differentiated, and its scale is not known
     differs_in_a_group: bool  # of ranks that hold the same tokens
 
     @property
@@ -51,7 +52,8 @@ def read_loss(sharding: Sharding, replay: StepReplay) -> LossReading | None:
         len(step.differentiated) > 1 and step.loss == step.differentiated[-1] != sum(step.differentiated)
         for step in [*steps, replay.reference]
     )
-    if not losses or wanted is None or rough is None or is_one_of_several:
+    is_returned = bool(losses) and not is_one_of_several and wanted is not None
+    if not is_returned or wanted is None or rough is None:
         last = {batch.rank: batch.key for batch in sharding.batches if batch.span[1] == math.inf}
         losses = {
             step.rank: sum(step.differentiated) / scales[last[step.rank]]
@@ -65,7 +67,9 @@ def read_loss(sharding: Sharding, replay: StepReplay) -> LossReading | None:
     joined = min(_joins(groups, replay), key=lambda one: _distance(one, wanted))
     errors = np.array([_distance(joined, wanted)])
     score = Deviation(errors, 1).score(np.array([_distance(rough, wanted)]), replay.least, replay.factor)
-    return LossReading(score, losses, joined, wanted, any(len(own) > 1 for own in groups.values()))
+    return LossReading(
+        score, losses, joined, wanted, is_returned, any(len(own) > 1 for own in groups.values())
+    )
 
 
 def weighting_fault(sharding: Sharding, replay: StepReplay) -> StepFault | None:
@@ -77,7 +81,8 @@ def weighting_fault(sharding: Sharding, replay: StepReplay) -> StepFault | None:
     ranks = {batch.key: batch.rank for batch in reversed(sharding.batches)}
     sizes = [f"{counts[key]:,} counted tokens on rank {ranks[key]}" for key in (heavy, light)]
     details = [
-        f"A token weighs {number(scales[heavy] / scales[light])} times as much in a micro-batch of {sizes[0]} as in one of {sizes[1]}."
+        f"A token weighs {number(scales[heavy] / scales[light])} times as much in a micro-batch of "
+        f"{sizes[0]} as in one of {sizes[1]}."
     ]
     by_rank = defaultdict(list)
     for key in scales:
@@ -99,9 +104,7 @@ def padding_fault(judge: GradientJudge) -> StepFault | None:
         if share > judge.replay.least and not judge.uncovered():
             finding = f"the padding of {printable(placement.name)} enters the loss"
             details = ["Its rows that expected lacks get a gradient. Leave their columns out of the softmax."]
-            return StepFault(
-                "loss", finding, details, "padding", **at_weight(placement, placement.overlaps[0].name)
-            )
+            return at_weight(StepFault("loss", finding, details, "padding"), placement)
     return None
 
 
@@ -118,7 +121,7 @@ def _by_tokens(losses: dict[int, float], sharding: Sharding) -> dict[frozenset[b
 
 
 def _joins(groups: dict[frozenset[bytes], list[float]], replay: StepReplay) -> Iterator[float]:
-    """Equal losses are replicas, and to add those up would be right by accident. In 16 bits it may be chance."""
+    """Equal losses are replicas, whose sum would be right by accident. In 16 bits they may be chance."""
     shares = [loss for own in groups.values() for loss in own]
     is_narrow = any(
         float(torch.tensor(shares[0], dtype=dtype)) == shares[0] for dtype in (torch.bfloat16, torch.float16)

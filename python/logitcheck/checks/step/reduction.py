@@ -3,13 +3,14 @@
 import statistics
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import product
 
 import torch
 
 from logitcheck.checks.step.activations import ActivationBlame
 from logitcheck.checks.step.fault import (
+    Phase,
     StepFault,
-    at_weight,
     capitalised,
     error_words,
     factor_words,
@@ -25,7 +26,7 @@ from logitcheck.traces.facts import name_of
 from logitcheck.traces.step import Mishap
 from logitcheck.traces.store import same_bits
 
-_MISHAPS: dict[Mishap, tuple[str, str]] = {
+_MISHAPS: dict[Mishap, tuple[Phase, str]] = {
     "stale": ("backward", "the step adds to gradients that were there before it"),
     "dropped": ("backward", "the gradients are zeroed between micro-batches"),
     "clipped": ("clip", "the gradients are clipped inside the accumulation loop"),
@@ -43,38 +44,31 @@ def mishap_fault(judge: GradientJudge) -> StepFault | None:
                     f"This was seen of {printable(one.placement.name)}.",
                     error_words(one.score, one.placement.rank),
                 ]
-                return StepFault(
-                    phase, finding, details, f"{mishap}_gradients", one.placement.rank, ratio=one.score.ratio
-                )  # type: ignore[arg-type]
+                return one.common_fault(phase, finding, details, f"{mishap}_gradients")
     return None
 
 
 def common_factor(judge: GradientJudge) -> float | None:
     """Of which all gradients are the same multiple of the right ones."""
-    factors = [one.factor for one in judge.readings if one.is_telling]
-    if not judge.failures or None in factors:
-        return None
-    factor = statistics.median(one.factor for one in judge.failures)  # type: ignore[type-var]
-    return factor if all(is_about(one, factor) for one in factors) else None  # type: ignore[arg-type]
+    factors = [one.factor or 0.0 for one in judge.readings if one.is_telling]
+    factor = statistics.median([one.factor or 0.0 for one in judge.failures] or [0.0])
+    return factor if factor and all(is_about(one, factor) for one in factors) else None
 
 
 def scale_fault(judge: GradientJudge, factor: float) -> StepFault:
     """The loss's scale and the reduction have to fit. Any sum or mean over ranks is a fair reduction."""
-    first, scales = judge.failures[0], list(judge.replay.run.scales.values())
+    first, scale = judge.failures[0], statistics.median(judge.replay.run.scales.values() or [0.0])
     finding = f"every gradient is {factor_words(factor, judge.sharding)}"
-    fields = {"cause": "scale", "rank": first.placement.rank, "ratio": first.score.ratio}
-    if not scales or statistics.median(scales) < factor / 2:  # then the one-device step scales its own
-        return StepFault("backward", finding, **fields)  # type: ignore[arg-type]
-    scale = statistics.median(scales)
+    if scale < factor / 2:  # it is not known, or the one-device step scales its own
+        return first.common_fault("backward", finding, (), "scale")
     count = next((one for one in divisors(judge.sharding.ranks) if is_about(scale / factor, one)), None)
     start = f"The backward pass starts from {number(scale)} times the one-device step's gradient"
     if count is None:
-        return StepFault(
-            "reduce", finding, [f"{start}, and the result is divided by {number(scale / factor)}."], **fields
-        )  # type: ignore[arg-type]
+        details = [f"{start}, and the result is divided by {number(scale / factor)}."]
+        return first.common_fault("reduce", finding, details, "scale")
     reduction = "summed" if count == 1 else f"averaged over {count} ranks"
     details = [f"{start}. As the gradients are then {reduction}, that should be {count}."]
-    return StepFault("backward", finding, details, **fields)  # type: ignore[arg-type]
+    return first.common_fault("backward", finding, details, "scale")
 
 
 def gradient_fault(judge: GradientJudge, blame: ActivationBlame) -> StepFault:
@@ -112,62 +106,40 @@ def _unreduced(judge: GradientJudge, first: PieceReading) -> StepFault | None:
     )
     agrees = f"is {count} times" if is_partly else "agrees with"
     details = [f"{ranks} each hold a part, and their {total} {agrees} expected's."]
-    return StepFault(
-        "reduce",
-        finding,
-        details,
-        f"not_{verb}",
-        ratio=first.score.ratio,
-        **at_weight(first.placement, first.name),
-    )
+    return first.fault("reduce", finding, details, f"not_{verb}")
 
 
 def _of_one_weight(judge: GradientJudge, one: PieceReading) -> StepFault:
-    placement, name = one.placement, printable(one.placement.name)
-    fields = at_weight(placement, one.name) | {"ratio": one.score.ratio}
-    error = error_words(one.score, placement.rank)
+    placement, name, rank = one.placement, printable(one.placement.name), one.placement.rank
+    error, gradient = error_words(one.score, rank), f"the gradient of {name}"
     if not placement.history.is_trained:
-        return StepFault(
-            "backward",
-            f"{name} is frozen on rank {placement.rank}, and expected trains it",
-            (),
-            "frozen",
-            **fields,
-        )
+        return one.fault("backward", f"{name} is frozen on rank {rank}, and expected trains it", (), "frozen")
     if one.factor is not None:
-        return StepFault(
-            "reduce",
-            f"the gradient of {name} is {factor_words(one.factor, judge.sharding)}",
-            (),
-            "scale",
-            **fields,
-        )
-    # FSDP may round a gradient for its reduction before any hook sees it.
+        return one.fault("reduce", f"{gradient} is {factor_words(one.factor, judge.sharding)}", (), "scale")
+    is_computed_rightly = judge.is_computed_rightly(placement)
+    # FSDP may round all gradients for their reduction before any hook sees them.
     dtype, is_common = _rounded_to(judge, one), 2 * len(judge.failures) > len(judge.readings) > 2
-    if dtype and judge.sharding.ranks > 1 and (is_common or judge.is_computed_rightly(placement)):
-        finding = f"the gradient of {name} is reduced in {name_of(dtype)}"
+    if dtype and judge.sharding.ranks > 1 and (is_common or is_computed_rightly):
         details = [f"It has no more digits than that holds. {error}"]
-        return StepFault("reduce", finding, details, "precision", **fields)
-    if not judge.is_computed_rightly(placement):
+        return one.fault("reduce", f"{gradient} is reduced in {name_of(dtype)}", details, "precision")
+    if not is_computed_rightly:
         finding = f"the backward pass gives {name} {'no' if one.is_missing else 'a wrong'} gradient"
-        return StepFault("backward", finding, [error] * (not one.is_missing), None, **fields)
+        return one.fault("backward", finding, [error] * (not one.is_missing))
     right = "What the backward passes gave it adds up to expected's."
     if one.is_missing:
-        finding = f"the gradient of {name} is never reduced, so rank {placement.rank} is left with none"
-        return StepFault("reduce", finding, [right], "not_reduced", **fields)
-    return StepFault(
-        "reduce", f"the gradient of {name} is wrong after it is reduced", [right, error], None, **fields
-    )
+        finding = f"{gradient} is never reduced, so rank {rank} is left with none"
+        return one.fault("reduce", finding, [right], "not_reduced")
+    return one.fault("reduce", f"{gradient} is wrong after it is reduced", [right, error])
 
 
 def _rounded_to(judge: GradientJudge, one: PieceReading) -> torch.dtype | None:
-    held = judge.ours(one.placement.history)
-    for dtype in (torch.bfloat16, torch.float16) if held and held.dtype.itemsize > 2 else ():
-        for count in divisors(judge.sharding.ranks):
-            values = held.load().double() * count  # type: ignore[union-attr]
-            fits = torch.allclose(values.to(dtype).double(), values, LEAST_FLOORS[torch.float32], 0)
-            if fits and one.score.error < 8 * LEAST_FLOORS[dtype]:
-                return dtype
+    if (held := judge.ours(one.placement.history)) is None or held.dtype.itemsize == 2:
+        return None
+    for dtype, count in product((torch.bfloat16, torch.float16), divisors(judge.sharding.ranks)):
+        values = held.load().double() * count
+        fits = torch.allclose(values.to(dtype).double(), values, LEAST_FLOORS[torch.float32], 0)
+        if fits and one.score.error < 8 * LEAST_FLOORS[dtype]:
+            return dtype
     return None
 
 

@@ -30,7 +30,9 @@ class StepResult(Result):
 
     >>> import copy
     >>> reference, batch = torch.nn.Linear(8, 32), torch.randn(4, 8)
-    >>> result = lc.check_step(copy.deepcopy(reference), reference, lambda model: model(batch).sum().backward())
+    >>> def step(model):
+    ...     model(batch).sum().backward()
+    >>> result = lc.check_step(copy.deepcopy(reference), reference, step)
     >>> result.phase, [phase.name for phase in result.phases if phase.status == "passed"]
     (None, ['data', 'forward', 'loss', 'backward', 'reduce'])
     """

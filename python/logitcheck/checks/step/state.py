@@ -24,6 +24,18 @@ class OtherBuffer(NamedTuple):
     expected_name: str
     values: Tensor
 
+    def fault(self) -> StepFault:
+        state, details = (
+            "differs from expected's",
+            ["With those values the one-device step goes wrong alike."],
+        )
+        if not self.values.any():
+            state = "is all zeros"
+            details.append("to_empty() leaves a buffer unset, and loading fills only the persistent ones.")
+        finding = f"the buffer {printable(self.name)} {state} on rank {self.rank}"
+        modules = owner_of(self.name), owner_of(self.expected_name)
+        return StepFault("forward", finding, details, "buffer", self.rank, *modules)
+
 
 def weight_fault(sharding: Sharding, skips: Skips) -> StepFault | None:
     found = [one for one in sharding.placements if not one.is_equal and not skips.cover(one.name)]
@@ -35,7 +47,7 @@ def weight_fault(sharding: Sharding, skips: Skips) -> StepFault | None:
     details = [f"So do {others:,} other weights."] * bool(others)
     details += ["Give expected the weights that the job has before this step."] * is_most
     finding = f"{printable(first.name)} differs from expected's on rank {first.rank}, before the step begins"
-    return StepFault("forward", finding, details, "weights", **at_weight(first, first.overlaps[0].name))
+    return at_weight(StepFault("forward", finding, details, "weights"), first)
 
 
 def other_buffers(sharding: Sharding, expected: nn.Module) -> Iterator[OtherBuffer]:

@@ -87,7 +87,12 @@ def update_fault(
 ) -> StepFault:
     first = failures[0]
     name, rank = printable(first.placement.name), first.placement.rank
-    fields = at_weight(first.placement, first.name) | {"ratio": first.ratio}
+
+    def fault(finding: str, details: list[str], cause: str | None = None) -> StepFault:
+        return at_weight(
+            StepFault("update", finding, details, cause, ratio=first.ratio), first.placement, first.name
+        )
+
     others = len({one.name for one in failures}) - 1
     also = [f"The updates of {counted(others, 'other weight')} fail too."] * bool(others)
     twins = [one for one in readings if one.name == first.name and one.twin is not None]
@@ -99,9 +104,7 @@ def update_fault(
     if first.factor == 0:
         piece = "its copy" if twins else "its shard" if len(sharding.holders[first.name]) > 1 else "any"
         details = ["Its gradient agrees." + " So the ranks' replicas drift apart." * bool(twins), *also]
-        return StepFault(
-            "update", f"rank {rank} does not update {piece} of {name}", details, "not_updated", **fields
-        )
+        return fault(f"rank {rank} does not update {piece} of {name}", details, "not_updated")
     off = (
         f"the update is {factor_words(first.factor, sharding)}"
         if first.factor and not is_about(first.factor, 1)
@@ -110,9 +113,9 @@ def update_fault(
     if twins:
         ranks = capitalised(rank_words([twins[0].twin or 0, twins[0].placement.rank]))
         details = [f"{ranks} had the same weight and gradient, and now differ. On rank {rank} {off}.", *also]
-        return StepFault("update", f"the replicas of {name} drift apart", details, "drift", **fields)
+        return fault(f"the replicas of {name} drift apart", details, "drift")
     details = [f"Its gradient agrees, but on rank {rank} {off}.", *also]
-    return StepFault("update", f"{name} is updated wrongly", details, **fields)
+    return fault(f"{name} is updated wrongly", details)
 
 
 def _read(

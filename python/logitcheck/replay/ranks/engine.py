@@ -83,7 +83,7 @@ class StepReplayer:
         """A replay that is judged by the floors of a `known` one. None if the step crashes on it."""
         run = StepFollower(self.sharding, self._joiner, detour, None)
         step = self._run(self._exact, run, replace(self.values, buffers=buffers or {}), may_fail=True)
-        return step and replace(known, run=run, reference=step)
+        return replace(known, run=run, reference=step) if step else None
 
     def _baseline(self, run: StepFollower, values: RankValues) -> tuple[RankStep, dict[Key, np.ndarray]]:
         is_repeat = self._rough[:2] == self._exact[:2] or self._exact.dtype is None

@@ -1,7 +1,7 @@
 """Running the one-device step along the ranks' tensors.
 
-At each boundary the ranks' fragments are joined. If that is the same quantity, the error is noted and the step
-goes on with the ranks' values, so that each error is one module's own.
+At each boundary the ranks' fragments are joined. If that is the same quantity, the error is noted and the
+step goes on with the ranks' values, so that each error is one module's own.
 """
 
 import math
@@ -53,6 +53,19 @@ class Boundary:
     @property
     def site(self) -> Site:
         return self.key[1]
+
+    @property
+    def fragment(self) -> Fragment | None:
+        """The one to speak of."""
+        return self.culprit or (self.join.parts[0].fragment if self.join else None)
+
+    @property
+    def ranks(self) -> list[int]:
+        return [part.rank for part in self.join.parts] if self.join else []
+
+    @property
+    def jump(self) -> float:
+        return self.join.jump if self.join else 1
 
 
 @dataclass(frozen=True)
@@ -123,6 +136,8 @@ class StepFollower(_StepPatcher):
             return True
         parts = {_identity(one.fragment): one for one in earlier.join.parts}
         fragments = next(self._sharding.fragments(*key, (call, site.edge) not in self._mains), [])
+        if earlier.key in self.detour.unsummed:
+            fragments = [one for one in fragments if one.batch.rank == self.detour.rank]
         if not all(_identity(one) in parts for one in fragments):
             return True
         self._mains.add((call, site.edge))

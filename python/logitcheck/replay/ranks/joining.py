@@ -132,6 +132,9 @@ class Joiner:
     ) -> tuple[Join, Deviation] | None:
         """The best guess, however far off. None if no fragment has a shape that could fit."""
         found = [one for fragment in fragments if (one := self._fitted(fragment, target, own))]
+        # A pipeline first tries its shapes on an unset buffer, which may hold an old micro-batch by chance.
+        lasts = {_stage_of(one.fragment.batch): one.fragment.batch for one, _ in found}
+        found = [one for one in found if lasts[_stage_of(one[0].fragment.batch)] is one[0].fragment.batch]
         if not found:
             return None
         best, summed = Join([one for one, _ in found]), Join([one for _, one in found], is_sum=True)
@@ -263,6 +266,11 @@ def shape_of(fragment: Fragment) -> tuple[int, ...]:
 def piece_of(fragment: Fragment) -> Tensor:
     assert fragment.entry.value.piece is not None
     return fragment.entry.value.piece.load().view(shape_of(fragment))
+
+
+def _stage_of(batch: MicroBatch) -> object:
+    """Equal for two calls of one later stage on the same tokens."""
+    return batch if batch.given or batch.recording.is_partial else (batch.rank, batch.span, batch.key)
 
 
 def _sampled_error(fitted: Fitted, piece: Tensor, own: Tensor) -> float:

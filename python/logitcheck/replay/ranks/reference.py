@@ -35,8 +35,8 @@ _ALONE = (
     "talks to no other rank, and an expected that is not wrapped"
 )
 _NOT_ITS_COPY = (
-    "the one-device step trains expected itself or actual, and not the copy that it is given; it must make its "
-    "optimizer from its argument, and no hook or patched forward may refer to expected's own modules"
+    "the one-device step trains expected itself or actual, and not the copy that it is given; it must make "
+    "its optimizer from its argument, and no hook or patched forward may refer to expected's own modules"
 )
 
 
@@ -187,7 +187,7 @@ class StepReference:
             yield
 
 
-def check_reference(expected: object) -> None:
+def checked_reference(expected: object) -> nn.Module:
     if not isinstance(expected, nn.Module):
         raise TypeError(f"expected must be a torch.nn.Module, not {type(expected).__name__}")
     if any(map(is_distributed, expected.parameters())) or any(map(is_wrapped_for_ranks, expected.modules())):
@@ -196,6 +196,7 @@ def check_reference(expected: object) -> None:
         raise InputError("expected has weights on the meta device, which hold no values")
     if not weights_of(expected):
         raise InputError("expected has no weights, so it has no training step")
+    return expected
 
 
 def loss_in(returned: Any, subject: str) -> float | None:

@@ -84,7 +84,7 @@ class Sharding:
         """The selections that the ranks made in a module's counterparts, or beside them."""
         for batch in self._batches_by_call[call]:
             modules = self._modules[batch.weights]
-            outer = modules.get(owner_of(module) or module) or modules.get(module, ())
+            outer = modules.get(owner_of(module) or module) or modules.get(module, [])
             for entry in self._choices[batch]:
                 if any(is_within(entry.site.module, one) for one in outer):
                     yield Fragment(batch, entry)

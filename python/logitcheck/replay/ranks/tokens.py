@@ -1,8 +1,8 @@
 """Which of the one-device step's tokens each call on each rank was given.
 
-Every token of that step has a number. A rank's row is found by its ids: as a whole sequence, as the part of one
-that context parallelism gives a rank, or as runs of several that are packed together. Inputs that are not ids
-get one for each vector or example, from their values.
+Every token of that step has a number. A rank's row is found by its ids: as a whole sequence, as the part of
+one that context parallelism gives a rank, or as runs of several that are packed together. Inputs that are not
+ids get one for each vector or example, from their values.
 """
 
 from collections import Counter, defaultdict
@@ -58,7 +58,7 @@ def given_in(arguments: Mapping[Any, Any], dtype: torch.dtype) -> Given | None:
 
 
 class TokenIndex:
-    """`calls` are what the one-device step gave its model. `numbers` has each one's tokens; -1 for padding."""
+    """`calls` are the one-device step's. `numbers` has each one's tokens, with -1 for padding."""
 
     def __init__(self, calls: Sequence[Given], ranks: int) -> None:
         self.starts = np.cumsum([0, *(one.ids.size for one in calls)]).tolist()

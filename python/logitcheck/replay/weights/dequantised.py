@@ -1,7 +1,7 @@
 """Weights that actual holds in quantised blocks, and can give as the values that they stand for.
 
-Each is held against expected's. If it is only rounded, the reference computes with it. So the weights' rounding
-is no part of the noise, which is that of the activations: llama.cpp rounds them to 8 bits for each product.
+Each is held against expected's. If it is only rounded, the reference computes with it. So the weights'
+rounding is no part of the noise. That of the activations is: llama.cpp rounds them to 8 bits for a product.
 """
 
 from collections.abc import Iterator

@@ -1,7 +1,7 @@
 """Recording the torch model inside an inference engine, which batches and schedules the probe as it likes.
 
-Each forward pass is recorded as it comes, and its rows are told by their ids and positions. The engine decodes
-the probe's own tokens, since the logits that it samples from are replaced once they have been seen.
+Each forward pass is recorded as it comes, and its rows are told by their ids and positions. The engine
+decodes the probe's own tokens, since the logits that it samples from are replaced once they have been seen.
 """
 
 import math

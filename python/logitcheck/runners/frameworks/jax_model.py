@@ -16,8 +16,6 @@ from logitcheck.traces.outputs import CACHE_NAMES
 if TYPE_CHECKING:
     from logitcheck.runners.frameworks.jax_recording import JaxCall
 
-_USUAL = ("attention_mask", "position_ids", "token_type_ids")
-
 
 class JaxModel(GraphRunner):
     """A model in JAX, for `check_model`: with its gradients, and the lines of its code.
@@ -111,7 +109,7 @@ def _closed_over(function: Any) -> Iterator[tuple[int, str]]:
 
     function = inspect.unwrap(function)
     if isinstance(function, partial):
-        reachable = {**dict(enumerate(function.args)), **function.keywords}
+        reachable: dict[Any, Any] = {**dict(enumerate(function.args)), **function.keywords}
     elif inspect.isfunction(function):
         found = inspect.getclosurevars(function)
         reachable = {**found.globals, **found.nonlocals}

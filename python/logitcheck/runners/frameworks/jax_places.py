@@ -38,6 +38,7 @@ class Places:
         self.weights: dict[str, Weight] = {}
         self.kept: dict[int, str] = {}
         self.users: dict[int, int] = {}  # for a value that only one product reads, that one's result
+        self.spread: dict[int, tuple[int, ...]] = {}  # for a gain or a bias, the shape that it is applied to
         self.derived = {
             number: Weight(number, name)
             for number, name in leaves.items()
@@ -74,6 +75,8 @@ class Places:
             return
         if weights:
             module = owner_of([self._take(equation, one) for one in weights][0])  # noqa: RUF015
+            if equation.primitive in ("mul", "add") and self._uses[weights[0]] == 1:
+                self.spread[weights[0]] = shapes[equation.outputs[0]].shape
             is_bias = equation.primitive == "add" and behind
             for one in others if equation.primitive not in ("mul", "add") else ():
                 self._keep(one, [module])
@@ -142,7 +145,7 @@ class Places:
 
 
 def _numbered(name: str, number: int) -> str:
-    """`layers.attention.q` becomes `layers.3.attention.q`, and the same name's experts get a second number."""
+    """`layers.attention.q` becomes `layers.3.attention.q`. Experts get a second number."""
     stack = re.search(r"(layers?|blocks?|\bh)(?=\.(?!\d))", name, re.IGNORECASE)
     path, _, last = name.rpartition(".")
     if stack:

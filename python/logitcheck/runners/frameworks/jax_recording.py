@@ -143,9 +143,14 @@ class JaxCall:
 
         def run(varied: dict[int, Any], zeros: dict[int, Any]) -> dict[str, Any]:
             inputs = [varied.get(number, self.leaves[number]) for number in program.inputs]
-            results = program.run(
-                inputs, varied, lambda _, number, one: one + zeros[number] if number in zeros else one
-            )
+
+            def see(_: int, number: int, array: Any) -> Any:
+                # On a CPU alone, XLA would sum a gain's gradient over the tokens in 16 bits.
+                if shape := self.places.spread.get(number):
+                    return jnp.broadcast_to(array.astype(jnp.float32), shape).astype(array.dtype)
+                return array + zeros[number] if number in zeros else array
+
+            results = program.run(inputs, varied, see)
             return {name: results[places[name]] for name in cotangents}
 
         _, backward = jax.vjp(
@@ -177,7 +182,7 @@ class JaxCall:
 
 
 def dotted(path: Any) -> str:
-    words = (jax.tree_util.keystr([key], simple=True) for key in path)
+    words = (jax.tree_util.keystr((key,), simple=True) for key in path)
     return ".".join(word for word in words if word not in ("params", "value", "raw_value"))
 
 

@@ -30,7 +30,7 @@ class LlamaCppModel(ProcessRunner):
     A small tracer is compiled on first use, which takes a C++ compiler and llama.cpp's headers.
 
     Args:
-        library: libllama, or the folder of a llama.cpp; by default, the one beside `llama-server` on the PATH.
+        library: libllama, or the folder of a llama.cpp; by default, that of `llama-server` on the PATH.
         gpu_layers: how many layers run on a GPU.
         flash_attention: use that kernel. On a CPU it sums in 16 bits, which may fail on a long sequence.
         timeout: the seconds that loading the model, and each run of a probe, may take.

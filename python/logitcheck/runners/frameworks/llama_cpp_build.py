@@ -31,7 +31,8 @@ def find_library(given: str | os.PathLike[str] | None) -> Path:
         if library.exists():
             return library
     raise InputError(
-        f"{start}: there is no shared libllama here; build llama.cpp with BUILD_SHARED_LIBS=ON, or give library="
+        f"{start}: there is no shared libllama here; build llama.cpp with BUILD_SHARED_LIBS=ON, "
+        "or give library="
     )
 
 
@@ -59,7 +60,8 @@ def built_tracer(library: Path) -> Path:
             if done.returncode:
                 first = next((line for line in done.stderr.splitlines() if "error" in line), done.stderr)
                 raise InputError(
-                    f"the tracer does not build against {library}, which may be too old: {printable(first, 300)}"
+                    f"the tracer does not build against {library}, which may be too old: "
+                    f"{printable(first, 300)}"
                 )
     except OSError as error:
         raise InputError(f"cannot keep the tracer in {cache}: {reason(error)}; set XDG_CACHE_HOME") from error
@@ -71,5 +73,6 @@ def _folder_of(header: str, library: Path) -> Path:
         if (folder / header).exists():
             return folder
     raise InputError(
-        f"{header} is not beside {library}; install llama.cpp with its headers, or use a build in its source tree"
+        f"{header} is not beside {library}; install llama.cpp with its headers, "
+        "or use a build in its source tree"
     )

@@ -10,20 +10,17 @@ import torch
 from torch import Tensor
 
 from logitcheck.errors import InputError, reason
+from logitcheck.runners.frameworks.onnx_places import OnnxPlaces
 from logitcheck.runners.graph import Graph, GraphRunner, LazyTensors, facts_of_weights
 from logitcheck.runners.runner import CrashError, UnsupportedError
-from logitcheck.traces.facts import Quantised
 
 _PAST, _PRESENT = "past_key_values", "present"
-_FLOATS = {1: torch.float32, 10: torch.float16, 11: torch.float64}  # by ONNX's numbers
-_BYTES = (2, 3)
-_SMALLEST_WEIGHT = 8
 
 
 class OnnxModel(GraphRunner):
     """A model for `check_model` in an ONNX file, whose inputs are named as the reference's arguments are.
 
-    >>> reference, batch = torch.nn.Sequential(torch.nn.Linear(8, 64), torch.nn.GELU()).eval(), torch.randn(4, 8)
+    >>> reference, batch = torch.nn.Linear(8, 64).eval(), torch.randn(4, 8)
     >>> _ = torch.onnx.export(reference, (batch,), "model.onnx", verbose=False)  # doctest: +SKIP
     >>> lc.check_model(lc.OnnxModel("model.onnx"), reference, inputs=(batch,)).passed  # doctest: +SKIP
     True
@@ -56,7 +53,8 @@ class OnnxModel(GraphRunner):
         try:
             model = onnx.load(self._path, load_external_data=False)
             self._outputs = [one.name for one in model.graph.output]
-            self._kept, weights, quantised = _survey(model.graph)
+            places = OnnxPlaces(model.graph)
+            self._kept, weights = places.kept, places.weights
             model.graph.output.extend(
                 onnx.ValueInfoProto(name=one) for one in self._kept if one not in self._outputs
             )
@@ -73,11 +71,8 @@ class OnnxModel(GraphRunner):
         self._pasts = [name for name in self._inputs if name.startswith(_PAST)]
         self.takes, self._tensors = list(self._inputs), LazyTensors(weights, load)
         self.has_cache = bool(self._pasts) and all(_present(name) in self._outputs for name in self._pasts)
-        shapes = {
-            name: (_FLOATS[one.data_type], one.dims[::-1] if turned else one.dims)
-            for name, (one, turned) in weights.items()
-        }
-        self.facts = facts_of_weights(shapes, quantised=quantised)
+        shapes = {name: one.described for name, one in weights.items()}
+        self.facts = facts_of_weights(shapes, quantised=places.quantised)
         if "input_ids" not in self.takes and "int" in next(iter(self._inputs.values())).type:
             self.takes.append("input_ids")  # it is the first, under another name
         try:
@@ -98,7 +93,7 @@ class OnnxModel(GraphRunner):
         for name, node in self._kept.items():
             if isinstance(values[name], np.ndarray) and values[name].dtype.kind in "fi":
                 graph.add(node, torch.from_numpy(values[name]))
-        self._cache = {name: values.get(_present(name)) for name in self._pasts}
+        self._cache: dict[str, Any] = {name: values.get(_present(name)) for name in self._pasts}
         outputs = [name for name in self._outputs if not name.startswith(_PRESENT)]
         return {name: torch.from_numpy(values[name]) for name in outputs}
 
@@ -126,8 +121,8 @@ class OnnxModel(GraphRunner):
         for name, wanted in self._inputs.items():
             if name not in given:
                 raise UnsupportedError(f"needs the input {name}", is_offered=True)
-            sizes = zip(wanted.shape, given[name].shape, strict=False)
-            if any(isinstance(fixed, int) and fixed != size for fixed, size in sizes):
+            axes = zip(wanted.shape, given[name].shape, strict=False)
+            if any(isinstance(fixed, int) and fixed != size for fixed, size in axes):
                 raise UnsupportedError(f"takes {name} only in the shape {wanted.shape}")
             kind = wanted.type.removeprefix("tensor(").removesuffix(")")
             given[name] = np.ascontiguousarray(given[name], {"float": "float32"}.get(kind, kind))
@@ -136,44 +131,3 @@ class OnnxModel(GraphRunner):
 
 def _present(past: str) -> str:
     return past.replace(_PAST, _PRESENT, 1)
-
-
-def _survey(graph: Any) -> tuple[dict[str, str], dict[str, tuple[Any, bool]], dict[str, Quantised]]:
-    """The values to record, each with its node's name; the weights, and whether each is held by columns."""
-    stored = {one.name: one for one in graph.initializer if np.prod(one.dims) >= _SMALLEST_WEIGHT}
-    derived = {
-        name: name
-        for name, one in stored.items()
-        if one.data_type in _FLOATS or (one.data_type in _BYTES and len(one.dims) > 1)
-    }
-    fixed, wanted, weights, quantised, taken = (
-        {one.name for one in graph.initializer} | {""},
-        set(),
-        {},
-        {},
-        set(),
-    )
-    for node in graph.node:
-        used, others = (
-            [one for one in node.input if one in derived],
-            [one for one in node.input if one not in fixed],
-        )
-        if not others and node.op_type not in ("If", "Loop"):
-            fixed.update(node.output)
-            derived |= dict.fromkeys(node.output, derived[used[0]]) if used else {}
-        elif used or node.op_type in ("TopK", "If") or (node.op_type == "Add" and len(others) == 2):
-            wanted.update(node.output, others if node.op_type not in ("Mul", "If") else ())
-        for number, value in enumerate(used if others else ()):
-            one, kind = stored[derived[value]], "weight" if not number and node.op_type != "Add" else "bias"
-            name = f"{node.name or node.output[0]}.{kind}"
-            if one.data_type in _BYTES:
-                quantised.setdefault(name, Quantised(int(np.prod(one.dims)), "integers", None))
-            elif (
-                one.name not in taken
-                and name not in weights
-                and name.replace(".bias", ".weight") not in quantised
-            ):
-                taken.add(one.name)
-                weights[name] = one, node.op_type == "MatMul" and value == one.name and len(one.dims) == 2
-    kept = {one: node.name or one for node in graph.node for one in node.output if one in wanted and one}
-    return kept, weights, quantised

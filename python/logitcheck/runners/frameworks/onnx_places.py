@@ -1,0 +1,57 @@
+"""Which values of an ONNX graph are its weights, and which are worth recording."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+
+from logitcheck.traces.facts import Quantised
+
+_FLOATS = {1: torch.float32, 10: torch.float16, 11: torch.float64}  # by ONNX's numbers
+_BYTES = (2, 3)
+_SMALLEST_WEIGHT = 8
+
+
+class Initializer(NamedTuple):
+    proto: Any
+    is_transposed: bool  # against torch's layout
+
+    @property
+    def described(self) -> tuple[torch.dtype, list[int]]:
+        return _FLOATS[self.proto.data_type], list(self.proto.dims)[:: -1 if self.is_transposed else 1]
+
+
+class OnnxPlaces:
+    """`kept` has each value's node. A weight is named after the first node that uses it."""
+
+    def __init__(self, graph: Any) -> None:
+        self.weights: dict[str, Initializer] = {}
+        self.quantised: dict[str, Quantised] = {}
+        self._stored = {one.name: one for one in graph.initializer if _is_weight(one)}
+        derived = {name: name for name in self._stored}  # as by a cast, a transposition or a scale
+        fixed, wanted = {"", *(one.name for one in graph.initializer)}, set[str]()
+        for node in graph.node:
+            used = [one for one in node.input if one in derived]
+            others = [one for one in node.input if one not in fixed]
+            if not others and node.op_type not in ("If", "Loop"):
+                fixed.update(node.output)
+                derived |= dict.fromkeys(node.output, derived[used[0]]) if used else {}
+            elif used or node.op_type == "TopK" or (node.op_type == "Add" and len(others) == 2):
+                wanted.update(node.output, others if node.op_type != "Mul" else ())
+                for value, kind in zip(used, ("weight", "bias")[node.op_type == "Add" :], strict=False):
+                    is_transposed = node.op_type == "MatMul" and value == derived[value]
+                    self._take(node.name or node.output[0], kind, derived[value], is_transposed)
+        self.kept = {one: node.name or one for node in graph.node for one in node.output if one in wanted}
+
+    def _take(self, node: str, kind: str, name: str, is_transposed: bool) -> None:
+        if (stored := self._stored.pop(name, None)) is None or f"{node}.weight" in self.quantised:
+            return  # it is tied, or holds a quantised weight's scales
+        if stored.data_type in _BYTES:
+            self.quantised[f"{node}.{kind}"] = Quantised(math.prod(stored.dims), "integers", None)
+        else:
+            self.weights[f"{node}.{kind}"] = Initializer(stored, is_transposed and len(stored.dims) == 2)
+
+
+def _is_weight(stored: Any) -> bool:
+    is_matrix_of_bytes = stored.data_type in _BYTES and len(stored.dims) > 1
+    return math.prod(stored.dims) >= _SMALLEST_WEIGHT and (stored.data_type in _FLOATS or is_matrix_of_bytes)
