@@ -19,7 +19,7 @@ TOOLCHAIN := $(CURDIR)/build/toolchain-$(WHEEL_CUDA)
 WHEEL_CXX := $(TOOLCHAIN)/bin/x86_64-conda-linux-gnu-g++
 HAS_CUDA = $(BIN)/python -c 'import sys, logitcheck; sys.exit(not logitcheck.build_info()["cuda_archs"])'
 HAS_CARD = $(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'
-CXX_SOURCES = $(shell find kernels csrc tests examples -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
+CXX_SOURCES = $(shell find kernels csrc python tests examples -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
 .PHONY: demo test test-slow test-all build build-tests kernel-report wheel install-check gpu-check benchmark \
   lint format clean
@@ -64,7 +64,8 @@ $(TOOLCHAIN)/installed:
 	touch $@
 
 install-check: build-tests wheel
-	$(IN_VENV) python tests/install_check.py --build $(BUILD) --wheel build/wheel/*.whl $(ARGS)
+	$(IN_VENV) python tests/install_check.py --build $(BUILD) --wheel build/wheel/*.whl \
+	  --archs $(WHEEL_ARCHS) $(ARGS)
 
 gpu-check:
 	$(PYTHON) tests/gpu_check.py $(ARGS)

@@ -12,6 +12,9 @@ from pathlib import Path
 # Version 22 is the first that parses CUDA 13.
 CLANG_TIDY = shutil.which("clang-tidy-22") or "clang-tidy"
 TESTS = Path(__file__).resolve().parent
+ROOT = TESTS.parent
+# It is compiled on the user's machine, so no build directory lists it.
+TRACER = ROOT / "python/logitcheck/runners/frameworks/llama_cpp_tracer.cpp"
 
 
 def clang_flags(entry):
@@ -42,6 +45,8 @@ def sources(build, named):
             continue
         flags = clang_flags(entry)
         jobs[(path, *(flag for flag in flags if flag.startswith("-m")))] = [str(path), "--", *flags]
+    if (not named or TRACER in named) and (headers := ROOT / "build/engines/llama.cpp/include").exists():
+        jobs[(TRACER,)] = [str(TRACER), "--", "-std=c++17", "-w", "-isystem", str(headers)]
     return list(jobs.values())
 
 

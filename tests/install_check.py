@@ -52,7 +52,7 @@ def check_wheel_contents(wheel):
             assert f"{path}/".encode() not in archive.read(name) or path == "/usr", f"{name} holds {path}"
 
 
-def check_wheel(wheel, work, clean):
+def check_wheel(wheel, archs, work, clean):
     check_wheel_contents(wheel)
     run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", work / "site", wheel, cwd=work)
     print(run(sys.executable, "-c", SMOKE_TEST, work, cwd=work, PYTHONPATH=str(work / "site")))
@@ -60,7 +60,9 @@ def check_wheel(wheel, work, clean):
     print(run(clean / "python", "-c", SMOKE_TEST, work, cwd=work))
     run(clean / "logitcheck", "demo", cwd=work)
     info = json.loads(run(clean / "logitcheck", "info", "--json", cwd=work))
-    assert {"sm_80", "sm_90", "sm_100"} <= set(info["cuda_archs"]), info
+    assert {"sm_" + arch.removesuffix("+PTX").replace(".", "") for arch in archs} <= set(
+        info["cuda_archs"]
+    ), info
 
 
 def check_cmake_package(build, work):
@@ -98,12 +100,13 @@ def main():
     parser.add_argument(
         "--all", action="store_true", help="also an sdist and a git URL, with and without isolation and nvcc"
     )
+    parser.add_argument("--archs", nargs="+", required=True, help="that the wheel was built for, such as 9.0")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as directory:
         work = Path(directory).resolve()
         venv.create(work / "clean", with_pip=True)
         check_cmake_package(options.build.resolve(), work)
-        check_wheel(options.wheel.resolve(), work, work / "clean" / "bin")
+        check_wheel(options.wheel.resolve(), options.archs, work, work / "clean" / "bin")
         if options.all:
             check_source_installs(work, work / "clean" / "bin")
 

@@ -35,8 +35,8 @@ const ggml_tensor* weight_of(const ggml_tensor* node) {
   for (const ggml_tensor* source : node->src) {
     const ggml_tensor* base = source != nullptr && source->view_src != nullptr ? source->view_src : source;
     // A weight that is copied to another device keeps its name inside the copy's.
-    const bool is_weight =
-        base != nullptr && (std::strstr(base->name, ".weight") != nullptr || std::strstr(base->name, ".bias") != nullptr);
+    const bool is_weight = base != nullptr && (std::strstr(base->name, ".weight") != nullptr ||
+                                               std::strstr(base->name, ".bias") != nullptr);
     if (is_weight && base->op == GGML_OP_NONE) return base;
   }
   return nullptr;
@@ -44,7 +44,8 @@ const ggml_tensor* weight_of(const ggml_tensor* node) {
 
 // It is asked whether a node is wanted, and called again once that is computed.
 bool on_node(ggml_tensor* node, bool is_asking, void* state) {
-  const ggml_tensor* weight = node->view_src == nullptr && node->op != GGML_OP_ROPE ? weight_of(node) : nullptr;
+  const ggml_tensor* weight =
+      node->view_src == nullptr && node->op != GGML_OP_ROPE ? weight_of(node) : nullptr;
   const bool is_choice = node->type == GGML_TYPE_I32 && std::strstr(node->name, "topk") != nullptr;
   if (is_asking) return weight != nullptr || is_choice || node->op == GGML_OP_ADD;
   auto& tracer = *static_cast<Tracer*>(state);
