@@ -13,7 +13,7 @@ import logitcheck as lc
 from logitcheck.runners.models.loading import load_model, load_tokenizer
 
 from .cases import RUNNERS, planted, runner_of
-from .torch_bugs import tiny
+from .torch_bugs import BUGS, tiny
 
 
 def main() -> int:
@@ -22,6 +22,7 @@ def main() -> int:
     parser.add_argument("--dtypes", nargs="+", default=["float32"], help="or quantised types, such as Q8_0")
     parser.add_argument("--models", nargs="*", default=["llama"], help="llama, qwen3_moe, or a hub's name")
     parser.add_argument("--bugs", nargs="*", help="by default, all; with no name, none")
+    parser.add_argument("--spoil", nargs="*", default=[], help="bugs to plant in the weights of --models too")
     parser.add_argument("--verbose", action="store_true")
     options, is_met = parser.parse_args(), True
     sys.path.append(str(Path(__file__).parents[2] / "tests" / "python"))  # for how the engines are started
@@ -39,6 +40,11 @@ def main() -> int:
                 is_met &= result.passed
                 report = result if options.verbose or not result.passed else result.headline
                 print(f"{kind} {dtype} {name}, {time.perf_counter() - start:.0f} s: {report}", flush=True)
+                for bug in options.spoil:
+                    runner = runner_of(kind, BUGS[bug].planted(model), Path(folder), dtype)
+                    result = lc.check_model(runner, model, tokenizer=tokenizer)
+                    is_met &= BUGS[bug].is_placed(result.expected_module)
+                    print(f"  {bug}: in {result.expected_module}: {result.headline}", flush=True)
             cases = []
             for one in planted(kind, Path(folder), dtype, options.bugs) if options.bugs != [] else ():
                 cases.append(one)

@@ -1,5 +1,6 @@
 """The tiny references, and bugs in a transformers model's code, config and weights."""
 
+import copy
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -29,8 +30,9 @@ class Bug(NamedTuple):
     code: Callable[[Any], object] | None = None
     settings: dict[str, Any] | None = None
 
-    def planted(self) -> Any:
-        model = tiny(**self.settings or {})
+    def planted(self, model: Any = None) -> Any:
+        """In a tiny model. Only a bug in weights or code can be planted in another."""
+        model = copy.deepcopy(model) if model else tiny(**self.settings or {})
         with torch.no_grad():
             for change in filter(None, (self.weights, self.code)):
                 change(model.model.layers)
@@ -47,7 +49,9 @@ def _swap(one: Any, other: Any) -> None:
 
 def _interleave(attention: Any) -> None:
     for one in (attention.q_proj, attention.k_proj):
-        one.weight.data = one.weight.unflatten(0, (-1, 2, 16)).transpose(1, 2).flatten(0, 2)
+        one.weight.data = (
+            one.weight.unflatten(0, (-1, 2, attention.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+        )
 
 
 def _set(module: Any, **values: Any) -> None:

@@ -1,13 +1,12 @@
 """Running expected at actual's precision, patched as the reference was. Its errors are the noise floors."""
 
-from collections.abc import Mapping
-from functools import lru_cache
+from collections.abc import Callable, Mapping
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from logitcheck.replay.distance import errors_between
+from logitcheck.replay.last_bits import shaken
 from logitcheck.replay.patching import Patcher
 from logitcheck.replay.points import Key, Point
 from logitcheck.replay.routing import Selection
@@ -16,8 +15,6 @@ from logitcheck.traces.layout import Layout
 from logitcheck.traces.recording import Call, Site
 
 Floors = dict[Key, np.ndarray]  # for each row
-
-_PATTERN_LENGTH = 8191
 
 
 class SameChoices(Patcher):
@@ -38,21 +35,30 @@ class SameChoices(Patcher):
 
 
 class Baseline(SameChoices):
-    """It has to be shaken where it would otherwise repeat the reference bit for bit."""
+    """It has to be shaken where it would otherwise repeat the reference bit for bit.
+
+    `disturb` does to the values that it is given what actual's kernels do to their last bit.
+    """
 
     def __init__(
-        self, points: Mapping[Key, Point], gradients: WeightGradients, *, shakes: bool, with_gradients: bool
+        self,
+        points: Mapping[Key, Point],
+        gradients: WeightGradients,
+        *,
+        shakes: bool,
+        with_gradients: bool,
+        disturb: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
         super().__init__(points, shakes=shakes, with_gradients=with_gradients)
         self.floors: Floors = {}
-        self._gradients = gradients
+        self._gradients, self._disturb = gradients, shaken if shakes else disturb
         self._sketches: Sketches = {}
 
     def patch(self, site: Site, call: Call, layout: Layout, rows: Tensor) -> Tensor | None:
         point = self._measured(site, rows)
         if point and point.patch:
             rows = point.patch().to(rows)
-            return shaken(rows) if self._shakes and rows.is_floating_point() else rows
+            return self._disturb(rows) if self._disturb and rows.is_floating_point() else rows
         return super().patch(site, call, layout, rows)
 
     def is_news(self, site: Site, call: Call, first: Site) -> bool:
@@ -90,20 +96,3 @@ class Baseline(SameChoices):
             errors = errors_between(rows, point.own(), point.kind)
             self.floors[point.key] = np.where(np.isfinite(errors), errors, 0)  # an overflow excuses nothing
         return point
-
-
-def shaken(tensor: Tensor, one_in: int = 1, dtype: torch.dtype | None = None, seed: int = 0) -> Tensor:
-    """One element in `one_in` moves up or down by about its last bit in `dtype`, by default its own."""
-    signs = _signs(tensor.device, one_in, seed).repeat(-(-tensor.numel() // _PATTERN_LENGTH))[
-        : tensor.numel()
-    ]
-    step = torch.finfo(dtype or tensor.dtype).eps
-    return torch.addcmul(tensor, tensor, signs.view(tensor.shape).to(tensor.dtype), value=step)
-
-
-@lru_cache
-def _signs(device: torch.device, one_in: int, seed: int) -> Tensor:
-    draws = torch.randint(
-        2 * one_in, (_PATTERN_LENGTH,), generator=torch.Generator().manual_seed(seed), device="cpu"
-    )
-    return ((draws == 0).char() - (draws == 1).char()).to(device)

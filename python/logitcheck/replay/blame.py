@@ -245,8 +245,12 @@ class _Blame:
     def _gradient_fault(self, point: Point, entry: Entry | None, score: Score) -> Fault:
         calls = self._recording.calls
         call = entry.maker if entry else calls[0]
-        if self._recording.is_graph and point.site.edge != "weight":
-            return Fault(entry.call if entry else call, entry, point, score, self._replay)
+        if self._recording.is_graph:
+            if point.site.edge == "weight":
+                call = Call(owner_of(point.site.module), 0, calls[0])
+            elif entry:
+                call = entry.call
+            return Fault(call, entry, point, score, self._replay)
         if entry and (returned := self._as_returned(entry)):
             return Fault(calls[0], returned, point, score, self._replay)
         if point.site.edge == "weight":

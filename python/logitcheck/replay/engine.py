@@ -1,16 +1,18 @@
 """Judging one trace: replay, measure the floors, and set aside what only looks like a fault."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from logitcheck.replay.baseline import Baseline, Floors
 from logitcheck.replay.columns import FEWEST_ROWS
 from logitcheck.replay.following import Follower, StopReplay
+from logitcheck.replay.last_bits import rounded_again, truncated, truncates
 from logitcheck.replay.links import Lessons
 from logitcheck.replay.noise import Noise
 from logitcheck.replay.outcome import Replay
@@ -147,12 +149,25 @@ class Replayer:
 
     def _with_baseline(self, run: Follower) -> Replay:
         baseline = Baseline(
-            run.points, self.reference.gradients, shakes=self._shakes, with_gradients=self._is_backward
+            run.points,
+            self.reference.gradients,
+            shakes=self._shakes,
+            with_gradients=self._is_backward,
+            disturb=self._last_bit(run),
         )
         self._run(baseline, run, is_baseline=True)
         noise = replace(self._noise(run), floors=baseline.floors)
         run.forget()
         return Replay(run, noise)
+
+    def _last_bit(self, run: Follower) -> Callable[[Tensor], Tensor] | None:
+        if self._shakes:
+            return None
+        if self._lessons.truncates is None:
+            self._lessons.truncates = truncates(run.points.values(), self.precision.dtype)
+        if self._lessons.truncates:
+            return truncated
+        return rounded_again if self.reference.sees_rounded_copies else None
 
     def _noise(self, run: Follower) -> Noise:
         patched = {

@@ -64,6 +64,7 @@ class Lessons:
     released: set[Site] = field(default_factory=set)  # actual holds another quantity there, to no harm
     floors: dict[Site, float] = field(default_factory=dict)  # the baseline's, on the last probe that it ran
     searched: set[Site] = field(default_factory=set)  # no columns of actual's are theirs
+    truncates: bool | None = None  # whether actual rounds toward zero, once that is measured
     _links: dict[Site, Link] = field(default_factory=dict)
 
     def learn(self, site: Site, link: Link) -> None:

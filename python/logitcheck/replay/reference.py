@@ -41,6 +41,7 @@ class Reference:
         skipped: Set[str] = frozenset(),
     ) -> None:
         self.runner, self._actual, self.is_alone = expected, actual, actual is expected
+        self.sees_rounded_copies = actual.facts.shows_rounded_copies
         pairing = gradients.pairing
         self.pairing, self.renaming, self.gradients = pairing, pairing.renaming, gradients
         inputs = [tensor.dtype for _, tensor in tensors_in(first.step.arguments)]

@@ -63,7 +63,7 @@ class Search:
 
     def in_columns(self, rows: Tensor, after: Value | None) -> tuple[Link, bool] | None:
         """Among the tensors with as many rows, from the last that was found on."""
-        start = 0 if after is None else self.order[after]
+        start = self.order.get(after, 0) if after else 0  # it may be of the step before
         window = (
             self.holders[value][0]
             for value in self.values[start : start + 4 * _NEIGHBOURS]

@@ -42,6 +42,7 @@ class Facts:
     settings: dict[str, Any]  # the language model's config, flattened
     table: list[int] | None  # the shape of the embedding of its input ids
     device: str
+    shows_rounded_copies: bool = False  # of its 16-bit values, while it goes on with float32 ones
 
     @property
     def dtype(self) -> torch.dtype | None:

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from benchmarks.ports.cases import planted, runner_of
 from benchmarks.ports.files import to_gguf, to_onnx
 from benchmarks.ports.torch_bugs import BUGS, tiny
@@ -99,3 +100,66 @@ def test_what_is_missing_or_damaged_is_named(tmp_path, llama_cpp, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(lc.InputError, match="llama-server is not on the PATH"):
         lc.LlamaCppModel(tmp_path / "bad.gguf")
+
+
+def spoiled(name, change):
+    model = tiny()
+    with torch.no_grad():
+        change(model.get_parameter(f"model.layers.1.{name}.weight"))
+    return model
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("mlp.up_proj", lambda weight: weight[:, :4].zero_()),
+        ("mlp.up_proj", lambda weight: weight[5].mul_(1.5)),
+        ("input_layernorm", lambda weight: weight[::8].mul_(1.03)),
+    ],
+)
+def test_a_quantised_file_is_not_excused_a_few_wrong_lines(name, change, tmp_path, llama_cpp):
+    result = lc.check_model(
+        runner_of("llama.cpp", spoiled(name, change), tmp_path, "Q4_0"), tiny(), probes="short"
+    )
+    assert result.expected_module == f"model.layers.1.{name}", result
+
+
+def test_a_setting_that_no_probe_shows_is_a_gap(tmp_path, llama_cpp):
+    (model := tiny()).config.max_position_embeddings //= 2
+    result = lc.check_model(runner_of("llama.cpp", model, tmp_path), tiny(), probes="short")
+    assert result.status == "incomplete"
+    assert "max_position_embeddings" in result.gaps[0]
+
+
+@pytest.mark.parametrize("per_channel", [False, True])
+def test_a_dynamically_quantised_export_passes_unless_a_weight_is_wrong(per_channel, tmp_path):
+    from onnxruntime.quantization import quantize_dynamic
+
+    def checked(model):
+        quantize_dynamic(to_onnx(model, tmp_path / "a.onnx"), tmp_path / "b.onnx", per_channel=per_channel)
+        return lc.check_model(lc.OnnxModel(tmp_path / "b.onnx"), tiny(), probes=["short", "padded"])
+
+    assert (result := checked(tiny())).passed, result
+    scaled = spoiled("mlp.down_proj", lambda weight: weight.mul_(1.02))
+    assert checked(scaled).expected_module == "model.layers.1.mlp.down_proj"
+    assert not checked(spoiled("self_attn.q_proj", lambda weight: weight.copy_(weight.T.clone()))).passed
+
+
+def test_an_export_of_one_shape_without_position_ids_runs_what_it_can(tmp_path):
+    config = transformers.GPT2Config(
+        vocab_size=64, n_embd=32, n_layer=1, n_head=2, attn_implementation="eager"
+    )
+    reference, ids = transformers.GPT2LMHeadModel(config).eval(), torch.randint(64, (1, 16))
+
+    class Exported(torch.nn.Module):
+        def forward(self, input_ids, attention_mask):
+            return self.inner(input_ids, attention_mask=attention_mask, use_cache=False).logits
+
+    (model := Exported().eval()).inner, names = reference, ["input_ids", "attention_mask"]
+    for axes in ({}, {name: {0: "batch", 1: "length"} for name in names}):
+        example, path = (ids, torch.ones_like(ids)), tmp_path / "a.onnx"
+        torch.onnx.export(model, example, path, dynamo=False, input_names=names, dynamic_axes=axes)
+        result = lc.check_model(lc.OnnxModel(path), reference, inputs=ids, probes="padded")
+        assert result.passed, result
+        ran = [run.title for run in result.probes if run.status == "passed"]
+        assert ran == ["your inputs"] + ["right-padded batch"] * bool(axes)

@@ -136,3 +136,44 @@ def test_a_cache_is_handed_back(reference):
     for place, status in ((-1, "passed"), (0, "failed")):
         runner = lc.JaxModel(jax.tree_util.Partial(port, place), array(reference[0].weight))
         assert lc.check_model(runner, Summing(), probes="chunked").status == status
+
+
+def test_flax_code_under_jit_is_opened(reference):
+    runner = linen_port(reference, True)
+    result = lc.check_model(lc.JaxModel(jax.jit(runner._function), runner._params), reference, probes="short")
+    assert result.expected_module == "3"
+
+
+def two_norms(bug):
+    def port(params, ids):
+        hidden = jax.nn.standardize(params["0.weight"][ids]) * params["1.weight"]
+        joined = jnp.concatenate([params["upper"], params["lower"]])
+        hidden = jax.nn.standardize(hidden @ joined.T)
+        if bug == "loop":
+            hidden = jax.lax.while_loop(lambda one: one.sum() > 1e9, lambda one: one / 2, hidden)
+        gain = {"no gain": 1, "no gradient": jax.lax.stop_gradient(params["3.weight"])}.get(
+            bug, params["3.weight"]
+        )
+        return (hidden * gain) @ params["4.weight"].T
+
+    torch.manual_seed(0)
+    norms = [nn.LayerNorm(32, bias=False) for _ in range(2)]
+    model = nn.Sequential(
+        nn.Embedding(50, 32), norms[0], nn.Linear(32, 32, False), norms[1], nn.Linear(32, 50, False)
+    )
+    params = {name: array(one) for name, one in model.named_parameters()}
+    params["upper"], params["lower"] = jnp.split(params.pop("2.weight"), 2)
+    return lc.check_model(lc.JaxModel(port, params), model, probes=["short", "backward"])
+
+
+def test_fresh_gains_are_counted_and_told_apart():
+    assert (result := two_norms("")).passed, result
+    assert two_norms("no gain").status == "incomplete"
+    result = two_norms("no gradient")
+    assert (result.module, result.expected_module) == ("3", "3")
+
+
+def test_what_jax_cannot_trace_or_differentiate_is_no_fault(reference):
+    assert "cannot be differentiated" in two_norms("loop").gaps[0]
+    with pytest.raises(lc.InputError, match="cannot be traced"):
+        lc.check_model(lc.JaxModel(lambda ids: jnp.eye(50)[ids.__array__()]), reference)

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
+from benchmarks.steps.model import Setup
 
 import logitcheck as lc
-from benchmarks.steps.model import Setup
 from support.device_process import device_process, on_the_device
 from support.stand_in_device import NAME as CARD
 

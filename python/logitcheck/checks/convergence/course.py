@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from logitcheck.errors import InputError
-from logitcheck.replay.baseline import shaken
+from logitcheck.replay.last_bits import shaken
 from logitcheck.runners.models.casting import Cast, give_data
 from logitcheck.runners.models.state import seeded
 from logitcheck.runners.module import ModuleRunner

@@ -7,6 +7,7 @@ from statistics import median
 from logitcheck.checks.model.seen import Seen
 from logitcheck.checks.model.subjects import Subjects
 from logitcheck.report.text import counted, number, printable, some_of
+from logitcheck.verdict.noise import NOISE_FACTOR
 
 
 def resolution_of(subjects: Subjects, seen: Seen, noise_factor: float) -> Iterator[str]:
@@ -29,6 +30,11 @@ def resolution_of(subjects: Subjects, seen: Seen, noise_factor: float) -> Iterat
         yield "No tensor inside actual matched one of expected's, so only the outputs were judged."
     if quantised := reference.quantisation.modules:
         yield f"Quantised, and so judged only at its output: {_listed(quantised)}."
+    if reference.quantisation.blocks.values:
+        yield (
+            "A quantised weight passes if it is not scaled or shifted, and is at most "
+            f"{number(NOISE_FACTOR)} times as far off as a plain rounding."
+        )
     if unread := reference.quantisation.unread:
         yield f"Its weights could not be read, so its floor is that of a plain rounding: {_listed(unread)}."
     narrow = reference.precision.name

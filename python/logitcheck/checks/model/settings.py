@@ -31,7 +31,8 @@ def config_differences(actual: Facts, expected: Facts) -> list[str]:
 
 def latent_differences(actual: Facts, expected: Facts) -> dict[str, str]:
     """Between configs of one type, each in words. A setting such as a clip matters on rare inputs only."""
-    if actual.settings.get("model_type") != expected.settings.get("model_type"):
+    kind = expected.settings.get("model_type")
+    if actual.settings.get("model_type", kind) != kind:  # a runner without a type gives expected's names
         return {}
     found = _differences(actual, expected)
     return {name: f"The config's {words}" for name, words in found.items() if not _NOT_LATENT.search(name)}

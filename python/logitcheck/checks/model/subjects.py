@@ -154,6 +154,8 @@ class Subjects:
         try:
             outputs = self.actual.record(Request([step])).recordings[0].outputs()
         except UnsupportedError as error:
+            if not isinstance(self.actual, ModuleRunner):  # it may take other shapes
+                return sizes
             raise InputError(f"actual {error}; for another signature, give call=") from error
         except CrashError:  # which the first probe will report
             return sizes

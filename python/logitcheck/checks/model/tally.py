@@ -146,7 +146,10 @@ class Tally:
     def _fail_by_weight(self, weight: WeightDifference) -> None:
         self._tighten(Gate("damaged_weights", 1, 0, weight.name))
         module, finding = owner_of(weight.name), f"{printable(weight.name)} is wrong where no probe shows it"
-        fault = ModuleFault(module, self._subjects.pairing.renaming.to_expected.get(module), finding)
+        assert self._subjects.reference is not None
+        source = self._subjects.reference.quantisation.blocks.sources.get(weight.name)
+        theirs = owner_of(source) if source else self._subjects.pairing.renaming.to_expected.get(module)
+        fault = ModuleFault(module, theirs, finding)
         cause = Cause("weights", f"{weight.message}.", {weight.name: weight.kind})
         self._failure, self._failed_probe = Account(finding, [fault], causes=[cause]), "weights"
 

@@ -1,6 +1,7 @@
 """Comparing what the probes do not reach: settings, weights without a partner, and code that never ran."""
 
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 
 from logitcheck.checks.model.seen import Seen
@@ -10,6 +11,7 @@ from logitcheck.replay.reach import unreached
 from logitcheck.replay.weights.differences import WeightDifference, lone_weights
 from logitcheck.replay.weights.fresh import is_fresh
 from logitcheck.report.text import printable, some_of
+from logitcheck.runners.graph import GraphRunner
 from logitcheck.runners.module import ModuleRunner
 from logitcheck.runners.runner import Runner
 from logitcheck.traces.facts import Facts
@@ -39,6 +41,13 @@ class Unprobed:
             yield _gap(words, shared, "Build actual from a copy.deepcopy")
         if outputs := self._not_skipped(self._seen.unpaired_outputs):
             yield _gap("Actual has no output to compare with expected's {}", outputs, "Return it")
+        foreign = subjects.reference.quantisation.blocks.floors if subjects.reference else ()
+        if names := self._not_skipped(
+            one for one in foreign if owner_of(one) not in self._seen.finest_floors
+        ):
+            yield _gap(
+                "Expected has nothing like the quantised {}, nor like its output", names, "Convert it again"
+            )
         facts = subjects.actual.facts, subjects.expected.facts
         latent = latent_differences(*facts)
         if not (latent or subjects.weights):  # or else a weight may make up for an attribute
@@ -46,13 +55,21 @@ class Unprobed:
         for name, words in latent.items():
             if not subjects.skips.cover(name, f"config.{name}"):
                 yield f"{words}, which no probe showed. Give {inputs}= that depend on it, or skip={name!r}."
-        if "training" in self._seen.probes:
+        # The backward pass is all of training that a framework without a training mode shows.
+        is_trained = "backward" in self._seen.probes and isinstance(subjects.actual, GraphRunner)
+        if "training" in self._seen.probes or (is_trained and not subjects.skips.cover("training")):
             yield from self._of_training()
 
     def _of_training(self) -> Iterator[str]:
         subjects, remedy = self._subjects, "For a port that is not trained, give skip='training'"
         if names := self._not_skipped(self._lone_weights()):
             yield _gap("Only one side has {}, so training would differ", names, remedy)
+        if names := self._not_skipped(self._outnumbered()):
+            yield _gap(
+                "Actual has fewer weights that equal {} than expected, so training would differ",
+                names,
+                remedy,
+            )
         if names := self._not_skipped(one.name for one in subjects.weights if one.kind == "untied"):
             yield _gap(
                 "In actual {} is a copy of a weight that expected ties, so training would differ",
@@ -81,6 +98,16 @@ class Unprobed:
         ):
             lone = lone_weights(side, list(other.values()))
             yield from (name for name in lone if is_fresh(side[name]) and name not in (unused or ()))
+
+    def _outnumbered(self) -> Iterator[str]:
+        """Weights of equal values, as fresh gains are, stand in for each other, and so are counted."""
+        pairing, idle = self._subjects.pairing, self._subjects.expected.usage.unused
+        groups = Counter(tuple(one[0].name for one in pair.origins) for pair in pairing.pairs.values())
+        users = pairing.users()
+        for names, count in groups.items():
+            used = [name for name in names if name not in idle]
+            if count < len(used) and all(len(users[name]) == count for name in used):
+                yield used[0]
 
     def _sort_weights(self) -> None:
         """A difference is harmless if it showed, and was made up for."""

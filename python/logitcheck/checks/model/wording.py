@@ -127,7 +127,14 @@ def _expected_module(fault: Fault, subjects: Subjects) -> str | None:
     if (namesake := subjects.pairing.renaming.to_expected.get(fault.call.module)) is not None:
         return namesake
     if fault.point.site.edge == "weight":
-        return owner_of(subjects.pairing.pairs[fault.point.site.module].origins[0][0].name)
+        # Of weights with equal values, the one whose module gives this one's output.
+        owners = [owner_of(one[0].name) for one in subjects.pairing.pairs[fault.point.site.module].origins]
+        makers = (
+            one.maker.module
+            for one in fault.replay.points
+            if one.entry and one.entry.maker.module == fault.call.module and not one.site.is_gradient
+        )
+        return next((one for one in makers if one in owners), owners[fault.point.origin])
     # As many calls outwards as the blame went on actual's side.
     steps = list(fault.entry.maker.outwards()) if fault.entry else []
     theirs = list(fault.point.maker.outwards())

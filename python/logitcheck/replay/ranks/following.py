@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch._C import DisableTorchFunction
 
-from logitcheck.replay.baseline import shaken
+from logitcheck.replay.last_bits import shaken
 from logitcheck.replay.patching import Patcher
 from logitcheck.replay.points import Key
 from logitcheck.replay.ranks.deviation import Deviation

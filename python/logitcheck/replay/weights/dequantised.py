@@ -1,7 +1,7 @@
 """Weights that actual holds in quantised blocks, and can give as the values that they stand for.
 
 Each is held against expected's. If it is only rounded, the reference computes with it. So the weights'
-rounding is no part of the noise. That of the activations is: llama.cpp rounds them to 8 bits for a product.
+rounding is no part of the noise. That of the activations is: engines round them to 8 bits for a product.
 """
 
 from collections.abc import Iterator
@@ -13,11 +13,12 @@ from torch import Tensor, nn
 from torch._C import DisableTorchFunction
 
 from logitcheck.replay.precision import LEAST_FLOORS
-from logitcheck.replay.tensors.matching import row_errors
+from logitcheck.replay.tensors.matching import RADIUS, row_errors
 from logitcheck.replay.tensors.measure import spread_places
 from logitcheck.replay.weights.differences import WeightDifference
 from logitcheck.replay.weights.pairing import Pairing
 from logitcheck.replay.weights.rounding import rounded, rounding_fault
+from logitcheck.report.text import number
 from logitcheck.runners.runner import Runner
 from logitcheck.traces.facts import BLOCKS
 from logitcheck.traces.names import owner_of
@@ -34,14 +35,14 @@ class Dequantised:
 
     def __init__(self, actual: Runner, pairing: Pairing) -> None:
         self.values: dict[str, Tensor] = {}
-        self.blocks: dict[str, int] = {}  # of an input's elements, that share one scale
+        self.blocks: dict[str, int] = {}  # of an input's elements, that share one scale; 0 for all
         self.floors: dict[str, float] = {}  # for those that are not the reference's
         self.faults: list[WeightDifference] = []
         self.sources: dict[str, str] = {}  # expected's weight for each of actual's
         stored = {name: one for name, one in actual.facts.quantised.items() if one.kind.startswith(BLOCKS)}
-        self._expected = {
-            name: one.detach() for name, one in pairing.unused().items() if stored and one.ndim > 1
-        }
+        unused = pairing.unused() if stored else {}
+        self._expected = {name: one.detach() for name, one in unused.items() if one.ndim > 1}
+        self._vectors = {name: one for name, one in unused.items() if one.ndim == 1}
         self._directions = {name: _directions(one.flatten(0, -2)) for name, one in self._expected.items()}
         self._written: dict[str, Tensor] = {}
         for name, one in stored.items():
@@ -50,6 +51,8 @@ class Dequantised:
             for matrix in matrices.view(-1, *matrices.shape[-2:]):
                 self._take(name, matrix, bits, int(one.kind.removeprefix(BLOCKS)))
         del self._directions
+        for name in pairing.strangers() if stored else ():
+            self._compare_vector(name, pairing)
 
     @contextmanager
     def rounding_inputs(self, model: nn.Module) -> Iterator[None]:
@@ -63,7 +66,7 @@ class Dequantised:
 
         def around(name: str, _: nn.Module, run: Run, args: Any, kwargs: Any) -> Any:
             with DisableTorchFunction():
-                if args and args[0].is_floating_point() and args[0].shape[-1] % sizes[name] == 0:
+                if args and args[0].is_floating_point() and args[0].shape[-1] % (sizes[name] or 1) == 0:
                     args = _in_blocks(args[0].float(), 8, sizes[name]).to(args[0].dtype), *args[1:]
             return run(*args, **kwargs)
 
@@ -82,24 +85,46 @@ class Dequantised:
         ):
             sample = matrix[picked].float()
             # On a grid of other steps, or the values would be exact.
-            noise = rms(row_errors(_in_blocks(sample, bits - 1, _SMALLEST_BLOCK), sample, pooled=True))
+            noise = rms(
+                row_errors(_in_blocks(sample, bits - 1, block and _SMALLEST_BLOCK), sample, pooled=True)
+            )
             self.floors[name] = max(noise, LEAST_FLOORS[torch.bfloat16])
             return
         lines = self._expected[source].flatten(0, -2)
         self.sources[name], self.blocks[source] = source, block
         for chunk, own in zip(rows.split(16 * _ROWS_AT_ONCE), matrix.split(16 * _ROWS_AT_ONCE), strict=True):
             theirs = lines[chunk.to(lines.device)].float().cpu()
-            honest = row_errors(_in_blocks(theirs, bits, _SMALLEST_BLOCK), theirs, pooled=True)
-            if words := rounding_fault(own.float(), theirs, honest):
+            plain = _in_blocks(theirs, bits, block and _SMALLEST_BLOCK)
+            if words := rounding_fault(own.float(), theirs, plain):
                 self.faults += [WeightDifference(name, words[0], f"{name} {words[1]}")] * (
                     name not in {one.name for one in self.faults}
                 )
                 return
         if source not in self.values:
-            self.values[source] = self._expected[source].to(torch.float16, copy=True)
+            self.values[source] = self._expected[source].to(matrix.dtype, copy=True)
             self._written[source] = torch.zeros(len(lines), dtype=torch.bool)
         self.values[source].flatten(0, -2)[rows.to(lines.device)] = matrix.to(self.values[source])
         self._written[source][rows] = True
+
+    def _compare_vector(self, name: str, pairing: Pairing) -> None:
+        """A gain or a bias is not quantised, so it can be held to far less than the noise of a product.
+
+        A converter may permute it, or add 1. One that is far from all of expected's is left to the probes.
+        """
+        ours = (pairing.actual or {})[name].float().flatten().sort().values
+        nearest = [
+            (
+                float(row_errors((ours - offset)[None], one.detach().float().cpu().sort().values[None])[0]),
+                source,
+            )
+            for source, one in self._vectors.items()
+            for offset in ((0, 1) if one.shape == ours.shape else ())
+        ]
+        error, source = min(nearest, default=(0.0, ""))
+        if 2 * LEAST_FLOORS[torch.bfloat16] < error < RADIUS:
+            self.sources[name] = source
+            words = f"{name} is off by {number(error)} from expected's {source}, and is not quantised"
+            self.faults.append(WeightDifference(name, "values", words))
 
     def _found(self, matrix: Tensor) -> tuple[str, Tensor] | None:
         """Expected's weight that has these rows, in any order, and where."""
@@ -128,4 +153,4 @@ def _directions(rows: Tensor) -> Tensor:
 
 
 def _in_blocks(values: Tensor, bits: int, block: int) -> Tensor:
-    return rounded(values.reshape(-1, block), max(bits, 2), per_row=True).view(values.shape)
+    return rounded(values.reshape(-1, block or values.numel()), max(bits, 2), per_row=True).view(values.shape)

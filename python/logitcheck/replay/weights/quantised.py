@@ -87,12 +87,12 @@ class Quantisation:
         if ours is None or theirs is None:
             return None
         errors = row_errors(ours, theirs, pooled=True)
-        honest = _honest_errors(theirs, stored, 8 * stored.size / size)
+        plain = _plainly_rounded(theirs, stored, 8 * stored.size / size)
         if rms(errors) > _UNRELATED:
             return None
-        if words := rounding_fault(ours, theirs, honest):
+        if words := rounding_fault(ours, theirs, plain):
             self.faults.append(WeightDifference(name := f"{module}.weight", words[0], f"{name} {words[1]}"))
-            return rms(honest)
+            return rms(row_errors(plain, theirs, pooled=True))
         if not rows.is_floating_point() or (outputs := self._actual.call_module(module, rows)) is None:
             return rms(errors)
         # A layer may nearly cancel its input, and does not cancel the error.
@@ -138,7 +138,8 @@ class Quantisation:
         samples = (
             one.flatten(0, -2)[:_SAMPLED_LINES].float().cpu() for one in weights[:: len(weights) // 8 + 1]
         )
-        return median([rms(_honest_errors(sample, stored, bits)) for sample in samples] or [0.0])
+        errors = (row_errors(_plainly_rounded(one, stored, bits), one, pooled=True) for one in samples)
+        return median([*map(rms, errors)] or [0.0])
 
     def _nonlinearity(self, module: str, rows: Tensor) -> float | None:
         """How far a linear module rounds its input: it then misses the mean of two of its outputs."""
@@ -153,11 +154,11 @@ class Quantisation:
         return next((one for site, one in entries if site[:3] == (module, 0, edge)), None)
 
 
-def _honest_errors(weight: Tensor, stored: Quantised, bits: float) -> np.ndarray:
-    """Each row's error under the coarsest of the usual schemes for that storage."""
+def _plainly_rounded(weight: Tensor, stored: Quantised, bits: float) -> Tensor:
+    """By the coarsest of the usual schemes for that storage."""
     if stored.kind.startswith("float8"):
         dtype = getattr(torch, stored.kind)
         scale = weight.abs().max() / torch.finfo(dtype).max
-        return row_errors((weight / scale).to(dtype).float() * scale, weight, pooled=True)
+        return (weight / scale).to(dtype).float() * scale
     bits = 4 if bits > 4 and stored.levels in _FOUR_BITS else min(max(round(bits), 2), 8)
-    return row_errors(rounded(weight, bits, per_row=bits < 8), weight, pooled=True)
+    return rounded(weight, bits, per_row=bits < 8)

@@ -2,24 +2,42 @@
 
 import math
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from logitcheck.replay.precision import LEAST_FLOORS
 from logitcheck.replay.tensors.matching import row_errors
-from logitcheck.report.text import number
+from logitcheck.report.text import counted, number
 from logitcheck.verdict.noise import NOISE_FACTOR, against_floor, rms
 
 _SIGMAS = 5
+_LEAST = LEAST_FLOORS[torch.bfloat16]
+_MOST_ALONG = 2  # times the whole error of a plain rounding
 
 
-def rounding_fault(ours: Tensor, theirs: Tensor, honest: np.ndarray) -> tuple[str, str] | None:
-    """Its kind, and words. `honest` are each row's errors under a plain rounding to as many bits."""
-    errors = row_errors(ours, theirs, pooled=True)
-    reading = against_floor(errors, honest, NOISE_FACTOR, least=LEAST_FLOORS[torch.bfloat16])
-    words = "values", f"is off by {number(rms(errors))}, where rounding gives {number(rms(honest))}"
-    return _bias(ours, theirs) or (words if not reading.ratio <= NOISE_FACTOR else None)
+def rounding_fault(ours: Tensor, theirs: Tensor, plain: Tensor) -> tuple[str, str] | None:
+    """Its kind, and words. `plain` is a plain rounding of `theirs` to as many bits."""
+    errors, honest = (row_errors(one, theirs, pooled=True) for one in (ours, plain))
+    if words := _bias(ours, theirs):
+        return words
+    if not against_floor(errors, honest, NOISE_FACTOR, least=_LEAST).ratio <= NOISE_FACTOR:
+        return "values", f"is off by {number(rms(errors))}, where rounding gives {number(rms(honest))}"
+    return _scaled_lines(ours, theirs, plain, "row") or _scaled_lines(ours.T, theirs.T, plain.T, "column")
+
+
+def _scaled_lines(ours: Tensor, theirs: Tensor, plain: Tensor, unit: str) -> tuple[str, str] | None:
+    """A rounding error points anywhere, so little of it lies along the line that was rounded."""
+    sizes, honest = theirs.norm(dim=1).clamp(min=1e-30), (plain - theirs).norm(dim=1)
+    along = ((ours - theirs) * theirs).sum(1) / sizes
+    usual = sizes * float((honest / sizes).median().clamp(min=_LEAST))
+    wrong = (along.abs() > _MOST_ALONG * honest.maximum(usual).maximum(honest.median())).nonzero().flatten()
+    if not len(wrong):
+        return None
+    factor = 1 + float(along[wrong[0]] / sizes[wrong[0]])
+    return (
+        "rows",
+        f"has {counted(len(wrong), unit)} of the wrong size, the first {factor:.2g} times expected's",
+    )
 
 
 def _bias(ours: Tensor, theirs: Tensor) -> tuple[str, str] | None:
@@ -27,7 +45,7 @@ def _bias(ours: Tensor, theirs: Tensor) -> tuple[str, str] | None:
     size = theirs.square().mean().sqrt()
     slope, shift = float((ours * theirs).mean() / size**2), float((ours - theirs).mean() / size)
     noise = float((ours - slope * theirs).std() / size)
-    chance = _SIGMAS * noise / math.sqrt(ours.numel()) + 2 * LEAST_FLOORS[torch.bfloat16]
+    chance = _SIGMAS * noise / math.sqrt(ours.numel()) + 2 * _LEAST
     if abs(slope - 1) > chance + 3 * noise**2:
         return "scaled", f"is {slope:.3g} times expected's, which rounding does not explain; check its scale"
     if abs(shift) > chance + noise / 4:

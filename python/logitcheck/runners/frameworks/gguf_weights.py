@@ -19,6 +19,8 @@ _SETTINGS = {
     "rope.freq_base": "rope_theta",
     "attention.layer_norm_rms_epsilon": "rms_norm_eps",
     "attention.sliding_window": "sliding_window",
+    "attn_logit_softcapping": "attn_logit_softcapping",
+    "final_logit_softcapping": "final_logit_softcapping",
     "expert_used_count": "num_experts_per_tok",
 }
 
@@ -69,5 +71,7 @@ def read_gguf(path: Path) -> tuple[Facts, Mapping[str, Tensor]]:
 def _settings(reader: Any) -> dict[str, Any]:
     fields = {name.partition(".")[2]: field for name, field in reader.fields.items()}
     values = {ours: fields[theirs].contents() for theirs, ours in _SETTINGS.items() if theirs in fields}
+    if "rope.freq_base_swa" in fields:  # there are two, and the name fits either
+        values.pop("rope_theta", None)
     rounded = {name: float(f"{one:.7g}") if isinstance(one, float) else one for name, one in values.items()}
     return {name: one for name, one in rounded.items() if isinstance(one, int | float) and one}

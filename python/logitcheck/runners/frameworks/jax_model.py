@@ -54,6 +54,8 @@ class JaxModel(GraphRunner):
         return self._tensors
 
     def run(self, graph: Graph) -> Any:
+        from jax.errors import JAXIndexError, JAXTypeError
+
         from logitcheck.runners.frameworks.jax_recording import JaxCall
 
         step, arguments = graph.step, dict(graph.arguments)
@@ -65,6 +67,10 @@ class JaxModel(GraphRunner):
             call = JaxCall(self._function, self._params, arguments, self._names, graph, self.has_cache)
         except (UnsupportedError, MemoryError):
             raise
+        except (JAXTypeError, JAXIndexError) as error:
+            raise UnsupportedError(
+                f"cannot be traced, as jax.jit needs too ({described(error)})", is_offered=True
+            ) from error
         except Exception as error:
             raise CrashError("", described(error)) from error
         if not self._tensors and not graph.request.is_widened:

@@ -22,6 +22,7 @@ class Weight(NamedTuple):
     leaf: int
     name: str
     views: tuple[Callable[[Any], Any], ...] = ()
+    is_part: bool = False  # of a larger array, as when it is padded or joined with another
 
     def of(self, array: Any) -> Any:
         """From the leaf, or from its gradient."""
@@ -40,7 +41,7 @@ class Places:
         self.users: dict[int, int] = {}  # for a value that only one product reads, that one's result
         self.spread: dict[int, tuple[int, ...]] = {}  # for a gain or a bias, the shape that it is applied to
         self.derived = {
-            number: Weight(number, name)
+            number: [Weight(number, name)]
             for number, name in leaves.items()
             if jnp.issubdtype(program.shapes[number].dtype, jnp.floating)
             and program.shapes[number].size >= _SMALLEST_WEIGHT
@@ -71,10 +72,12 @@ class Places:
         behind = tuple(dict.fromkeys(name for one in others for name in self._behind.get(one, ())))
         if weights and not others:
             if len(equation.outputs) == 1:
-                self.derived[equation.outputs[0]] = self._viewed(self.derived[weights[0]], equation)
+                parts = (self._viewed(part, one, equation) for one in weights for part in self.derived[one])
+                self.derived[equation.outputs[0]] = list({part.name: part for part in parts}.values())
             return
         if weights:
-            module = owner_of([self._take(equation, one) for one in weights][0])  # noqa: RUF015
+            names = [self._take(equation, one, part) for one in weights for part in self.derived[one]]
+            module = owner_of(names[0])
             if equation.primitive in ("mul", "add") and self._uses[weights[0]] == 1:
                 self.spread[weights[0]] = shapes[equation.outputs[0]].shape
             is_bias = equation.primitive == "add" and behind
@@ -108,13 +111,17 @@ class Places:
             own = maker.primitive if function in ("", "call", "lambda") else function
             self.kept[number] = f"{around}.{own}".lstrip(".")
 
-    def _viewed(self, weight: Weight, equation: Equation) -> Weight:
+    def _viewed(self, weight: Weight, source: int, equation: Equation) -> Weight:
         """Casts and arithmetic are left out: they are the model's own doing."""
         shapes, (kind, _, turn) = self._program.shapes, equation.primitive.partition(" ")
-        source, *rest = equation.inputs
-        before, after = shapes[source], shapes[equation.outputs[0]]
-        if kind not in _VIEWS or after.size > before.size or not all(one in self._known for one in rest):
-            return weight
+        before, after, rest = shapes[source], shapes[equation.outputs[0]], equation.inputs[1:]
+        if (
+            weight.is_part
+            or kind not in _VIEWS
+            or after.size > before.size
+            or any(one not in self._known for one in rest)
+        ):
+            return weight._replace(is_part=weight.is_part or after.shape != before.shape)
         starts = [int(self._known[one]) for one in rest]
         if after.size < before.size:
             starts = [int(turn)] if turn else equation.source.params.get("start_indices", starts)
@@ -125,13 +132,13 @@ class Places:
         given = [self._known[one] for one in rest]
         return weight._replace(views=(*weight.views, lambda array: equation.run(array, *given)[0]))
 
-    def _take(self, equation: Equation, number: int) -> str:
+    def _take(self, equation: Equation, number: int, weight: Weight) -> str:
         """A matrix is given as torch holds it, with a row for each output."""
-        weight, shape = self.derived[number], self._program.shapes[number].shape
+        shape = self._program.shapes[number].shape
         path, _, last = weight.name.rpartition(".")
         name = f"{path}.{_KINDS[last]}" if last in _KINDS and path else f"{weight.name}.weight"
         views = weight.views
-        if equation.primitive == "dot_general":
+        if equation.primitive == "dot_general" and not weight.is_part:
             summed = equation.source.params["dimension_numbers"][0][equation.inputs.index(number)]
             width = math.prod(shape[axis] for axis in summed)
             last_axes = list(range(-len(summed), 0))

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from logitcheck.errors import described
 from logitcheck.runners.frameworks.jax_places import Places
 from logitcheck.runners.frameworks.jaxprs import Program
 from logitcheck.runners.graph import Graph, as_tensor
@@ -153,12 +154,16 @@ class JaxCall:
             results = program.run(inputs, varied, see)
             return {name: results[places[name]] for name in cotangents}
 
-        _, backward = jax.vjp(
-            run, varied, {number: jnp.zeros(one.shape, one.dtype) for number, one in shapes.items()}
-        )
-        of_leaves, of_values = backward(
-            {name: jnp.from_dlpack(one.cpu()) for name, one in cotangents.items()}
-        )
+        zeros = {number: jnp.zeros(one.shape, one.dtype) for number, one in shapes.items()}
+        try:
+            backward = jax.vjp(run, varied, zeros)[1]
+            of_leaves, of_values = backward(
+                {name: jnp.from_dlpack(one.cpu()) for name, one in cotangents.items()}
+            )
+        except (ValueError, TypeError, NotImplementedError) as error:  # as for a while_loop or a callback
+            raise UnsupportedError(
+                f"cannot be differentiated ({described(error)})", is_offered=True
+            ) from error
         for name, cotangent in cotangents.items():
             graph.put(Site("", 0, "output", name, True), cotangent, layout=plain_layout(cotangent.shape))
         for number in reversed(shapes):

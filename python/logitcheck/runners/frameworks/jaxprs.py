@@ -15,7 +15,7 @@ import logitcheck
 
 _CALLS = ("jit", "pjit", "closed_call", "core_call", "remat2", "checkpoint")
 _OURS = os.path.dirname(logitcheck.__file__) + os.sep
-_LIBRARIES = tuple(f"{os.sep}{name}{os.sep}" for name in ("jax", "flax", "equinox", "einops", "haiku"))
+_LIBRARIES = ("jax", "flax", "equinox", "einops", "haiku")
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,7 +95,8 @@ class Program:
         if name == "scan":
             return self._unrolled(equation, inputs)
         # A function with a gradient of its own stays whole, and so does one of JAX's.
-        if name in _CALLS and not _is_library(getattr(inner, "jaxpr", inner).debug_info.func_src_info or ""):
+        origin = getattr(inner, "jaxpr", inner).debug_info.func_src_info if name in _CALLS else None
+        if name in _CALLS and not _is_library(origin or "", ("jax",)):
             return self._open(inner, inputs)
         outputs = [self._value(one.aval) for one in equation.outvars]
         self.equations.append(Equation(name, partial(_bound, equation), inputs, outputs, equation))
@@ -129,6 +130,7 @@ def _indexed(turn: int, stack: Any) -> list[Any]:
     return [jax.lax.dynamic_index_in_dim(stack, turn, keepdims=False)]
 
 
-def _is_library(path: str) -> bool:
-    _, marker, rest = path.rpartition("-packages")
-    return (bool(marker) and rest.startswith(_LIBRARIES)) or path.endswith(("contextlib.py", "functools.py"))
+def _is_library(path: str, names: Sequence[str] = _LIBRARIES) -> bool:
+    _, marker, rest = path.rpartition(f"-packages{os.sep}")
+    is_named = bool(marker) and rest.partition(os.sep)[0] in names
+    return is_named or path.endswith(("contextlib.py", "functools.py"))

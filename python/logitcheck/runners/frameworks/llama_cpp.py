@@ -67,6 +67,7 @@ class _Tracer(GraphRunner):
         self, path: Path, tracer: Path, backends: Path, gpu_layers: int, is_flash: bool, threads: int
     ) -> None:
         self.facts, self._tensors = read_gguf(path)
+        os.environ["GGML_NO_BACKTRACE"] = "1"  # a debugger's lines would bury the reason for an abort
         self._library, self._report = ctypes.CDLL(str(tracer)), _REPORT(self._see)
         self._library.tracer_load.restype = self._library.tracer_decode.restype = _ADDRESS
         self._library.tracer_begin.restype = ctypes.c_bool

@@ -62,17 +62,24 @@ class OnnxModel(GraphRunner):
         except Exception as error:  # protobuf and onnxruntime have many types of their own
             raise InputError(f"{self._path}: cannot load it as an ONNX model: {reason(error)}") from error
 
+        def read(stored: Any) -> Tensor:
+            return torch.tensor(onnx.numpy_helper.to_array(stored, folder))
+
         def load(name: str) -> Tensor:
+            if name in places.integers:
+                codes, scale, zero, is_transposed = places.integers[name]
+                values = (read(codes).float() - read(zero)) * read(scale)
+                return values.mT.contiguous() if is_transposed else values
             stored, is_transposed = weights[name]
-            values = torch.tensor(onnx.numpy_helper.to_array(stored, folder))
+            values = read(stored)
             return values.mT if is_transposed else values
 
         self._inputs = {one.name: one for one in self._session.get_inputs()}
         self._pasts = [name for name in self._inputs if name.startswith(_PAST)]
-        self.takes, self._tensors = list(self._inputs), LazyTensors(weights, load)
+        self.takes, self._tensors = list(self._inputs), LazyTensors([*weights, *places.integers], load)
         self.has_cache = bool(self._pasts) and all(_present(name) in self._outputs for name in self._pasts)
         shapes = {name: one.described for name, one in weights.items()}
-        self.facts = facts_of_weights(shapes, quantised=places.quantised)
+        self.facts = facts_of_weights(shapes, quantised=places.quantised, shows_rounded_copies=True)
         if "input_ids" not in self.takes and "int" in next(iter(self._inputs.values())).type:
             self.takes.append("input_ids")  # it is the first, under another name
         try:

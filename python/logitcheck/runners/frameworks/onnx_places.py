@@ -1,11 +1,12 @@
 """Which values of an ONNX graph are its weights, and which are worth recording."""
 
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 
-from logitcheck.traces.facts import Quantised
+from logitcheck.traces.facts import BLOCKS, Quantised
 
 _FLOATS = {1: torch.float32, 10: torch.float16, 11: torch.float64}  # by ONNX's numbers
 _BYTES = (2, 3)
@@ -21,15 +22,26 @@ class Initializer(NamedTuple):
         return _FLOATS[self.proto.data_type], list(self.proto.dims)[:: -1 if self.is_transposed else 1]
 
 
+class Integers(NamedTuple):
+    """A weight that onnxruntime's dynamic quantisation left as whole numbers. All three are initializers."""
+
+    codes: Any
+    scale: Any
+    zero: Any
+    is_transposed: bool
+
+
 class OnnxPlaces:
     """`kept` has each value's node. A weight is named after the first node that uses it."""
 
     def __init__(self, graph: Any) -> None:
         self.weights: dict[str, Initializer] = {}
         self.quantised: dict[str, Quantised] = {}
+        self.integers: dict[str, Integers] = {}
         self._stored = {one.name: one for one in graph.initializer if _is_weight(one)}
+        wanted = set(self._take_integers(graph))
         derived = {name: name for name in self._stored}  # as by a cast, a transposition or a scale
-        fixed, wanted = {"", *(one.name for one in graph.initializer)}, set[str]()
+        fixed = {"", *(one.name for one in graph.initializer)}
         for node in graph.node:
             used = [one for one in node.input if one in derived]
             others = [one for one in node.input if one not in fixed]
@@ -42,6 +54,32 @@ class OnnxPlaces:
                     is_transposed = node.op_type == "MatMul" and value == derived[value]
                     self._take(node.name or node.output[0], kind, derived[value], is_transposed)
         self.kept = {one: node.name or one for node in graph.node for one in node.output if one in wanted}
+
+    def _take_integers(self, graph: Any) -> Iterator[str]:
+        """It yields the floats before and after each product or lookup of whole numbers."""
+        stored = {one.name: one for one in graph.initializer}
+        makers = {value: node for node in graph.node for value in node.output}
+        readers = {value: node for node in graph.node for value in node.input}
+        for node in graph.node:
+            first, second, *zeros = *node.input, "", "", ""
+            after = readers.get(node.output[0]) if node.output else None
+            if node.op_type == "MatMulInteger" and after and (last := readers.get(after.output[0])):
+                factors = (one for value in last.input if value in makers for one in makers[value].input)
+                parts = second, next((one for one in factors if one in stored), ""), zeros[1]
+                before = makers[first].input[:1] if first in makers else []
+            elif node.op_type == "Gather" and after and after.op_type == "DequantizeLinear":
+                last, before, parts = after, [], (first, *after.input[1:3])
+            else:
+                continue
+            if len(parts) == 3 and all(one in stored for one in parts):
+                name, codes = f"{last.name or last.output[0]}.weight", stored[parts[0]]
+                self.integers[name] = Integers(
+                    codes, stored[parts[1]], stored[parts[2]], node.op_type != "Gather"
+                )
+                self.quantised[name] = Quantised(math.prod(codes.dims), f"{BLOCKS}0", None)
+                for one in parts:
+                    self._stored.pop(one, None)
+                yield from (*before, last.output[0])
 
     def _take(self, node: str, kind: str, name: str, is_transposed: bool) -> None:
         if (stored := self._stored.pop(name, None)) is None or f"{node}.weight" in self.quantised:

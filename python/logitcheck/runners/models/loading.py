@@ -60,6 +60,9 @@ def _auto_class(transformers: Any, name: str) -> Any:
         kind, has_own_code = config.get("model_type"), "AutoModelForCausalLM" in config.get("auto_map", ())
         is_causal = has_own_code or kind in auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
         image_text = getattr(auto.modeling_auto, "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES", ())
+        is_bare = config.get("architectures") == [auto.modeling_auto.MODEL_MAPPING_NAMES.get(kind)]
+        if is_bare and kind in auto.modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES:  # an embedding model
+            return transformers.AutoModel
         if not is_causal and kind in image_text:
             return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM

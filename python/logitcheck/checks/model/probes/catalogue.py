@@ -75,8 +75,10 @@ class Catalogue:
         is_alone: bool = False,
         labels: Labels | None = _OF_TOKENS,
         may_overrun: bool = False,
+        has_absolute_positions: bool = False,
     ) -> None:
         self._tokens, self._suspects, self._is_alone = tokens, suspects, is_alone
+        self._has_absolute_positions = has_absolute_positions
         self._longest_whole, self._longest_backward, self._labels = longest_whole, longest_backward, labels
         self._stated_end = min((mark.position for mark in landmarks if mark.kind == "end"), default=None)
         self._end = min(max_tokens, self._stated_end or max_tokens)
@@ -239,6 +241,8 @@ class Catalogue:
         return self._probe("decode", title, batch, pieces, batch.whole())
 
     def _probe(self, name: str, title: str, batch: Batch, steps: list[Step], plain: list[Step]) -> Probe:
+        if self._has_absolute_positions and not batch.counted[:, 0].all():  # the padding shifts them
+            steps = [replace(step, needs_positions=True) for step in steps]
         return Probe(name, title, steps, batch.counted, plain if self._is_alone else None)
 
 
