@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import logitcheck as lc
-from support.stored_model import PROMPTS, StoredModel, dump, traced_model
+from support.stored_model import PROMPTS, StoredModel, dump, traced_model, traced_step
 
 HERE = Path(__file__).parent
 
@@ -51,3 +51,9 @@ def test_a_trace_of_version_1_opens_whole():
     reference[1] = QuickGelu()
     result = lc.check_model(trace, reference)
     assert (result.passed, [run.name for run in result.probes]) == (True, ["trace", "backward"])
+
+
+def test_a_trace_of_a_step_of_version_1_opens_whole():
+    trace = lc.Trace.load(HERE / "step-trace-1")
+    assert lc.check_step(trace, traced_model(), None, traced_step).passed
+    assert lc.check_step(trace, traced_model(), None, lambda model: traced_step(model, 0.2)).phase == "update"

@@ -34,3 +34,11 @@ def dump(model, directory):
     with lc.Dumper(model, directory):
         model(torch.arange(16)[None])
     return directory
+
+
+def traced_step(model, rate=0.1):
+    loss = model(torch.arange(20).view(2, 10)).logsumexp(-1).mean()
+    loss.backward()
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+    torch.optim.SGD(model.parameters(), lr=rate).step()
+    return loss

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from logitcheck.errors import InputError
 from logitcheck.replay.last_bits import shaken
-from logitcheck.runners.models.casting import Cast, give_data
+from logitcheck.runners.models.casting import Cast, give_data, lent
 from logitcheck.runners.models.state import seeded
 from logitcheck.runners.module import ModuleRunner
 from logitcheck.traces.insides import visible_modules
@@ -57,7 +57,7 @@ class Course:
             context.enter_context(runner.in_mode(training=True))
             context.enter_context(runner.restoring(is_cast=True))
             for tensor, (source, through, dtype, _) in casts.items():
-                context.callback(give_data, tensor, tensor.data)
+                context.enter_context(lent(tensor))
                 give_data(tensor, source.detach().to(through).to(dtype, copy=True))
             for weight in trained.values():
                 weight.requires_grad_(True).grad = None

@@ -66,7 +66,7 @@ class Casting(TorchFunctionMode):
     def applied(self) -> Iterator[None]:
         with ExitStack() as undo:
             for tensor, cast in self._casts.items():
-                undo.callback(give_data, tensor, tensor.data)
+                undo.enter_context(lent(tensor))
                 # Buffers may be written to, and vectors are too small to matter.
                 is_large = isinstance(tensor, nn.Parameter) and tensor.ndim > 1
                 if is_large and not cast.is_source:
@@ -172,6 +172,28 @@ def copy_of(tensor: Tensor, device: torch.device | None = None, dtype: torch.dty
     extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     room = tensor.new_zeros(extent, device=device, dtype=dtype)
     return room.as_strided(tensor.shape, tensor.stride()).copy_(tensor)
+
+
+@contextmanager
+def lent(tensor: Tensor) -> Iterator[None]:
+    """In the block the tensor may be given other data.
+
+    Data of another dtype would drop its gradient accumulator, on which DistributedDataParallel keeps its
+    hooks. So if anything holds on to the tensor, its innards wait in a stand-in.
+    """
+    with ExitStack() as undo:
+        if type(tensor) is nn.Parameter and tensor.requires_grad and tensor._use_count() > 1:
+            _swap(tensor, stand_in := nn.Parameter(tensor.detach()))
+            undo.callback(_swap, tensor, stand_in)
+        else:
+            undo.callback(give_data, tensor, tensor.data)
+        yield
+
+
+def _swap(weight: Tensor, stand_in: Tensor) -> None:
+    torch._C._swap_tensor_impl(weight, stand_in)
+    if weight._backward_hooks is not None:
+        weight._backward_hooks = weight._backward_hooks  # which attaches them anew
 
 
 def give_data(tensor: Tensor, data: Tensor) -> None:
