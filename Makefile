@@ -39,7 +39,7 @@ test: build-tests
 
 test-slow: build-tests
 	$(CTEST) --label-regex slow
-	$(PYTEST) -m slow
+	$(PYTEST) -m slow --no-loadscope-reorder
 
 test-all: test test-slow
 

@@ -15,9 +15,15 @@ from logitcheck.checks.model.check import check_model as check_model
 from logitcheck.checks.model.result import ModelResult as ModelResult
 from logitcheck.checks.rank.check import rank as rank
 from logitcheck.checks.rank.result import Ranking as Ranking
+from logitcheck.checks.rollout.check import assert_rollouts_close as assert_rollouts_close
+from logitcheck.checks.rollout.check import check_rollout as check_rollout
+from logitcheck.checks.rollout.result import RolloutResult as RolloutResult
 from logitcheck.checks.step.check import assert_steps_close as assert_steps_close
 from logitcheck.checks.step.check import check_step as check_step
 from logitcheck.checks.step.result import StepResult as StepResult
+from logitcheck.checks.weights.check import assert_weights_close as assert_weights_close
+from logitcheck.checks.weights.check import check_weights as check_weights
+from logitcheck.checks.weights.result import WeightsResult as WeightsResult
 from logitcheck.errors import InputError as InputError
 from logitcheck.formats.fingerprint import Fingerprint as Fingerprint
 from logitcheck.formats.top_logprobs import TopLogprobs as TopLogprobs
@@ -53,6 +59,7 @@ from logitcheck.runners.process import Subprocess as Subprocess
 from logitcheck.runners.servers.server import Server as Server
 from logitcheck.traces.trace import Trace as Trace
 from logitcheck.traces.tracing import trace as trace
+from logitcheck.trainers.watching import watch as watch
 from logitcheck.verdict.gate import Cause as Cause
 from logitcheck.verdict.gate import Gate as Gate
 from logitcheck.verdict.limits import Limits as Limits

@@ -78,7 +78,8 @@ def pytest_collection_modifyitems(config, items):
         return runs_on(item, "cuda") or not config.getoption("--cuda-only")
 
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
-    items[:] = filter(is_wanted, items)
+    # The real engines take longest, so a worker starts on them at once.
+    items[:] = sorted(filter(is_wanted, items), key=lambda item: item.path.name != "test_engines.py")
 
 
 class Backend:

@@ -19,7 +19,7 @@ from logitcheck import __version__
 from logitcheck.errors import InputError, SetupError, reason
 from logitcheck.report.text import printable
 
-_COMMANDS = ("models", "compare", "golden", "record", "server", "rank", "dumps", "demo", "info")
+_COMMANDS = ("models", "compare", "golden", "record", "server", "rank", "weights", "dumps", "demo", "info")
 
 # Starts the compiled module's messages about the machine, such as a card that the build does not cover.
 _NATIVE_PREFIX = "logitcheck: "

@@ -23,6 +23,7 @@ class Gate:
     limit: float
     where: str | None = None  # the place of a maximum
     at_least: bool = False
+    ideal: float = 0.0  # the value if the sides were equal, from which `usage` is measured
 
     @property
     def passed(self) -> bool:
@@ -33,6 +34,11 @@ class Gate:
     def usage(self) -> float:
         """How much of the limit is used; above 1 where the gate fails."""
         used, allowed = (self.limit, self.value) if self.at_least else (abs(self.value), self.limit)
+        if self.ideal:
+            used, allowed = (
+                abs(self.value - self.ideal),
+                (self.limit - self.ideal) * (-1 if self.at_least else 1),
+            )
         if math.isfinite(self.value) and allowed > 0:
             return used / allowed
         return 0.0 if self.passed else math.inf
@@ -45,7 +51,8 @@ class Gate:
         value, limit = number(self.value), number(self.limit)
         if self.at_least or self.usage == math.inf:
             return f"{self.title}: {value}, {'least allowed' if self.at_least else 'limit'} {limit}"
-        return f"{self.title} {value} is {self._share()}{' of' * self.passed} its limit {limit}"
+        origin = f", measured from {self.ideal:g}" * bool(self.ideal)
+        return f"{self.title} {value} is {self._share()}{' of' * self.passed} its limit {limit}{origin}"
 
     def row(self) -> Row:
         relation = (("<=", ">="), (">", "<"))[not self.passed][self.at_least]

@@ -16,6 +16,7 @@ USELESS_FLOOR = 5e-2  # a mean KL that would excuse almost anything
 DEFAULT_REL_DIFF = 1e-3
 MONITOR_DEFAULTS = {"k3_kl": 5e-3, "rollout_probs_diff_mean": 0.01, "token_mult_prob_error": 1.05}
 MONITOR_SHARES = {"outside_support_share": 0.01, "sentinel_share": 0.0}  # these apply beside any others
+MONITOR_TESTS = ("weight_bias", "floor_ratio")  # among the defaults, with limits that are measured
 COVERAGE_DEFAULTS = {"compared_values": 0.5, "cut_mass": 1e-3}
 
 # The names that each kind of check measures.
@@ -31,10 +32,18 @@ MONITOR_LIMITS = (
     *("logprob_abs_diff_mean", "logprob_abs_diff_max", "train_rollout_logprob_abs_diff"),
     *("sequence_kl", "sequence_k3_kl"),
 )
-_NAMES = (*LOGIT_LIMITS, *RAW_LOGIT_LIMITS, "rel_diff", *MONITOR_LIMITS, *MONITOR_SHARES, *COVERAGE_DEFAULTS)
+_NAMES = (
+    *LOGIT_LIMITS,
+    *RAW_LOGIT_LIMITS,
+    "rel_diff",
+    *MONITOR_LIMITS,
+    *MONITOR_SHARES,
+    *MONITOR_TESTS,
+    *COVERAGE_DEFAULTS,
+)
 # Gates that no limit can switch off. A failed result lists them with these limits, which may be passed back.
 _STANDING = {"compared_rows": 1, "applied_limits": 1} | dict.fromkeys(
-    ("non_finite_rows", "infinite_kl_rows", "non_finite_count", "kinds_of_wrong_value"), 0
+    ("non_finite_rows", "infinite_kl_rows", "non_finite_count", "kinds_of_wrong_value", "other_tokens"), 0
 )
 
 

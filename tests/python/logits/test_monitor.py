@@ -42,6 +42,7 @@ def test_the_metrics_follow_their_formulas(device):
         ),
         "kl": -d.mean(),
         "k3_kl": k3(d).mean(),
+        "weight_bias": d.exp().mean() - 1,
         "chi2_token": (2 * d).exp().mean() - 1,
         "rollout_probs_diff_mean": probs.mean(),
         "rollout_probs_diff_max": probs.max(),
@@ -170,8 +171,8 @@ BATCH = model_like(48, 256, 200)
 GROWING = BATCH + torch.linspace(0, 1.5, 256)[:, None] * noise(*BATCH.shape, seed=3)
 NOISY = noisy(BATCH, 0.02)
 CAUSES = {
-    "rollout at 0.7": (NOISY / 0.7, BATCH, "scale"),
-    "trainer at 0.7": (NOISY, BATCH / 0.7, "scale"),
+    "rollout at 0.7": (NOISY / 0.7, BATCH, None),
+    "trainer at 0.7": (NOISY, BATCH / 0.7, None),
     "rollout top-p": (top_p(NOISY, 0.9), BATCH, "filter"),
     "rollout top-k": (top_k(NOISY, 10), BATCH, "filter"),
     "trainer top-p": (NOISY, top_p(BATCH, 0.9), "filter"),
@@ -187,6 +188,67 @@ def test_the_cause_of_a_mismatch(case):
     assert not result.passed
     assert kinds(result)[:1] == ([kind] if kind else [])
     assert ("top-p" in str(result)) == (kind == "filter")
+    assert ("at 0.7" in case) == any("temperature" in hint and "softcap" in hint for hint in result.hints)
+
+
+def test_a_slight_filter_fails_for_its_bias():
+    monitor = sampled(top_p(NOISY, 0.99), BATCH)
+    result = monitor.result()
+    assert [gate.name for gate in result.failures] == ["weight_bias"]
+    assert kinds(result)[0] == "filter"
+    assert monitor.result(k3_kl=5e-3).passed
+    assert not monitor.result(k3_kl=5e-3, weight_bias=1e-3).passed
+
+
+@pytest.mark.parametrize("greedy", [False, True])
+@pytest.mark.parametrize("seed", range(10, 14))
+def test_noise_is_no_bias(seed, greedy):
+    assert sampled(noisy(BATCH, 0.03, seed=seed), BATCH, greedy).result().passed
+
+
+def test_a_run_that_leaves_the_floor_of_its_first_steps_fails():
+    monitor = lc.MismatchMonitor()
+    for step, size in enumerate([0.004, 0.005, 0.004, 0.006, 0.004 * math.sqrt(14)]):
+        monitor.reset()
+        monitor.update(noisy(ROLLOUT, size, seed=step), ROLLOUT)
+        assert [gate.name for gate in monitor.result().failures] == ["floor_ratio"] * (step == 4)
+    assert monitor.result(floor_ratio=math.inf).passed
+
+
+def test_a_run_whose_logits_grow_keeps_its_floor():
+    monitor = lc.MismatchMonitor()
+    for scale in (0.05, 0.05, 0.05, 0.1, 0.2, 0.4):
+        logits = scale * BATCH[:8]
+        ids = torch.multinomial(
+            logits.softmax(-1).flatten(0, 1), 1, generator=torch.Generator().manual_seed(0)
+        ).view(8, -1)
+        monitor.update(lc.logprobs(logits, ids), lc.logprobs(logits.bfloat16(), ids))
+        monitor.check()
+        monitor.reset()
+
+
+def test_rows_that_slip_are_named_with_ids_or_without():
+    ids = SAMPLED.view(6, 40)
+    is_late = torch.arange(40) >= torch.tensor([[5], [40], [20], [12], [30], [9]])
+    trainer, other_ids = (one.roll(1, 1).where(is_late, one) for one in (ROLLOUT, ids))
+    assert kinds(watched(noisy(trainer, 0.01), ROLLOUT).result()) == ["tokenization"]
+    monitor = lc.MismatchMonitor()
+    monitor.update(ROLLOUT, ROLLOUT, trainer_ids=other_ids, rollout_ids=ids)
+    assert monitor.result(k3_kl=1).causes[0].evidence == {"sequences": 5}
+    with pytest.raises(TypeError, match="both trainer_ids and rollout_ids"):
+        monitor.update(ROLLOUT, ROLLOUT, trainer_ids=ids)
+
+
+def test_the_worst_sequences_are_counted_across_micro_batches():
+    monitor, trainer = lc.MismatchMonitor(), ROLLOUT - torch.tensor([0, 0.1, 0, 0, 0.5, 0])[:, None]
+    for rows in (slice(0, 2), slice(2, 6)):
+        monitor.update(trainer[rows], ROLLOUT[rows])
+    assert [one.sequence for one in monitor.result().worst] == [4, 1]
+
+
+def test_a_share_of_a_limit_is_measured_from_the_ideal():
+    gates = {gate.name: gate for gate in watched(ROLLOUT + 0.01, ROLLOUT).result().gates}
+    assert gates["token_mult_prob_error"].usage == pytest.approx(0.2, rel=0.01)
 
 
 @pytest.mark.parametrize("greedy", [False, True])

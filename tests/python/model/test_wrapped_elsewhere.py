@@ -1,4 +1,4 @@
-"""DistributedDataParallel hangs its hooks on each weight's gradient accumulator, which a cast would replace."""
+"""DistributedDataParallel hangs its hooks on each gradient accumulator, which a cast would replace."""
 
 import copy
 

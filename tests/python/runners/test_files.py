@@ -133,10 +133,12 @@ def test_a_setting_that_no_probe_shows_is_a_gap(tmp_path, llama_cpp):
 
 @pytest.mark.parametrize("per_channel", [False, True])
 def test_a_dynamically_quantised_export_passes_unless_a_weight_is_wrong(per_channel, tmp_path):
-    from onnxruntime.quantization import quantize_dynamic
+    from onnxruntime.quantization import QuantType, quantize_dynamic
 
     def checked(model):
-        quantize_dynamic(to_onnx(model, tmp_path / "a.onnx"), tmp_path / "b.onnx", per_channel=per_channel)
+        # With signed weights, onnxruntime's products saturate on a CPU without VNNI.
+        options = {"per_channel": per_channel, "weight_type": QuantType.QUInt8}
+        quantize_dynamic(to_onnx(model, tmp_path / "a.onnx"), tmp_path / "b.onnx", **options)
         return lc.check_model(lc.OnnxModel(tmp_path / "b.onnx"), tiny(), probes=["short", "padded"])
 
     assert (result := checked(tiny())).passed, result

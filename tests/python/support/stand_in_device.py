@@ -168,7 +168,9 @@ def _compute(operator, *args, **kwargs):
     for tensor, host in given.values() if schema.is_mutable else ():
         if tensor.shape != host.shape:  # an `out` that was resized
             _point(tensor, host)
-    return raised(result)
+    result = raised(result)
+    given.clear()  # the two functions refer to themselves, and would hold its tensors until a collection
+    return result
 
 
 @contextmanager

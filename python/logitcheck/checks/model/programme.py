@@ -196,7 +196,8 @@ class Programme:
             is_alone=subjects.is_alone,
             labels=subjects.labels,
             may_overrun=has_rotary_positions(settings) and is_on_cpu,
-            has_absolute_positions=subjects.expected.has_parameter("position_ids")
+            has_absolute_positions=subjects.actual.is_exported
+            and subjects.expected.has_parameter("position_ids")
             and not has_rotary_positions(settings),
         )
 

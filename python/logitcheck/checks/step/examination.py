@@ -22,6 +22,7 @@ from logitcheck.checks.step.update import read_updates, update_fault
 from logitcheck.replay.ranks.reference import StepReference
 from logitcheck.traces.step import RankStep
 
+_MOSTLY_ALIKE = 0.5  # a relative error; an update from a part of the gradient has about 1
 _RANDOM = (
     "The steps differ, but a model draws random numbers, as dropout does, and no rank draws the one-device "
     "step's. Turn dropout off on both sides for this step."
@@ -82,7 +83,8 @@ class _FaultSearch:
         replay = readings.replayer.measured(self._replay.run.detour, own)
         updates = list(read_updates(self._sharding, replay, readings.final.names, is_patched=False))
         is_telling = any(one.is_telling for one in updates if one.placement.name == fault.weight)
-        return is_telling and all(one.ratio <= self._factor for one in updates)
+        # Adam turns the rounding of a gradient near 0 into a whole step, so a few elements may differ.
+        return is_telling and all(one.twin is None and one.error < _MOSTLY_ALIKE for one in updates)
 
     @cached_property
     def _blame(self) -> ActivationBlame:

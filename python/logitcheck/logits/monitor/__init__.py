@@ -10,13 +10,28 @@ from torch import Tensor
 from logitcheck import ops
 from logitcheck.formats.arrays import as_tensor, logits_in
 from logitcheck.logits.inputs import read_logits
-from logitcheck.logits.monitor.result import LIMITS, MonitorResult, judge, metric_limits
+from logitcheck.logits.monitor.history import (
+    STEP_SUMS,
+    STEPS_KEPT,
+    WORST_KEPT,
+    floor_of,
+    worst_of,
+    worst_sequences,
+)
+from logitcheck.logits.monitor.result import (
+    LIMITS,
+    Gathered,
+    MonitorResult,
+    judge,
+    metric_limits,
+    sizes_given,
+)
 from logitcheck.logits.monitor.totals import batch_totals, metrics_of, no_totals
 from logitcheck.ops.collectives import device_of
 from logitcheck.ops.generated import is_generated
 from logitcheck.verdict.limits import Limits
 
-# One for all monitors, so that a monitor can be pickled. It is held for two additions.
+# One for all monitors, so that a monitor can be pickled. It is held only to add.
 _ADDING = threading.Lock()
 
 
@@ -33,20 +48,34 @@ class MismatchMonitor:
     """
 
     def __init__(self) -> None:
-        self._totals: tuple[Tensor, Tensor] | None = None  # sums and maxima
+        self._totals: tuple[Tensor, Tensor, Tensor] | None = None  # sums, maxima and the worst sequences
+        self._sequences = 0
+        self._first_steps: list[Tensor | None] = []  # each one's STEP_SUMS
 
     def reset(self) -> None:
-        """Forget everything seen so far."""
-        self._totals = None
+        """End a step, on every rank. Only the run's noise floor is kept, which its first steps set."""
+        if len(self._first_steps) < STEPS_KEPT:
+            sums, names = self._totals and self._totals[0], list(no_totals())
+            kept = None if sums is None else [sums[names.index(name)] for name in STEP_SUMS]
+            self._first_steps.append(torch.stack(kept) if kept else None)
+        self._totals, self._sequences = None, 0
 
     @torch.no_grad()
     def update(
-        self, trainer_logprobs: Any, rollout_logprobs: Any, mask: Any = None, *, targets: Any = None
+        self,
+        trainer_logprobs: Any,
+        rollout_logprobs: Any,
+        mask: Any = None,
+        *,
+        targets: Any = None,
+        trainer_ids: Any = None,
+        rollout_ids: Any = None,
     ) -> None:
         """Add whole sequences `[..., positions]`, from any thread, without waiting for the device.
 
         `mask` is True (or 1) for the tokens that count, and may select none. A side may also be a `Logits` or
         a model's output, which is scored at `targets`; an output of `generate()` brings those itself.
+        `trainer_ids` and `rollout_ids` are the tokens that each side scored, and must then be equal.
         """
         given = {"trainer_logprobs": trainer_logprobs, "rollout_logprobs": rollout_logprobs}
         generated = next(filter(is_generated, given.values()), None)
@@ -54,11 +83,13 @@ class MismatchMonitor:
         trainer, rollout, mask = _checked_batch(batch if mask is None else batch | {"mask": mask})
         if not mask.numel():
             return
-        sums, maxima = (torch.stack(list(totals.values())) for totals in batch_totals(trainer, rollout, mask))
+        *named, gaps = batch_totals(trainer, rollout, mask, _are_other_ids(trainer_ids, rollout_ids, mask))
+        sums, maxima = (torch.stack(list(totals.values())) for totals in named)
         with _ADDING:
             if self._totals is not None:
                 sums, maxima = self._totals[0] + sums, torch.maximum(self._totals[1], maxima)
-            self._totals = sums, maxima
+            self._totals = sums, maxima, worst_of(self._totals and self._totals[2], gaps, self._sequences)
+            self._sequences += len(gaps)
 
     def compute(self, group: "dist.ProcessGroup | None" = None) -> dict[str, float]:
         """The metrics as plain floats, for any logger. Means over no tokens are NaN.
@@ -66,7 +97,7 @@ class MismatchMonitor:
         With a `group`, every rank in it must call this, and all get the metrics of all their tokens.
         Tokens with a non-finite logprob or a sentinel are left out of the means, and counted.
         """
-        return metrics_of(self._gathered(group))
+        return metrics_of(self._gathered(group).totals)
 
     def result(
         self, group: "dist.ProcessGroup | None" = None, *, limits: Limits | None = None, **named_limits: Any
@@ -78,7 +109,17 @@ class MismatchMonitor:
         """
         given = Limits.given(LIMITS, limits, **named_limits)
         on_metrics = metric_limits(given)  # refused before the collective
-        return judge(self._gathered(group), on_metrics, given)
+        return judge(self._gathered(group), on_metrics, given, is_tested=not sizes_given(given))
+
+    def step_result(self, group: "dist.ProcessGroup | None", given: Limits) -> MonitorResult | None:
+        """`result` and then `reset`, for a loop that must go on: it is None for a step without tokens."""
+        gathered = self._gathered(group)
+        self.reset()
+        return (
+            judge(gathered, metric_limits(given), given, is_tested=True)
+            if gathered.totals["chosen"]
+            else None
+        )
 
     def check(self, group: "dist.ProcessGroup | None" = None, **limits: Any) -> dict[str, float]:
         """Raise an AssertionError with the report unless `result` passes. Returns the metrics."""
@@ -88,24 +129,47 @@ class MismatchMonitor:
             raise AssertionError(str(result))
         return result.metrics
 
-    def _gathered(self, group: "dist.ProcessGroup | None") -> dict[str, float]:
-        names = list(no_totals())
-        state = (
-            torch.cat(self._totals)
-            if self._totals
-            else torch.zeros(len(names), dtype=torch.float64, device="cpu")
-        )
+    def _gathered(self, group: "dist.ProcessGroup | None") -> Gathered:
+        names, steps = list(no_totals()), [*self._first_steps, *[None] * STEPS_KEPT][:STEPS_KEPT]
+        sizes = [len(names), 2 * WORST_KEPT, *[len(STEP_SUMS)] * STEPS_KEPT]
+        parts = [torch.cat(self._totals[:2]), self._totals[2].flatten()] if self._totals else [None, None]
+        device = next((one.device for one in (*parts, *steps) if one is not None), torch.device("cpu"))
+        state = torch.zeros(sum(sizes), dtype=torch.float64, device=device)
+        for place, one in zip(state.split(sizes), [*parts, *steps], strict=True):
+            if one is not None:
+                place.copy_(one)
         states = [state]
         if group is not None:
             # The group picks the device: a rank that saw no tokens has none of its own.
             state = state.to(device_of(group))
             states = [torch.empty_like(state) for _ in range(dist.get_world_size(group))]
             dist.all_gather(states, state, group=group)
-        by_name = zip(names, torch.stack(states, 1).tolist(), strict=True)
+        own, worst, first = torch.stack(states).cpu().tensor_split([sizes[0], sizes[0] + sizes[1]], 1)
+        by_name = zip(names, own.T.tolist(), strict=True)
         totals = {name: max(values) if name.startswith("max_") else sum(values) for name, values in by_name}
         if totals["stray_mask"]:
             raise ValueError("a mask given to update held values other than 0 and 1")
-        return totals
+        floor = floor_of(
+            [dict(zip(STEP_SUMS, one, strict=True)) for one in first.sum(0).view(STEPS_KEPT, -1).tolist()],
+            totals,
+        )
+        return Gathered(totals, worst_sequences(worst.unflatten(1, (-1, 2)).tolist()), floor, len(states))
+
+
+def _are_other_ids(trainer_ids: Any, rollout_ids: Any, mask: Tensor) -> Tensor:
+    if (trainer_ids is None) != (rollout_ids is None):
+        raise TypeError("give both trainer_ids and rollout_ids, or neither")
+    if trainer_ids is None:
+        return torch.zeros_like(mask, dtype=torch.bool)
+    ours, theirs = (
+        as_tensor(one).to(mask.device, non_blocking=mask.is_cuda) for one in (trainer_ids, rollout_ids)
+    )
+    if not ours.shape == theirs.shape == mask.shape:
+        raise ValueError(
+            f"the ids have shapes {list(ours.shape)} and {list(theirs.shape)}, but the logprobs "
+            f"{list(mask.shape)}"
+        )
+    return ours != theirs
 
 
 def _as_logprobs(name: str, side: Any, targets: Any, generated: Any) -> Any:

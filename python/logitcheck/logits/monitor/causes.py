@@ -15,10 +15,12 @@ _SLOPE, _CLEAR_SLOPE = 0.3, 0.9
 # A filter's log-ratio is the log of the mass that it keeps: never far below 0, and much alike for all tokens.
 _LEAST_KEPT_MASS, _MOST_SPREAD = 0.1, 2.0
 _POSITION_CONTRAST = 5.0
+WRONG_VALUES = ("probabilities", "positive", "fill")
+SLIPPED = 0.4  # of the gap; the stretch in which a row slips stays unexplained
 
 _UNEXPLAINED = (
-    "This is neither a shift nor a one-sided bias, nor a slope between the sides. Compare their logits on "
-    "one batch with logitcheck.compare, which can tell far more."
+    "This is neither a shift nor a one-sided bias, nor a slope between the sides. Give one batch and the "
+    "trainer's model to logitcheck.check_rollout, which can tell far more."
 )
 
 
@@ -42,15 +44,34 @@ def wrong_values(totals: Totals) -> list[Cause]:
     return causes
 
 
-def diagnose(totals: Totals) -> tuple[list[Cause], list[str]]:
+def other_tokens(totals: Totals) -> Cause:
+    message = (
+        f"the sides scored other ids at {counted(int(totals['other_tokens']), 'token')} of "
+        f"{counted(int(totals['other_sequences']), 'sequence')}. Train on the sampled ids, and not on their "
+        "text encoded again."
+    )
+    return Cause("tokenization", message, {"sequences": int(totals["other_sequences"])})
+
+
+def slip(share: float) -> Cause:
+    message = (
+        f"rows slip by a token or two, each from its own point on, which explains {share:.0%} of the gap. So "
+        "the sides scored other tokens, as when a completion's text is encoded again."
+    )
+    return Cause("tokenization", message, {"share": share})
+
+
+def diagnose(totals: Totals, *, is_biased: bool) -> tuple[list[Cause], list[str]]:
     """The causes of a gap, likeliest first, and hints."""
     if shift := _shift(totals):
         return [shift], []
-    bias, scale = _one_sided_bias(totals), _scale(totals)
-    is_clear = scale is not None and scale.evidence["explained"] >= _CLEAR_SLOPE
-    found = (None if is_clear else _filter(totals, bias)) or scale or _position(totals)
-    causes = [cause for cause in (found, bias) if cause]
-    return causes, [] if causes else [_UNEXPLAINED]
+    if totals["tokens"] >= _TOKENS_FOR_A_SLOPE and totals["slipped gap"] > SLIPPED * totals["gap"]:
+        return [slip(totals["slipped gap"] / totals["gap"])], []
+    bias, (explained, slope) = _one_sided_bias(totals), _slope(totals)
+    found = None if explained >= _CLEAR_SLOPE else _filter(totals, bias, is_biased)
+    hints = [] if found or explained < _SLOPE else [_two_readings(explained, slope)]
+    causes = [cause for cause in (found or (None if hints else _position(totals)), bias) if cause]
+    return causes, hints or ([] if causes else [_UNEXPLAINED])
 
 
 def trainers_filter(totals: Totals) -> Cause:
@@ -92,41 +113,43 @@ def _one_sided_bias(totals: Totals) -> Cause | None:
     return Cause("one-sided bias", message, {"side": higher, "share": share})
 
 
-def _filter(totals: Totals, bias: Cause | None) -> Cause | None:
+def _filter(totals: Totals, bias: Cause | None, is_biased: bool) -> Cause | None:
     """On the rollout's side. A filter in the trainer alone would leave some sampled tokens at -inf."""
     mean, square = totals["gap"] / totals["tokens"], totals["log_ratio^2"] / totals["tokens"]
-    if bias is None or bias.evidence["side"] != "rollout":
-        return None
-    if totals["max_gap"] > -math.log(_LEAST_KEPT_MASS) or square > _MOST_SPREAD * mean**2:
+    is_steady = bias is not None and bias.evidence["side"] == "rollout" and square <= _MOST_SPREAD * mean**2
+    # Under rounding the signs are mixed, but mass is still missing.
+    is_short = is_biased and totals["weight"] < totals["tokens"] and _slope(totals)[0] < _SLOPE
+    if not (is_steady or is_short) or totals["max_gap"] > -math.log(_LEAST_KEPT_MASS):
         return None
     kept = totals["weight"] / totals["tokens"]
     message = (
-        f"the rollout's logprobs are renormalised over about {kept:.0%} of the trainer's mass, as by "
+        f"the rollout's logprobs are renormalised over about {kept:.1%} of the trainer's mass, as by "
         "top-p or top-k on that side alone."
     )
     return Cause("filter", message, {"side": "rollout", "kept_mass": kept})
 
 
-def _scale(totals: Totals) -> Cause | None:
-    """The log-ratio d follows both logprobs, r and t = r + d, with one sign, which noise does not."""
+def _slope(totals: Totals) -> tuple[float, float]:
+    """How much of the gap a line explains, and its slope. Noise does not follow both sides with one sign."""
     if (count := totals["tokens"]) < _TOKENS_FOR_A_SLOPE:
-        return None
+        return 0, 1
     r, d = totals["rollout"] / count, totals["log_ratio"] / count
     var_r, var_d = totals["rollout^2"] / count - r * r, totals["log_ratio^2"] / count - d * d
     cov_rd = totals["rollout*log_ratio"] / count - r * d
     var_t, cov_td, cov_rt = var_r + 2 * cov_rd + var_d, cov_rd + var_d, var_r + cov_rd
     if not (min(var_r, var_d, var_t) > 1e-12 and cov_rd * cov_td > 0 and cov_rt > 0):
-        return None
-    explained = min(cov_rd**2 / var_r, cov_td**2 / var_t) / var_d
-    if explained < _SLOPE:
-        return None
-    slope = math.sqrt(var_t / var_r)
-    message = (
-        f"the trainer's logprobs vary {slope:.3g} times as much as the rollout's, which explains "
-        f"{explained:.0%} of the gap's variance: the {'trainer' if slope > 1 else 'rollout'} is at about "
-        f"{min(slope, 1 / slope):.2g} times the other's temperature."
+        return 0, 1
+    return min(cov_rd**2 / var_r, cov_td**2 / var_t) / var_d, math.sqrt(var_t / var_r)
+
+
+def _two_readings(explained: float, slope: float) -> str:
+    sharper = "trainer" if slope > 1 else "rollout"
+    return (
+        f"The trainer's logprobs vary {slope:.3g} times as much as the rollout's, which explains "
+        f"{explained:.0%} "
+        f"of the gap's variance. The {sharper} may be at about {min(slope, 1 / slope):.2g} times the other's "
+        "temperature, or may lack a softcap. logitcheck.check_rollout tells which."
     )
-    return Cause("scale", message, {"slope": slope, "explained": explained})
 
 
 def _position(totals: Totals) -> Cause | None:

@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Mapping
+from functools import cache
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 Totals = Mapping[str, float]
 
@@ -16,14 +18,17 @@ _SENTINEL = -9000.0  # servers write -9999 for "unknown", which is -9984 in bflo
 _MASKED = -1e30  # finfo.min and -inf
 _NO_LOGPROB = 2.0  # rounding may lift a logprob above 0, but never this far
 _WHOLE_SEQUENCE = 4  # the fewest tokens from which a sequence's values say what they are
+_STRETCH, _LEFT_BY_A_SLIP = 8, 0.3  # tokens, and the share of their gap that a shift leaves
 _CERTAIN = -0.05  # a mean logprob that a greedy sampler might round to 0
 
 
 def batch_totals(
-    trainer: Tensor, rollout: Tensor, mask: Tensor
-) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """One batch's sums and maxima. Dead tokens get a log-ratio of 0, which adds nothing to any of them."""
-    trainer, rollout, mask = (torch.atleast_2d(tensor).flatten(0, -2) for tensor in (trainer, rollout, mask))
+    trainer: Tensor, rollout: Tensor, mask: Tensor, is_other_id: Tensor
+) -> tuple[dict[str, Tensor], dict[str, Tensor], Tensor]:
+    """One batch's sums and maxima, and each sequence's mean gap. A dead token adds nothing to any."""
+    trainer, rollout, mask, is_other_id = (
+        torch.atleast_2d(one).flatten(0, -2) for one in (trainer, rollout, mask, is_other_id)
+    )
     trainer, rollout, chosen = trainer.double(), rollout.double(), mask != 0
     # The rollout drew the token, so only the trainer's filter can have left it out.
     outside = chosen & (trainer <= _MASKED) & rollout.isfinite() & (rollout > _SENTINEL)
@@ -42,6 +47,8 @@ def batch_totals(
         "sentinels": finite & ~live,
         "non_finite": chosen & ~finite & ~outside,
         "stray_mask": chosen & (mask != 1),
+        "other_tokens": chosen & is_other_id,
+        "other_sequences": (chosen & is_other_id).any(-1),
         "log_ratio": log_ratio,
         "gap": gap,
         "prob_gap": prob_gap,
@@ -71,16 +78,33 @@ def batch_totals(
         both = live[:, mine] & live[:, theirs]
         terms[f"pairs {by}"] = both
         terms[f"gap {by}"] = (trainer[:, mine] - rollout[:, theirs]).abs() * both
+    terms["slipped gap"] = slipped_gaps(trainer, rollout, live)
     for step in POSITION_STEPS:
         terms[f"tokens before {step}"], terms[f"gap before {step}"] = live[:, :step], gap[:, :step]
     sums = {name: term.sum(dtype=torch.float64) for name, term in terms.items()}
-    return sums, {"max_gap": gap.amax(), "max_prob_gap": prob_gap.amax()}
+    return sums, {"max_gap": gap.amax(), "max_prob_gap": prob_gap.amax()}, (gap * share).sum(-1)
 
 
-def no_totals() -> dict[str, float]:
+def slipped_gaps(trainer: Tensor, rollout: Tensor, live: Tensor) -> Tensor:
+    """The gap of each short stretch that agrees once it is moved by a token or two, and 0 for the others."""
+
+    def summed(values: Tensor) -> Tensor:
+        return pad(values, (0, -values.shape[-1] % _STRETCH)).unflatten(-1, (-1, _STRETCH)).sum(-1)
+
+    gaps = summed((trainer - rollout).abs() * live)
+    has_slipped = torch.zeros_like(gaps, dtype=torch.bool)
+    for by in SHIFTS:
+        both = live & pad(live, (by, -by)) if abs(by) < live.shape[-1] else torch.zeros_like(live)
+        left, unmoved = (summed((trainer - one).abs() * both) for one in (rollout.roll(by, -1), rollout))
+        has_slipped |= (left < _LEFT_BY_A_SLIP * unmoved) & (summed(both) > _STRETCH // 2)
+    return gaps * has_slipped
+
+
+@cache
+def no_totals() -> Totals:
     """The totals of no tokens, in the order in which they are kept."""
     nothing = torch.zeros(1, device="cpu")
-    sums, maxima = batch_totals(nothing, nothing, nothing)
+    sums, maxima, _ = batch_totals(nothing, nothing, nothing, nothing.bool())
     return dict.fromkeys([*sums, *maxima], 0.0)
 
 
@@ -98,6 +122,7 @@ def metrics_of(totals: Totals) -> dict[str, float]:
         "sentinel_share": mean("sentinels", "chosen"),
         "kl": -mean("log_ratio"),
         "k3_kl": mean("k3"),
+        "weight_bias": mean("weight") - 1,
         "chi2_token": mean("excess_square"),
         "rollout_probs_diff_mean": mean("prob_gap"),
         "rollout_probs_diff_max": totals["max_prob_gap"] if totals["tokens"] else math.nan,

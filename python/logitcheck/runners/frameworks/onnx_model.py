@@ -31,6 +31,8 @@ class OnnxModel(GraphRunner):
         providers: onnxruntime's execution providers; by default, the CPU's.
     """
 
+    is_exported = True
+
     def __init__(
         self, path: str | os.PathLike[str], *, providers: Sequence[Any] = ("CPUExecutionProvider",)
     ) -> None:

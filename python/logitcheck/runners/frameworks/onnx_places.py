@@ -61,7 +61,8 @@ class OnnxPlaces:
         makers = {value: node for node in graph.node for value in node.output}
         readers = {value: node for node in graph.node for value in node.input}
         for node in graph.node:
-            first, second, *zeros = *node.input, "", "", ""
+            first, second, *zeros = list(node.input) + [""] * 4
+            parts: tuple[str, ...]
             after = readers.get(node.output[0]) if node.output else None
             if node.op_type == "MatMulInteger" and after and (last := readers.get(after.output[0])):
                 factors = (one for value in last.input if value in makers for one in makers[value].input)

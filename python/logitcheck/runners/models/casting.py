@@ -118,6 +118,8 @@ class Casting(TorchFunctionMode):
     def _in_pieces(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
         given, weight, *others = args
         cast = self._casts[weight]
+        if cast.source.device != weight.device:
+            return None
         if function is embedding:
             is_renormed = kwargs.get("max_norm") or any(others[1:2])  # which writes to the table
             return None if is_renormed else cast._replace(source=embedding(given, cast.source)).values()
@@ -141,7 +143,7 @@ class Casting(TorchFunctionMode):
                 self._idle[id(weight)] = weight
 
     def _values(self, tensor: Tensor) -> Tensor:
-        return self._casts[tensor].values()
+        return self._casts[tensor].values().to(tensor.device)
 
     def _pack(self, tensor: Tensor) -> Tensor | _Saved:
         """Or the graph would hold on to every cast weight until the backward pass."""
@@ -192,8 +194,9 @@ def lent(tensor: Tensor) -> Iterator[None]:
 
 def _swap(weight: Tensor, stand_in: Tensor) -> None:
     torch._C._swap_tensor_impl(weight, stand_in)
-    if weight._backward_hooks is not None:
-        weight._backward_hooks = weight._backward_hooks  # which attaches them anew
+    for hooks in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if getattr(weight, hooks) is not None:
+            setattr(weight, hooks, getattr(weight, hooks))  # which attaches them anew
 
 
 def give_data(tensor: Tensor, data: Tensor) -> None:

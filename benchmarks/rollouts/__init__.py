@@ -1,0 +1,1 @@
+"""Faults between a trainer and its rollout engine, and setups that are harmless."""

@@ -1,0 +1,160 @@
+"""How far rounding moves this model's logprobs: its own 16-bit pass against its float32 one."""
+
+import math
+from collections.abc import Iterator
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from logitcheck.checks.rollout.batch import Sample
+from logitcheck.checks.rollout.prediction import Prediction, sensitivity
+from logitcheck.checks.rollout.routers import NearTies
+from logitcheck.checks.rollout.scoring import Scorer, Scores, alone
+from logitcheck.verdict.noise import against_floor, allowance, rms
+
+_LIKELIEST = 8
+_LEAST = 1e-4  # float32's rounding of a sum over the vocabulary, on a certain token
+_FLOAT32_SHARE = 1 / 256  # it has 16 more bits than bfloat16, and long sums lose some
+_WHOLE_SEQUENCE, _FOR_A_QUANTILE = 16, 48  # tokens
+_UNCERTAIN = -0.1  # a logprob
+_MOST_REROUTED = 0.2
+
+
+class Floor(NamedTuple):
+    dtype: torch.dtype
+    errors: Tensor  # of each token of the sample
+    least: float
+    typical: float
+    # In a mixture of experts: the share of tokens that rounding may send elsewhere, and their largest error.
+    rerouted: float = 0
+    rerouted_error: float = 0
+
+    def without_rerouted(self, sizes: Tensor, factor: float) -> Tensor:
+        is_possible = (sizes > factor * self.typical) & (sizes <= self.rerouted_error)
+        largest = (sizes * is_possible).argsort(descending=True)[: math.ceil(self.rerouted * len(sizes)) + 1]
+        return sizes.index_fill(0, largest[is_possible[largest]], self.typical)
+
+
+class Verdict(NamedTuple):
+    ratio: float  # of errors to the floor
+    floor: Floor
+
+
+class Floors:
+    """Without a `precision`, a float32 model's engine may compute in 16 bits, if its errors bear that out."""
+
+    def __init__(
+        self, scorer: Scorer, sample: Sample, clean: Scores, precision: torch.dtype | None, factor: float
+    ) -> None:
+        self._scorer, self._sample, self._clean, self.factor = scorer, sample, clean, factor
+        self._questions = [alone(one) for one in sample.rollouts]
+        self._precision, self._is_open = (
+            precision or scorer.dtype,
+            precision is None and scorer.dtype == torch.float32,
+        )
+        self._measured: dict[torch.dtype, Floor] = {}
+        self._rounded_weights: dict[torch.dtype, Tensor] = {}
+        self.coarse = self.of(torch.float16 if self._precision == torch.float16 else torch.bfloat16)
+        self.width = 1.5 * factor * self.coarse.typical  # how far an edge between two logits may move
+
+    @cached_property
+    def own(self) -> Floor:
+        if self._precision != torch.float32:
+            return self.coarse
+        least = max(_LEAST, _FLOAT32_SHARE * self.coarse.typical)
+        return Floor(torch.float32, torch.zeros_like(self.coarse.errors), least, least)
+
+    def of(self, dtype: torch.dtype) -> Floor:
+        if dtype not in self._measured:
+            self._measured[dtype] = self._measure(dtype)
+        return self._measured[dtype]
+
+    def judge(self, prediction: Prediction, logprobs: Tensor) -> Verdict:
+        """Against the finest floor that explains the errors, or else the coarsest that could."""
+        errors, is_open = prediction.errors(logprobs), prediction.logprob < _UNCERTAIN
+        uncertain = prediction.at(is_open)
+        misfits = uncertain.misfits(logprobs) / uncertain.noise
+
+        def against(floor: Floor) -> Verdict:
+            ratio = self.ratio(errors, prediction.tokens, floor)
+            # The range at a filter's edge would hide much, but in most rows the edge has not moved.
+            if len(misfits) >= _FOR_A_QUANTILE and (uncertain.low < uncertain.high).any():
+                ours, theirs = (
+                    (misfits.abs() - uncertain.doubt / uncertain.noise).clamp(max=1e3),
+                    floor.errors[uncertain.tokens],
+                )
+                least = max(float(theirs.quantile(1 / 3)), floor.least) * allowance(
+                    "median", len(ours), "distance"
+                )
+                ratio = max(ratio, float(ours.quantile(1 / 3)) / least)
+            return Verdict(ratio, floor)
+
+        own = against(self.own)
+        for verdict in map(against, self._coarser() if own.ratio > self.factor else ()):
+            if verdict.ratio > self.factor or not self._is_refuted(misfits, uncertain.tokens, verdict.floor):
+                return verdict
+        return own
+
+    def ratio(self, errors: Tensor, tokens: Tensor, floor: Floor) -> float:
+        sizes, floors = errors.abs(), floor.errors[tokens]
+        if not sizes.isfinite().all():
+            return torch.inf
+        sizes, floors = (floor.without_rerouted(one, self.factor) for one in (sizes, floors))
+        ratio = against_floor(sizes.numpy(), floors.numpy(), self.factor, least=floor.least).ratio
+        # One sequence among many moves the bulk too little.
+        owners = self._sample.owners[tokens]
+        sequences = [owners == one for one in owners.unique() if (owners == one).sum() >= _WHOLE_SEQUENCE]
+        if len(sequences) > 1:
+            ours, theirs = (
+                torch.stack([one[own].quantile(0.75) for own in sequences]).numpy() for one in (sizes, floors)
+            )
+            by_sequence = against_floor(ours, theirs, self.factor, least=floor.least)
+            ratio = max(ratio, by_sequence.worst / by_sequence.worst_floor)
+        return float(ratio)
+
+    def _coarser(self) -> Iterator[Floor]:
+        if self._is_open:
+            yield self.coarse
+            yield self.of(torch.float16)  # which has the digits of TF32
+
+    def _is_refuted(self, errors: Tensor, tokens: Tensor, floor: Floor) -> bool:
+        """An engine of that precision has rounded the weights, and what that does is part of its errors."""
+        if floor.dtype not in self._rounded_weights:
+            rounded = self._scorer.score(self._questions, 1, through=floor.dtype)
+            self._rounded_weights[floor.dtype] = self._errors(rounded)
+        bound = 3 * floor.typical
+        part, errors = (
+            one.clamp(-bound, bound) for one in (self._rounded_weights[floor.dtype][tokens], errors)
+        )
+        size = part @ part
+        doubt = (part * errors).norm()
+        return bool(size > len(part) * _LEAST**2 / 100 and part @ errors + 4 * doubt < size / 2)
+
+    def _measure(self, dtype: torch.dtype) -> Floor:
+        held = None if dtype == self._scorer.dtype else dtype
+        with NearTies(0) as routers:
+            scores = self._scorer.score(self._questions, _LIKELIEST, dtype=held)
+        errors, least = self._errors(scores).abs(), max(_LEAST, float(self._row_errors(scores).median()) / 2)
+        floor = Floor(
+            dtype,
+            errors,
+            least,
+            rms(errors.clamp(least, max(least, 3 * float(errors.quantile(0.75)))).numpy()),
+        )
+        if routers.is_met:
+            with NearTies(self.factor * torch.finfo(dtype).eps):
+                tipped = self._scorer.score(self._questions, _LIKELIEST, dtype=held)
+            moved = self._errors(tipped).abs().maximum(errors)
+            share = min(float((moved > self.factor * floor.typical).double().mean()), _MOST_REROUTED)
+            largest = max(float(moved.max()), float(self._row_errors(tipped).max()))
+            floor = floor._replace(rerouted=share, rerouted_error=self.factor * largest)
+        return floor
+
+    def _row_errors(self, scores: Scores) -> Tensor:
+        top = self._clean.top[:, : scores.top.shape[1]]
+        return ((scores.top - top).abs() / sensitivity(top)).nan_to_num(0, 0).double()
+
+    def _errors(self, scores: Scores) -> Tensor:
+        return ((scores.logprob - self._clean.logprob) / sensitivity(self._clean.logprob)).nan_to_num(0, 0, 0)

@@ -1,0 +1,263 @@
+"""Guesses about what a side does to its logits: a temperature, a softcap, a filter or a penalty."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from itertools import product
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from logitcheck.checks.rollout.batch import Sample
+from logitcheck.checks.rollout.prediction import NO_FILTER, Prediction, in_words, kept, predicted, sensitivity
+from logitcheck.checks.rollout.scoring import LISTED, Scores, scores_of
+from logitcheck.checks.rollout.trial import Bench, Guess, Witness
+from logitcheck.ops.filters import Filter
+from logitcheck.traces.facts import name_of
+from logitcheck.verdict.gate import Cause
+
+_KEPT_LOGITS, _FITTED_LOGITS, _FITTED_ROWS = 1 << 25, 1 << 22, 256
+_LEAST_DROPPED = 1e-3  # of the mass, on average
+_USUAL_KS = (5, 10, 20, 30, 40, 50, 64, 100)
+_USUAL_PS = (0.5, 0.6, 0.7, 0.75, 0.8, 0.85, 0.9, 0.95, 0.98, 0.99)
+_USUAL_TEMPERATURES = (0.3, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0, 1.1, 1.2)
+USUAL_FILTERS = [
+    *(NO_FILTER._replace(top_k=k, top_p=p) for k, p in product((0, 1, 2, 3, *_USUAL_KS), (1.0, *_USUAL_PS))),
+    *(NO_FILTER._replace(min_p=p) for p in (0.01, 0.02, 0.05, 0.1, 0.2)),
+]
+_FILTERS = [
+    *USUAL_FILTERS,
+    *(NO_FILTER._replace(top_k=k) for k in (*range(1, 65), 80, 128, 200, 256, 500, 1000)),
+    *(NO_FILTER._replace(top_p=p) for p in (*(n / 100 for n in range(5, 100)), 0.975, 0.995, 0.998)),
+    *(NO_FILTER._replace(min_p=n / 100) for n in range(1, 31)),
+]
+
+
+class LogitRows(NamedTuple):
+    """The clean logits of some of the sample's tokens."""
+
+    logits: Tensor
+    tokens: Tensor
+
+
+class RowKeeper:
+    """Keeps evenly spaced rows of a pass, up to a fixed size."""
+
+    def __init__(self, sample: Sample) -> None:
+        self._count, self._seen, self._rows = len(sample.tokens), 0, list[LogitRows]()
+
+    def __call__(self, logits: Tensor) -> None:
+        stride = math.ceil(self._count * logits.shape[-1] / _KEPT_LOGITS)
+        own = torch.arange(len(logits))[-self._seen % stride :: stride]
+        self._rows.append(LogitRows(logits[own.to(logits.device)].float(), own + self._seen))
+        self._seen += len(logits)
+
+    def rows(self) -> LogitRows:
+        parts, self._rows = self._rows, []
+        return LogitRows(*(torch.cat(column) for column in zip(*parts, strict=True)))
+
+
+# From rows and a parameter: other logits, options for `Logits`, and what multiplies the noise.
+Change = Callable[[LogitRows, float], tuple[Tensor, dict[str, Any], Tensor | float]]
+
+
+class SamplerGuesses:
+    def __init__(self, witness: Witness, rows: LogitRows) -> None:
+        self._witness, self._bench, self._rows = witness, witness.bench, rows
+        sample = self._bench.sample
+        self._targets = sample.targets
+        self._temperature = self._bench.scorer.temperature
+        is_wrong = torch.isin(sample.owners[rows.tokens], torch.tensor(witness.wrong_owners))
+        pool = is_wrong.nonzero()[:, 0] if is_wrong.any() else torch.arange(len(rows.tokens))
+        pool = pool[
+            :: math.ceil(len(pool) / min(_FITTED_ROWS, max(_FITTED_LOGITS // rows.logits.shape[1], 32)))
+        ]
+        self._fitted = LogitRows(rows.logits[pool.to(rows.logits.device)], rows.tokens[pool])
+
+    def single(self) -> Iterator[Guess]:
+        yield from self._filtered(self._bench.scores, self._bench.sample.tokens, self._temperature, _FILTERS)
+        temperature = self._fit(self._tempered, self._temperature / 5, self._temperature * 5)
+        yield self._guess(self._tempered, temperature, [self._scale_cause(temperature)])
+        peak = float(self._rows.logits.nan_to_num(0, 0, 0).abs().max())
+        cap = self._fit(self._capped, max(peak / 10, 1e-3), 10 * peak + 1)
+        yield self._guess(
+            self._capped,
+            cap,
+            [self._cause("softcap", f"caps its logits at {cap:g}, and the model does not", cap=cap)],
+        )
+        cap = self._fit(self._uncapped, 1e-6 * peak + 1e-9, 10 * peak + 1, origin=peak)
+        yield self._guess(
+            self._uncapped, cap, [self._cause("softcap", f"lacks the model's softcap of {cap:g}", cap=cap)]
+        )
+        for dtype in (torch.bfloat16, torch.float16) if self._bench.floors.own.dtype == torch.float32 else ():
+            cause = self._cause("precision", f"rounds its logits to {name_of(dtype)}")
+            yield self._guess(lambda rows, _, dtype=dtype: (rows.logits.to(dtype), {}, 1), 0, [cause])  # type: ignore[misc]
+
+    def penalties(self) -> Iterator[Guess]:
+        for name, low, high in (("repetition", 0.5, 3), ("presence", 1e-3, 5), ("frequency", 1e-3, 5)):
+            change = self._penalised(name)
+            size = self._fit(change, low, high)
+            yield self._guess(
+                change, size, [self._cause("penalty", f"applies a {name} penalty of {size:.3g}", size=size)]
+            )
+
+    def combined(self) -> Iterator[Guess]:
+        """A temperature and filters at once, as a checkpoint's generation config sets them."""
+        for temperature in set(_USUAL_TEMPERATURES) - {self._temperature}:
+            scores = scores_of(
+                self._rows.logits, self._targets[self._rows.tokens], LISTED, temperature=temperature
+            )
+            yield from self._filtered(scores, self._rows.tokens, temperature, USUAL_FILTERS)
+
+    def _filtered(
+        self, scores: Scores, tokens: Tensor, temperature: float, filters: Sequence[Filter]
+    ) -> Iterator[Guess]:
+        own, width, declared = (
+            self._witness.logprobs[tokens, None],
+            self._bench.floors.width,
+            self._bench.declared,
+        )
+        if not any(one[:3] == declared[:3] for one in filters):
+            filters = [declared._replace(order=NO_FILTER.order), *filters]
+        (mass, _), (_, most), (_, fewest) = (kept(scores, filters, by * width) for by in (0, 1, -1))
+        misfits = (own - scores.logprob[:, None] + mass.log()).abs() / self._witness.expected.noise[
+            tokens, None
+        ]
+        rank = scores.rank[:, None]
+        is_possible = torch.where(own == -torch.inf, rank > fewest, rank <= most)
+        losses = misfits.where(own > -torch.inf, 0).nan_to_num(1).clamp(max=1).where(is_possible, 1)
+        at = int(losses.sum(0).argmin())
+        expected_mass = kept(scores, [declared], 0)[0][:, 0]
+        # Noise alone lifts the logprobs of sampled tokens by half its variance.
+        variance = (
+            0
+            if self._witness.is_wrong
+            else (self._witness.errors * self._witness.expected.noise).square().mean()
+        )
+        if filters[at][:3] == declared[:3] or (mass[:, at] - expected_mass).abs().mean() < max(
+            _LEAST_DROPPED, variance
+        ):
+            return
+        chosen = filters[at]
+        words = f"applies {in_words(chosen)} to its logprobs, where {in_words(declared)} was declared"
+        if chosen == NO_FILTER:
+            words = f"gives its logprobs from before {in_words(declared)}"
+        causes = [self._cause("filter", words, **dict(zip(chosen._fields[:3], chosen, strict=False)))]
+        causes += [self._scale_cause(temperature)] * (temperature != self._temperature)
+        yield Guess(causes, predicted(scores, tokens, chosen, width, max(self._temperature / temperature, 1)))
+
+    def _tempered(self, rows: LogitRows, temperature: float) -> tuple[Tensor, dict[str, Any], float]:
+        return rows.logits, {"temperature": temperature}, max(self._temperature / temperature, 1)
+
+    def _capped(self, rows: LogitRows, cap: float) -> tuple[Tensor, dict[str, Any], float]:
+        return rows.logits, {"softcap": cap}, 1
+
+    def _uncapped(self, rows: LogitRows, cap: float) -> tuple[Tensor, dict[str, Any], Tensor]:
+        shares = (rows.logits / cap).clamp_(-1 + 1e-7, 1 - 1e-7)
+        slope = 1 / (1 - shares.amax(1).cpu().double().square())
+        return shares.atanh_().mul_(cap), {}, slope.clamp(max=10)
+
+    def _penalised(self, name: str) -> Change:
+        """A repetition penalty counts the prompt's tokens too."""
+        sample, seen = self._bench.sample, dict[int, Tensor]()
+
+        def counts(rows: LogitRows) -> Tensor:
+            found = []
+            for at, token in enumerate(rows.tokens.tolist()):
+                rollout = sample.rollouts[int(sample.owners[token])]
+                ids, times = rollout.ids[
+                    0 if name == "repetition" else rollout.first : int(sample.places[token])
+                ].unique(return_counts=True)
+                found.append(
+                    torch.stack([torch.full_like(ids, at), ids, times])[:, ids < rows.logits.shape[1]]
+                )
+            return torch.cat(found, 1).to(rows.logits.device)
+
+        def change(rows: LogitRows, size: float) -> tuple[Tensor, dict[str, Any], float]:
+            if id(rows) not in seen:
+                seen[id(rows)] = counts(rows)
+            at, ids, times = seen[id(rows)]
+            values = rows.logits[at, ids]
+            if name == "repetition":
+                values = torch.where(values > 0, values / size, values * size)
+            else:
+                values = values - size * (times if name == "frequency" else 1)
+            return rows.logits.index_put((at, ids), values), {}, 1
+
+        return change
+
+    def _predict(self, change: Change, rows: LogitRows, parameter: float) -> Prediction:
+        logits, options, gain = change(rows, parameter)
+        scores = scores_of(
+            logits,
+            self._targets[rows.tokens],
+            self._bench.listed,
+            **{"temperature": self._temperature} | options,
+        )
+        return predicted(scores, rows.tokens, self._bench.declared, self._bench.floors.width, gain)
+
+    def _guess(self, change: Change, parameter: float, causes: list[Cause]) -> Guess:
+        prediction, scores = (
+            self._predict(change, self._rows, parameter),
+            self._bench.scores.at(self._rows.tokens),
+        )
+        moved = (prediction.logprob - self._bench.clean.logprob[self._rows.tokens]).nan_to_num(0, 0, 0)
+        stretch = moved.norm() / (scores.logprob + scores.entropy).nan_to_num(0, 0, 0).norm().clamp(min=1e-30)
+        return Guess(causes, prediction, math.inf if causes[0].kind == "precision" else float(stretch))
+
+    def _fit(self, change: Change, low: float, high: float, origin: float = 0) -> float:
+        noise = self._witness.expected.noise[self._fitted.tokens]
+
+        def misfit(parameter: float) -> float:
+            misfits = self._predict(change, self._fitted, parameter).misfits(self._witness.logprobs)
+            return float((misfits / noise).abs().clamp(max=30).mean())
+
+        best = origin + math.exp(
+            _least(lambda log: misfit(origin + math.exp(log)), math.log(low), math.log(high))
+        )
+        enough = 1.02 * misfit(best) + 1e-6
+        rounded = (float(f"{best:.{digits}g}") for digits in (1, 2, 3))
+        return next((one for one in rounded if one >= origin and misfit(one) <= enough), best)
+
+    def _scale_cause(self, temperature: float) -> Cause:
+        return self._cause(
+            "scale",
+            f"gives logprobs at temperature {temperature:.3g}, and not {self._temperature:g}",
+            temperature=temperature,
+        )
+
+    def _cause(self, kind: str, words: str, **evidence: Any) -> Cause:
+        return Cause(kind, f"the {self._witness.title} {words}.", evidence)
+
+
+def head_advice(bench: Bench, rows: LogitRows) -> Iterator[str]:
+    """If rounding the logits alone makes most of the floor."""
+    floor, sample = bench.floors.own, bench.sample
+    if floor.dtype == torch.float32:
+        return
+    rounded = scores_of(
+        rows.logits.to(floor.dtype), sample.targets[rows.tokens], 1, temperature=bench.scorer.temperature
+    )
+    clean = bench.scores.logprob[rows.tokens]
+    errors = ((rounded.logprob - clean) / sensitivity(clean)).nan_to_num(0, 0, 0)
+    share = float(errors.square().sum() / floor.errors[rows.tokens].square().sum().clamp(min=1e-30))
+    if share > 0.5:
+        yield (
+            f"Rounding the logits makes {min(share, 1):.0%} of the noise's variance. An LM head in float32 "
+            "on both sides would remove that."
+        )
+
+
+def _least(function: Callable[[float], float], low: float, high: float) -> float:
+    """By golden sections."""
+    share = (math.sqrt(5) - 1) / 2
+    near, far = high - share * (high - low), low + share * (high - low)
+    at_near, at_far = function(near), function(far)
+    while high - low > 1e-5:
+        if at_near <= at_far:
+            high, far, at_far = far, near, at_near
+            at_near = function(near := high - share * (high - low))
+        else:
+            low, near, at_near = near, far, at_far
+            at_far = function(far := low + share * (high - low))
+    return (low + high) / 2

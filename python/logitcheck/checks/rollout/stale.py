@@ -1,0 +1,165 @@
+"""Which weights the engine still has old. Each group is put back in turn, and the effects are fitted."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+
+import torch
+from torch import Tensor
+
+from logitcheck.checks.rollout.prediction import Prediction
+from logitcheck.checks.rollout.scoring import Scorer, alone
+from logitcheck.checks.rollout.trial import Bench, Guess, Witness, sigmas_of
+from logitcheck.checks.weights.naming import covering
+from logitcheck.checks.weights.sides import Weights, named_tensors
+from logitcheck.errors import InputError
+from logitcheck.report.text import printable, some_of
+from logitcheck.verdict.gate import Cause
+
+Group = tuple[str, ...]
+
+_SEARCHED_TOKENS, _MOST_PASSES, _FEW_GROUPS = 256, 200, 4
+_RAISED = 1.3  # times the floor
+_INVOLVED = 0.1  # of a group's effect, in the error
+_LAYER = re.compile(r"(.*?\.\d+)\.(.*)")
+
+
+def changed_weights(scorer: Scorer, previous: Weights, cleanup: ExitStack) -> dict[str, Tensor]:
+    """Those of `previous` that differ from the model's, by the model's names."""
+    names = {id(one): name for name, one in scorer.runner.weights.items()}
+    own = {
+        name.replace("_orig_mod.", ""): one for name, one in scorer.model.state_dict(keep_vars=True).items()
+    }
+    changed = {}
+    for name, old in named_tensors(previous, "previous", cleanup):
+        if name not in own or own[name].shape != old.shape:
+            raise InputError(
+                f"previous has {printable(name)} of shape {list(old.shape)}, and the model does not"
+            )
+        if id(weight := own[name]) in names and not torch.equal(old.to(weight.device, weight.dtype), weight):
+            changed[names[id(weight)]] = old
+    return changed
+
+
+def with_weights(bench: Bench, weights: Mapping[str, Tensor], owners: Sequence[int]) -> Prediction:
+    questions = [alone(bench.sample.rollouts[one]) for one in owners]
+    return bench.predict(
+        bench.scorer.score(questions, bench.listed, weights=weights), bench.sample.tokens_of(owners)
+    )
+
+
+def stale_guesses(witness: Witness, changed: Mapping[str, Tensor]) -> Iterator[Guess]:
+    bench, everyone = witness.bench, range(len(witness.bench.sample.rollouts))
+    whole = with_weights(bench, changed, everyone)
+    effect, bound = _effect(whole, witness.expected), 2 * witness.verdict.floor.typical
+    most = float(effect.abs().quantile(0.75))
+    lean = sigmas_of(effect.clamp(-most, most) * witness.errors.clamp(-bound, bound))
+    if witness.verdict.ratio < _RAISED and lean < 4:  # the search takes a pass for each layer
+        return
+    stale, unsure = _Search(witness, changed).run()
+    if not stale:
+        return
+    # Vectors often stay as they were, as a step is too small for their dtype.
+    others = {name for name, one in bench.scorer.runner.weights.items() if name in changed or one.ndim > 1}
+    places = covering(stale, fresh) if (fresh := others - set(stale) - unsure) else []
+    whose = f" of {some_of(list(map(printable, places)))}" * bool(places)
+    words, places = f"the {witness.title} still has the previous weights{whose}.", places or [""]
+    is_whole = len(stale) + len(unsure) == len(changed)
+    prediction = whole if is_whole else with_weights(bench, {name: changed[name] for name in stale}, everyone)
+    yield Guess([Cause("stale_weights", words, {"modules": places, "weights": list(stale)})], prediction)
+
+
+class _Search:
+    def __init__(self, witness: Witness, changed: Mapping[str, Tensor]) -> None:
+        self._witness, self._changed, sample = witness, changed, witness.bench.sample
+        owners = witness.wrong_owners or list(range(len(sample.rollouts)))
+        sizes = torch.tensor([len(sample.rollouts[one].places) for one in owners]).cumsum(0)
+        self._owners = owners[: int((sizes < _SEARCHED_TOKENS).sum()) + 1] if witness.is_wrong else owners
+        self._clean = witness.expected.at(sample.tokens_of(self._owners))
+        self._errors = (self._clean.misfits(witness.logprobs) / self._clean.noise).nan_to_num(0, 0, 0)
+        self._tried = {frozenset[str](): self._clean}
+
+    def run(self) -> tuple[list[str], set[str]]:
+        """The stale weights, and others whose effect is too small to tell."""
+        best, unsure = self._narrowed(_by_layer(self._changed), tuple(self._changed)), set[str]()
+        # What one layer has stale others may have too, with too small a share of their whole effect to show.
+        roles = set(map(_role, best))
+        if len(best) < len(alike := [name for name in self._changed if _role(name) in roles]):
+            best = self._narrowed(_by_layer(alike), min(best, tuple(alike), key=self._misfit))
+        noise = self._misfit(best)
+        for names in self._tried:
+            if self._of(names).norm() < 6 * noise:
+                unsure |= names
+        sure = [name for name in best if name not in unsure]
+        return (sure, unsure - set(sure)) if sure else (list(best), set())
+
+    def _narrowed(self, groups: list[Group], best: Group) -> Group:
+        while len(self._tried) + len(groups) < _MOST_PASSES:
+            effects = torch.stack([self._of(one) for one in groups], 1)
+            shares = dict(zip(groups, _fitted(effects, self._errors), strict=True))
+            nearest = min(groups, key=self._misfit)
+            likely = tuple(name for one in groups if shares[one] > 0.5 for name in one)
+            best = min((best, nearest, likely), key=self._misfit)
+            finer = _split([one for one in groups if shares[one] > _INVOLVED or one == nearest])
+            is_all = len(best) == len(self._changed) < 2 * len(likely) and self._is_at_floor(best)
+            if is_all or set(finer) <= set(groups):
+                break
+            groups = finer
+        return best
+
+    def _of(self, names: Collection[str]) -> Tensor:
+        return _effect(self._predicted(frozenset(names)), self._clean)
+
+    def _predicted(self, names: frozenset[str]) -> Prediction:
+        if names not in self._tried:
+            self._tried[names] = with_weights(
+                self._witness.bench, {name: self._changed[name] for name in names}, self._owners
+            )
+        return self._tried[names]
+
+    def _misfit(self, names: Collection[str]) -> float:
+        return float((self._errors - self._of(names)).abs().mean())
+
+    def _is_at_floor(self, names: Collection[str]) -> bool:
+        return self._witness.reaches_floor(self._predicted(frozenset(names)))
+
+
+def _effect(prediction: Prediction, clean: Prediction) -> Tensor:
+    return ((prediction.logprob - clean.logprob) / clean.noise).nan_to_num(0, 0, 0)
+
+
+def _fitted(effects: Tensor, errors: Tensor) -> list[float]:
+    """Least squares, with less weight on the tokens that fit worst."""
+    sizes = effects.abs().amax(1).maximum(errors.abs())
+    weights = (1 + (sizes / (3 * sizes.median() + 1e-9)).square()).rsqrt()
+    for _ in range(3):
+        shares = torch.linalg.lstsq(
+            effects * weights[:, None], (errors * weights)[:, None], driver="gelsd"
+        ).solution[:, 0]
+        left = (errors - effects @ shares).abs()
+        weights = (1 + (left / (3 * left.median() + 1e-9)).square()).rsqrt()
+    return shares.tolist()
+
+
+def _role(name: str) -> str:
+    return found[2] if (found := _LAYER.fullmatch(name)) else name
+
+
+def _by_layer(names: Collection[str]) -> list[Group]:
+    groups = defaultdict(list)
+    for name in names:
+        groups[found[1] if (found := _LAYER.fullmatch(name)) else name].append(name)
+    return list(map(tuple, groups.values()))
+
+
+def _split(groups: list[Group]) -> list[Group]:
+    """By the next part of their names. If many layers are involved, by the weights' roles in a layer."""
+    parts: dict[object, list[str]] = defaultdict(list)
+    is_by_role = len(_by_layer([name for one in groups for name in one])) > _FEW_GROUPS
+    for at, group in enumerate(groups):
+        paths = [name.split(".") for name in group]
+        depth = next((at for at, words in enumerate(zip(*paths, strict=False)) if len(set(words)) > 1), 0)
+        for name, path in zip(group, paths, strict=True):
+            parts[_role(name) if is_by_role else (at, path[depth])].append(name)
+    return list(map(tuple, parts.values()))

@@ -1,0 +1,1 @@
+"""Hooks into training frameworks. They judge nothing."""
