@@ -53,11 +53,16 @@ def trainer_of(
         )
         return {"prompt_ids": ids, "completion_ids": tokens.tolist(), "logprobs": logprobs.tolist()}
 
-    def vowels(completions: list[str], **_: Any) -> list[float]:
+    def vowels(completions: list[str], **_: Any) -> list[float | None]:
         return [float(sum(map(one.count, "aeiou"))) for one in completions]
 
-    usual = {"max_steps": 4, "learning_rate": 1e-3, "per_device_train_batch_size": 8, "num_generations": 4}
-    usual |= {"max_completion_length": 32, "logging_steps": 1, "lr_scheduler_type": "constant", "bf16": False}  # type: ignore[dict-item]
+    usual: dict[str, Any] = {
+        "max_steps": 4,
+        "learning_rate": 1e-3,
+        "per_device_train_batch_size": 8,
+        "num_generations": 4,
+    }
+    usual |= {"max_completion_length": 32, "logging_steps": 1, "lr_scheduler_type": "constant", "bf16": False}
     config = GRPOConfig(
         folder, use_cpu=True, report_to=[], save_strategy="no", disable_tqdm=True, **usual | settings
     )

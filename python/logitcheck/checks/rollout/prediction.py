@@ -12,7 +12,7 @@ from torch import Tensor
 from logitcheck.checks.rollout.scoring import Scores
 from logitcheck.ops.filters import Filter
 
-NO_FILTER = Filter(0, 1.0, 0.0, "transformers")
+NO_FILTER: Filter = Filter(0, 1.0, 0.0, "transformers")
 
 _CERTAIN = 0.02
 

@@ -69,17 +69,13 @@ class Lookup:
             return self._matrices.find(tensor, dtype, rank_of)
         vectors = {one: self._vectors[one].to(dtype) for one in sorted(self._vectors, key=rank_of)}
         values = tensor.flatten().to(dtype)
-        overlaps = list(_runs(values, vectors))
+        runs = list(_runs(values, vectors))
         # What follows a part that is not found is looked up from the end.
-        rest = values[sum(len(one.own.lines) for one in overlaps) :]  # type: ignore[arg-type]
+        rest = values[sum(len(own) for _, own, _ in runs) :]
         mirrored = {name: one.flip(0) for name, one in vectors.items()} if len(rest) >= _SHORTEST_RUN else {}
         for other, own, theirs in _runs(rest.flip(0), mirrored):
-            regions = (
-                Region(False, size - 1 - one.lines.flip(0))
-                for one, size in ((own, len(values)), (theirs, len(vectors[other])))
-            )  # type: ignore[union-attr]
-            overlaps.append(Overlap(other, *regions))
-        return overlaps
+            runs.append((other, len(values) - 1 - own.flip(0), len(vectors[other]) - 1 - theirs.flip(0)))
+        return [Overlap(other, Region(False, own), Region(False, theirs)) for other, own, theirs in runs]
 
 
 def layer_of(name: str) -> int | None:
@@ -87,22 +83,22 @@ def layer_of(name: str) -> int | None:
     return int(found[0]) if found else None
 
 
-def _runs(values: Tensor, vectors: Mapping[str, Tensor]) -> Iterator[Overlap]:
-    """The parts of `vectors` that `values` starts with."""
+def _runs(values: Tensor, vectors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor, Tensor]]:
+    """The parts of `vectors` that `values` starts with, and their places in both."""
     start = 0
     while start < len(values):
         runs = [(*_run(values[start:], one), name) for name, one in vectors.items()]
         length, at, name = max(runs, key=lambda run: run[0], default=(0, 0, ""))
         if length < min(_SHORTEST_RUN, len(values)):
             return
-        yield Overlap(name, *(Region(False, torch.arange(first, first + length)) for first in (start, at)))
+        yield name, torch.arange(start, start + length), torch.arange(at, at + length)
         start += length
 
 
 def _run(wanted: Tensor, held: Tensor) -> tuple[int, int]:
     """How many of the first of `wanted` stand in a row in `held`, and from where."""
     size = min(_SHORTEST_RUN, len(wanted))
-    starts = (held.unfold(0, size, 1) == wanted[:size]).all(1).nonzero() if len(held) >= size else ()
+    starts = (held.unfold(0, size, 1) == wanted[:size]).all(1).nonzero() if len(held) >= size else held[:0]
     if not len(starts):
         return 0, 0
     at = int(starts[0])
