@@ -160,7 +160,8 @@ Transform Call::transform(const TransformArguments& arguments) {
 }
 
 Logits Call::logits(const Tensor& tensor, const TransformArguments& arguments, int64_t column_offset) {
-  const Matrix values = matrix(tensor, "logits");
+  Matrix values = matrix(tensor, "logits");
+  values.floors = input<float>(arguments.floors, "floors");
   require(column_offset >= 0 && column_offset <= kMaxColumns - values.columns, "columns must lie in [0, ",
           kMaxColumns, "), got an offset of ", column_offset);
   return {values, transform(arguments), static_cast<int32_t>(column_offset)};

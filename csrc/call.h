@@ -16,10 +16,10 @@ namespace logitcheck::bindings {
 using OptionalTensor = std::optional<Tensor>;
 using ScalarType = torch::headeronly::ScalarType;
 
-// The schema of the four arguments that every operator takes for each side.
+// The schema of the five arguments that every operator takes for each side.
 inline std::string transform_schema(const std::string& side = "") {
   return "float " + side + "scale, float " + side + "softcap, float " + side + "temperature, Tensor? " +
-         side + "row_temperatures, ";
+         side + "row_temperatures, Tensor? " + side + "floors, ";
 }
 
 struct TransformArguments {
@@ -27,6 +27,7 @@ struct TransformArguments {
   double softcap;  // 0 for none
   double temperature;
   const OptionalTensor& row_temperatures;
+  const OptionalTensor& floors;  // raw logits below their row's read as -inf
 };
 
 class Call {

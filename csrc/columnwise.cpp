@@ -13,26 +13,28 @@ Field<const R> row_records(Call& call, const Tensor& records) {
 }
 
 void log_softmax_into(const Tensor& logits, double scale, double softcap, double temperature,
-                      const OptionalTensor& row_temperatures, const Tensor& records, const Tensor& out) {
+                      const OptionalTensor& row_temperatures, const OptionalTensor& floors,
+                      const Tensor& records, const Tensor& out) {
   Call call(logits);
   LogSoftmaxTask task;
   task.rows = call.rows();
-  task.logits = call.logits(logits, {scale, softcap, temperature, row_temperatures}, 0);
+  task.logits = call.logits(logits, {scale, softcap, temperature, row_temperatures, floors}, 0);
   task.records = row_records<Record>(call, records);
   task.out = call.output_matrix(out, task.logits.values.columns);
   call.backend().log_softmax(task);
 }
 
 void stats_gradient_into(const Tensor& logits, double scale, double softcap, double temperature,
-                         const OptionalTensor& row_temperatures, int64_t column_offset, const Tensor& records,
-                         const Tensor& logsumexp_upstream, const OptionalTensor& entropy_upstream,
-                         const OptionalTensor& sorted_ids, const OptionalTensor& id_upstream,
-                         const OptionalTensor& column_upstream, const Tensor& out) {
+                         const OptionalTensor& row_temperatures, const OptionalTensor& floors,
+                         int64_t column_offset, const Tensor& records, const Tensor& logsumexp_upstream,
+                         const OptionalTensor& entropy_upstream, const OptionalTensor& sorted_ids,
+                         const OptionalTensor& id_upstream, const OptionalTensor& column_upstream,
+                         const Tensor& out) {
   Call call(logits);
   require(sorted_ids.has_value() == id_upstream.has_value(), "sorted_ids and id_upstream go together");
   StatsGradientTask task;
   task.rows = call.rows();
-  task.logits = call.logits(logits, {scale, softcap, temperature, row_temperatures}, column_offset);
+  task.logits = call.logits(logits, {scale, softcap, temperature, row_temperatures, floors}, column_offset);
   task.records = row_records<Record>(call, records);
   task.logsumexp_upstream = call.input<float>(logsumexp_upstream, "logsumexp_upstream");
   task.entropy_upstream = call.input<float>(entropy_upstream, "entropy_upstream");
@@ -49,16 +51,17 @@ void stats_gradient_into(const Tensor& logits, double scale, double softcap, dou
 }
 
 void kl_gradient_into(const Tensor& p, double p_scale, double p_softcap, double p_temperature,
-                      const OptionalTensor& p_row_temperatures, const Tensor& q, double q_scale,
-                      double q_softcap, double q_temperature, const OptionalTensor& q_row_temperatures,
+                      const OptionalTensor& p_row_temperatures, const OptionalTensor& p_floors,
+                      const Tensor& q, double q_scale, double q_softcap, double q_temperature,
+                      const OptionalTensor& q_row_temperatures, const OptionalTensor& q_floors,
                       const Tensor& records, const Tensor& kl, const Tensor& upstream,
                       const OptionalTensor& p_out, const OptionalTensor& q_out) {
   Call call(p);
   require(last_size(p) == last_size(q), "p has ", last_size(p), " columns and q has ", last_size(q));
   KlGradientTask task;
   task.rows = call.rows();
-  task.p = call.logits(p, {p_scale, p_softcap, p_temperature, p_row_temperatures}, 0);
-  task.q = call.logits(q, {q_scale, q_softcap, q_temperature, q_row_temperatures}, 0);
+  task.p = call.logits(p, {p_scale, p_softcap, p_temperature, p_row_temperatures, p_floors}, 0);
+  task.q = call.logits(q, {q_scale, q_softcap, q_temperature, q_row_temperatures, q_floors}, 0);
   task.records = row_records<PairRecord>(call, records);
   task.kl = call.input<float>(kl, "kl");
   task.upstream = call.input<float>(upstream, "upstream");

@@ -2,6 +2,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "common/filter.h"
 #include "current_isa.h"
 
 namespace logitcheck::bindings {
@@ -22,6 +23,8 @@ PYBIND11_MODULE(_C, module) {
   module.attr("COMPILER") = LOGITCHECK_COMPILER;
   module.attr("RECORD_WORDS") = kWordsOf<Record>;
   module.attr("PAIR_RECORD_WORDS") = kWordsOf<PairRecord>;
+  module.attr("SEARCH_WORDS") = kWordsOf<FloorSearch>;
+  module.attr("BINS") = kBins;
   module.attr("MOST_RANGES") = kMostRanges;
   module.attr("SMALLEST_PARAMETER") = kSmallestParameter;
   module.attr("LARGEST_PARAMETER") = kLargestParameter;

@@ -56,13 +56,15 @@ ScanSide scan_side(Call& call, const Query& query, const Logits& logits, const O
 
 std::vector<Tensor> scan_ranges(const Tensor& logits, const OptionalTensor& target_values, double scale,
                                 double softcap, double temperature, const OptionalTensor& row_temperatures,
-                                int64_t column_offset, int64_t vocab_size, const OptionalTensor& ids,
-                                int64_t k, bool rank, int64_t ranges, bool finish) {
+                                const OptionalTensor& floors, int64_t column_offset, int64_t vocab_size,
+                                const OptionalTensor& ids, int64_t k, bool rank, int64_t ranges,
+                                bool finish) {
   Call call(logits);
   const Query query = call.query(vocab_size, ids, k, rank, ranges);
-  const ScanSide side = scan_side(
-      call, query, call.logits(logits, {scale, softcap, temperature, row_temperatures}, column_offset),
-      target_values, finish);
+  const ScanSide side =
+      scan_side(call, query,
+                call.logits(logits, {scale, softcap, temperature, row_temperatures, floors}, column_offset),
+                target_values, finish);
   const Output out = allocate_output(call, query, ids, finish);
   call.backend().scan(query, side, out,
                       call.workspace(call.backend().scan_workspace_words(query, side.logits.values.columns)));
@@ -71,10 +73,10 @@ std::vector<Tensor> scan_ranges(const Tensor& logits, const OptionalTensor& targ
 
 std::vector<Tensor> scan(const Tensor& logits, const OptionalTensor& target_values, double scale,
                          double softcap, double temperature, const OptionalTensor& row_temperatures,
-                         int64_t column_offset, int64_t vocab_size, const OptionalTensor& ids, int64_t k,
-                         bool rank, bool finish) {
-  return scan_ranges(logits, target_values, scale, softcap, temperature, row_temperatures, column_offset,
-                     vocab_size, ids, k, rank, 0, finish);
+                         const OptionalTensor& floors, int64_t column_offset, int64_t vocab_size,
+                         const OptionalTensor& ids, int64_t k, bool rank, bool finish) {
+  return scan_ranges(logits, target_values, scale, softcap, temperature, row_temperatures, floors,
+                     column_offset, vocab_size, ids, k, rank, 0, finish);
 }
 
 // The commonest call, with as few arguments and results as can be: a whole tensor as it is, and no records.
@@ -91,19 +93,22 @@ std::vector<Tensor> scan_plain(const Tensor& logits, const OptionalTensor& ids, 
 
 std::vector<Tensor> scan_pair(const Tensor& p, const OptionalTensor& p_target_values, double p_scale,
                               double p_softcap, double p_temperature,
-                              const OptionalTensor& p_row_temperatures, const Tensor& q,
-                              const OptionalTensor& q_target_values, double q_scale, double q_softcap,
-                              double q_temperature, const OptionalTensor& q_row_temperatures,
+                              const OptionalTensor& p_row_temperatures, const OptionalTensor& p_floors,
+                              const Tensor& q, const OptionalTensor& q_target_values, double q_scale,
+                              double q_softcap, double q_temperature,
+                              const OptionalTensor& q_row_temperatures, const OptionalTensor& q_floors,
                               int64_t column_offset, int64_t vocab_size, const OptionalTensor& ids, int64_t k,
                               bool rank, bool stats, bool finish) {
   Call call(p);
   require(last_size(p) == last_size(q), "p has ", last_size(p), " columns and q has ", last_size(q));
   const Query query = call.query(vocab_size, ids, k, rank);
   const ScanSide p_side = scan_side(
-      call, query, call.logits(p, {p_scale, p_softcap, p_temperature, p_row_temperatures}, column_offset),
+      call, query,
+      call.logits(p, {p_scale, p_softcap, p_temperature, p_row_temperatures, p_floors}, column_offset),
       p_target_values, finish);
   const ScanSide q_side = scan_side(
-      call, query, call.logits(q, {q_scale, q_softcap, q_temperature, q_row_temperatures}, column_offset),
+      call, query,
+      call.logits(q, {q_scale, q_softcap, q_temperature, q_row_temperatures, q_floors}, column_offset),
       q_target_values, finish);
   const PairOutput out = allocate_pair_output(call, query, ids, stats, finish);
   call.backend().scan_pair(
@@ -115,17 +120,20 @@ std::vector<Tensor> scan_pair(const Tensor& p, const OptionalTensor& p_target_va
 // For two whole tensors: scan_pair's results, q's logprobs of p's top ids, p's of q's, and the table that
 // common/comparison.h describes.
 std::vector<Tensor> compare_pair(const Tensor& p, double p_scale, double p_softcap, double p_temperature,
-                                 const OptionalTensor& p_row_temperatures, const Tensor& q, double q_scale,
-                                 double q_softcap, double q_temperature,
-                                 const OptionalTensor& q_row_temperatures, const OptionalTensor& ids,
-                                 int64_t k, bool rank, int64_t kept, double logprob_rtol) {
+                                 const OptionalTensor& p_row_temperatures, const OptionalTensor& p_floors,
+                                 const Tensor& q, double q_scale, double q_softcap, double q_temperature,
+                                 const OptionalTensor& q_row_temperatures, const OptionalTensor& q_floors,
+                                 const OptionalTensor& ids, int64_t k, bool rank, int64_t kept,
+                                 double logprob_rtol) {
   Call call(p);
   require(last_size(p) == last_size(q), "p has ", last_size(p), " columns and q has ", last_size(q));
   require(k > 0 && kept >= 0 && kept <= k, "k must be positive and kept between 0 and k, got ", k, " and ",
           kept);
   const Query query = call.query(last_size(p), ids, k, rank);
-  const Logits p_logits = call.logits(p, {p_scale, p_softcap, p_temperature, p_row_temperatures}, 0);
-  const Logits q_logits = call.logits(q, {q_scale, q_softcap, q_temperature, q_row_temperatures}, 0);
+  const Logits p_logits =
+      call.logits(p, {p_scale, p_softcap, p_temperature, p_row_temperatures, p_floors}, 0);
+  const Logits q_logits =
+      call.logits(q, {q_scale, q_softcap, q_temperature, q_row_temperatures, q_floors}, 0);
   const PairOutput out = allocate_pair_output(call, query, ids, true, true);
   auto* q_at_p_top = call.result<float>(k);
   auto* p_at_q_top = call.result<float>(k);
@@ -144,12 +152,12 @@ std::vector<Tensor> compare_pair(const Tensor& p, double p_scale, double p_softc
 }
 
 std::vector<Tensor> merge_ranges(const Tensor& records, double scale, double softcap, double temperature,
-                                 const OptionalTensor& row_temperatures, int64_t vocab_size,
-                                 const OptionalTensor& ids, int64_t k, bool rank, int64_t ranges,
-                                 bool finish) {
+                                 const OptionalTensor& row_temperatures, const OptionalTensor& floors,
+                                 int64_t vocab_size, const OptionalTensor& ids, int64_t k, bool rank,
+                                 int64_t ranges, bool finish) {
   Call call(records, 1);
   const Query query = call.query(vocab_size, ids, k, rank, ranges);
-  const Transform transform = call.transform({scale, softcap, temperature, row_temperatures});
+  const Transform transform = call.transform({scale, softcap, temperature, row_temperatures, floors});
   const Word* stored = call.stacked_records(records, kWordsOf<Record> + tail_words(query));
   call.backend().merge(query, transform, stored, static_cast<int32_t>(records.size(0)),
                        allocate_output(call, query, ids, finish));
@@ -157,21 +165,22 @@ std::vector<Tensor> merge_ranges(const Tensor& records, double scale, double sof
 }
 
 std::vector<Tensor> merge(const Tensor& records, double scale, double softcap, double temperature,
-                          const OptionalTensor& row_temperatures, int64_t vocab_size,
-                          const OptionalTensor& ids, int64_t k, bool rank, bool finish) {
-  return merge_ranges(records, scale, softcap, temperature, row_temperatures, vocab_size, ids, k, rank, 0,
-                      finish);
+                          const OptionalTensor& row_temperatures, const OptionalTensor& floors,
+                          int64_t vocab_size, const OptionalTensor& ids, int64_t k, bool rank, bool finish) {
+  return merge_ranges(records, scale, softcap, temperature, row_temperatures, floors, vocab_size, ids, k,
+                      rank, 0, finish);
 }
 
 std::vector<Tensor> merge_pair(const Tensor& records, double p_scale, double p_softcap, double p_temperature,
-                               const OptionalTensor& p_row_temperatures, double q_scale, double q_softcap,
-                               double q_temperature, const OptionalTensor& q_row_temperatures,
+                               const OptionalTensor& p_row_temperatures, const OptionalTensor& p_floors,
+                               double q_scale, double q_softcap, double q_temperature,
+                               const OptionalTensor& q_row_temperatures, const OptionalTensor& q_floors,
                                int64_t vocab_size, const OptionalTensor& ids, int64_t k, bool rank,
                                bool stats, bool finish) {
   Call call(records, 1);
   const Query query = call.query(vocab_size, ids, k, rank);
-  const Transform p = call.transform({p_scale, p_softcap, p_temperature, p_row_temperatures});
-  const Transform q = call.transform({q_scale, q_softcap, q_temperature, q_row_temperatures});
+  const Transform p = call.transform({p_scale, p_softcap, p_temperature, p_row_temperatures, p_floors});
+  const Transform q = call.transform({q_scale, q_softcap, q_temperature, q_row_temperatures, q_floors});
   const Word* stored = call.stacked_records(records, kWordsOf<PairRecord> + 2 * tail_words(query));
   call.backend().merge_pair(query, p, q, stored, static_cast<int32_t>(records.size(0)),
                             allocate_pair_output(call, query, ids, stats, finish));

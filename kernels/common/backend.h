@@ -23,7 +23,8 @@
 namespace logitcheck {
 
 struct DifferenceTask;
-struct KeepTask;
+struct UnlistedScanTask;
+struct FloorSearchTask;
 struct MassHistogramTask;
 struct DivergenceTask;
 struct DivergenceGradientTask;
@@ -56,7 +57,8 @@ class Backend {
   virtual void kl_gradient(const KlGradientTask& task) const = 0;
   virtual void row_sum(const RowSumTask& task) const = 0;
   virtual void difference(const DifferenceTask& task) const = 0;
-  virtual void keep(const KeepTask& task) const = 0;
+  virtual void scan_unlisted(const UnlistedScanTask& task) const = 0;
+  virtual void search_floors(const FloorSearchTask& task) const = 0;
   virtual void mass_histogram(const MassHistogramTask& task) const = 0;
   virtual void divergence(const DivergenceTask& task) const = 0;
   virtual void divergence_gradient(const DivergenceGradientTask& task) const = 0;

@@ -1,6 +1,8 @@
 // A tensor seen as rows and columns, with whatever strides it has.
 #pragma once
 
+#include <type_traits>
+
 #include "common/portable.h"
 
 namespace logitcheck {
@@ -41,6 +43,12 @@ struct RowLayout {
   }
 };
 
+// NaN stays.
+template <class F>
+LC_INLINE F kept(F x, float floor) {
+  return select(x < F(floor), F(-kInfinity), x);
+}
+
 // Byte is `const char` for inputs and `char` for outputs. Strides count elements.
 template <class Byte>
 struct BasicRow {
@@ -48,7 +56,9 @@ struct BasicRow {
   DType dtype;
   int32_t columns;
   int64_t stride;
+  float floor = -kInfinity;  // a value below it reads as -inf
 
+  LC_INLINE bool has_floor() const { return floor > -kInfinity; }
   LC_INLINE Byte* at(int32_t column) const { return data + column * stride * element_bytes(dtype); }
 };
 
@@ -59,9 +69,14 @@ struct BasicMatrix {
   int32_t columns = 0;
   int64_t column_stride = 1;
   RowLayout layout;
+  const float* floors = nullptr;  // [rows], or null; only for inputs
+
+  LC_INLINE float floor(int32_t index) const {
+    return std::is_const_v<Byte> && floors ? floors[index] : -kInfinity;
+  }
 
   LC_INLINE BasicRow<Byte> row(int32_t index) const {
-    return {data + layout.offset(index) * element_bytes(dtype), dtype, columns, column_stride};
+    return {data + layout.offset(index) * element_bytes(dtype), dtype, columns, column_stride, floor(index)};
   }
 };
 

@@ -34,7 +34,8 @@ class CpuBackend final : public Backend {
   void kl_gradient(const KlGradientTask& task) const override;
   void row_sum(const RowSumTask& task) const override;
   void difference(const DifferenceTask& task) const override;
-  void keep(const KeepTask& task) const override;
+  void scan_unlisted(const UnlistedScanTask& task) const override;
+  void search_floors(const FloorSearchTask& task) const override;
   void mass_histogram(const MassHistogramTask& task) const override;
   void divergence(const DivergenceTask& task) const override;
   void divergence_gradient(const DivergenceGradientTask& task) const override;

@@ -10,10 +10,11 @@ struct ColumnReader {
 
   float read(const Row& row, int32_t column) const {
     if (row.dtype == DType::kBFloat16) {
-      return bit_cast<float>(uint32_t{*reinterpret_cast<const uint16_t*>(row.at(column))} << 16);
+      return kept(bit_cast<float>(uint32_t{*reinterpret_cast<const uint16_t*>(row.at(column))} << 16),
+                  row.floor);
     }
     Tile tile;
-    simd->read({row.at(column), row.dtype, 1, 1}, 0, tile);
+    simd->read({row.at(column), row.dtype, 1, 1, row.floor}, 0, tile);
     return tile.values[0];
   }
 

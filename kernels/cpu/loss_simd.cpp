@@ -29,38 +29,51 @@ LC_INLINE void prefetch_ahead(const Tile& tile, int column) {
   if (tile.ahead) __builtin_prefetch(tile.ahead + int64_t{column} * tile.ahead_bytes_per_column);
 }
 
-void keep(Tile& tile, float floor) {
-  const int end = tile.padded;
-  for (int i = 0; i < end; i += kLanes) {
-    prefetch_ahead(tile, i);
-    store(kept(load(tile.values + i), floor), tile.values + i);
-  }
-}
+bool any(Integers mask) { return !all(Lanes(Vector(mask)) == Lanes(0.0f)); }
 
-// Lists the vectors that have a column in range, with a weight of 0 for the others, and then adds them up.
-void add_masses(const Tile& tile, const Binning& given, Bins& bins) {
-  const Binning binning = given;
-  alignas(64) uint32_t weights[kTileColumns];
-  alignas(64) uint32_t places[kTileColumns];
+// Lists the vectors that have a column in a bin, with a weight of 0 for the others, and then adds them up.
+template <bool kHasRest>
+int64_t add_masses_as(const Tile& tile, const Binning binning, Bins& bins) {
+  alignas(64) uint32_t weights[kTileColumns + kLanes];
+  alignas(64) uint32_t places[kTileColumns + kLanes];
+  // The rest modulo 2^32, and its upper halves: together they give its whole sum.
+  Words wrapped = {};
+  Words high = {};
   const int end = tile.padded;
   int count = 0;
   for (int i = 0; i < end; i += kLanes) {
     prefetch_ahead(tile, i);
     const Lanes x = load(tile.values + i);
     const Words distance = depth_of(Words(x.v)) - binning.first;
+    const Integers is_binned = distance <= binning.span;
+    if (!kHasRest && !any(is_binned)) continue;
     const Lanes capped = binning.transform.is_capped() ? binning.transform.softcap.of_any(x) : x;
-    const Lanes in_range = distance <= binning.span ? binning.weight(capped).v : Vector{};
-    const Lanes weight = at_most(in_range + Lanes(0.5f), Lanes(Binning::kUnit));
+    const Lanes weight = at_most(binning.weight(capped) + Lanes(0.5f), Lanes(Binning::kUnit));
     const Integers whole = __builtin_convertvector(weight.v, Integers);
+    const Integers binned = whole & is_binned;
+    if constexpr (kHasRest) {
+      const auto rest = Words((whole & (distance <= binning.reach)) - binned);
+      wrapped += rest;
+      high += rest >> 16;
+    }
+    if (!any(binned != 0)) continue;
     const Words place = distance >> binning.shift & (kBins - 1);
-    memcpy(weights + count, &whole, sizeof(whole));
+    memcpy(weights + count, &binned, sizeof(binned));
     memcpy(places + count, &place, sizeof(place));
-    count += all(weight < Lanes(1.0f)) ? 0 : kLanes;
+    count += kLanes;
   }
   for (int i = 0; i < count; i += kBinCopies) {
 #pragma GCC unroll 4
     for (int copy = 0; copy < kBinCopies; ++copy) bins[copy][places[i + copy]] += weights[i + copy];
   }
+  int64_t rest = 0;
+  for (int i = 0; kHasRest && i < kLanes; ++i)
+    rest += (int64_t{high[i]} << 16) + (wrapped[i] - (high[i] << 16));
+  return rest;
+}
+
+int64_t add_masses(const Tile& tile, const Binning& binning, Bins& bins) {
+  return (binning.reach > binning.span ? add_masses_as<true> : add_masses_as<false>)(tile, binning, bins);
 }
 
 template <bool kPlain, class Formula>
@@ -110,6 +123,6 @@ void gradient(const GradientTiles& tiles, const GradientRow& row) {
 
 }  // namespace
 
-const LossSimd LOGITCHECK_LOSS_TABLE = {keep, add_masses, sums, sums, gradient, gradient, gradient};
+const LossSimd LOGITCHECK_LOSS_TABLE = {add_masses, sums, sums, gradient, gradient, gradient};
 
 }  // namespace logitcheck::cpu

@@ -28,9 +28,8 @@ template <class GradientRow>
 using GradientPass = void (*)(const GradientTiles& tiles, const GradientRow& row);
 
 struct LossSimd {
-  void (*keep)(Tile& tile, float floor);
-  // Takes raw values.
-  void (*add_masses)(const Tile& tile, const Binning& binning, Bins& bins);
+  // Takes raw values, and returns the mass past the span.
+  int64_t (*add_masses)(const Tile& tile, const Binning& binning, Bins& bins);
 
   SumPass<JensenShannon> jensen_shannon;
   SumPass<TotalVariation> total_variation;

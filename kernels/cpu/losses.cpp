@@ -1,7 +1,9 @@
 // The filters' and the losses' passes over rows.
 #include <algorithm>
+#include <vector>
 
 #include "cpu/chunks.h"
+#include "cpu/column_reader.h"
 #include "cpu/loss_simd.h"
 
 namespace logitcheck::cpu {
@@ -64,14 +66,37 @@ auto gradient_of_chunk(const Simd& simd, GradientPass<GradientRow> pass, const T
 
 }  // namespace
 
-void CpuBackend::keep(const KeepTask& task) const {
-  for_each_chunk(task.rows, task.out.columns, [&](int32_t row, int32_t first, int32_t end) {
+void CpuBackend::scan_unlisted(const UnlistedScanTask& task) const {
+  const Logits& logits = task.logits;
+  in_parallel(task.query.rows, logits.values.columns + task.query.id_count, [&](int64_t begin, int64_t end) {
     Tile tile;
-    for (int32_t start = first; start < end; start += kTileColumns) {
-      simd_.read(task.values.row(row), start, tile);
-      losses_.keep(tile, task.floors[row]);
-      simd_.write(tile, task.out.row(row), start);
+    std::vector<int32_t> columns(task.query.id_count);
+    for (auto row = static_cast<int32_t>(begin); row < end; ++row) {
+      for (int32_t i = 0; i < task.query.id_count; ++i) columns[i] = logits.column_of(task.query.id(row, i));
+      std::sort(columns.begin(), columns.end());
+      auto listed = std::lower_bound(columns.begin(), columns.end(), 0);
+      const RowTransform transform = logits.transform.of_row(row);
+      Record record;
+      for (int32_t start = 0; start < logits.values.columns; start += kTileColumns) {
+        simd_.read(logits.values.row(row), start, tile);
+        const auto first = listed;
+        for (; listed != columns.end() && *listed < start + kTileColumns; ++listed)
+          tile.values[*listed - start] = -kInfinity;
+        if (listed != first) tile.max = simd_.max(tile, 0, tile.padded);
+        simd_.cap(tile, transform);
+        const float max = greater(tile.max, static_cast<float>(record.max));
+        record.merge(Record::of(max, simd_.sums(tile, Frame(max, transform.factor), nullptr)),
+                     transform.factor);
+      }
+      if (task.write_picks(row, 0, 1, ColumnReader{&simd_})) record.mass = kNaN;
+      *task.records.at(row) = record;
     }
+  });
+}
+
+void CpuBackend::search_floors(const FloorSearchTask& task) const {
+  in_parallel(task.rows, kBins, [&](int64_t begin, int64_t end) {
+    for (auto row = static_cast<int32_t>(begin); row < end; ++row) task.run(row);
   });
 }
 
@@ -79,16 +104,17 @@ void CpuBackend::mass_histogram(const MassHistogramTask& task) const {
   in_parallel(task.rows, task.logits.values.columns + kBinCopies * kBins, [&](int64_t begin, int64_t end) {
     Tile tile;
     for (auto row = static_cast<int32_t>(begin); row < end; ++row) {
-      const Binning binning(task, row);
+      int64_t* masses = task.masses + int64_t{row} * kBins;
+      std::fill_n(masses, kBins, 0);
+      if (task.searches[row].shift == FloorSearch::kDone) continue;
+      const Binning binning(task.logits.transform, task.searches[row], row);
       Bins bins = {};
       for (int32_t start = 0; start < task.logits.values.columns; start += kTileColumns) {
         simd_.read(task.logits.values.row(row), start, tile);
-        losses_.add_masses(tile, binning, bins);
+        masses[binning.last_bin] += losses_.add_masses(tile, binning, bins);
       }
-      for (int bin = 0; bin < kBins; ++bin) {
-        int64_t mass = 0;
-        for (const auto& copy : bins) mass += copy[bin];
-        task.masses[int64_t{row} * kBins + bin] = mass;
+      for (const auto& copy : bins) {
+        for (int bin = 0; bin < kBins; ++bin) masses[bin] += copy[bin];
       }
     }
   });

@@ -32,7 +32,7 @@ class SideReader {
   }
 
   bool can_stay_packed() const {
-    return row_.dtype == DType::kBFloat16 && !transform_.is_capped() && !query_.rank;
+    return row_.dtype == DType::kBFloat16 && !transform_.is_capped() && !query_.rank && !row_.has_floor();
   }
 
   // In place of read(), for a whole tile. If its values are needed after all, unpack() gives them.

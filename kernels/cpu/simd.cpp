@@ -90,11 +90,20 @@ void measure(const Row& row, int32_t start, Tile& tile) {
   tile.ahead_bytes_per_column = element_bytes(row.dtype);
 }
 
+void drop_below(Tile& tile, float floor) {
+  for (float *at = tile.values, *end = at + tile.padded; at < end; at += kLanes)
+    store(kept(load(at), floor), at);
+  for (int i = 0; i < kTileStep; i += kLanes)
+    store(kept(load(tile.group_maxima + i), floor), tile.group_maxima + i);
+  if (tile.max < floor) tile.max = -kInfinity;
+}
+
 void read(const Row& row, int32_t start, Tile& tile) {
   measure(row, start, tile);
-  if (row.dtype == DType::kBFloat16) return read_as<DType::kBFloat16>(row, start, tile);
-  if (row.dtype == DType::kFloat16) return read_as<DType::kFloat16>(row, start, tile);
-  read_as<DType::kFloat32>(row, start, tile);
+  if (row.dtype == DType::kBFloat16) read_as<DType::kBFloat16>(row, start, tile);
+  if (row.dtype == DType::kFloat16) read_as<DType::kFloat16>(row, start, tile);
+  if (row.dtype == DType::kFloat32) read_as<DType::kFloat32>(row, start, tile);
+  if (row.has_floor()) drop_below(tile, row.floor);
 }
 
 // Two bfloat16 columns to a lane.
@@ -453,7 +462,7 @@ int find_as(const char* from, float floor, Tile& tile, int* columns) {
 
 int find_at_least(const Row& row, int32_t start, float floor, Tile& tile, int* columns) {
   measure(row, start, tile);
-  if (row.stride != 1 || tile.columns != tile.padded) {
+  if (row.stride != 1 || tile.columns != tile.padded || floor < row.floor) {
     read(row, start, tile);
     return find_as<DType::kFloat32>(reinterpret_cast<const char*>(tile.values), floor, tile, columns);
   }

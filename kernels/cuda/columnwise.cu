@@ -19,7 +19,7 @@ __global__ __launch_bounds__(kThreads, kResidentBlocks) void log_softmax_kernel(
   for (int32_t start = chunk.start; start < chunk.end; start += Tile::kColumns) {
     Tile tile;
     fetch(tile, row, start, chunk);
-    tile.decode(row.dtype);
+    tile.decode(row);
     tile.cap(task.logits.transform);
 #pragma unroll
     for (int i = 0; i < Tile::kSize; ++i) tile.set(i, softmax.finite_logprob(tile[i], lowest));
@@ -62,9 +62,9 @@ __global__ __launch_bounds__(kThreads,
     fetch(tile, row, start, chunk);
     if constexpr (kColumnUpstream) {
       fetch(direct, direct_row, start, chunk);
-      direct.decode(direct_row.dtype);
+      direct.decode(direct_row);
     }
-    tile.decode(row.dtype);
+    tile.decode(row);
     tile.cap(task.logits.transform);
     with_flag(softmax.transform().is_capped(), [&](auto capped) {
 #pragma unroll
@@ -100,8 +100,8 @@ __global__ __launch_bounds__(kThreads,
     Tile b;
     fetch(a, p_row, start, chunk);
     fetch(b, q_row, start, chunk);
-    a.decode(p_row.dtype);
-    b.decode(q_row.dtype);
+    a.decode(p_row);
+    b.decode(q_row);
     a.cap(task.p.transform);
     b.cap(task.q.transform);
     with_flag(p.transform().is_capped() || q.transform().is_capped(), [&](auto capped) {
@@ -129,7 +129,7 @@ __global__ __launch_bounds__(kThreads, kResidentBlocks) void row_sum_kernel(cons
     Tile tile;
     tile.load(row, start);
     prefetch<Tile::kColumns>(row, start + Tile::kColumns, row.columns);
-    tile.decode(row.dtype);
+    tile.decode(row);
     float sum = 0;
 #pragma unroll
     for (int i = 0; i < Tile::kSize; ++i) sum += Tile::column(start, i) < row.columns ? tile[i] : 0;

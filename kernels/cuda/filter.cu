@@ -1,28 +1,96 @@
-// The filters' kernels: histograms of mass, and a copy without the columns below a floor.
+// The filters' kernels: the search for top-p's floor, and a scan that leaves some columns out.
 #include "common/filter.h"
 #include "cuda/backend.h"
-#include "cuda/chunks.cuh"
+#include "cuda/reduce.cuh"
+#include "cuda/tiles.cuh"
 
 namespace logitcheck::cuda {
 namespace {
 
 using Tile = FloatTile<2>;
 
-__global__ __launch_bounds__(kThreads, kResidentBlocks) void keep_kernel(const KeepTask task,
-                                                                         int32_t chunks) {
-  const Chunk chunk(task.out, chunks);
-  const Row row = task.values.row(chunk.row);
-  const OutputRow out = task.out.row(chunk.row);
-  const float floor = task.floors[chunk.row];
-#pragma unroll 1
-  for (int32_t start = chunk.start; start < chunk.end; start += Tile::kColumns) {
-    Tile tile;
-    fetch(tile, row, start, chunk);
-    tile.decode(row.dtype);
+// A bit for each column of a stretch of the row. A thread's group of columns is one byte.
+struct ListedColumns {
+  static constexpr int32_t kColumns = 1 << 16;
+  static constexpr int kWords = kColumns / 32;
+
+  uint32_t words[kWords];
+
+  // Collective. A barrier must lie between this and the last reading.
+  LC_DEVICE void mark(const UnlistedScanTask& task, int32_t first) {
 #pragma unroll
-    for (int i = 0; i < Tile::kSize; ++i) tile.set(i, kept(tile[i], floor));
-    tile.store(out, start);
+    for (int i = 0; i < kWords; i += kThreads) words[i + thread_index()] = 0;
+    __syncthreads();  // any thread may mark any word
+#pragma unroll 1
+    for (int32_t i = thread_index(); i < task.query.id_count; i += kThreads) {
+      const int32_t at = task.logits.column_of(task.query.id(block_index(), i)) - first;
+      if (at >= 0 && at < kColumns) atomicOr(&words[at / 32], 1U << at % 32);
+    }
+    __syncthreads();  // everyone reads the marks
   }
+
+  LC_DEVICE void drop(Tile& tile, int32_t start) const {
+#pragma unroll
+    for (int group = 0; group < Tile::kSize; group += kGroupSize) {
+      const auto at = static_cast<uint32_t>(Tile::column(start, group));
+      const uint32_t bits = words[at / 32] >> at % 32 & 0xff;
+      if (bits == 0) continue;
+#pragma unroll
+      for (int i = 0; i < kGroupSize; ++i) tile.set(group + i, bits >> i & 1 ? -kInfinity : tile[group + i]);
+    }
+  }
+};
+
+// A block takes a row. Sums move to float64 after each stretch, which keeps rounding from piling up.
+template <bool kUsual>
+__global__ __launch_bounds__(kThreads,
+                             kResidentBlocks) void scan_unlisted_kernel(const UnlistedScanTask task) {
+  __shared__ ListedColumns listed;
+  __shared__ BlockMax<1> block_max;
+  __shared__ BlockSums<2> block_sums;
+  const Row row = row_of<kUsual>(task.logits.values, block_index());
+  const float factor = task.logits.transform.of_row(block_index()).factor;
+  Record& record = *task.records.at(block_index());  // only thread 0 touches it
+  if (thread_index() == 0) record = {};
+#pragma unroll 1
+  for (int32_t first = 0; first < row.columns; first += ListedColumns::kColumns) {
+    listed.mark(task, first);
+    float max = -kInfinity;
+    Sums<float> sums;
+#pragma unroll 1
+    for (int32_t start = first; start < lesser(first + ListedColumns::kColumns, row.columns);
+         start += Tile::kColumns) {
+      Tile tile;
+      tile.load(row, start);
+      prefetch<Tile::kColumns>(row, start + Tile::kColumns, row.columns);
+      tile.decode(row);
+      listed.drop(tile, start - first);
+      if constexpr (!kUsual) tile.cap(task.logits.transform);
+      const float new_max = fmaxf(max, tile.max());
+      const Frame frame(new_max, factor);
+      rebase(sums, max, frame);
+      max = new_max;
+      Sums<float> fresh;
+#pragma unroll
+      for (int i = 0; i < Tile::kSize; ++i) fresh.add_column(tile[i], frame);
+      sums += fresh;
+    }
+    float joint[1] = {max};
+    block_max.apply(joint);
+    rebase(sums, max, Frame(joint[0], factor));
+    float totals[] = {sums.mass, sums.moment};
+    if (block_sums.apply(totals) && thread_index() == 0)
+      record.merge({joint[0], totals[0], totals[1]}, factor);
+  }
+  const bool is_spoiled =
+      __syncthreads_or(task.write_picks(block_index(), thread_index(), kThreads, ColumnReader{}));
+  if (thread_index() == 0 && is_spoiled) record.mass = kNaN;
+}
+
+__global__ __launch_bounds__(kThreads,
+                             kResidentBlocks) void search_floors_kernel(const FloorSearchTask task) {
+  const int64_t row = int64_t{block_index()} * kThreads + thread_index();
+  if (row < task.rows) task.run(static_cast<int32_t>(row));
 }
 
 // Most of a row falls into a few bins, so lanes have copies of their own, and at most two share a bank.
@@ -86,10 +154,12 @@ __global__ __launch_bounds__(kThreads,
                              kResidentBlocks) void mass_histogram_kernel(const MassHistogramTask task) {
   __shared__ SharedBins bins;
   const Row row = row_of<kUsual>(task.logits.values, block_index());
-  const Binning binning(task, block_index());
+  const FloorSearch& search = task.searches[block_index()];
+  const Binning binning(task.logits.transform, search, block_index());
   const uint32_t own_copy = bins.own_copy();
+  const int32_t columns = search.shift == FloorSearch::kDone ? 0 : row.columns;
   int64_t mass = 0;
-  for (int32_t first = 0; first < row.columns; first += SharedBins::kMostColumns) {
+  for (int32_t first = 0; first < columns; first += SharedBins::kMostColumns) {
     const int32_t end = lesser(first + SharedBins::kMostColumns, row.columns);
     bins.clear();
     __syncthreads();  // any thread may add to any bin
@@ -98,14 +168,15 @@ __global__ __launch_bounds__(kThreads,
       Tile tile;
       tile.load(row, start);
       prefetch<Tile::kColumns>(row, start + Tile::kColumns, row.columns);
-      tile.decode(row.dtype);
+      tile.decode(row);
       with_flag(!kUsual && binning.transform.is_capped(), [&](auto capped) {
 #pragma unroll
         for (int i = 0; i < Tile::kSize; ++i) {
           const uint32_t distance = quick_depth_of(tile[i]) - binning.first;
-          if (distance > binning.span) continue;
+          if (distance > binning.reach) continue;
           const float x = capped.value ? task.logits.transform.softcap().of_any(tile[i]) : tile[i];
-          SharedBins::add(own_copy, distance >> binning.shift, __float2uint_rn(binning.weight(x)));
+          SharedBins::add(own_copy, lesser(distance >> binning.shift, binning.last_bin),
+                          __float2uint_rn(binning.weight(x)));
         }
       });
     }
@@ -117,9 +188,13 @@ __global__ __launch_bounds__(kThreads,
 
 }  // namespace
 
-void CudaBackend::keep(const KeepTask& task) const {
-  const int32_t chunks = Chunk::count(task.out.columns);
-  launch(keep_kernel, int64_t{task.rows} * chunks, stream_, task, chunks);
+void CudaBackend::scan_unlisted(const UnlistedScanTask& task) const {
+  const bool usual = is_usual(task.logits.values) && !task.logits.transform.is_capped();
+  launch(usual ? scan_unlisted_kernel<true> : scan_unlisted_kernel<false>, task.query.rows, stream_, task);
+}
+
+void CudaBackend::search_floors(const FloorSearchTask& task) const {
+  launch(search_floors_kernel, ceil_div<int64_t>(task.rows, kThreads), stream_, task);
 }
 
 void CudaBackend::mass_histogram(const MassHistogramTask& task) const {

@@ -60,9 +60,11 @@ struct Float32 {
 // Single columns of any format.
 struct ColumnReader {
   LC_DEVICE float read(const Row& row, int32_t column) const {
-    if (row.dtype == DType::kFloat32) return __ldg(reinterpret_cast<const float*>(row.at(column)));
+    if (row.dtype == DType::kFloat32)
+      return kept(__ldg(reinterpret_cast<const float*>(row.at(column))), row.floor);
     const uint32_t bits = __ldg(reinterpret_cast<const uint16_t*>(row.at(column)));
-    return row.dtype == DType::kBFloat16 ? BFloat16::unpack(bits, 0) : Float16::unpack(bits, 0);
+    return kept(row.dtype == DType::kBFloat16 ? BFloat16::unpack(bits, 0) : Float16::unpack(bits, 0),
+                row.floor);
   }
   LC_DEVICE float cap(float x, const RowTransform& transform) const { return transform.cap(x); }
 };

@@ -25,8 +25,8 @@ struct TilePair {
     b.load(q_row, start);
     prefetch<Tile::kColumns>(p_row, start + Tile::kColumns, end);
     prefetch<Tile::kColumns>(q_row, start + Tile::kColumns, end);
-    a.decode(p_row.dtype);
-    b.decode(q_row.dtype);
+    a.decode(p_row);
+    b.decode(q_row);
     if constexpr (!kUsual) {
       a.cap(pair.p.transform);
       b.cap(pair.q.transform);
@@ -121,8 +121,8 @@ __global__ __launch_bounds__(kThreads,
       b.load_plain(q_row.data, start);
       prefetch<Tile::kColumns>(p_row, start + Tile::kColumns, chunk.end);
       prefetch<Tile::kColumns>(q_row, start + Tile::kColumns, chunk.end);
-      a.decode(DType::kBFloat16);
-      b.decode(DType::kBFloat16);
+      a.decode(p_row);
+      b.decode(q_row);
       to_gradients(a, b, std::true_type{});
       if (pair.to_p.out.data) a.store_plain(p_out.data, start);
       if (pair.to_q.out.data) b.store_plain(q_out.data, start);

@@ -82,7 +82,7 @@ LC_DEVICE void merge_side(const MergeStep& step) {
       select_from_lists<Best>(step, block_index(), storage);
     } else if constexpr (kKeys == Keys::kLongListsOrLogits) {
       const int32_t row = step.first_row + block_index();
-      if (step.logits.values.dtype == DType::kBFloat16) {
+      if (step.logits.values.dtype == DType::kBFloat16 && !step.logits.values.floors) {
         select_from_logits<PackedTile<BFloat16, 4>, 16>(step, row, storage);
       } else {
         select_from_logits<FloatTile<1>, 32>(step, row, storage);

@@ -87,7 +87,7 @@ class RangeMasses {
          first += kLanes * kGroupSize) {
       FloatTile<1> tile;
       tile.load(row, first - FloatTile<1>::column(0, 0));
-      tile.decode(row.dtype);
+      tile.decode(row);
       if (tile.max() == -kInfinity) continue;
       if (first < begin || first + kGroupSize > end) {
 #pragma unroll

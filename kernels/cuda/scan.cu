@@ -75,7 +75,7 @@ __global__ __launch_bounds__(kThreads, kResidentBlocks) void scan_kernel(const S
   constexpr bool kRanges = kExtras == Extras::kTopKAndRanges;
   const Logits& logits = step.side.logits;
   const Span span(step.plan, logits.values.columns);
-  const Row row = Tile::row_at(logits.values.row(span.row()).data, logits.values);
+  const Row row = Tile::row_at(logits.values.row(span.row()).data, logits.values, span.row());
   const float factor = logits.transform.of_row(span.row()).factor;
   const float target = step.query.rank ? target_value(step.side, step.query, span.row(), ColumnReader{}) : 0;
   if constexpr (kTopK) group_maxima<0>().clear();
@@ -93,7 +93,7 @@ __global__ __launch_bounds__(kThreads, kResidentBlocks) void scan_kernel(const S
     }
     if (!is_loaded) tile.load(row, start);
     prefetch<Tile::kColumns>(row, start + Tile::kColumns, span.end());
-    tile.decode(row.dtype);
+    tile.decode(row);
     if (step.query.rank) running.above += count_above(tile, target);
     const float raw_max = tile.max();
     if constexpr (kTopK) group_maxima<0>().note(span, start, raw_max);
@@ -124,6 +124,7 @@ __global__ __launch_bounds__(kThreads, kResidentBlocks) void scan_kernel(const S
 template <Extras kExtras>
 auto scan_kernel_for(const Logits& logits) {
   const bool is_capped = logits.transform.is_capped();
+  if (logits.values.floors) return scan_kernel<AnyTile, kExtras>;
   if (logits.values.dtype == DType::kBFloat16) {
     return is_capped ? scan_kernel<CappedTile<BFloat16, 4>, kExtras>
                      : scan_kernel<PlainTile<BFloat16>, kExtras>;

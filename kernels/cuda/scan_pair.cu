@@ -255,9 +255,10 @@ LC_DEVICE void finish_segment(PairSums<float> own_sums, const RowPair& rows, con
 
 template <class Tile, class Parked>
 LC_DEVICE void load_tiles(Tile& a, Tile& b, Parked& parked, const PairScanStep& step, const RowPair& rows,
-                          int32_t start, int32_t end) {
-  Row p = Tile::row_at(rows.p, step.p.logits.values);
-  Row q = Tile::row_at(rows.q, step.q.logits.values);
+                          int32_t start, const Span& span) {
+  const int32_t end = span.end();
+  Row p = Tile::row_at(rows.p, step.p.logits.values, span.row());
+  Row q = Tile::row_at(rows.q, step.q.logits.values, span.row());
   const auto prefetch_next = [&] {
     prefetch<Tile::kColumns>(p, start + Tile::kColumns, end);
     prefetch<Tile::kColumns>(q, start + Tile::kColumns, end);
@@ -279,8 +280,8 @@ LC_DEVICE void load_tiles(Tile& a, Tile& b, Parked& parked, const PairScanStep& 
     for (int i = 0; i < Tile::kSize / kGroupSize; ++i) a.resume(parked, i);
   }
   prefetch_next();
-  a.decode(p.dtype);
-  b.decode(q.dtype);
+  a.decode(p);
+  b.decode(q);
 }
 
 template <class Tile, bool kStats>
@@ -302,7 +303,7 @@ __global__ __launch_bounds__(kThreads, kResidentBlocks) void scan_pair_kernel(co
   do {
     Tile a;
     Tile b;
-    load_tiles(a, b, shared.parked[0], step, rows, start, span.end());
+    load_tiles(a, b, shared.parked[0], step, rows, start, span);
     if (with_rank) {
       int& above = shared.above[thread_index()];
       above = (start % kSegmentColumns == 0 ? 0 : above) + count_above(a.hidden(), rows.p_target) +
@@ -334,6 +335,7 @@ __global__ __launch_bounds__(kThreads, kResidentBlocks) void scan_pair_kernel(co
 template <bool kStats>
 auto scan_pair_kernel_for(const Logits& p, const Logits& q) {
   const bool is_capped = p.transform.is_capped();
+  if (p.values.floors || q.values.floors) return scan_pair_kernel<AnyTile, kStats>;
   // One softcap for both sides, since its coefficients take registers.
   if (p.values.dtype == q.values.dtype && p.transform.softcap() == q.transform.softcap()) {
     if (p.values.dtype == DType::kBFloat16) {

@@ -71,24 +71,30 @@ LC_DEVICE float kth_largest(const Group& values, int k) {
 template <class Tile, int kValueBits>
 LC_DEVICE void select_from_logits(const MergeStep& step, int32_t row_index,
                                   ManyCandidates::Storage& storage) {
-  const Row row = Tile::row_at(step.logits.values.row(row_index).data, step.logits.values);
+  const Row row = Tile::row_at(step.logits.values.row(row_index).data, step.logits.values, row_index);
   const int32_t first_id = step.logits.column_offset;
+  __shared__ float row_floor;  // registers are short
+  if (thread_index() == 0) row_floor = row.floor;
   const auto for_each_tile = [&](auto use) {
 #pragma unroll 1
     for (int32_t start = 0; start < row.columns; start += Tile::kColumns) {
       Tile tile;
       tile.load(row, start);
       prefetch<Tile::kColumns>(row, start + Tile::kColumns, row.columns);
-      tile.decode(row.dtype);
+      tile.decode({row.data, row.dtype, row.columns, row.stride});
+      if constexpr (!Tile::kIsPacked) {
+#pragma unroll
+        for (int i = 0; i < Tile::kSize; ++i) tile.set(i, kept(tile[i], row_floor));
+      }
       use(tile, start);
     }
   };
-  __shared__ Key ceiling;  // registers are short
+  __shared__ Key ceiling;
   if (thread_index() == 0) ceiling = ~kNoKey;
 #pragma unroll 1
   for (int32_t done = 0; done < step.query.k; done += ManyCandidates::kLargestK) {
     const int k = lesser(step.query.k - done, int{ManyCandidates::kLargestK});
-    __syncthreads();  // everyone reads the ceiling
+    __syncthreads();  // everyone reads the ceiling and the floor
     const float highest = key_value(ceiling);
     Group maxima;
 #pragma unroll

@@ -21,11 +21,11 @@ LC_DEVICE int32_t plain_columns(const Row& row) {
   return row.stride == 1 && misalignment(row.data) == 0 ? row.columns : 0;
 }
 
-// The usual matrix is bfloat16 without a stride, or absent. In a kernel's instance for it, the tests for any
-// other fold away.
+// The usual matrix is bfloat16 without a stride or floors, or absent. In a kernel's instance for it, the
+// tests for any other fold away.
 template <class Byte>
 bool is_usual(const BasicMatrix<Byte>& matrix) {
-  return !matrix.data || (matrix.dtype == DType::kBFloat16 && matrix.column_stride == 1);
+  return !matrix.data || (matrix.dtype == DType::kBFloat16 && matrix.column_stride == 1 && !matrix.floors);
 }
 
 template <bool kUsual, class Byte>
@@ -182,7 +182,7 @@ class PackedTile : public TileShape<kVectors, kVectorWords * Format::kPerWord> {
   static constexpr bool kIsCapped = false;
 
   // With the dtype as a constant, which frees a register.
-  static LC_DEVICE Row row_at(const char* data, const Matrix& matrix) {
+  static LC_DEVICE Row row_at(const char* data, const Matrix& matrix, int32_t /*index*/) {
     return {data, Format::kDType, matrix.columns, matrix.column_stride};
   }
 
@@ -222,8 +222,8 @@ class PackedTile : public TileShape<kVectors, kVectorWords * Format::kPerWord> {
     return copy;
   }
 
-  // Launchers pick a PackedTile only for its own format, without a softcap.
-  LC_DEVICE void decode(DType /*dtype*/) {}
+  // Launchers pick a PackedTile only for its own format, without a softcap or floors.
+  LC_DEVICE void decode(const Row& /*row*/) {}
 
   // Returns the capped max. Afterwards the values are read with read_group().
   LC_DEVICE float cap(const Transform& /*transform*/, float raw_max) { return raw_max; }
@@ -300,8 +300,8 @@ class FloatTile : public TileShape<kGroups, 8> {
   static constexpr bool kIsPacked = false;
   static constexpr bool kIsCapped = false;
 
-  static LC_DEVICE Row row_at(const char* data, const Matrix& matrix) {
-    return {data, matrix.dtype, matrix.columns, matrix.column_stride};
+  static LC_DEVICE Row row_at(const char* data, const Matrix& matrix, int32_t index) {
+    return {data, matrix.dtype, matrix.columns, matrix.column_stride, matrix.floor(index)};
   }
 
   // decode() must follow. It is a step of its own so that two tiles' loads can overlap.
@@ -327,9 +327,12 @@ class FloatTile : public TileShape<kGroups, 8> {
 
   LC_DEVICE const FloatTile& hidden() const { return *this; }
 
-  LC_DEVICE void decode(DType dtype) {
-    if (dtype == DType::kBFloat16) widen<BFloat16>();
-    if (dtype == DType::kFloat16) widen<Float16>();
+  LC_DEVICE void decode(const Row& row) {
+    if (row.dtype == DType::kBFloat16) widen<BFloat16>();
+    if (row.dtype == DType::kFloat16) widen<Float16>();
+    if (!row.has_floor()) return;
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) set(i, kept((*this)[i], row.floor));
   }
 
   LC_DEVICE void cap(const Transform& transform) {

@@ -49,7 +49,7 @@ class TopK {
     using Vector = typename Tile::OneVector;
     constexpr int kVectorsPerGroup = kSegmentColumns / Vector::kColumns;
     const Matrix& values = side.logits.values;
-    const Row row = Tile::row_at(values.row(span.row()).data, values);
+    const Row row = Tile::row_at(values.row(span.row()).data, values, span.row());
     const Key last_group = list_groups(maxima, k);
     const int32_t first_id = side.logits.column_offset;
     // Among ties with the last group's max, later segments lose. Among masks, all but the first k columns do.
@@ -69,7 +69,7 @@ class TopK {
       const int32_t start = (place < kVectorsPerGroup ? column : row.columns) - Vector::column(0, 0);
       Vector vector;
       vector.load(row, start);
-      vector.decode(row.dtype);
+      vector.decode(row);
       best.offer_tile(vector, first_id + start, first_id + row.columns);
     }
     best.write(side.keys.at(span.batch_row(), span.index()));

@@ -119,15 +119,51 @@ TEST_P(Loss, PairStatsGradient) {
   });
 }
 
-TEST_P(Loss, KeepMasksWhatIsBelowTheFloor) {
-  for_each_case([](const HostTensor& x, const Options& /*options*/, const Layouts& layouts) {
-    const std::vector<float> floors = {static_cast<float>(x.rows[0][3]), -kInfinity, 2};
-    const KeepTask task{3, place(x, {}, layouts.in).values, input(floors),
-                        output_matrix(x.dtype, 3, x.columns(), layouts.out)};
-    backend().keep(task);
-    expect_columns(task.out, 0, 0, [&](int row, int i) {
-      return x.rows[row][i] < floors[row] ? -kInfinity : x.rows[row][i];
-    });
+HostTensor without(const HostTensor& x, const std::function<bool(int, int)>& is_dropped) {
+  return {x.dtype, x.row_count(), x.columns(),
+          [&](int row, int i) { return is_dropped(row, i) ? -kInfinity : x.rows[row][i]; }};
+}
+
+TEST_P(Loss, WhatIsBelowAFloorReadsAsMasked) {
+  for_each_case([](const HostTensor& x, const Options& options, const Layouts& layouts) {
+    const std::vector<float> floors = {static_cast<float>(x.rows[0][3]), static_cast<float>(x.rows[1][0]), 2};
+    const HostTensor masked = without(x, [&](int row, int i) { return x.rows[row][i] < floors[row]; });
+    Logits logits = place(x, options, layouts.in);
+    logits.values.floors = input(floors);
+    for (const int k : {5, lesser(x.columns(), 300)}) {
+      const Ask ask{k, targets_for(x)};
+      expect_stats(scan(logits, 3, ask), masked, ask, options);
+    }
+    const auto truth = references(masked, options);
+    const PairStats pair = scan_pair(logits, place(x, options), 3);
+    EXPECT_TRUE(is_within(pair.kl[0], reference_kl(truth[0], references(x, options)[0]), 1e-12, 1e-4));
+  });
+}
+
+TEST_P(Loss, UnlistedScan) {
+  for_each_case([](const HostTensor& x, const Options& options, const Layouts& layouts) {
+    const auto best =
+        static_cast<int>(std::max_element(x.rows[0].begin(), x.rows[0].end()) - x.rows[0].begin());
+    const Ask ask{0, {best, x.columns() - 1, -1, 0, 0, x.columns() / 2, 1, 2, 3}};
+    const HostTensor others = without(
+        x, [&](int row, int i) { return std::count(&ask.ids[3 * row], &ask.ids[3 * row] + 3, i) > 0; });
+    constexpr int kWords = kWordsOf<Record> + 3;
+    const Field<Record> records{output<Word>(3 * kWords), kWords};
+    const Logits logits = place(x, options, layouts.in);
+    backend().scan_unlisted(
+        {query(3, x.columns(), ask), logits, records, records.after<double>(kWordsOf<Record>)});
+    const auto found = fetch(reinterpret_cast<const double*>(records.first), 3 * kWords);
+    for (int row = 0; row < 2; ++row) {
+      const double* own = &found[row * kWords];
+      const double logsumexp = own[0] * logits.transform.of_row(row).factor + std::log(own[1]);
+      EXPECT_TRUE(
+          is_within(logsumexp, references(others, options)[row].logsumexp, 1e-5 + options.floor(), 1e-6));
+      for (int i = 0; i < 3; ++i) {
+        const int64_t id = ask.ids[3 * row + i];
+        EXPECT_EQ(own[kWordsOf<Record> + i], id < 0 ? -kInfinity : x.rows[row][id]);
+      }
+    }
+    EXPECT_TRUE(std::isnan(found[2 * kWords + 1]));
   });
 }
 
@@ -145,10 +181,13 @@ TEST_P(Loss, MassHistogram) {
     for (int row = 0; row < 2; ++row) {
       maxima[row] = static_cast<float>(*std::max_element(x.rows[row].begin(), x.rows[row].end()));
     }
-    // The second row's bins start at its max, and the last ones are cut off.
-    const std::vector<int64_t> depths = {0, UINT32_MAX, place_from_top(maxima[1]), place_from_top(-1)};
-    const MassHistogramTask task{2,  place(x, options, layouts.in), input(maxima), input(depths),
-                                 24, output<int64_t>(2 * kBins)};
+    // The second row's bins start at its max, and the fourth takes all the rest.
+    const int64_t below_all = place_from_top(-kInfinity);
+    const std::vector<FloorSearch> searches = {
+        {0, UINT32_MAX, UINT32_MAX, 0, 24, maxima[0]},
+        {place_from_top(maxima[1]), place_from_top(maxima[1]) + (3 << 24) - 1, below_all, 0, 24, maxima[1]}};
+    const MassHistogramTask task{2, place(x, options, layouts.in), input(searches),
+                                 output<int64_t>(2 * kBins)};
     backend().mass_histogram(task);
     const auto found = fetch(task.masses, 2 * kBins);
     const auto truth = references(x, options);
@@ -158,8 +197,7 @@ TEST_P(Loss, MassHistogram) {
       Values counts(kBins);
       for (int i = 0; i < x.columns(); ++i) {
         const int64_t depth = place_from_top(x.rows[row][i]);
-        if (depth > depths[2 * row + 1]) continue;
-        const int64_t bin = (depth - depths[2 * row]) >> 24;
+        const int64_t bin = depth > searches[row].last ? 3 : (depth - searches[row].first) >> 24;
         masses[bin] += std::exp(truth[row].logprobs[i] - top) * 0x1p31;
         ++counts[bin];
       }
@@ -169,6 +207,46 @@ TEST_P(Loss, MassHistogram) {
                               1e-5 + options.floor()))
             << "row " << row << ", bin " << bin;
       }
+    }
+  });
+}
+
+TEST_P(Loss, TheSearchEndsAtTheFloorOfTopP) {
+  for_each_case([](const HostTensor& x, const Options& options, const Layouts& layouts) {
+    const auto truth = references(x, options);
+    std::vector<Key> keys;
+    for (int row = 0; row < 2; ++row)
+      keys.push_back(
+          make_key(static_cast<float>(*std::max_element(x.rows[row].begin(), x.rows[row].end())), 0));
+    const double top_p = x.columns() % 2 == 0 ? 0.5 : 0.999;
+    const int grain = x.dtype == DType::kBFloat16 ? 16 : (x.dtype == DType::kFloat16 ? 13 : 0);
+    const Logits logits = place(x, options, layouts.in);
+    FloorSearchTask task{
+        2, logits.transform, top_p, false, grain, true, {reinterpret_cast<const Word*>(input(keys)), 1}};
+    for (int reads = 0;; ++reads) {
+      task.after = output<FloorSearch>(2);
+      task.floors = output<float>(2);
+      backend().search_floors(task);
+      if (reads == 1 + ceil_div(32 - grain, kDigitBits)) break;
+      task.before = input(fetch(task.after, 2));
+      auto* masses = output<int64_t>(2 * kBins);
+      backend().mass_histogram({2, logits, task.before, masses});
+      task.masses = input(fetch(masses, 2 * kBins));
+    }
+    const auto floors = fetch(task.floors, 2);
+    for (int row = 0; row < 2; ++row) {
+      double mass = 0;
+      double last = kInfinity;
+      for (int i = 0; i < x.columns(); ++i)
+        last = x.rows[row][i] < floors[row] ? last : std::min(last, x.rows[row][i]);
+      double above_last = 0;
+      for (int i = 0; i < x.columns(); ++i) {
+        mass += x.rows[row][i] >= last ? truth[row].probability(i) : 0;
+        above_last += x.rows[row][i] > last ? truth[row].probability(i) : 0;
+      }
+      EXPECT_GE(mass, top_p - 2e-5);
+      EXPECT_LT(above_last, top_p + 2e-5);
+      EXPECT_EQ(fetch(task.after, 2)[row].shift, FloorSearch::kDone);
     }
   });
 }

@@ -9,6 +9,7 @@ from logitcheck.ops.native import module, stored_words
 from logitcheck.ops.operand import Operands
 from logitcheck.ops.results import Query
 from logitcheck.ops.sources import Tile
+from logitcheck.ops.transform import above_floors
 
 # Keys are unsigned. With this bit flipped, torch's integers are in their order.
 _SIGN = -(1 << 63)
@@ -23,12 +24,19 @@ class Across:
         self._keys = like.new_full(shape, _SIGN, dtype=torch.int64)
         self.logits = like.new_zeros(shape, dtype=torch.float32)
 
-    def note(self, tile: Tile, logits: Sequence[Tensor], records: Tensor) -> None:
+    def note(
+        self, tile: Tile, logits: Sequence[Tensor], floors: Sequence[Tensor | None], records: Tensor
+    ) -> None:
         if tile.start == tile.end:
             return
         keys, rows = self._keys_of(records), (slice(None), *tile.block)
         columns = ((~keys & 0xFFFFFFFF) - tile.start).clamp_(0, tile.end - tile.start - 1)
-        found = torch.stack([logits[1 - side].gather(-1, columns[side]).float() for side in (0, 1)])
+        found = torch.stack(
+            [
+                above_floors(logits[1 - side].gather(-1, columns[side]), floors[1 - side]).float()
+                for side in (0, 1)
+            ]
+        )
         both = ((self._keys, keys), (self.logits, found))
         self._keys[rows], self.logits[rows] = self._best(
             *(torch.cat([held[rows], new.to(held.device)], -1) for held, new in both)

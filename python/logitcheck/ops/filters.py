@@ -4,7 +4,7 @@ kernels/common/filter.h defines a logit's depth, and the histograms from which t
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -17,19 +17,27 @@ from logitcheck.ops.operand import Operand, Operands
 from logitcheck.ops.reduction import local_records, merged_records, stacked_records
 from logitcheck.ops.results import Query
 from logitcheck.ops.sources import Tile
-from logitcheck.ops.tiling import row_blocks, tiling_of
+from logitcheck.ops.tiling import row_blocks, scan_tiling, tiling_of
 from logitcheck.ops.tracing import composite_operator, opaque_operator
-from logitcheck.ops.transform import Transform, rows_of
+from logitcheck.ops.transform import Transform, above_floors, rows_of
 
 _ORDERS = ("transformers", "vllm", "sglang")
-_BINS, _DIGIT_BITS = 256, 8
-_SIGN, _DEEPEST = 1 << 31, (1 << 32) - 1
-# How many digits of a depth tell a dtype's values apart.
-_DIGITS = {torch.bfloat16: 2, torch.float16: 3, torch.float32: 4}
-_WORDS_HELD = 1 << 19  # by the rows that are searched together
+_SIGN = 1 << 31
+_DIGIT_BITS = 8
+# The low bits of a depth that tell none of a dtype's values apart.
+_GRAINS = {torch.bfloat16: 16, torch.float16: 13, torch.float32: 0}
+# By the rows that are searched together. On a GPU more blocks would be more launches, so there the words may
+# be a small share of the logits' own size instead.
+_WORDS_HELD, _SHARE_HELD = 1 << 19, 1 / 16
 
-describe("keep_into", lambda *_: None)
-describe("mass_histogram", lambda x, *_: x.new_empty((*x.shape[:-1], _BINS), dtype=torch.int64))
+
+def _search_shapes(state: Tensor, *_: Any) -> list[Tensor]:
+    leading = state.shape[:-1]
+    return [state.new_empty((*leading, module.SEARCH_WORDS)), state.new_empty(leading, dtype=torch.float32)]
+
+
+describe("search_floors", _search_shapes)
+describe("mass_histogram", lambda x, *_: x.new_empty((*x.shape[:-1], module.BINS), dtype=torch.int64))
 
 
 class Filter(NamedTuple):
@@ -73,7 +81,7 @@ def filtered(side: Operand, chosen: Filter | None) -> Operand:
         (floors,) = transformed(lambda sides, _: filter_floors(sides, *chosen), lambda *_: [], [fixed])
     else:
         (floors,) = filter_floors([fixed], *chosen)
-    return side._replace(floors=floors)
+    return side.with_floors(floors)
 
 
 def without_dropped_gradient(side: Operand, logprobs: Any) -> Any:
@@ -96,34 +104,40 @@ def read_kept_rows(side: Operand, flat_rows: Tensor) -> list[Tensor]:
                 torch.where(is_here, tile[places.to(tile.device)].to(piece), piece),
                 first + len(tile),
             )
-        pieces.append(piece)
+        floors = side.transform.floors
+        pieces.append(above_floors(piece, None if floors is None else floors.reshape(-1)[flat_rows]))
     return pieces
 
 
 @composite_operator("SymInt top_k, float top_p, float min_p, str order")
 def filter_floors(sides: Operands, *settings: Any) -> list[Tensor]:
     (side,), chosen = sides, Filter(*settings)
+    words = chosen.top_k + 2 * module.BINS
+    is_slight = not side.tensors[0].is_cpu and 4 * words < _SHARE_HELD * side.vocab_size
     # A graph would fix the number of blocks, and a head would round differently in each.
-    if is_traced(side.tensors[0]) or side.head_dtype is not None:
+    if is_traced(side.tensors[0]) or side.head_dtype is not None or is_slight:
         return [_floors(side, chosen)]
     floors = side.tensors[0].new_empty(side.leading(), dtype=torch.float32)
-    for block in row_blocks(side.leading(), max(1, _WORDS_HELD // (chosen.top_k + 2 * _BINS))):
+    for block in row_blocks(side.leading(), max(1, _WORDS_HELD // words)):
         floors[block] = _floors(side.rows(block), chosen)
     return [floors]
 
 
 def _floors(side: Operand, chosen: Filter) -> Tensor:
     query = Query(k=max(chosen.top_k, 1))
-    (local,) = local_records([side], None, None, query.k, False, True)
-    keys = merged_records([side], stacked_records([side], local), query)[..., module.RECORD_WORDS :]
-    maxima, last = (_value_at(~keys[..., place] >> 32 & _DEEPEST) for place in (0, -1))
-    nothing = torch.full_like(maxima, -math.inf)
-    of_k = last.fmax(nothing) if chosen.top_k else nothing
-    of_both = of_k.fmax(_min_p_floors(side.transform, maxima, chosen.min_p)) if chosen.min_p else of_k
-    if chosen.top_p == 1:
+    (records,) = local_records([side], None, None, query.k, False, True)
+    if side.place is not None:
+        records = merged_records([side], stacked_records([side], records), query)
+    of_k = _value_of(records[..., -1]).nan_to_num(-math.inf, math.inf, -math.inf) if chosen.top_k else None
+    of_both = of_k
+    if chosen.min_p:
+        of_min_p = _min_p_floors(side.transform, _value_of(records[..., module.RECORD_WORDS]), chosen.min_p)
+        of_both = of_min_p if of_k is None else of_k.fmax(of_min_p)
+    if chosen.top_p == 1 and of_both is not None:
         return of_both
-    earlier = {"transformers": of_k, "vllm": of_both, "sglang": nothing}[chosen.order]
-    return of_both.fmax(_top_p_floors(side, maxima, earlier, chosen))
+    earlier = {"transformers": of_k, "vllm": of_both, "sglang": None}[chosen.order]
+    of_top_p = _top_p_floors(side, records, earlier, chosen)
+    return of_top_p if of_both is None else of_both.fmax(of_top_p)
 
 
 def _min_p_floors(transform: Transform, maxima: Tensor, min_p: float) -> Tensor:
@@ -138,46 +152,39 @@ def _min_p_floors(transform: Transform, maxima: Tensor, min_p: float) -> Tensor:
     return torch.where(floors < exact, floors.nextafter(maxima), floors)
 
 
-def _top_p_floors(side: Operand, maxima: Tensor, earlier: Tensor, chosen: Filter) -> Tensor:
-    """Each read fixes one more digit of the depth at which the mass from the top down reaches top_p."""
+def _top_p_floors(side: Operand, records: Tensor, earlier: Tensor | None, chosen: Filter) -> Tensor:
+    """Each read narrows down the depth at which the mass from the top down reaches top_p."""
     dtypes = [tensor.dtype for tensor in side.tensors] if side.head_dtype is None else [side.head_dtype]
-    deepest = _depth_of(earlier)
-    first = torch.zeros_like(deepest)
-    wanted: Tensor | None = None
-    for digit in range(max(_DIGITS[dtype] for dtype in dtypes)):
-        shift = 32 - _DIGIT_BITS * (digit + 1)
-        depths = torch.stack([first, deepest.minimum(first + ((_BINS << shift) - 1))], -1)
-        (masses,) = local_mass_histogram([side], maxima, depths, shift)
-        reached = (masses if side.place is None else side.place.reduce(masses, "sum")).cumsum_(-1)
-        if wanted is None:
-            mass = reached[..., -1:].double() * chosen.top_p
-            # SGLang also keeps a token that has exactly top_p before it.
-            wanted = (mass.floor() + 1 if chosen.order == "sglang" else mass.ceil()).long().clamp(min=1)
-        passed = torch.searchsorted(reached, wanted).clamp(max=_BINS - 1)
-        wanted = wanted - reached.gather(-1, (passed - 1).clamp(min=0)) * (passed > 0)
-        first = first + (passed.squeeze(-1) << shift)
-    return _value_at(first + ((1 << shift) - 1))
+    grain = min([_GRAINS[dtype] for dtype in dtypes])
+    # A first read of what is near the max settles most rows. It is not worth a product or a collective.
+    has_window = side.head_dtype is None and side.place is None
+    # SGLang also keeps a token that has exactly top_p before it.
+    settings = (*side.transform[:4], earlier, chosen.top_p, chosen.order == "sglang", grain, has_window)
+    searches, floors = operators.search_floors.default(records, None, *settings)
+    for _ in range(has_window - (grain - 32) // _DIGIT_BITS):
+        (masses,) = local_mass_histogram([side], searches)
+        masses = masses if side.place is None else side.place.reduce(masses, "sum")
+        searches, floors = operators.search_floors.default(searches, masses, *settings)
+    return cast(Tensor, floors)
 
 
-def _histogram_shapes(sides: Operands, maxima: Tensor, *_: Any) -> list[Tensor]:
-    return [maxima.new_empty((*maxima.shape, _BINS), dtype=torch.int64)]
+def _histogram_shapes(sides: Operands, searches: Tensor) -> list[Tensor]:
+    return [searches.new_empty((*searches.shape[:-1], module.BINS))]
 
 
-@opaque_operator("Tensor maxima, Tensor depths, int shift", _histogram_shapes)
-def local_mass_histogram(sides: Operands, maxima: Tensor, depths: Tensor, shift: int) -> list[Tensor]:
-    tiling, total = tiling_of(sides), _histogram_shapes(sides, maxima)[0].zero_()
+@opaque_operator("Tensor searches", _histogram_shapes)
+def local_mass_histogram(sides: Operands, searches: Tensor) -> list[Tensor]:
+    if sides[0].is_one_tensor():
+        return [operators.mass_histogram.default(sides[0].real_columns(), *sides[0].transform, searches)]
+    tiling, total = scan_tiling(sides), _histogram_shapes(sides, searches)[0].zero_()
     for tile in tiling.tiles():
         logits, *transform = tiling.sources[0].arguments(tile)
-        rows = [rows_of(values, tile.block, logits.device) for values in (maxima, depths)]
-        total[tile.block].add_(operators.mass_histogram.default(logits, *transform, *rows, shift).to(total))
+        own = rows_of(searches, tile.block, logits.device)
+        total[tile.block].add_(operators.mass_histogram.default(logits, *transform, own).to(total))
     return [total]
 
 
-def _depth_of(floors: Tensor) -> Tensor:
-    """Of the last value that each floor keeps, which for 0 is -0."""
-    bits = floors.view(torch.int32).long() & _DEEPEST
-    return torch.where(bits >= _SIGN, bits, _SIGN - 1 - bits).masked_fill(floors == 0, _SIGN)
-
-
-def _value_at(depths: Tensor) -> Tensor:
-    return torch.where(depths >= _SIGN, depths - 2 * _SIGN, _SIGN - 1 - depths).int().view(torch.float32)
+def _value_of(keys: Tensor) -> Tensor:
+    """kernels/common/keys.h: a key's upper half is its logit's bits, changed so that they rise with it."""
+    ordered = (keys >> 32).int()
+    return torch.where(ordered < 0, ordered ^ -_SIGN, ~ordered).view(torch.float32)

@@ -23,6 +23,7 @@ from logitcheck.ops.native import operators
 from logitcheck.ops.operand import Operand
 from logitcheck.ops.reduction import local_range_masses
 from logitcheck.ops.results import Query, TokenStats
+from logitcheck.ops.support import can_gather, gathered
 from logitcheck.ops.tangents import kl_tangents, log_softmax_tangents, stats_tangents
 
 _scan_plain = operators.scan_plain.default
@@ -59,8 +60,11 @@ def token_stats(
     if logits.mask is not None:
         rows = CountedRows(logits)
         return rows.spread(token_stats(rows.of(logits), rows.of_ids(targets), top_k=top_k, rank=rank))
-    side = logits.operand
-    return stats_of(side, *checked_query(side, targets, top_k, rank))
+    stored = logits._stored
+    query, one_a_row = checked_query(stored, targets, top_k, rank)
+    if can_gather(stored, query):
+        return named_stats(stored, query, _stats(*gathered(stored, logits._filter, query)), one_a_row)
+    return stats_of(logits.operand, query, one_a_row)
 
 
 def _is_plain(logits: Any, targets: Any) -> bool:
@@ -73,22 +77,25 @@ def _is_plain(logits: Any, targets: Any) -> bool:
         )
         and not (logits.requires_grad and torch.is_grad_enabled())
         and logits.layout is torch.strided
+        and logits.stride()[-1:] == (1,)
         and (targets is None or not targets.is_meta)
         and not (logits.is_nested or logits.is_meta or torch.compiler.is_compiling() or is_transformed())
     )
 
 
 def stats_of(side: Operand, query: Query, one_a_row: bool) -> TokenStats:
-    if is_transformed():
-        results = transformed(
-            lambda sides, ids: differentiable_stats(sides, ids, query.k, query.rank),
-            lambda sides, ids, tangents: stats_tangents(sides, tangents, Query(ids, query.k)),
-            [side],
-            query.ids,
-        )
-    else:
-        results = differentiable_stats([side], query.ids, query.k, query.rank)
-    return named_stats(side, query, results, one_a_row)
+    return named_stats(side, query, _stats(side, query), one_a_row)
+
+
+def _stats(side: Operand, query: Query) -> Sequence[Tensor]:
+    if not is_transformed():
+        return differentiable_stats([side], query.ids, query.k, query.rank)
+    return transformed(
+        lambda sides, ids: differentiable_stats(sides, ids, query.k, query.rank),
+        lambda sides, ids, tangents: stats_tangents(sides, tangents, Query(ids, query.k)),
+        [side],
+        query.ids,
+    )
 
 
 def named_stats(side: Operand, query: Query, results: Iterable[Tensor], one_a_row: bool) -> TokenStats:

@@ -13,18 +13,22 @@ from torch import Tensor
 from logitcheck.ops.autograd import _completed, _restore, _save, needs_gradient
 from logitcheck.ops.collectives import is_transformed, outside_vocabulary
 from logitcheck.ops.columnwise import _gradient_shapes
+from logitcheck.ops.copies import put, take
 from logitcheck.ops.func import transformed
-from logitcheck.ops.kept import CopyingSource, put, take
-from logitcheck.ops.native import module, operators
+from logitcheck.ops.native import describe, module, operators
 from logitcheck.ops.operand import Operand, Operands
 from logitcheck.ops.reduction import _scan_tiles, merged_records, stacked_records
 from logitcheck.ops.results import Query
-from logitcheck.ops.sources import Source, Tile
 from logitcheck.ops.tangents import _over_ranks, _pulled, _tiles
-from logitcheck.ops.tiling import source_of, tiling_from, tiling_of
+from logitcheck.ops.tiling import scan_tiling, tiling_of
 from logitcheck.ops.tracing import composite_operator, opaque_operator
 
 _RECORD_WORDS = module.RECORD_WORDS
+
+describe(
+    "scan_unlisted",
+    lambda *given: given[-1].new_empty((*given[-1].shape[:-1], _RECORD_WORDS + given[-1].shape[-1])),
+)
 
 
 def listed_logits(side: Operand, ids: Tensor) -> tuple[Tensor, Tensor]:
@@ -80,35 +84,13 @@ def _split(sides: Operands, ids: Tensor) -> list[Tensor]:
     return [records, picks, maxima * sides[0].transform.factor() + masses.log()]
 
 
-class _Unlisted(CopyingSource):
-    """Moves the logits at the ids to `picks`."""
-
-    def __init__(self, inner: Source, ids: Tensor) -> None:
-        super().__init__(inner)
-        self._ids, self.picks = ids, torch.full_like(ids, -inf, dtype=torch.float64)
-
-    def read(self, tile: Tile) -> Tensor:
-        logits = self.inner.read(tile)
-        if tile.start == tile.end:
-            return logits
-        columns = (self._ids[tile.block] - tile.start).to(logits.device)
-        found, picks = take(logits, columns), self.picks[tile.block]
-        torch.maximum(picks, found.to(picks), out=picks)
-        # A filter has made a copy already.
-        out = logits if self.operand.is_filtered() else self.room_for(logits).copy_(logits)
-        put(out, columns, found.fill_(-inf))
-        return out
-
-
 def _record_shapes(sides: Operands, ids: Tensor) -> list[Tensor]:
     return [ids.new_empty((*ids.shape[:-1], _RECORD_WORDS + ids.shape[-1]))]
 
 
 @opaque_operator("Tensor ids", _record_shapes)
 def local_listed_records(sides: Operands, ids: Tensor) -> list[Tensor]:
-    source = _Unlisted(source_of(sides[0]), ids)
-    records = _scan_tiles(tiling_from([source]), Query())
-    return [torch.cat([records, source.picks.view(torch.int64)], -1)]
+    return [_scan_tiles(scan_tiling(sides), Query(ids, unlisted=True))]
 
 
 @opaque_operator(

@@ -71,6 +71,7 @@ class Logits:
         bias: Tensor | None = None,
         mask: Tensor | None = None,
         *,
+        float32_logits: bool = False,
         vocab_size: int | None = None,
         scale: float | None = 1.0,
         softcap: float | None = None,
@@ -87,6 +88,9 @@ class Logits:
         With `shard`, or a DTensor weight, `weight` and `bias` are this rank's rows and `hidden` is the same
         on all ranks. Under autocast the product has autocast's dtype.
 
+        With `float32_logits`, the product of 16-bit operands is not rounded to 16 bits. That needs no float32
+        copy of the weight.
+
         Rows where `mask` is False are never multiplied, and their results and gradients are 0. A mask on a
         GPU makes each call wait for the card; one on the CPU does not.
 
@@ -97,7 +101,16 @@ class Logits:
         tensors, shard = local_head(hidden, [weight] if bias is None else [weight, bias], _checked(shard))
         logits = object.__new__(cls)
         logits.data = None
-        logits._settle(tensors, checked_head(tensors), vocab_size, scale, softcap, temperature, shard)
+        dtype = checked_head(tensors)
+        logits._settle(
+            tensors,
+            torch.float32 if float32_logits else dtype,
+            vocab_size,
+            scale,
+            softcap,
+            temperature,
+            shard,
+        )
         logits._restrict((top_k, top_p, min_p, filter_order), support, mask)
         return logits
 

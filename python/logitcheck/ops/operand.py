@@ -16,7 +16,6 @@ class Operand(NamedTuple):
     vocab_size: int
     transform: Transform
     place: Place | None
-    floors: Tensor | None = None  # float32, one a row: raw logits below it are dropped
     support: Tensor | None = None  # int64 [..., K]: every other id is dropped
 
     def leading(self) -> tuple[int, ...]:
@@ -24,10 +23,13 @@ class Operand(NamedTuple):
 
     def is_one_tensor(self) -> bool:
         """Whether the operators can read it as it is."""
-        return len(self.tensors) == 1 and self.place is None and self.floors is None and self.support is None
+        return len(self.tensors) == 1 and self.place is None and self.support is None
 
     def is_filtered(self) -> bool:
-        return self.floors is not None or self.support is not None
+        return self.transform.floors is not None or self.support is not None
+
+    def with_floors(self, floors: Tensor | None) -> "Operand":
+        return Operand(*self[:3], Transform(*self.transform[:4], floors), self.place, self.support)
 
     def rows(self, index: Block | tuple[Tensor, ...]) -> "Operand":
         """Some of the rows. Only an index of tensors makes a copy."""
@@ -39,9 +41,8 @@ class Operand(NamedTuple):
 
         count = len(self.tensors) if self.head_dtype is None else 1
         tensors = (*[part(tensor) for tensor in self.tensors[:count]], *self.tensors[count:])
-        transform = Transform(*self.transform[:3], part(self.transform.row_temperatures))
-        per_row = part(self.floors), part(self.support)
-        return Operand(tensors, self.head_dtype, self.vocab_size, transform, self.place, *per_row)
+        transform = Transform(*self.transform[:3], *[part(values) for values in self.transform[3:]])
+        return Operand(tensors, self.head_dtype, self.vocab_size, transform, self.place, part(self.support))
 
     def real_columns(self) -> Tensor:
         """Of an operand that is one tensor."""

@@ -10,13 +10,14 @@ from torch import Tensor
 from logitcheck.ops.across import Across
 from logitcheck.ops.agreement import with_checksums, without_checksums
 from logitcheck.ops.collectives import UNKNOWN_VOCAB_SIZE, Place, outside_vocabulary
+from logitcheck.ops.copies import DenseSource
 from logitcheck.ops.native import module, operators, raise_typed, stored_words
 from logitcheck.ops.operand import Operands, place_of
 from logitcheck.ops.results import Query
 from logitcheck.ops.sources import Tile
-from logitcheck.ops.tiling import Tiling, tiling_of
+from logitcheck.ops.tiling import Tiling, scan_tiling, tiling_of
 from logitcheck.ops.tracing import opaque_operator
-from logitcheck.ops.transform import Block, rows_of
+from logitcheck.ops.transform import Block, above_floors, rows_of
 
 _RECORD_WORDS = module.RECORD_WORDS
 _SCANS = operators.scan.default, operators.scan_pair.default, operators.scan_ranges.default
@@ -29,7 +30,7 @@ _RECORDS_HELD = 16
 def reduce_rows(sides: Operands, query: Query, across: Across | None = None) -> list[Tensor]:
     """The records, a pair's KL, then what `Query.named` names. One collective, two with ranks."""
     try:
-        if sides[0].is_one_tensor() and sides[-1].is_one_tensor():
+        if sides[0].is_one_tensor() and sides[-1].is_one_tensor() and not any(map(DenseSource.suits, sides)):
             return _scan_whole(sides, query)
         return _reduce_pieces(sides, query, across)
     except RuntimeError as error:
@@ -42,7 +43,7 @@ def _reduce_pieces(sides: Operands, query: Query, across: Across | None) -> list
     if query.rank and query.ids is not None:
         targets = pick(sides, [query.ids] * len(sides)).squeeze(-1)
     if query.ranges or across:  # only the checks ask for these, and they are never compiled
-        records = _scan_tiles(tiling_of(sides), query, targets, across)
+        records = _scan_tiles(scan_tiling(sides), query, targets, across)
     else:
         (records,) = local_records(sides, targets, query.ids, query.k, query.rank, query.stats)
     place = place_of(sides)
@@ -99,7 +100,7 @@ def _record_shapes(
 @opaque_operator("Tensor? targets, Tensor? ids, SymInt k, bool rank, bool stats", _record_shapes)
 def local_records(sides: Operands, targets: Tensor | None, *query: Any) -> list[Tensor]:
     """A stored record for each row, over this process's columns."""
-    return [_scan_tiles(tiling_of(sides), Query(*query), targets)]
+    return [_scan_tiles(scan_tiling(sides), Query(*query), targets)]
 
 
 def _range_shapes(sides: Operands, edges: Sequence[int]) -> list[Tensor]:
@@ -130,10 +131,12 @@ def local_picks(sides: Operands, ids: Sequence[Tensor]) -> list[Tensor]:
         if tile.start == tile.end:
             continue
         for index, source in enumerate(tiling.sources):
-            logits = source.read(tile)
+            logits, *_, floors = source.arguments(tile)
             columns = (ids[index][tile.block] - tile.start).to(logits.device)
             inside = columns.clamp(0, logits.shape[-1] - 1)
-            values = torch.where(inside == columns, logits.gather(-1, inside), -torch.inf)
+            values = torch.where(
+                inside == columns, above_floors(logits.gather(-1, inside), floors), -torch.inf
+            )
             best = picked[index][tile.block]
             best.copy_(torch.maximum(best, values.to(best)))
     return [picked]
@@ -183,9 +186,12 @@ def _scan(tiling: Tiling, tile: Tile, query: Query, targets: Tensor | None, acro
         arguments += [logits, own_targets, *transform]
     scan, last = _operator(_SCANS, sides, query)
     asked = _query_arguments(sides, tile.block, logits.device, query)
+    if query.unlisted:
+        return cast(Tensor, operators.scan_unlisted.default(logits, *transform, tile.start, *asked[:2]))
     (records,) = scan(*arguments, tile.start, *asked, *last, False)
     if across:
-        across.note(tile, arguments[:: len(arguments) // 2], records)
+        half = len(arguments) // 2
+        across.note(tile, arguments[::half], arguments[half - 1 :: half], records)
     return records
 
 

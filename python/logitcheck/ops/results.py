@@ -23,6 +23,7 @@ class Query(NamedTuple):
     rank: bool = False
     stats: bool = True  # False asks a pair for its KL alone
     ranges: int = 0  # the logprobs of this many equal ranges of ids come last; not for a pair
+    unlisted: bool = False  # the record leaves out the columns at `ids`; nothing else may be asked for
 
     def named(self, results: Iterable, one_a_row: bool = False) -> TokenStats:
         """Takes one side's results, or their gradients, off the front of an operator's."""

@@ -80,7 +80,7 @@ def _tiles(sides: Operands, tangents: Sequence[Tensor]) -> Iterator[tuple[Tile, 
 
 
 def _terms(side: Operand, tangents: Sequence[Tensor]) -> list[Source]:
-    side = side._replace(floors=None, support=None)
+    side = side.with_floors(None)._replace(support=None)
     if side.head_dtype is None:
         return [source_of(side._replace(tensors=tuple(tangents)))]
     products = (tangents[0], side.tensors[1]), (side.tensors[0], *tangents[1:])

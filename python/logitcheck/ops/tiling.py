@@ -5,8 +5,8 @@ from itertools import pairwise, product
 from math import prod
 from typing import NamedTuple
 
+from logitcheck.ops.copies import DenseSource, JoinedSource, SupportSource
 from logitcheck.ops.head import HeadSource
-from logitcheck.ops.kept import KeptSource
 from logitcheck.ops.operand import Operand, Operands
 from logitcheck.ops.sources import Source, Tile
 from logitcheck.ops.transform import Block
@@ -28,7 +28,15 @@ class Tiling(NamedTuple):
 
 def source_of(side: Operand) -> Source:
     source = Source(side) if side.head_dtype is None else HeadSource(side, side.head_dtype)
-    return KeptSource(source) if side.is_filtered() else source
+    return source if side.support is None else SupportSource(source)
+
+
+def scan_tiling(sides: Operands) -> Tiling:
+    """For a pass that only reads."""
+    kinds = (
+        next((kind for kind in (JoinedSource, DenseSource) if kind.suits(side)), source_of) for side in sides
+    )
+    return tiling_from([kind(side) for kind, side in zip(kinds, sides, strict=True)])
 
 
 def tiling_of(sides: Operands, cuts: Sequence[int] = (), max_rows: int | None = None) -> Tiling:

@@ -35,7 +35,7 @@ def flatten(sides: Operands) -> tuple[Any, ...]:
         group = group if side.place is None else side.place.group_name
     per_row = [side.transform.row_temperatures for side in sides]
     if sides[0].is_filtered() or sides[-1].is_filtered():
-        per_row += [each for side in sides for each in (side.floors, side.support)]
+        per_row += [each for side in sides for each in (side.transform.floors, side.support)]
     return tensors, per_row, transforms, sizes, group
 
 
@@ -50,10 +50,12 @@ def unflatten(
     for index, temperatures in enumerate(per_row[: len(sizes) // 5]):
         count, dtype, vocab_size, ranks, offset = sizes[5 * index : 5 * index + 5]
         scale, softcap, temperature = transforms[3 * index : 3 * index + 3]
-        transform = Transform(scale, softcap, temperature, temperatures)
+        floors, support = kept[2 * index : 2 * index + 2] or (None, None)
+        transform = Transform(scale, softcap, temperature, temperatures, floors)
         place = Place(group, int(ranks), offset) if ranks else None
-        own = kept[2 * index : 2 * index + 2]
-        sides.append(Operand(tuple(tensors[:count]), _HEAD_DTYPES[dtype], vocab_size, transform, place, *own))
+        sides.append(
+            Operand(tuple(tensors[:count]), _HEAD_DTYPES[dtype], vocab_size, transform, place, support)
+        )
         tensors = tensors[count:]
     return sides
 

@@ -1,4 +1,4 @@
-"""Scale, softcap and temperature, as the operators take them."""
+"""Scale, softcap, temperature and a filter's floors, as the operators take them."""
 
 from numbers import Real
 from typing import Any, NamedTuple
@@ -24,16 +24,20 @@ def rows_of(values: Tensor | None, block: Block, device: torch.device) -> Tensor
     return (values[block] if block else values).to(device)
 
 
+def above_floors(logits: Tensor, floors: Tensor | None) -> Tensor:
+    """For a few columns of each row, which torch has read."""
+    return logits if floors is None else logits.masked_fill(logits < floors.unsqueeze(-1), -torch.inf)
+
+
 class Transform(NamedTuple):
     scale: float
     softcap: float  # 0 for none
     temperature: float
     row_temperatures: Tensor | None
+    floors: Tensor | None = None  # float32, one a row: raw logits below it read as -inf
 
     def for_tile(self, block: Block, device: torch.device) -> "Transform":
-        return Transform(
-            self.scale, self.softcap, self.temperature, rows_of(self.row_temperatures, block, device)
-        )
+        return Transform(*self[:3], *[rows_of(values, block, device) for values in self[3:]])
 
     def factor(self) -> float | Tensor:
         """Nats per unit of a record's max, which is the raw logit or, under a softcap, the capped one."""

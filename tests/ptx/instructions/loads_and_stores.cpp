@@ -90,7 +90,8 @@ void add_transfers(InstructionSet& set, std::initializer_list<const char*> types
 }
 
 // The lanes take their turns in a random order.
-Handler atomic_add(Space space) {
+template <class Combine>
+Handler atomic(Space space) {
   return [space](const Instruction& instruction, Warp& warp, Lanes lanes) {
     const LanePointers at = locate(instruction, 1, warp, lanes, space, Use::kAtomic, sizeof(u32));
     const auto scramble = static_cast<int>(warp.block->random() % kWarpSize);
@@ -98,7 +99,7 @@ Handler atomic_add(Space space) {
       const int lane = turn ^ scramble;
       if (!has_lane(lanes, lane)) continue;
       const u32 before = fetch<u32>(at[lane]);
-      const u32 after = before + read_lane<u32>(warp.operand(instruction, 2), lane);
+      const u32 after = Combine{}(before, read_lane<u32>(warp.operand(instruction, 2), lane));
       std::memcpy(at[lane], &after, sizeof after);
       write_lane(warp.operand(instruction, 0), lane, before);
     }
@@ -125,8 +126,9 @@ void add_memory_instructions(InstructionSet& set) {
   add_transfers<u32>(set, {".u32", ".b32", ".f32"});
   add_transfers<s32>(set, {".s32"});
   add_transfers<u64>(set, {".u64", ".s64", ".b64", ".f64"});
-  set.add("atom.global.add.u32", "x,[x],x", {atomic_add(Space::kGlobal)});
-  set.add("atom.shared.add.u32", "x,[x],x", {atomic_add(Space::kShared)});
+  set.add("atom.global.add.u32", "x,[x],x", {atomic<std::plus<u32>>(Space::kGlobal)});
+  set.add("atom.shared.add.u32", "x,[x],x", {atomic<std::plus<u32>>(Space::kShared)});
+  set.add("atom.shared.or.b32", "x,[x],x", {atomic<std::bit_or<u32>>(Space::kShared)});
   add_address_conversions(set);
   set.add("prefetch.global.L2", "[x]", {[](const Instruction& instruction, Warp& warp, Lanes lanes) {
             locate(instruction, 0, warp, lanes, Space::kGlobal, Use::kPrefetch, 1);

@@ -202,25 +202,71 @@ Workload divergence_gradient(const Side& p, const Side& q) {
   return scanned.workload();
 }
 
-Workload keep(const Side& side) {
+Workload floored_stats(const Side& side) {
   const StoredSide stored(side);
-  WideOutput out(side.dtype);
   Buffer<float> floors = per_row(10.0F);
-  backend().keep({kRows, stored.logits().values, floors.data(), out.matrix()});
+  logitcheck::Logits logits = stored.logits();
+  logits.values.floors = floors.data();
+  const logitcheck::Query query = {kRows, kColumns};
+  Buffer<Word> workspace(backend().scan_workspace_words(query, kColumns));
+  Buffer<Word> words(std::int64_t{kRows} * kWordsOf<Record>);
+  ResultBuffers buffers(0);
+  backend().scan(query, {logits}, {words.data(), buffers.results()}, workspace.data());
   return {kElements, stored.bytes()};
 }
 
-Workload mass_histogram(const Side& side) {
+Workload unlisted_stats(const Side& side) {
+  constexpr int kListed = 64;
+  constexpr int kWords = kWordsOf<Record> + kListed;
   const StoredSide stored(side);
-  Buffer<float> maxima = per_row(*std::max_element(side.values.begin(), side.values.end()));
-  std::vector<std::int64_t> every_depth;
-  for (int row = 0; row < kRows; ++row) every_depth.insert(every_depth.end(), {0, UINT32_MAX});
-  Buffer<std::int64_t> depths(every_depth, Access::kInput);
-  Buffer<std::int64_t> masses(std::int64_t{kRows} * logitcheck::kBins);
-  backend().mass_histogram(
-      {kRows, stored.logits(), maxima.data(), depths.data(), 32 - logitcheck::kDigitBits, masses.data()});
+  std::vector<std::int64_t> listed(std::size_t{kRows} * kListed);
+  for (std::size_t i = 0; i < listed.size(); ++i) listed[i] = static_cast<std::int64_t>(i * 7919 % kColumns);
+  Buffer<std::int64_t> ids(listed, Access::kInput);
+  Buffer<Word> words(std::int64_t{kRows} * kWords);
+  const logitcheck::Field<Record> records{words.data(), kWords};
+  backend().scan_unlisted({{kRows, kColumns, 0, kListed, ids.data()},
+                           stored.logits(),
+                           records,
+                           records.after<double>(kWordsOf<Record>)});
   return {kElements, stored.bytes()};
 }
+
+namespace {
+
+// The counters start with the first histogram, unless they are to include the search's own steps.
+Workload search(const Side& side, bool has_window, int reads) {
+  const StoredSide stored(side);
+  std::vector<logitcheck::Key> best;
+  for (auto row = side.values.begin(); row != side.values.end(); row += kColumns) {
+    best.push_back(logitcheck::make_key(*std::max_element(row, row + kColumns), 0));
+  }
+  Buffer<logitcheck::Key> keys(best, Access::kInput);
+  Buffer<logitcheck::FloorSearch> searches(kRows);
+  Buffer<float> floors(kRows);
+  Buffer<std::int64_t> masses(std::int64_t{kRows} * logitcheck::kBins);
+  logitcheck::FloorSearchTask task{kRows,
+                                   stored.logits().transform,
+                                   0.9,
+                                   false,
+                                   16,
+                                   has_window,
+                                   {reinterpret_cast<const Word*>(keys.data()), 1}};
+  task.before = task.after = searches.data();
+  task.floors = floors.data();
+  backend().search_floors(task);
+  task.masses = masses.data();
+  if (reads == 1) reset_counters();
+  for (int read = 0; read < reads; ++read) {
+    backend().mass_histogram({kRows, stored.logits(), searches.data(), masses.data()});
+    if (reads > 1) backend().search_floors(task);
+  }
+  return {kElements, stored.bytes()};
+}
+
+}  // namespace
+
+Workload mass_histogram(const Side& side) { return search(side, false, 1); }
+Workload top_p_search(const Side& side) { return search(side, true, 3); }
 
 Workload loss(const Side& p, const Side& q, double beta) {
   ScannedPair scanned(p, q, 0);

@@ -26,8 +26,12 @@ Workload pair_stats_gradient(const Side& p, const Side& q, bool to_both);
 Workload loss(const Side& p, const Side& q, double beta);
 Workload loss_gradient(const Side& p, const Side& q, double beta, bool to_both);
 
-// A filter's passes: the copy, and the first histogram, in which every column counts.
-Workload keep(const Side& side);
+// The statistics of what reaches a floor, and of what a list of 64 ids leaves.
+Workload floored_stats(const Side& side);
+Workload unlisted_stats(const Side& side);
+
+// One histogram in which every column counts, and the whole search for top-p's floor in bfloat16.
 Workload mass_histogram(const Side& side);
+Workload top_p_search(const Side& side);
 
 }  // namespace ptx::report

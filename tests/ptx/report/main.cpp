@@ -24,6 +24,7 @@ constexpr Budget kFingerprintBudget = {20, 1.3, 2, 1, 0.02};
 constexpr Budget kLargeTopBudget = {35, 1.3, 2, 3};
 // One launch, at 20 instructions for each element that it reads.
 constexpr Budget kPassBudget = {20, 2.5, 1};
+constexpr Budget kSearchBudget = {25, 2.5, 7};  // most rows are settled by the first of three reads
 constexpr Budget kPairPassBudget = {40, 5, 1};
 
 constexpr int kTop = 20;
@@ -64,7 +65,8 @@ int print_report() {
       {"KL, top-50 of q over finfo.min", [&] { return divergence({p}, {top_filtered(q, kLowest)}); },
        kFilteredBudget},
       {"top-1024", [&] { return stats({p}, 1024); }, kLargeTopBudget},
-      {"filter, copy", [&] { return keep({p}); }, kPassBudget},
+      {"logprob + entropy, floored", [&] { return floored_stats({p}); }, kTopBudget},
+      {"statistics without 64 ids", [&] { return unlisted_stats({p}); }, kPassBudget},
       {"filter, histogram", [&] { return mass_histogram({p}); }, kPassBudget},
       {"JS, second pass", [&] { return loss({p}, {q}, 0.5); }, kPairPassBudget},
       {"total variation, second pass", [&] { return loss({p}, {q}, 0); }, kPairPassBudget},
@@ -118,6 +120,8 @@ int print_report() {
       {"gradient of logprob + entropy", [&] { return stats_gradient({p}); }},
       {"gradient of log-softmax", [&] { return log_softmax_gradient({p}); }},
       {"gradient of KL", [&] { return divergence_gradient({p}, {q}); }},
+      {"statistics without 64 ids, float32", [&] { return unlisted_stats(float32(p)); }},
+      {"top-p, whole search", [&] { return top_p_search({p}); }, kSearchBudget},
       {"filter, histogram, float32", [&] { return mass_histogram(float32(p)); }},
       {"JS, second pass, float32", [&] { return loss(float32(p), float32(q), 0.5); }},
       {"total variation, second pass, float32", [&] { return loss(float32(p), float32(q), 0); }},

@@ -221,7 +221,7 @@ def operator_samples(device):
     """Arguments for each operator."""
     p, q = (truth.model_like(2, 3, 40, seed=seed).to(device) for seed in (0, 1))
     ids, per_row = truth.random_ids(40, 2, 3, 1).to(device), torch.ones(2, 3, device=device)
-    transform, query = (0.5, 9.0, 1.0, per_row + 1), (40, ids, 4, True)
+    transform, query = (0.5, 9.0, 1.0, per_row + 1, p.amax(-1) - 20), (40, ids, 4, True)
     scan, scan_pair = (
         (p, None, *transform, 0, *query),
         (p, None, *transform, q, None, *transform, 0, *query, True),
@@ -240,12 +240,13 @@ def operator_samples(device):
 
     one, pair = flatten(sides(False)[:1]), flatten(sides(False))
     both, needed = (p, *transform, q, *transform, pair_records), [True, True, False, False, True]
-    sums, maxima = operators.divergence_sums(*both, 0.3), p.amax(-1)
-    depths = torch.tensor([0, 2**32 - 1], device=device).repeat(2, 3, 1)
-    plain = operators.scan(p, None, 1.0, 0.0, 1.0, None, 0, 40, None, 0, False, True)[0]
+    sums, search = operators.divergence_sums(*both, 0.3), (*transform, 0.9, False, 0, True)
+    searches = operators.search_floors(stored, None, *search)[0]
+    plain = operators.scan(p, None, 1.0, 0.0, 1.0, None, None, 0, 40, None, 0, False, True)[0]
     return {
-        "keep_into": (p, maxima - 2, p.clone()),
-        "mass_histogram": (p, *transform, maxima, depths, 24),
+        "scan_unlisted": (p, *transform, 0, 40, ids),
+        "search_floors": (searches, operators.mass_histogram(p, *transform, searches), *search),
+        "mass_histogram": (p, *transform, searches),
         "divergence_sums": (*both, None),
         "divergence_gradient_into": (*both, sums, per_row, 0.3, p.clone(), None),
         "pair_stats_gradient_into": (
@@ -259,7 +260,7 @@ def operator_samples(device):
             None,
         ),
         "filter_floors": (*one, 9, 0.8, 0.01, "vllm"),
-        "local_mass_histogram": (*one, maxima, depths, 24),
+        "local_mass_histogram": (*one, searches),
         "local_divergence_sums": (*pair, 0.3, pair_records),
         "local_divergence_gradients": (*pair, needed, 0.3, pair_records, sums, per_row),
         "local_pair_stats_gradients": (*pair, needed, pair_records, kl, per_row, *2 * upstream),

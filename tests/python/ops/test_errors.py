@@ -97,7 +97,13 @@ def test_a_bad_temperature_in_one_row(backend, x, bad):
 )
 def test_the_bare_operator_checks_its_arguments_too(changes, message):
     arguments = {"logits": torch.zeros(2, 7), "target_values": None, "scale": 1.0, "softcap": 0.0}
-    arguments |= {"temperature": 1.0, "row_temperatures": None, "column_offset": 0, "vocab_size": 7}
+    arguments |= {
+        "temperature": 1.0,
+        "row_temperatures": None,
+        "floors": None,
+        "column_offset": 0,
+        "vocab_size": 7,
+    }
     arguments |= {"ids": None, "k": 0, "rank": False, "finish": True}
     assert len(operators.scan(**arguments)) == 3
     # Which of the two depends on the version of torch.

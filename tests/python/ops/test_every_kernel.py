@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import logitcheck as lc
-from logitcheck.ops import pair_stats
+from logitcheck.ops import TopK, pair_stats
 from logitcheck.ops.checking import stats_and_ranges
 from logitcheck.ops.difference import difference
 from support import loss_truth, truth
@@ -77,6 +77,17 @@ def test_filters_and_losses(backend, dtype):
         actual, expected = ours(*sides), exact(*map(truth.log_softmax, leaves))
         truth.assert_kl(actual, expected)
         loss_truth.assert_gradients([actual], [expected], sides, leaves)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_list_of_logprobs(backend, dtype):
+    x = rows(dtype)[[0, 3]]
+    logprobs = truth.log_softmax(x.flip(0))
+    top = logprobs.topk(8)
+    own = truth.log_softmax(x).gather(-1, top.indices)
+    p, q = (torch.cat([one, (-one.exp().sum(-1, keepdim=True)).log1p()], -1) for one in (top.values, own))
+    kl = lc.kl_divergence(TopK(backend(top.values.float()), backend(top.indices)), backend(x))
+    truth.assert_kl(kl, (p.exp() * (p - q)).sum(-1))
 
 
 def test_difference(backend):

@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import linear
 
 import logitcheck as lc
-from logitcheck.ops import filters, head, kept
+from logitcheck.ops import copies, filters, head
 from support import loss_truth, truth
 from support.objective import exact_head, trainable
 
@@ -112,7 +112,7 @@ def test_no_sharding_batch_or_stride_changes_the_kept_set(backend, options, monk
     for same in (shards, [shards[0].float(), *shards[1:]], x.T.contiguous().T):
         assert torch.equal(kept_ids(lc.Logits(same, **options)), expected)
     monkeypatch.setattr(filters, "_WORDS_HELD", 1)
-    monkeypatch.setattr(kept, "_COPY_BYTES", dict.fromkeys(("cpu", "cuda"), 4 * V))
+    monkeypatch.setattr(copies, "_COPY_BYTES", dict.fromkeys(("cpu", "cuda"), 4 * V))
     assert torch.equal(kept_ids(lc.Logits(x, **options)), expected)
     assert truth.same_bits(lc.entropy(lc.Logits(x, **options))[1], alone)
 

@@ -233,3 +233,20 @@ def test_a_head_that_does_not_fit_is_refused(shapes, weight_dtype, error, messag
     hidden, weight, *bias = (torch.zeros(shape) for shape in shapes)
     with pytest.raises(error, match=message):
         lc.Logits.from_hidden(hidden, weight.to(weight_dtype), *bias)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_float32_logits_from_16_bit_operands(device, dtype):
+    generator = torch.Generator().manual_seed(0)
+    given = [torch.randn(shape, generator=generator).to(dtype) for shape in ((*ROWS, 24), (V, 24), (V,))]
+    (tensors, leaves), ids = both(given, device), truth.random_ids(V, *ROWS)
+    logits = lc.Logits.from_hidden(*tensors, float32_logits=True)
+    found, exact = (
+        lc.logprobs(logits, ids.to(device)),
+        linear(*leaves).log_softmax(-1).gather(-1, ids[..., None])[..., 0],
+    )
+    assert logits.dtype == torch.float32
+    torch.testing.assert_close(found.cpu().double(), exact, rtol=0, atol=2e-5)
+    found.sum().backward()
+    exact.sum().backward()
+    assert_gradients(tensors, leaves)

@@ -40,7 +40,7 @@ def test_no_scale_and_the_extreme_temperatures(backend, temperature):
 
 def test_a_scalar_temperature_on_the_host_is_not_copied_to_the_device():
     logits = lc.Logits(torch.zeros(2, 5, device="meta"), temperature=torch.tensor(0.5))
-    assert logits.operand.transform[2:] == (0.5, None)
+    assert logits.operand.transform[2:] == (0.5, None, None)
 
 
 def test_a_tuple_that_may_be_the_steps_of_generate_warns():
@@ -126,3 +126,17 @@ def test_a_comparison_of_pieces_is_that_of_the_whole_and_multiplies_once(backend
         assert torch.equal(ours.view(torch.int32), theirs.view(torch.int32))
     expected = truth.log_softmax(p).flatten(0, 1).gather(-1, found.q.top_ids.view(torch.int32).long())
     truth.assert_values(found.q.other_logprobs, expected)
+
+
+@pytest.mark.large
+def test_many_narrow_shards_and_columns_that_lie_apart(device):
+    x, ids = truth.model_like(130, 20000).bfloat16(), truth.random_ids(19990, 130)
+    exact = truth.token_stats(x[:, :19990], ids, top_k=5)
+    x, ids = x.to(device), ids.to(device)
+    for same in (list(x.tensor_split(70, -1)), x.T.contiguous().T):
+        found = lc.token_stats(lc.Logits(same, vocab_size=19990), ids, top_k=5, rank=True)
+        truth.assert_values(found.logprob, exact.logprob)
+        assert torch.equal(found.top_ids.cpu(), exact.top_ids)
+        assert torch.equal(found.rank.cpu(), exact.rank)
+        assert (lc.kl_divergence(same, list(x.tensor_split(3, -1))) < 1e-10).all()
+    assert truth.same_bits(lc.entropy(x.T.contiguous().T), lc.entropy(x))
