@@ -48,7 +48,8 @@ class GrpoWatcher(TrainerCallback):
         self.reports: dict[int, Result] = {}
         self._trainer, self._engine, self._stops = trainer, engine, stop
         self._folder = Path(trainer.args.output_dir, "logitcheck") if folder is None else Path(folder)
-        self._alarms, self._history = Alarms(limits, stale), WeightHistory()
+        self._alarms, self._history = Alarms(limits), WeightHistory()
+        self._may_be_stale = stale
         self._is_whole = not (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled)
         self._generated_at, self._is_out_of_sync, self._has_images = -1, False, False
         self._batches: list[dict[str, Tensor]] = []
@@ -57,13 +58,18 @@ class GrpoWatcher(TrainerCallback):
             setattr(trainer, name, _wrapped(getattr(trainer, name), wrapper))
         trainer.add_callback(self)
 
+    @property
+    def _is_stale(self) -> bool:
+        """Before the first update no weights can be."""
+        return self._may_be_stale and self._generated_at > 0
+
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._generated_at != state.global_step:
             return
         group = dist.group.WORLD if dist.is_initialized() else None
         batches, self._batches = self._batches, []
         is_out_of_sync = any(_from_all(self._is_out_of_sync, group))
-        result, is_new = self._alarms.end_step(group, is_out_of_sync)
+        result, is_new = self._alarms.end_step(group, is_out_of_sync=is_out_of_sync, is_stale=self._is_stale)
         if result is None:
             return
         for name in _LOGGED:
@@ -87,7 +93,7 @@ class GrpoWatcher(TrainerCallback):
         if "sampling_per_token_logps" not in batch:
             raise InputError("the rollout_func returned no logprobs, so there is nothing to watch")
         self._generated_at = trainer.state.global_step
-        if self._is_whole and not self._alarms.is_stale:
+        if self._is_whole and not self._is_stale:
             self._is_out_of_sync = self._history.add(self._generated_at, trainer.model, self._engine)
         return batch
 
@@ -130,7 +136,7 @@ class GrpoWatcher(TrainerCallback):
             alarm,
             "the model is sharded" * (not self._is_whole) or "the prompts have images" * self._has_images,
         )
-        if not (why_not or self._alarms.is_stale):
+        if not (why_not or self._is_stale):
             try:
                 result = self._check(batches)
             except Exception as error:  # training must go on

@@ -30,7 +30,8 @@ def watch(
     Args:
         trainer: TRL's `GRPOTrainer`, with vLLM or a `rollout_func`.
         engine: the module that generates. By default it is found, if it is in this process.
-        stale: the rollouts are stale on purpose, so only a bias or a value that is no logprob is an alarm.
+        stale: the rollouts are stale on purpose, so after the first step only a bias, or a value that is no
+            logprob, is an alarm.
         stop: end the training when a fault is shown.
         folder: for the reports; by default "logitcheck" in the trainer's `output_dir`.
         limits: those of `MismatchMonitor.result`.

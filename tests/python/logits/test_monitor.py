@@ -215,6 +215,14 @@ def test_a_run_that_leaves_the_floor_of_its_first_steps_fails():
     assert monitor.result(floor_ratio=math.inf).passed
 
 
+def test_steps_that_fail_do_not_become_the_floor():
+    monitor = lc.MismatchMonitor()
+    for step in range(6):
+        monitor.update(noisy(ROLLOUT, 0.02 if step else 0.002, seed=step), ROLLOUT)
+        assert monitor.result().passed == (step == 0)
+        monitor.reset()
+
+
 def test_a_run_whose_logits_grow_keeps_its_floor():
     monitor = lc.MismatchMonitor()
     for scale in (0.05, 0.05, 0.05, 0.1, 0.2, 0.4):

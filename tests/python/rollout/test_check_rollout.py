@@ -144,6 +144,36 @@ def test_a_wrong_router_is_proven_by_the_engines_choices():
         lc.check_rollout(**arguments, experts=experts[:, :, 1:])
 
 
+@pytest.mark.slow
+def test_rerouting_excuses_neither_a_whole_row_nor_spikes():
+    arguments = setup(kind="qwen3_moe", rows=12)
+    spiked, blurred = (arguments["rollout_logprobs"].clone() for _ in range(2))
+    spiked[:, -20] -= 2
+    blurred[5] -= 0.5 * torch.rand(blurred.shape[1])
+    for logprobs in (spiked, blurred):
+        assert lc.check_rollout(**arguments | {"rollout_logprobs": logprobs}).side == "rollout"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("columns", [slice(-30, -22), slice(-16, -15)])
+def test_zeros_for_a_tools_tokens_are_named(columns):
+    arguments = setup()
+    arguments["rollout_logprobs"][:, columns] = 0
+    assert kinds(lc.check_rollout(**arguments)) == ["fill"]
+
+
+@pytest.mark.slow
+def test_a_greedy_samplers_zeros_are_a_filter():
+    case = replace(CASES["greedy"], reported=None)
+    assert kinds(lc.check_rollout(**arguments_of(case, model_of(), None, 0, 4, 32))) == ["filter"]
+
+
+@pytest.mark.slow
+def test_logprobs_that_are_stored_in_bfloat16_pass_on_a_flat_model():
+    flat = tiny(initializer_range=0.02)
+    assert lc.check_rollout(**arguments_of(CASES["bfloat16_logprobs"], flat, None, 0)).passed
+
+
 def test_a_head_that_makes_most_of_the_noise_is_pointed_out():
     torch.manual_seed(0)
     model = nn.Sequential(nn.Embedding(50, 16), nn.Linear(16, 50)).bfloat16().requires_grad_(False)

@@ -93,6 +93,21 @@ def test_what_is_missing_fails_and_what_is_not_seen_is_incomplete():
     assert "quantised" in lc.check_weights(quantised, WEIGHTS).unseen[0]
 
 
+def test_rounding_hides_no_overflow_and_no_stale_float32_weight():
+    old = {name: one.bfloat16().float() for name, one in WEIGHTS.items()}
+    assert lc.check_weights(old, WEIGHTS).passed
+    assert lc.check_weights(old, WEIGHTS, previous=old).stale == list(WEIGHTS)
+    assert lc.check_weights(WEIGHTS | {DOWN: old[DOWN]}, WEIGHTS).status == "incomplete"
+    large = with_element(1e5)
+    assert lc.check_weights({name: one.half() for name, one in large.items()}, large).different == [DOWN]
+    assert not lc.check_weights({name: one.to(torch.float8_e4m3fn) for name, one in WEIGHTS.items()}, WEIGHTS)
+
+
+def test_other_numbers_in_a_name_are_no_layers():
+    assert lc.check_weights({f"stage.0.{name}": one for name, one in WEIGHTS.items()}, WEIGHTS).passed
+    assert lc.check_weights({f"tensor.{at}": one for at, one in enumerate(WEIGHTS.values())}, WEIGHTS).passed
+
+
 def test_a_fresh_tied_model_equals_its_checkpoint(tmp_path):
     model = tiny(tie_word_embeddings=True)
     for norm in (one for one in model.parameters() if one.ndim == 1):

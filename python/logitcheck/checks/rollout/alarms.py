@@ -16,16 +16,19 @@ _OF_ANY_WEIGHTS = {"floor_ratio": math.inf, "rollout_probs_diff_mean": 0.5}
 
 
 class Alarms:
-    def __init__(self, limits: Mapping[str, Any], is_stale: bool) -> None:
-        self.monitor, self.is_stale = MismatchMonitor(), is_stale
-        self._limits = Limits.given(LIMITS, None, **(_OF_ANY_WEIGHTS if is_stale else {}) | dict(limits))
+    def __init__(self, limits: Mapping[str, Any]) -> None:
+        self.monitor = MismatchMonitor()
+        self._limits = Limits.given(LIMITS, None, **limits)
+        self._stale_limits = Limits.given(LIMITS, None, **_OF_ANY_WEIGHTS | dict(limits))
         metric_limits(self._limits)  # refused now, and not at the first step
         self._raised: set[str] = set()
         self._gap, self._quiet, self._was_rounding = 0.0, 0, False
 
-    def end_step(self, group: Any, is_out_of_sync: bool) -> tuple[MonitorResult | None, bool]:
+    def end_step(
+        self, group: Any, *, is_out_of_sync: bool, is_stale: bool
+    ) -> tuple[MonitorResult | None, bool]:
         """The step's verdict, if it had tokens, and whether it is a new alarm."""
-        result = self.monitor.step_result(group, self._limits)
+        result = self.monitor.step_result(group, self._stale_limits if is_stale else self._limits)
         if result is None:
             return None, False
         raised = (

@@ -75,7 +75,7 @@ def check_rollout(
         input_ids: prompts and completions, `[batch, length]` like the next four.
         rollout_logprobs: the engine's. Entry j is the logprob of token j.
         mask: True or 1 for the sampled tokens.
-        trainer_logprobs: by default, those of the model as it stands, on the padded rows.
+        trainer_logprobs: by default the model scores the padded rows, in eval mode.
         attention_mask: False or 0 for padding.
         temperature, top_p, top_k, min_p, filter_order: the sampler's, as in `Logits`. Both sides' logprobs
             must include them. A temperature of 0 is greedy decoding, with the model's plain logprobs.
@@ -145,7 +145,8 @@ def assert_rollouts_close(
 def _sample(batch: Batch, scorer: Scorer, count: int) -> Sample:
     rows, gaps = batch.rows, batch.gaps()
     if "trainer" not in batch.logprobs and len(rows) > count:
-        rows = spread(rows, _SCREENED * count)
+        means = (batch.logprobs["rollout"].sum(1) / batch.is_sampled.sum(1))[rows].argsort().tolist()
+        rows = sorted({*spread(rows, _SCREENED * count - 2), rows[means[0]], rows[means[-1]]})
         screened = Sample(batch, batch.rollouts(rows))
         scores = scorer.score([alone(one) for one in screened.rollouts], 1, dtype=None)
         found = (scores.logprob - screened.logprobs["rollout"]).abs().nan_to_num(1e9, 1e9)
@@ -172,11 +173,18 @@ def _sides(
     for role, own in logprobs.items():
         expected = _either(bench, own, changed) if is_stale and role == "rollout" else bench.clean
         witness = Witness(bench, role, own, expected)
-        if causes := [one for one in wrong_values if one.evidence["side"] == role]:
+        # A sampler that keeps one token rightly gives it 0.
+        is_greedy = bool((own == 0).any()) and (bench.scores.rank[own == 0] == 1).double().mean() > 0.9
+        if causes := [
+            one
+            for one in wrong_values
+            if one.evidence["side"] == role and not (one.kind == "fill" and is_greedy)
+        ]:
             yield SideFindings(witness, role, [Gate(f"{role}_error", math.inf, bench.floors.factor)], causes)
         elif expected is not bench.clean:
+            gate = Gate(f"{role}_error", witness.verdict.ratio, bench.floors.factor)
             yield SideFindings(
-                witness, role, [Gate(f"{role}_error", witness.verdict.ratio, bench.floors.factor)]
+                witness, role, [gate], hints=["For a cause, check a model that has the rollouts' weights."]
             )
         else:
             yield examine(witness, rows, changed, tokenizer)
@@ -229,6 +237,7 @@ def _judged(bench: Bench, sides: list[SideFindings], is_drawn: bool, warnings: l
         and _agree(bench, *(one.witness for one in wrong))
     ):
         gates, at_fault, hints = [gate for gate in gates if gate.passed], set(), []
+        causes = [one for one in causes if one.kind != "input_padding"]  # it is the mask that was not given
         gaps.append(
             "The sides agree with each other, but not with a clean pass, so the floor says nothing of them. "
             "Give the sampler's settings and the attention mask, and the model as it was when it scored them."
@@ -247,7 +256,7 @@ def _judged(bench: Bench, sides: list[SideFindings], is_drawn: bool, warnings: l
     worst = list(
         dict.fromkeys(sample.rollouts[owner].row for one in wrong for owner in one.witness.wrong_owners)
     )
-    if 0 < len(worst) < len(sample.rollouts):
+    if at_fault and 0 < len(worst) < len(sample.rollouts):
         hints.append(
             f"Of the {len(sample.rollouts)} rows that were scored again, these are wrong: "
             f"{some_of(list(map(str, worst)), 8)}."
@@ -289,10 +298,15 @@ def _resolution(bench: Bench, sides: list[SideFindings]) -> Iterator[str]:
             "The model is in float32, and a side was taken to compute in 16 bits. If none does, give "
             "precision='float32'."
         )
-    if floor.rerouted:
+    if floor.rerouting:
         yield (
-            f"Rounding may send a token to another expert, so up to {floor.rerouted:.0%} of the tokens may "
+            f"Rounding may send a token to another expert, so up to {floor.rerouting.share:.0%} of the "
+            "tokens may "
             "be further off."
+        )
+    if "trainer" not in sample.logprobs:
+        yield (
+            "The trainer's own logprobs were not given, so its dropout, packing and loss code were not seen."
         )
     if len(sample.tokens) < (total := int(sample.batch.is_sampled.sum())):
         chosen = (

@@ -12,13 +12,13 @@ from logitcheck.checks.rollout.batch import Role, Rollout
 from logitcheck.checks.rollout.prediction import Prediction
 from logitcheck.checks.rollout.routers import GivenExperts
 from logitcheck.checks.rollout.scoring import Question, alone, padded
-from logitcheck.checks.rollout.trial import Guess, Witness
+from logitcheck.checks.rollout.trial import Guess, Witness, size_of
 from logitcheck.errors import InputError
 from logitcheck.report.text import counted
 from logitcheck.verdict.gate import Cause
 
 _TRIED = 3  # sequences, of which most must fall to the floor
-_FEWEST_TOKENS = 4
+_FEWEST_TOKENS, _MOST_LEFT = 4, 0.7
 _LONGEST_PACK, _PACKED_ROWS = 4096, 6
 _AFTER_A_SLIP = 6  # tokens
 
@@ -45,9 +45,13 @@ class ContextGuesses:
 
     def __iter__(self) -> Iterator[Guess]:
         for experiment in self._experiments():
-            owners = self._witness.wrong_owners
+            owners = self._witness.suspects
             # Only the start of a pack is sure to be among the few rows before a sequence.
-            owners = sorted(owners) if experiment.kind == "packing" else owners
+            owners = (
+                sorted(one for one in owners if self._bench.sample.rollouts[one].row)
+                if experiment.kind == "packing"
+                else owners
+            )
             if predictions := self._tried(experiment, owners[:_TRIED]):
                 cause = Cause(experiment.kind, experiment.words)
                 yield Guess(
@@ -120,13 +124,14 @@ class ContextGuesses:
                     self._longest, len(rollout.ids)
                 ):
                     continue
-                if self._witness.reaches_floor(self._witness.expected.at(own)):
-                    continue
                 with suppress(InputError):  # the model cannot be called so, and then neither did the side
                     prediction = self._bench.predict(
                         self._bench.scorer.score([question], self._bench.listed), own
                     )
-                    if self._witness.reaches_floor(prediction):
+                    left = size_of(prediction.errors(self._witness.logprobs))
+                    if left < _MOST_LEFT * size_of(self._witness.errors[own]) and self._witness.reaches_floor(
+                        prediction
+                    ):
                         found.append(prediction)
                         break
             else:

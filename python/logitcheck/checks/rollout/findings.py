@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any
 
 from torch import Tensor
 
 from logitcheck.checks.rollout.batch import Role
 from logitcheck.checks.rollout.context import ContextGuesses, routing_guesses
-from logitcheck.checks.rollout.patterns import leads, onset, slipped
+from logitcheck.checks.rollout.patterns import fill_guesses, leads, onset, slipped
 from logitcheck.checks.rollout.sampler import LogitRows, SamplerGuesses
 from logitcheck.checks.rollout.stale import stale_guesses
 from logitcheck.checks.rollout.trial import SIGMAS, Guess, Trial, Witness, likeliest
@@ -44,22 +45,21 @@ def examine(witness: Witness, rows: LogitRows, changed: Mapping[str, Tensor], to
     if not is_exact:
         tried(sampler.penalties())
         tried(stale_guesses(witness, changed) if changed else ())
-    sigmas = max(0, *(one.sigmas for one in trials))
+    if not is_exact and (witness.is_wrong or any(one.sigmas > SIGMAS for one in trials)):
+        tried(sampler.combined())
+    # An engine with other weights routes otherwise too, so routing comes after them.
+    is_proven = tried(()) or tried(
+        chain(fill_guesses(witness), routing_guesses(witness)) if witness.is_wrong else ()
+    )
+    is_proven = is_proven or tried(ContextGuesses(witness, tokenizer) if witness.is_raised else ())
     gates = [
         Gate(f"{role}_error", witness.verdict.ratio, witness.bench.floors.factor),
-        Gate(f"{role}_bias", sigmas, SIGMAS),
+        Gate(f"{role}_bias", max(0, *(one.sigmas for one in trials)), SIGMAS),
     ]
     found = SideFindings(witness, role, gates)
     if not found.is_wrong:
         return found
-    if not is_exact:
-        tried(sampler.combined())
-    # An engine with other weights routes otherwise too, so this comes after them.
-    if (
-        tried(())
-        or tried(routing_guesses(witness) if witness.is_wrong else ())
-        or tried(ContextGuesses(witness, tokenizer))
-    ):
+    if is_proven:
         _name(found, likeliest([one for one in trials if one.is_proven]))
         return found
     best = min(trials, key=lambda one: one.left)

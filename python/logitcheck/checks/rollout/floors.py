@@ -9,17 +9,27 @@ import torch
 from torch import Tensor
 
 from logitcheck.checks.rollout.batch import Sample
-from logitcheck.checks.rollout.prediction import Prediction, sensitivity
+from logitcheck.checks.rollout.prediction import Prediction, sensitivity, storage_errors
 from logitcheck.checks.rollout.routers import NearTies
 from logitcheck.checks.rollout.scoring import Scorer, Scores, alone
 from logitcheck.verdict.noise import against_floor, allowance, rms
 
 _LIKELIEST = 8
-_LEAST = 1e-4  # float32's rounding of a sum over the vocabulary, on a certain token
+_LEAST = 1e-4
+_OF_A_SUM = 1e-5  # what float32's rounding of a sum over the vocabulary does to any logprob
 _FLOAT32_SHARE = 1 / 256  # it has 16 more bits than bfloat16, and long sums lose some
 _WHOLE_SEQUENCE, _FOR_A_QUANTILE = 16, 48  # tokens
 _UNCERTAIN = -0.1  # a logprob
 _MOST_REROUTED = 0.2
+_UNFORESEEN = 0.02  # of as many tokens, whose tie the measurement misses
+
+
+class Rerouting(NamedTuple):
+    """What rounding may do in a mixture of experts, by sending tokens elsewhere."""
+
+    share: float
+    largest: float  # error
+    is_near_tie: Tensor | None  # for each token of the sample; None if other weights or ids decide that
 
 
 class Floor(NamedTuple):
@@ -27,14 +37,22 @@ class Floor(NamedTuple):
     errors: Tensor  # of each token of the sample
     least: float
     typical: float
-    # In a mixture of experts: the share of tokens that rounding may send elsewhere, and their largest error.
-    rerouted: float = 0
-    rerouted_error: float = 0
+    rerouting: Rerouting | None = None
 
-    def without_rerouted(self, sizes: Tensor, factor: float) -> Tensor:
-        is_possible = (sizes > factor * self.typical) & (sizes <= self.rerouted_error)
-        largest = (sizes * is_possible).argsort(descending=True)[: math.ceil(self.rerouted * len(sizes)) + 1]
-        return sizes.index_fill(0, largest[is_possible[largest]], self.typical)
+    def without_rerouted(self, sizes: Tensor, tokens: Tensor, factor: float) -> Tensor:
+        if self.rerouting is None:
+            return sizes
+        share, largest, is_near_tie = self.rerouting
+        allowances = (
+            [(True, share)]
+            if is_near_tie is None
+            else [(is_near_tie[tokens], share), (True, share * _UNFORESEEN)]
+        )
+        for is_open, allowed in allowances:
+            is_possible = (sizes > factor * self.typical) & (sizes <= largest) & is_open
+            worst = (sizes * is_possible).argsort(descending=True)[: math.ceil(allowed * len(sizes))]
+            sizes = sizes.index_fill(0, worst[is_possible[worst]], self.typical)
+        return sizes
 
 
 class Verdict(NamedTuple):
@@ -64,27 +82,27 @@ class Floors:
         if self._precision != torch.float32:
             return self.coarse
         least = max(_LEAST, _FLOAT32_SHARE * self.coarse.typical)
-        return Floor(torch.float32, torch.zeros_like(self.coarse.errors), least, least)
+        return Floor(torch.float32, _OF_A_SUM / sensitivity(self._clean.logprob), least, least)
 
     def of(self, dtype: torch.dtype) -> Floor:
         if dtype not in self._measured:
             self._measured[dtype] = self._measure(dtype)
         return self._measured[dtype]
 
-    def judge(self, prediction: Prediction, logprobs: Tensor) -> Verdict:
+    def judge(self, prediction: Prediction, logprobs: Tensor, *, is_clean: bool = False) -> Verdict:
         """Against the finest floor that explains the errors, or else the coarsest that could."""
         errors, is_open = prediction.errors(logprobs), prediction.logprob < _UNCERTAIN
         uncertain = prediction.at(is_open)
         misfits = uncertain.misfits(logprobs) / uncertain.noise
+        doubts = (uncertain.doubt + storage_errors(logprobs)[uncertain.tokens]) / uncertain.noise
 
         def against(floor: Floor) -> Verdict:
+            if floor.rerouting and not is_clean:
+                floor = floor._replace(rerouting=floor.rerouting._replace(is_near_tie=None))
             ratio = self.ratio(errors, prediction.tokens, floor)
             # The range at a filter's edge would hide much, but in most rows the edge has not moved.
             if len(misfits) >= _FOR_A_QUANTILE and (uncertain.low < uncertain.high).any():
-                ours, theirs = (
-                    (misfits.abs() - uncertain.doubt / uncertain.noise).clamp(max=1e3),
-                    floor.errors[uncertain.tokens],
-                )
+                ours, theirs = (misfits.abs() - doubts).clamp(max=1e3), floor.errors[uncertain.tokens]
                 least = max(float(theirs.quantile(1 / 3)), floor.least) * allowance(
                     "median", len(ours), "distance"
                 )
@@ -101,8 +119,8 @@ class Floors:
         sizes, floors = errors.abs(), floor.errors[tokens]
         if not sizes.isfinite().all():
             return torch.inf
-        sizes, floors = (floor.without_rerouted(one, self.factor) for one in (sizes, floors))
-        ratio = against_floor(sizes.numpy(), floors.numpy(), self.factor, least=floor.least).ratio
+        ours, theirs = (floor.without_rerouted(one, tokens, self.factor).numpy() for one in (sizes, floors))
+        ratio = against_floor(ours, theirs, self.factor, least=floor.least).ratio
         # One sequence among many moves the bulk too little.
         owners = self._sample.owners[tokens]
         sequences = [owners == one for one in owners.unique() if (owners == one).sum() >= _WHOLE_SEQUENCE]
@@ -147,9 +165,13 @@ class Floors:
             with NearTies(self.factor * torch.finfo(dtype).eps):
                 tipped = self._scorer.score(self._questions, _LIKELIEST, dtype=held)
             moved = self._errors(tipped).abs().maximum(errors)
-            share = min(float((moved > self.factor * floor.typical).double().mean()), _MOST_REROUTED)
-            largest = max(float(moved.max()), float(self._row_errors(tipped).max()))
-            floor = floor._replace(rerouted=share, rerouted_error=self.factor * largest)
+            rows = self._row_errors(tipped).amax(1).maximum(moved)
+            share = min(
+                max(float((moved > self.factor * floor.typical).double().mean()), 1 / len(moved)),
+                _MOST_REROUTED,
+            )
+            is_near_tie = rows > self.factor * floor.typical
+            floor = floor._replace(rerouting=Rerouting(share, self.factor * float(rows.max()), is_near_tie))
         return floor
 
     def _row_errors(self, scores: Scores) -> Tensor:

@@ -7,16 +7,29 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from logitcheck.checks.rollout.trial import Witness
+from logitcheck.checks.rollout.trial import Guess, Witness
 from logitcheck.logits.monitor.causes import SLIPPED, slip
 from logitcheck.logits.monitor.totals import slipped_gaps
-from logitcheck.report.text import number
+from logitcheck.report.text import counted, number
 from logitcheck.verdict.gate import Cause
 from logitcheck.verdict.noise import rms
 
 _FEWEST_FIRSTS, _FEWEST_BEFORE = 4, 16  # tokens; each sequence has one first
 _JUST_AFTER, _CONTRAST = 12, 5.0
 _FEWEST_FOR_A_SLIP = 64
+
+
+def fill_guesses(witness: Witness) -> Iterator[Guess]:
+    """Some tokens' logprobs were never written."""
+    clean, is_zero = witness.expected, witness.logprobs == 0
+    if count := int((is_zero & (witness.errors.abs() > witness.bench.floors.width)).sum()):
+        zeros, is_kept = torch.zeros_like(clean.logprob), torch.ones_like(is_zero)
+        filled = clean._replace(logprob=zeros, low=zeros, high=zeros, may_keep=is_kept)
+        message = (
+            f"the {witness.title} gives 0 for {counted(count, 'token')}, as for a tool's output or an "
+            "appended EOS. Leave those out of the mask."
+        )
+        yield Guess([Cause("fill", message, {"tokens": count})], filled.where(is_zero, clean))
 
 
 def slipped(witness: Witness) -> Cause | None:
@@ -74,15 +87,19 @@ def _contrast(witness: Witness, places: Tensor, start: int) -> float:
     loud = torch.tensor([rms(sizes[after & (sample.owners == one)].numpy()) for one in reached])
     is_quiet = floors.ratio(witness.errors[before], sample.tokens[before], floor) <= floors.factor
     is_quiet &= quiet < max(2 * floor.typical, float(loud.median()) / _CONTRAST**2)
+    is_lasting = (
+        after.sum() >= _FEWEST_FIRSTS * len(reached) and (sizes[~before] > quiet).double().mean() > 2 / 3
+    )
     is_common = (loud > floors.factor * quiet).double().mean() >= 0.75
-    return float(loud.median()) / quiet if is_quiet and is_common else 0
+    return float(loud.median()) / quiet if is_quiet and is_common and is_lasting else 0
 
 
 def leads(witness: Witness, has_previous: bool) -> Iterator[str]:
     """For an error that has no proven cause."""
     bench, model = witness.bench, witness.bench.scorer.model
     is_padded = [bool(one.columns[-1] >= len(one.ids)) for one in bench.sample.rollouts]
-    if witness.wrong_owners and not all(is_padded) and all(is_padded[one] for one in witness.wrong_owners):
+    is_wrong = [at in witness.wrong_owners for at in range(len(is_padded))]
+    if 1 < sum(is_padded) < len(is_padded) - 1 and is_wrong == is_padded:
         yield "Only padded rows are wrong. Look at the attention mask and the position ids."
     if (
         witness.verdict.floor.dtype == torch.float32

@@ -22,6 +22,14 @@ def sensitivity(logprob: Tensor) -> Tensor:
     return _CERTAIN - logprob.clamp(max=0).expm1().nan_to_num(-1)
 
 
+def storage_errors(logprobs: Tensor) -> Tensor:
+    """How far each may be off because the side keeps its logprobs in 16 bits, if their digits show that."""
+    for dtype in (torch.bfloat16, torch.float16):
+        if torch.equal(logprobs.to(dtype).double(), logprobs):
+            return (logprobs.abs() * torch.finfo(dtype).eps / 2).nan_to_num(0, 0)
+    return torch.zeros_like(logprobs)
+
+
 class Prediction(NamedTuple):
     tokens: Tensor  # of the sample
     logprob: Tensor  # if the filter keeps the token
@@ -45,8 +53,8 @@ class Prediction(NamedTuple):
 
     def errors(self, logprobs: Tensor) -> Tensor:
         """From the range, in units of each token's noise."""
-        own = logprobs[self.tokens]
-        errors = self._from(own, own.clamp(self.low, self.high)) / self.noise
+        own, slack = logprobs[self.tokens], storage_errors(logprobs)[self.tokens]
+        errors = self._from(own, own.clamp(self.low - slack, self.high + slack)) / self.noise
         return errors.where(errors.isfinite() | own.isnan(), self.margin)
 
     def _from(self, own: Tensor, predicted: Tensor) -> Tensor:

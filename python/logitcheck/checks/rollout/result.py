@@ -58,7 +58,7 @@ class RolloutResult(Result):
                 f"{who}. {whose} logprobs are {number(ratio)} times further from a clean pass than rounding "
                 "explains."
             )
-        return f"{who}. {whose} logprobs are within rounding of a clean pass, but biased."
+        return f"{who}. {whose} logprobs are near a clean pass, but lean one way, as rounding does not."
 
     @property
     def headline(self) -> str:

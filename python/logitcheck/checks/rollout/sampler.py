@@ -11,7 +11,7 @@ from torch import Tensor
 from logitcheck.checks.rollout.batch import Sample
 from logitcheck.checks.rollout.prediction import NO_FILTER, Prediction, in_words, kept, predicted, sensitivity
 from logitcheck.checks.rollout.scoring import LISTED, Scores, scores_of
-from logitcheck.checks.rollout.trial import Bench, Guess, Witness
+from logitcheck.checks.rollout.trial import SIGMAS, Bench, Guess, Witness, sigmas_of
 from logitcheck.ops.filters import Filter
 from logitcheck.traces.facts import name_of
 from logitcheck.verdict.gate import Cause
@@ -126,7 +126,9 @@ class SamplerGuesses:
         rank = scores.rank[:, None]
         is_possible = torch.where(own == -torch.inf, rank > fewest, rank <= most)
         losses = misfits.where(own > -torch.inf, 0).nan_to_num(1).clamp(max=1).where(is_possible, 1)
-        at = int(losses.sum(0).argmin())
+        at, plain = int(losses.sum(0).argmin()), filters.index(NO_FILTER)
+        if declared != NO_FILTER and sigmas_of(losses[:, plain] - losses[:, at]) < SIGMAS:
+            at = plain
         expected_mass = kept(scores, [declared], 0)[0][:, 0]
         # Noise alone lifts the logprobs of sampled tokens by half its variance.
         variance = (

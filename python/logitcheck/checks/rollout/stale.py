@@ -20,7 +20,6 @@ from logitcheck.verdict.gate import Cause
 Group = tuple[str, ...]
 
 _SEARCHED_TOKENS, _MOST_PASSES, _FEW_GROUPS = 256, 200, 4
-_RAISED = 1.3  # times the floor
 _INVOLVED = 0.1  # of a group's effect, in the error
 _LAYER = re.compile(r"(.*?\.\d+)\.(.*)")
 
@@ -55,7 +54,7 @@ def stale_guesses(witness: Witness, changed: Mapping[str, Tensor]) -> Iterator[G
     effect, bound = _effect(whole, witness.expected), 2 * witness.verdict.floor.typical
     most = float(effect.abs().quantile(0.75))
     lean = sigmas_of(effect.clamp(-most, most) * witness.errors.clamp(-bound, bound))
-    if witness.verdict.ratio < _RAISED and lean < 4:  # the search takes a pass for each layer
+    if not witness.is_raised and lean < 4:  # the search takes a pass for each layer
         return
     stale, unsure = _Search(witness, changed).run()
     if not stale:
@@ -73,9 +72,20 @@ def stale_guesses(witness: Witness, changed: Mapping[str, Tensor]) -> Iterator[G
 class _Search:
     def __init__(self, witness: Witness, changed: Mapping[str, Tensor]) -> None:
         self._witness, self._changed, sample = witness, changed, witness.bench.sample
-        owners = witness.wrong_owners or list(range(len(sample.rollouts)))
+        owners = witness.suspects
         sizes = torch.tensor([len(sample.rollouts[one].places) for one in owners]).cumsum(0)
-        self._owners = owners[: int((sizes < _SEARCHED_TOKENS).sum()) + 1] if witness.is_wrong else owners
+        self._owners = (
+            owners[
+                : int(
+                    (
+                        sizes < _SEARCHED_TOKENS / min(witness.verdict.ratio / witness.bench.floors.factor, 3)
+                    ).sum()
+                )
+                + 1
+            ]
+            if witness.is_wrong
+            else owners
+        )
         self._clean = witness.expected.at(sample.tokens_of(self._owners))
         self._errors = (self._clean.misfits(witness.logprobs) / self._clean.noise).nan_to_num(0, 0, 0)
         self._tried = {frozenset[str](): self._clean}

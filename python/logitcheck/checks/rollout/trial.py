@@ -21,6 +21,8 @@ TITLES: dict[Role, str] = {"trainer": "trainer", "rollout": "rollout engine"}
 
 _CLEARLY_BETTER = 3.0  # standard errors
 _SMALLEST, _LARGEST = 1e-4, 1e3
+_RAISED = 1.3  # times the floor, from which experiments that take many passes are worth it
+_LEAST_STRETCH = 1e-3
 _AT_THE_FLOOR, _MOST_LEFT = 1.5, 0.25
 
 
@@ -73,8 +75,16 @@ class Witness:
     def __init__(self, bench: Bench, role: Role, logprobs: Tensor, expected: Prediction) -> None:
         self.bench, self.role, self.logprobs, self.expected = bench, role, logprobs, expected
         self.title, self.errors = TITLES[role], expected.errors(logprobs)
-        self.verdict = bench.floors.judge(expected, logprobs)
+        self.verdict = bench.floors.judge(expected, logprobs, is_clean=expected is bench.clean)
         self.is_wrong = self.verdict.ratio > bench.floors.factor
+        self.is_raised = self.verdict.ratio > _RAISED
+
+    @cached_property
+    def suspects(self) -> list[int]:
+        """The wrong sequences or, if none is wrong by itself, all. The worst come first."""
+        owners = self.bench.sample.owners
+        everyone = sorted(range(int(owners[-1]) + 1), key=lambda one: -size_of(self.errors[owners == one]))
+        return self.wrong_owners or everyone
 
     @cached_property
     def wrong_owners(self) -> list[int]:
@@ -85,7 +95,7 @@ class Witness:
         wrong = [
             at for at, own in enumerate(parts) if floors.ratio(self.errors[own], own, floor) > floors.factor
         ]
-        return sorted(wrong, key=lambda at: -float(self.errors[parts[at]].abs().clamp(max=10).mean()))
+        return sorted(wrong, key=lambda at: -size_of(self.errors[parts[at]]))
 
     def reaches_floor(self, prediction: Prediction) -> bool:
         floors = self.bench.floors
@@ -113,11 +123,13 @@ class Witness:
                 -4 * scale, 4 * scale
             )
             sigmas = max(sigmas, sigmas_of(lean))
-        sigmas *= guess.stretch > 2 * torch.finfo(verdict.floor.dtype).eps
+        sigmas *= guess.stretch > max(2 * torch.finfo(verdict.floor.dtype).eps, _LEAST_STRETCH)
+        is_relevant = guess.causes[0].kind != "precision" or verdict.floor.dtype == torch.float32
+        sigmas *= is_relevant
         is_clear = (self.is_wrong and left < _MOST_LEFT) or (
             sigmas > SIGMAS and (verdict.ratio < _AT_THE_FLOOR or left < _MOST_LEFT)
         )
-        is_proven = is_clear and verdict.ratio <= self.bench.floors.factor
+        is_proven = is_relevant and is_clear and verdict.ratio <= self.bench.floors.factor
         return Trial(
             guess,
             loss(misfits, scale),
@@ -128,6 +140,10 @@ class Witness:
             owners[is_helped].unique().tolist(),
             is_proven,
         )
+
+
+def size_of(errors: Tensor) -> float:
+    return float(errors.abs().clamp(max=10).mean())
 
 
 def loss(misfits: Tensor, scale: float) -> Tensor:

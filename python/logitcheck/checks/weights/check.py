@@ -71,6 +71,7 @@ def check_weights(
     gaps = {
         "Actual's {} is quantised. check_model compares such weights": ledger.quantised,
         "Expected has nothing for actual's {}": [] if ledger.quantised else extra,
+        "Only 16 bits of {} agree, unlike other tensors. It may be stale": ledger.coarser,
         "Actual holds only a part of {}. Give the other ranks' shards too": partial,
         "The lines of {} are reordered. Only check_model can tell if that is right": ledger.reordered,
     }

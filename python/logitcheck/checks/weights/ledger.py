@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from logitcheck.checks.weights.lookup import Found, Lookup, layer_of
+from logitcheck.checks.weights.lookup import NARROW, Found, Lookup, layer_of
 from logitcheck.checks.weights.result import WeightFault
 from logitcheck.replay.ranks.regions import Overlap, matrix_of
 from logitcheck.replay.tensors.matching import row_errors
@@ -37,12 +37,19 @@ class Ledger:
         self._strangers: list[_Stranger] = []
         self._faults: list[WeightFault] = []
         self.count, self.rounded, self.is_rearranged = 0, Counter[torch.dtype](), False
+        self._widened: list[str] = []
+        self._has_all_digits = False
         self.reordered: list[str] = []
         self.quantised: list[str] = []
 
     def add(self, name: str, tensor: Tensor) -> None:
-        found, namesake = self._now.find(name, tensor), self._expected.get(name)
         self.count += 1
+        namesake = self._expected.get(name)
+        is_coded = tensor.itemsize == 1 or not tensor.is_floating_point()
+        if is_coded and tensor.ndim > 1 and (namesake is None or namesake.dtype != tensor.dtype):
+            self.quantised.append(name)
+            return
+        found = self._now.find(name, tensor)
         for overlap in found.overlaps:
             self._note(overlap)
         is_alike = namesake is not None and namesake.shape == tensor.shape
@@ -55,6 +62,7 @@ class Ledger:
             one.theirs.lines is not None and (one.theirs.lines.diff() < 0).any() for one in found.overlaps
         )
         self.rounded[found.dtype] += any(self._expected[one].dtype != found.dtype for one in sources)
+        self._note_digits(name, tensor, found.dtype, sources)
         if (
             namesake is not None
             and name not in sources
@@ -67,8 +75,40 @@ class Ledger:
             words = "with its lines in another order" if is_reordered else "transposed"
             self._faults.append(WeightFault(name, name, "different", f"is expected's, {words}"))
         elif not is_plain:
-            self.is_rearranged, self._sources[name] = True, sources
+            # Fresh gains are all alike, and so could be any layer's.
+            self.is_rearranged, self._sources[name] = True, sources * bool(tensor.min() != tensor.max())
             self.reordered += [name] * is_reordered
+
+    @property
+    def coarser(self) -> list[str]:
+        """Float32 tensors that agree only to 16 bits, beside others that agree in full. They may be stale."""
+        return self._widened if self._has_all_digits else []
+
+    def _note_digits(self, name: str, tensor: Tensor, dtype: torch.dtype, sources: list[str]) -> None:
+        if (
+            dtype == torch.float16
+            and tensor.isinf().any()
+            and all(self._expected[one].isfinite().all() for one in sources)
+        ):
+            self._faults.append(WeightFault(name, sources[0], "different", "has overflowed in float16"))
+        if (
+            tensor.itemsize <= 2
+            or not tensor.is_floating_point()
+            or any(self._expected[one].itemsize <= 2 for one in sources)
+        ):
+            return
+        if dtype.itemsize > 2:
+            self._has_all_digits = self._has_all_digits or not any(
+                torch.equal(tensor.to(one).to(tensor.dtype), tensor) for one in NARROW
+            )
+        elif (
+            self._before
+            and (earlier := self._before.find(name, tensor)).is_whole
+            and earlier.dtype.itemsize > 2
+        ):
+            self._faults.append(WeightFault(name, sources[0], "stale", "still has the previous values"))
+        else:
+            self._widened.append(name)
 
     def faults(self) -> tuple[list[WeightFault], list[str], list[str]]:
         """With actual's tensors that stand for none of expected's, and expected's that were seen in part."""
@@ -91,10 +131,6 @@ class Ledger:
         return faults, extra, [name for name in lacking if shares[name]]
 
     def _add_stranger(self, name: str, tensor: Tensor, found: Found, namesake: Tensor | None) -> None:
-        is_coded = tensor.itemsize == 1 or not tensor.is_floating_point()
-        if is_coded and tensor.ndim > 1 and (namesake is None or namesake.dtype != tensor.dtype):
-            self.quantised.append(name)
-            return
         lines = matrix_of(tensor).cpu()
         is_new = lines.any(1) | (not found.overlaps)
         for _, own, _ in found.overlaps:

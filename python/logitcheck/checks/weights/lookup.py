@@ -11,7 +11,7 @@ from logitcheck.replay.ranks.lines import LineIndex
 from logitcheck.replay.ranks.regions import Overlap, Region, matrix_of
 
 _SHORTEST_RUN = 4  # of a vector's elements; fewer are equal by chance
-_NARROW = (torch.bfloat16, torch.float16)
+NARROW = (torch.bfloat16, torch.float16)
 
 
 class Found(NamedTuple):
@@ -55,10 +55,10 @@ class Lookup:
             return
         held = self._dtypes if namesake is None else {namesake.dtype}
         yield from dict.fromkeys(
-            one for one in (tensor.dtype, torch.float32, *_NARROW) if one in held or one == tensor.dtype
+            one for one in (tensor.dtype, torch.float32, *NARROW) if one in held or one == tensor.dtype
         )
         yield from (
-            one for one in _NARROW if one not in held and torch.equal(tensor.to(one).to(tensor.dtype), tensor)
+            one for one in NARROW if one not in held and torch.equal(tensor.to(one).to(tensor.dtype), tensor)
         )
 
     def _by_value(self, name: str, tensor: Tensor, dtype: torch.dtype) -> list[Overlap]:
@@ -79,8 +79,8 @@ class Lookup:
 
 
 def layer_of(name: str) -> int | None:
-    found = re.search(r"(?<![a-zA-Z\d])\d+(?![a-zA-Z\d])", name)
-    return int(found[0]) if found else None
+    found = re.search(r"(?:^|[./_])(?:layers?|blocks?|blk|h)[./_]?(\d+)(?![a-zA-Z\d])", name)
+    return int(found[1]) if found else None
 
 
 def _runs(values: Tensor, vectors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor, Tensor]]:

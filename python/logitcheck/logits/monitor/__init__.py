@@ -75,7 +75,7 @@ class MismatchMonitor:
 
         `mask` is True (or 1) for the tokens that count, and may select none. A side may also be a `Logits` or
         a model's output, which is scored at `targets`; an output of `generate()` brings those itself.
-        `trainer_ids` and `rollout_ids` are the tokens that each side scored, and must then be equal.
+        `trainer_ids` and `rollout_ids` are the tokens that each side scored, equal under the mask.
         """
         given = {"trainer_logprobs": trainer_logprobs, "rollout_logprobs": rollout_logprobs}
         generated = next(filter(is_generated, given.values()), None)

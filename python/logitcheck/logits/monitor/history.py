@@ -14,6 +14,7 @@ WORST_KEPT, STEPS_KEPT = 4, 8
 STEP_SUMS = ("tokens", "gap", "rollout", "rollout^2")
 
 _STEPS_FOR_THE_FLOOR, TOKENS_FOR_A_FLOOR = 3, 64
+FLOOR_RATIO = 2.5  # of mean gaps, which is about 6 times in KL
 _LEAST_FLOOR = 1e-4  # above float32's rounding of a logprob
 
 
@@ -41,13 +42,23 @@ def worst_sequences(by_rank: Sequence[Sequence[Sequence[float]]]) -> list[WorstS
 
 def floor_of(steps: Sequence[Totals], now: Totals) -> float | None:
     """Rounding grows with the logits. So the floor does too, as far as the logprobs' spread shows that."""
-    first = [one for one in steps if one["tokens"] >= TOKENS_FOR_A_FLOOR][:_STEPS_FOR_THE_FLOOR]
-    if not (first and now["tokens"]):
-        return None
+    first = list[Totals]()
+    for one in steps:
+        # A step that has left the floor must not raise it.
+        if one["tokens"] >= TOKENS_FOR_A_FLOOR and (
+            not first or _mean_gap(one) <= FLOOR_RATIO * _floor(first, one)
+        ):
+            first.append(one)
+    return _floor(first[:_STEPS_FOR_THE_FLOOR], now) if first and now["tokens"] else None
+
+
+def _floor(first: Sequence[Totals], now: Totals) -> float:
     growth = _spread(now) / max(*map(_spread, first), _LEAST_FLOOR)
-    return max(
-        median_low(one["gap"] / one["tokens"] for one in first) * (growth if growth > 1 else 1), _LEAST_FLOOR
-    )
+    return max(median_low(map(_mean_gap, first)) * (growth if growth > 1 else 1), _LEAST_FLOOR)
+
+
+def _mean_gap(totals: Totals) -> float:
+    return totals["gap"] / totals["tokens"]
 
 
 def _spread(totals: Totals) -> float:

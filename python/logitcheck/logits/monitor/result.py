@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from logitcheck.logits.monitor.causes import diagnose, other_tokens, trainers_filter, wrong_values
-from logitcheck.logits.monitor.history import TOKENS_FOR_A_FLOOR, WorstSequence
+from logitcheck.logits.monitor.history import FLOOR_RATIO, TOKENS_FOR_A_FLOOR, WorstSequence
 from logitcheck.logits.monitor.totals import Totals, metrics_of
 from logitcheck.report.blocks import Block, Fields, Text, Verbosity, section
 from logitcheck.report.text import counted, number
@@ -38,7 +38,6 @@ _HIGHER_IS_BETTER = "rollout_is_eff_sample_size"
 _NO_LIMIT = {"rollout_probs_diff_mean": 1.0, "rollout_probs_diff_max": 1.0, _HIGHER_IS_BETTER: 0.0}
 _FROM_ONE = ("token_mult_prob_error", _HIGHER_IS_BETTER)
 _SIGMAS, _LEAST_BIAS = 5, 2e-3
-_FLOOR_RATIO = 2.5  # of mean gaps, which is about 6 times in KL
 _COUNTED = {
     "non_finite_count": "with a NaN or infinite logprob",
     "sentinel_share": "with a sentinel such as -9999 for a logprob",
@@ -177,7 +176,7 @@ def _tests(totals: Totals, metrics: dict[str, float], floor: float | None, given
             yield Gate(
                 "floor_ratio",
                 metrics["logprob_abs_diff_mean"] / floor,
-                given.get("floor_ratio", _FLOOR_RATIO),
+                given.get("floor_ratio", FLOOR_RATIO),
             )
 
 

@@ -18,7 +18,8 @@ _SENTINEL = -9000.0  # servers write -9999 for "unknown", which is -9984 in bflo
 _MASKED = -1e30  # finfo.min and -inf
 _NO_LOGPROB = 2.0  # rounding may lift a logprob above 0, but never this far
 _WHOLE_SEQUENCE = 4  # the fewest tokens from which a sequence's values say what they are
-_STRETCH, _LEFT_BY_A_SLIP = 8, 0.3  # tokens, and the share of their gap that a shift leaves
+# By its length, the share of a stretch's gap that a shift may leave. Chance leaves less of a shorter one.
+_STRETCHES = {8: 0.3, 16: 0.55}
 _CERTAIN = -0.05  # a mean logprob that a greedy sampler might round to 0
 
 
@@ -86,17 +87,20 @@ def batch_totals(
 
 
 def slipped_gaps(trainer: Tensor, rollout: Tensor, live: Tensor) -> Tensor:
-    """The gap of each short stretch that agrees once it is moved by a token or two, and 0 for the others."""
+    """The gaps in each short stretch that agrees once it is moved by a token or two, and 0 elsewhere."""
 
-    def summed(values: Tensor) -> Tensor:
-        return pad(values, (0, -values.shape[-1] % _STRETCH)).unflatten(-1, (-1, _STRETCH)).sum(-1)
+    def summed(values: Tensor, size: int) -> Tensor:
+        return pad(values, (0, -values.shape[-1] % size)).unflatten(-1, (-1, size)).sum(-1)
 
-    gaps = summed((trainer - rollout).abs() * live)
-    has_slipped = torch.zeros_like(gaps, dtype=torch.bool)
-    for by in SHIFTS:
-        both = live & pad(live, (by, -by)) if abs(by) < live.shape[-1] else torch.zeros_like(live)
-        left, unmoved = (summed((trainer - one).abs() * both) for one in (rollout.roll(by, -1), rollout))
-        has_slipped |= (left < _LEFT_BY_A_SLIP * unmoved) & (summed(both) > _STRETCH // 2)
+    reach, length, gaps = max(SHIFTS), live.shape[-1], (trainer - rollout).abs() * live
+    moved, is_moved = (pad(one, (reach, reach)).unfold(-1, length, 1) for one in (rollout, live))
+    both = is_moved & live[:, None]
+    terms = torch.stack([(trainer[:, None] - moved).abs() * both, gaps[:, None] * both, both.to(gaps.dtype)])
+    has_slipped = torch.zeros_like(live)
+    for size, most_left in _STRETCHES.items():
+        left, unmoved, count = summed(terms, size)
+        is_better = ((left < most_left * unmoved) & (count > size // 2)).any(1)
+        has_slipped = has_slipped | is_better.repeat_interleave(size, -1)[:, :length]
     return gaps * has_slipped
 
 
