@@ -1,7 +1,6 @@
 """TRL's `GRPOTrainer` with a second copy of the model as its engine, and what `lc.watch` adds to its time."""
 
 import argparse
-import copy
 import os
 import tempfile
 import time
@@ -16,7 +15,7 @@ from trl import GRPOConfig, GRPOTrainer
 import logitcheck as lc
 from logitcheck.runners.models.loading import load_model
 
-from .sides import Sampler, generate
+from .sides import Sampler, cast, generate
 
 
 def letters() -> Any:
@@ -35,11 +34,12 @@ def trainer_of(
     folder: str,
     left_out: str = "?",
     sampler: Sampler | None = None,
+    engine_dtype: torch.dtype | None = None,
     **settings: Any,
 ) -> Any:
     """The engine never gets the weights whose names start with `left_out`."""
     os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"
-    engine = copy.deepcopy(model).eval()
+    engine = cast(model, engine_dtype or model.dtype).eval()
 
     @torch.no_grad()
     def rollouts(prompts: list[str], trainer: Any) -> dict[str, Any]:
@@ -87,9 +87,11 @@ class _Clock(transformers.TrainerCallback):
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="llama", help="llama, qwen3_moe, or a hub's name")
-    parser.add_argument("--steps", type=int, default=10)
-    parser.add_argument("--turns", type=int, default=5)
+    parser.add_argument(
+        "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="llama, qwen3_moe, or a hub's name"
+    )
+    parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--turns", type=int, default=2)
     options, clocks = parser.parse_args(), {False: _Clock(), True: _Clock()}
     for is_watched in [False, True] * options.turns:
         is_real = "/" in options.model

@@ -65,6 +65,13 @@ def test_it_stops_only_if_asked_and_knows_of_stale_rollouts(trainer_of):
     assert not watcher.reports
 
 
+def test_a_run_that_sharpens_beside_a_bfloat16_engine_goes_on(trainer_of):
+    trainer = trainer_of(engine_dtype=torch.bfloat16, learning_rate=1e-2, max_steps=12)
+    lc.watch(trainer, stop=True)
+    trainer.train()
+    assert trainer.state.global_step == 12
+
+
 def test_without_an_engine_it_raises(trainer_of):
     trainer = trainer_of()
     trainer.rollout_func = None

@@ -43,10 +43,11 @@ class Floor(NamedTuple):
         if self.rerouting is None:
             return sizes
         share, largest, is_near_tie = self.rerouting
+        anywhere = torch.ones_like(sizes, dtype=torch.bool)
         allowances = (
-            [(True, share)]
+            [(anywhere, share)]
             if is_near_tie is None
-            else [(is_near_tie[tokens], share), (True, share * _UNFORESEEN)]
+            else [(is_near_tie[tokens], share), (anywhere, share * _UNFORESEEN)]
         )
         for is_open, allowed in allowances:
             is_possible = (sizes > factor * self.typical) & (sizes <= largest) & is_open

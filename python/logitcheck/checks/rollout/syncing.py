@@ -18,19 +18,23 @@ from logitcheck.traces.insides import weights_of
 from logitcheck.verdict.gate import Cause
 
 _ROWS, _COLUMNS, _STEPS = 8, 64, 64
+_LOOKED_AT_EVERY = 8  # steps; stale weights that matter raise the monitor's alarm at once
 
 
 class WeightHistory:
     def __init__(self) -> None:
         self._first: list[tuple[int, Tensor]] = []  # which a weight that was never synced still has
         self._recent: deque[tuple[int, Tensor]] = deque(maxlen=_STEPS)
+        self._count = 0
 
     @torch.no_grad()
     def add(self, step: int, model: nn.Module, engine: nn.Module | None) -> bool:
-        """Returns whether the engine's weights of the same names show other values."""
-        ours, theirs = weights_of(model), weights_of(engine) if engine else {}
+        """At the second call and some later ones, it tells if the engine's namesakes show other values."""
+        ours = weights_of(model)
         sketch = _sketch(ours)
         (self._recent if self._first else self._first).append((step, sketch))
+        self._count += 1
+        theirs = weights_of(engine) if engine and self._count % _LOOKED_AT_EVERY == 2 else {}
         if engine is model or any(
             name not in theirs or theirs[name].shape != one.shape for name, one in ours.items()
         ):
@@ -94,8 +98,10 @@ class WeightHistory:
 
 
 def _elements(weight: Tensor) -> Tensor:
-    rows = weight.reshape(-1, weight.shape[-1]) if weight.ndim > 1 else weight.reshape(-1, 1)
-    return rows[:: max(len(rows) // (_ROWS if weight.ndim > 1 else _COLUMNS), 1), :_COLUMNS]
+    if weight.ndim < 2:
+        return weight.reshape(-1, 1)[:: max(weight.numel() // _COLUMNS, 1)]
+    rows = weight if weight.ndim == 2 else weight.flatten(0, -2)
+    return rows[:: max(rows.shape[0] // _ROWS, 1), :_COLUMNS]
 
 
 def _sketch(weights: Mapping[str, Tensor]) -> Tensor:
