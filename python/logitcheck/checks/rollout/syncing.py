@@ -127,7 +127,7 @@ def _are_alike(ours: Tensor, theirs: Tensor, dtype: torch.dtype) -> bool:
 
 
 def _dated(cause: Cause, held: Mapping[str, tuple[Tensor, int | None]], places: list[str]) -> Cause:
-    """All that the engine has old is named, also what has too little effect to show."""
+    """Names every module that is out of sync, also one whose effect is too small to show in the logprobs."""
     steps = {step for _, step in held.values() if step is not None}
     whose, evidence = (
         some_of(list(map(printable, places))) or "the whole model",

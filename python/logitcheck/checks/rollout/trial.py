@@ -11,7 +11,7 @@ from torch import Tensor
 
 from logitcheck.checks.rollout.batch import Role, Sample
 from logitcheck.checks.rollout.floors import Floors, Verdict
-from logitcheck.checks.rollout.prediction import Prediction, predicted
+from logitcheck.checks.rollout.prediction import NO_FILTER, Prediction, predicted
 from logitcheck.checks.rollout.scoring import LISTED, Scorer, Scores
 from logitcheck.ops.filters import Filter
 from logitcheck.verdict.gate import Cause
@@ -36,8 +36,7 @@ class Guess(NamedTuple):
 
 class Trial(NamedTuple):
     guess: Guess
-    losses: Tensor  # each token's misfit, with the guess applied to the sequences that it helps
-    misfits: Tensor
+    misfits: Tensor  # each token's, with the guess applied to the sequences that it helps
     sigmas: float  # by how many standard errors it fits better than the clean pass
     left: float  # the share of the squared error that remains
     verdict: Verdict  # on what remains
@@ -61,9 +60,7 @@ class Bench:
 
     @property
     def listed(self) -> int:
-        return (
-            max(LISTED, 2 * self.declared.top_k) if any(self.declared[:3:2]) or self.declared.top_p < 1 else 1
-        )
+        return max(LISTED, 2 * self.declared.top_k) if self.declared != NO_FILTER else 1
 
     def predict(self, scores: Scores, tokens: Tensor) -> Prediction:
         return predicted(scores, tokens, self.declared, self.floors.width)
@@ -130,16 +127,7 @@ class Witness:
             sigmas > SIGMAS and (verdict.ratio < _AT_THE_FLOOR or left < _MOST_LEFT)
         )
         is_proven = is_relevant and is_clear and verdict.ratio <= self.bench.floors.factor
-        return Trial(
-            guess,
-            loss(misfits, scale),
-            misfits,
-            sigmas,
-            left,
-            verdict,
-            owners[is_helped].unique().tolist(),
-            is_proven,
-        )
+        return Trial(guess, misfits, sigmas, left, verdict, owners[is_helped].unique().tolist(), is_proven)
 
 
 def size_of(errors: Tensor) -> float:

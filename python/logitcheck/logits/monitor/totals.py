@@ -14,7 +14,7 @@ SIDES = ("trainer", "rollout")
 SHIFTS = (-2, -1, 1, 2)
 POSITION_STEPS = (4, 16, 64, 256, 1024, 4096)  # the gap is also summed before each of these
 
-_SENTINEL = -9000.0  # servers write -9999 for "unknown", which is -9984 in bfloat16
+SENTINEL = -9000.0  # servers write -9999 for "unknown", which is -9984 in bfloat16
 _MASKED = -1e30  # finfo.min and -inf
 _NO_LOGPROB = 2.0  # rounding may lift a logprob above 0, but never this far
 _WHOLE_SEQUENCE = 4  # the fewest tokens from which a sequence's values say what they are
@@ -32,9 +32,9 @@ def batch_totals(
     )
     trainer, rollout, chosen = trainer.double(), rollout.double(), mask != 0
     # The rollout drew the token, so only the trainer's filter can have left it out.
-    outside = chosen & (trainer <= _MASKED) & rollout.isfinite() & (rollout > _SENTINEL)
+    outside = chosen & (trainer <= _MASKED) & rollout.isfinite() & (rollout > SENTINEL)
     finite = chosen & trainer.isfinite() & rollout.isfinite() & ~outside
-    live = finite & (torch.minimum(trainer, rollout) > _SENTINEL)
+    live = finite & (torch.minimum(trainer, rollout) > SENTINEL)
     trainer, rollout = trainer.where(live, 0), rollout.where(live, 0)
     log_ratio = trainer - rollout
     gap, k3, prob_gap = log_ratio.abs(), _k3(log_ratio), (trainer.exp() - rollout.exp()).abs()

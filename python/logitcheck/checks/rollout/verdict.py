@@ -1,0 +1,106 @@
+"""One result from the findings on both sides."""
+
+from collections.abc import Iterator
+
+from logitcheck.checks.rollout.drawing import how_drawn
+from logitcheck.checks.rollout.findings import SideFindings
+from logitcheck.checks.rollout.prediction import NO_FILTER
+from logitcheck.checks.rollout.result import RolloutResult
+from logitcheck.checks.rollout.trial import Bench, Witness
+from logitcheck.logits.monitor.causes import WRONG_VALUES
+from logitcheck.report.text import number, some_of
+from logitcheck.traces.facts import name_of
+from logitcheck.verdict.limits import USELESS_FLOOR
+
+
+def judged(
+    bench: Bench, sides: list[SideFindings], metrics: dict[str, float], is_drawn: bool, warnings: list[str]
+) -> RolloutResult:
+    sample, wrong = bench.sample, [one for one in sides if one.is_wrong]
+    gates = [gate for one in sides for gate in one.gates]
+    causes = list(dict.fromkeys(cause for one in wrong for cause in one.causes))
+    hints = list(dict.fromkeys(hint for one in wrong for hint in one.hints))
+    at_fault, gaps, resolution = {one.at_fault for one in wrong}, list[str](), list(_resolution(bench, sides))
+    if (
+        len(wrong) == 2
+        and not any(one.kind in WRONG_VALUES for one in causes)
+        and _agree(bench, *(one.witness for one in wrong))
+    ):
+        gates, at_fault, hints = [gate for gate in gates if gate.passed], set(), []
+        causes = [one for one in causes if one.kind != "input_padding"]  # it is the mask that was not given
+        gaps.append(
+            "The sides agree with each other, but not with a clean pass, so the floor says nothing of them. "
+            "Give the sampler's settings and the attention mask, and the model as it was when it scored them."
+        )
+    if not wrong and is_drawn and bench.declared == NO_FILTER:
+        drawing = how_drawn(bench)
+        gates, causes, hints = gates + drawing.gates, drawing.causes, drawing.hints
+        resolution += drawing.resolution
+        at_fault = {"rollout"} if any(not gate.passed for gate in drawing.gates) else set()
+    floor = max((one.witness.verdict.floor for one in sides), key=lambda one: one.typical)
+    if (floor.typical * bench.clean.noise).square().mean() / 2 > USELESS_FLOOR:
+        gaps.append(
+            f"Rounding to {name_of(floor.dtype)} moves this model's logprobs so far that it would excuse "
+            "almost anything. Run both sides in a finer dtype."
+        )
+    worst = list(
+        dict.fromkeys(sample.rollouts[owner].row for one in wrong for owner in one.witness.wrong_owners)
+    )
+    if at_fault and 0 < len(worst) < len(sample.rollouts):
+        hints.append(
+            f"Of the {len(sample.rollouts)} rows that were scored again, these are wrong: "
+            f"{some_of(list(map(str, worst)), 8)}."
+        )
+    return RolloutResult(
+        side=at_fault.pop() if len(at_fault) == 1 else None,
+        rows=[one.row for one in sample.rollouts],
+        worst=worst,
+        tokens=len(sample.tokens),
+        metrics=metrics,
+        gates=gates,
+        causes=causes,
+        hints=hints,
+        gaps=gaps,
+        resolution=resolution,
+        warnings=warnings,
+    )
+
+
+def _agree(bench: Bench, one: Witness, other: Witness) -> bool:
+    """Whether two wrong sides are far nearer to each other than to the clean pass, and as near as noise."""
+    apart = ((one.logprobs - other.logprobs) / bench.clean.noise).nan_to_num(0, 0, 0)
+    is_near = bench.floors.ratio(apart / 2, bench.sample.tokens, bench.floors.coarse) <= bench.floors.factor
+    return is_near and bool(
+        apart.abs().mean() < 0.5 * min(own.errors.abs().clamp(max=10).mean() for own in (one, other))
+    )
+
+
+def _resolution(bench: Bench, sides: list[SideFindings]) -> Iterator[str]:
+    sample, floors = bench.sample, bench.floors
+    floor = max((one.witness.verdict.floor for one in sides), key=lambda one: one.typical)
+    size = floor.typical * float(bench.clean.noise.square().mean().sqrt())
+    yield (
+        f"Rounding to {name_of(floor.dtype)} moves a logprob by about {number(size)}, and a fault shows "
+        f"from {floors.factor:g} times that."
+    )
+    if floor.dtype != floors.own.dtype:
+        yield (
+            "The model is in float32, and a side was taken to compute in 16 bits. If none does, give "
+            "precision='float32'."
+        )
+    if floor.rerouting:
+        yield (
+            f"Rounding may send a token to another expert, so up to {floor.rerouting.share:.0%} of the "
+            "tokens may be further off."
+        )
+    if "trainer" not in sample.logprobs:
+        yield (
+            "The trainer's own logprobs were not given, so its dropout, packing and loss code were not seen."
+        )
+    if len(sample.tokens) < (total := int(sample.batch.is_sampled.sum())):
+        chosen = (
+            "The sides' largest gaps are among them"
+            if "trainer" in sample.logprobs
+            else "With trainer_logprobs, the worst are picked from all"
+        )
+        yield f"{len(sample.tokens):,} of {total:,} tokens were scored again. {chosen}."
