@@ -68,8 +68,10 @@ class GrpoWatcher(TrainerCallback):
             return
         group = dist.group.WORLD if dist.is_initialized() else None
         batches, self._batches = self._batches, []
-        is_out_of_sync = any(_from_all(self._is_out_of_sync, group))
-        result, is_new = self._alarms.end_step(group, is_out_of_sync=is_out_of_sync, is_stale=self._is_stale)
+        out_of_sync = [rank for rank, is_out in enumerate(_from_all(self._is_out_of_sync, group)) if is_out]
+        result, is_new = self._alarms.end_step(
+            group, is_out_of_sync=bool(out_of_sync), is_stale=self._is_stale
+        )
         if result is None:
             return
         for name in _LOGGED:
@@ -77,6 +79,8 @@ class GrpoWatcher(TrainerCallback):
         if not is_new:
             return
         step, rank = state.global_step + 1, result.worst[0].rank if result.worst else 0
+        if out_of_sync and rank not in out_of_sync:
+            rank = out_of_sync[0]
         report = self._report(step, result, batches) if group is None or dist.get_rank() == rank else None
         self.reports[step] = report = _from_all(report, group)[rank]
         self._alarms.settle(report)

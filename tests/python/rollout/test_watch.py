@@ -1,7 +1,10 @@
 """`lc.watch` on the real GRPOTrainer."""
 
 import os
+import subprocess
+import sys
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 import torch
@@ -70,6 +73,38 @@ def test_a_run_that_sharpens_beside_a_bfloat16_engine_goes_on(trainer_of):
     lc.watch(trainer, stop=True)
     trainer.train()
     assert trainer.state.global_step == 12
+
+
+ON_TWO_RANKS = """
+import os, sys
+from benchmarks.ports.torch_bugs import tiny
+from benchmarks.rollouts import grpo
+import logitcheck as lc
+
+left_out = "model.layers.1.mlp" if os.environ["RANK"] == "1" else "?"
+trainer = grpo.trainer_of(tiny(), grpo.letters(), sys.argv[1], left_out=left_out)
+watcher = lc.watch(trainer, stop=True)
+trainer.train()
+assert [*watcher.reports] == [trainer.state.global_step] == [2]
+"""
+
+
+@pytest.mark.usefixtures("trainer_of")
+def test_one_ranks_engine_is_reported_once_and_stops_all(tmp_path):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone"]
+    command = [
+        *torchrun,
+        "--local-addr=127.0.0.1",
+        "--no-python",
+        sys.executable,
+        "-c",
+        ON_TWO_RANKS,
+        tmp_path,
+    ]
+    run = subprocess.run(command, capture_output=True, text=True, timeout=600, cwd=Path(__file__).parents[3])
+    assert run.returncode == 0, run.stderr[-3000:]
+    (report,) = (tmp_path / "logitcheck").iterdir()
+    assert "stale_weights: model.layers.1.mlp still has the weights of step 0." in report.read_text()
 
 
 def test_without_an_engine_it_raises(trainer_of):
