@@ -186,9 +186,12 @@ def patched(context: ExitStack, owner: Any, name: str, around: Callable[..., Any
     held[name] = partial(around, getattr(owner, name))
 
 
-def refuse_parallelism(engine: str, options: Mapping[str, Any], *names: str) -> None:
-    for name in names:
+def engine_options(engine: str, options: Mapping[str, Any], *parallel_sizes: str) -> dict[str, Any]:
+    for name in parallel_sizes:
         if options.get(name, 1) != 1:
             raise InputError(
                 f"{engine} is watched in one process, so {name} must be 1; check_generation checks a server"
             )
+    return {
+        name: str(one).removeprefix("torch.") if name == "dtype" else one for name, one in options.items()
+    }

@@ -13,13 +13,7 @@ from typing import Any
 from torch import nn
 
 import logitcheck
-from logitcheck.runners.frameworks.engine_tap import (
-    EngineRunner,
-    Generation,
-    Tap,
-    patched,
-    refuse_parallelism,
-)
+from logitcheck.runners.frameworks.engine_tap import EngineRunner, Generation, Tap, engine_options, patched
 from logitcheck.runners.process import ProcessRunner
 from logitcheck.runners.worker import answer_questions, ask
 from logitcheck.traces.file import Contents, write_trace
@@ -48,10 +42,7 @@ class SglangModel(ProcessRunner):
         timeout: float = 900,
         **options: Any,
     ) -> None:
-        refuse_parallelism("SGLang", options, "tp_size", "pp_size", "dp_size")
-        options = {
-            name: str(one).removeprefix("torch.") if name == "dtype" else one for name, one in options.items()
-        }
+        options = engine_options("SGLang", options, "tp_size", "pp_size", "dp_size")
         super().__init__(
             f"{os.fspath(model)} on SGLang", _Sglang, (os.fspath(model), options), python, timeout
         )

@@ -4,13 +4,7 @@ import os
 from contextlib import ExitStack
 from typing import Any
 
-from logitcheck.runners.frameworks.engine_tap import (
-    EngineRunner,
-    Generation,
-    Tap,
-    patched,
-    refuse_parallelism,
-)
+from logitcheck.runners.frameworks.engine_tap import EngineRunner, Generation, Tap, engine_options, patched
 from logitcheck.runners.process import ProcessRunner
 
 
@@ -36,12 +30,9 @@ class VllmModel(ProcessRunner):
         timeout: float = 900,
         **options: Any,
     ) -> None:
-        refuse_parallelism(
+        options = engine_options(
             "vLLM", options, "tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"
         )
-        options = {
-            name: str(one).removeprefix("torch.") if name == "dtype" else one for name, one in options.items()
-        }
         super().__init__(f"{os.fspath(model)} on vLLM", _Vllm, (os.fspath(model), options), python, timeout)
 
 
