@@ -214,10 +214,10 @@ TEST_P(Loss, MassHistogram) {
 TEST_P(Loss, TheSearchEndsAtTheFloorOfTopP) {
   for_each_case([](const HostTensor& x, const Options& options, const Layouts& layouts) {
     const auto truth = references(x, options);
-    std::vector<Key> keys;
-    for (int row = 0; row < 2; ++row)
-      keys.push_back(
-          make_key(static_cast<float>(*std::max_element(x.rows[row].begin(), x.rows[row].end())), 0));
+    const auto top_key = [&](int row) {
+      return make_key(static_cast<float>(*std::max_element(x.rows[row].begin(), x.rows[row].end())), 0);
+    };
+    std::vector<Key> keys{top_key(0), top_key(1)};
     const double top_p = x.columns() % 2 == 0 ? 0.5 : 0.999;
     const int grain = x.dtype == DType::kBFloat16 ? 16 : (x.dtype == DType::kFloat16 ? 13 : 0);
     const Logits logits = place(x, options, layouts.in);
