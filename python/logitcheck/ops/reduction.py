@@ -10,7 +10,7 @@ from torch import Tensor
 from logitcheck.ops.across import Across
 from logitcheck.ops.agreement import with_checksums, without_checksums
 from logitcheck.ops.collectives import UNKNOWN_VOCAB_SIZE, Place, outside_vocabulary
-from logitcheck.ops.copies import DenseSource
+from logitcheck.ops.copies import DenseSource, take
 from logitcheck.ops.native import module, operators, raise_typed, stored_words
 from logitcheck.ops.operand import Operands, place_of
 from logitcheck.ops.results import Query
@@ -133,10 +133,7 @@ def local_picks(sides: Operands, ids: Sequence[Tensor]) -> list[Tensor]:
         for index, source in enumerate(tiling.sources):
             logits, *_, floors = source.arguments(tile)
             columns = (ids[index][tile.block] - tile.start).to(logits.device)
-            inside = columns.clamp(0, logits.shape[-1] - 1)
-            values = torch.where(
-                inside == columns, above_floors(logits.gather(-1, inside), floors), -torch.inf
-            )
+            values = above_floors(take(logits, columns), floors)
             best = picked[index][tile.block]
             best.copy_(torch.maximum(best, values.to(best)))
     return [picked]

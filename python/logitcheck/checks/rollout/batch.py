@@ -10,13 +10,13 @@ from torch import Tensor
 
 from logitcheck.errors import InputError
 from logitcheck.formats.arrays import as_tensor
+from logitcheck.logits.monitor.totals import MASKED
 
 Role = Literal["trainer", "rollout"]
 
 _BLOCK = 32  # tokens that stay together, so that a shift or a slip can show
 _BLOCKS_A_SEQUENCE, _MOST_BLOCKS = 8, 16
 _USUAL_SEQUENCES = 16
-_MASKED = -1e30
 
 
 class Rollout(NamedTuple):
@@ -27,6 +27,10 @@ class Rollout(NamedTuple):
     columns: Tensor  # of each of those in the batch
     first: int  # the place in `ids` of the first sampled token
     places: Tensor  # of the tokens that are scored
+
+    @property
+    def is_padded(self) -> bool:
+        return bool(self.columns[-1] >= len(self.ids))
 
 
 @dataclass(frozen=True)
@@ -110,7 +114,7 @@ def read_batch(
         if not (values := _matrix(f"{role}_logprobs", given, ids)).is_floating_point():
             raise TypeError(f"{role}_logprobs must hold floats, not {values.dtype}")
         values = values.double()
-        sides[role] = values.masked_fill(values <= _MASKED, -torch.inf).where(is_sampled, 0)
+        sides[role] = values.masked_fill(values <= MASKED, -torch.inf).where(is_sampled, 0)
     return Batch(ids.long(), is_sampled, is_attended, sides)
 
 
@@ -146,8 +150,7 @@ def _matrix(name: str, given: Any, ids: Tensor | None) -> Tensor:
     if ids is not None and tensor.shape != ids.shape:
         raise InputError(
             f"{name} has shape {list(tensor.shape)}, but input_ids has {list(ids.shape)}. Entry j is of "
-            "token j, "
-            "so pad it on the left for the prompt"
+            "token j, so pad it on the left for the prompt"
         )
     return tensor.detach().cpu()
 

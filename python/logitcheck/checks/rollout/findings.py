@@ -35,23 +35,25 @@ class SideFindings:
 def examine(witness: Witness, rows: LogitRows, changed: Mapping[str, Tensor], tokenizer: Any) -> SideFindings:
     role, trials = witness.role, list[Trial]()
 
-    def tried(guesses: Iterable[Guess]) -> bool:
+    def weigh(guesses: Iterable[Guess]) -> None:
         trials.extend(map(witness.weigh, guesses))
+
+    def is_proven() -> bool:
         return any(one.is_proven for one in trials)
 
     sampler = SamplerGuesses(witness, rows)
-    tried(sampler.single())
+    weigh(sampler.single())
     is_exact = any(one.is_proven and one.verdict.ratio < 1.5 and one.left < 0.01 for one in trials)
     if not is_exact:
-        tried(sampler.penalties())
-        tried(stale_guesses(witness, changed) if changed else ())
+        weigh(sampler.penalties())
+        weigh(stale_guesses(witness, changed) if changed else ())
     if not is_exact and (witness.is_wrong or any(one.sigmas > SIGMAS for one in trials)):
-        tried(sampler.combined())
+        weigh(sampler.combined())
     # An engine with other weights routes otherwise too, so routing comes after them.
-    is_proven = tried(()) or tried(
-        chain(fill_guesses(witness), routing_guesses(witness)) if witness.is_wrong else ()
-    )
-    is_proven = is_proven or tried(ContextGuesses(witness, tokenizer) if witness.is_raised else ())
+    if witness.is_wrong and not is_proven():
+        weigh(chain(fill_guesses(witness), routing_guesses(witness)))
+    if witness.is_raised and not is_proven():
+        weigh(ContextGuesses(witness, tokenizer))
     gates = [
         Gate(f"{role}_error", witness.verdict.ratio, witness.bench.floors.factor),
         Gate(f"{role}_bias", max(0, *(one.sigmas for one in trials)), SIGMAS),
@@ -59,7 +61,7 @@ def examine(witness: Witness, rows: LogitRows, changed: Mapping[str, Tensor], to
     found = SideFindings(witness, role, gates)
     if not found.is_wrong:
         return found
-    if is_proven:
+    if is_proven():
         _name(found, likeliest([one for one in trials if one.is_proven]))
         return found
     best = min(trials, key=lambda one: one.left)

@@ -97,7 +97,7 @@ def _contrast(witness: Witness, places: Tensor, start: int) -> float:
 def leads(witness: Witness, has_previous: bool) -> Iterator[str]:
     """For an error that has no proven cause."""
     bench, model = witness.bench, witness.bench.scorer.model
-    is_padded = [bool(one.columns[-1] >= len(one.ids)) for one in bench.sample.rollouts]
+    is_padded = [one.is_padded for one in bench.sample.rollouts]
     is_wrong = [at in witness.wrong_owners for at in range(len(is_padded))]
     if 1 < sum(is_padded) < len(is_padded) - 1 and is_wrong == is_padded:
         yield "Only padded rows are wrong. Look at the attention mask and the position ids."

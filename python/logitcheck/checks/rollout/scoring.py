@@ -129,8 +129,7 @@ class Scorer:
                 raise
             raise InputError(
                 f"model does not run in {name_of(dtype)} ({described(error)}); if its attention kernel is "
-                "the "
-                "cause, choose another for this check"
+                "the cause, choose another for this check"
             ) from error
         return joined(parts)
 

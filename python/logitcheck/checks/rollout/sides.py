@@ -33,7 +33,7 @@ def examine_sides(
     logprobs = dict(sample.logprobs)
     if (
         "trainer" not in logprobs
-        and any(one.columns[-1] >= len(one.ids) for one in sample.rollouts)
+        and any(one.is_padded for one in sample.rollouts)
         and bench.scorer.runner.takes("attention_mask")
     ):
         questions = [padded(sample.batch, one) for one in sample.rollouts]

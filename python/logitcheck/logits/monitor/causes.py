@@ -146,9 +146,8 @@ def _two_readings(explained: float, slope: float) -> str:
     sharper = "trainer" if slope > 1 else "rollout"
     return (
         f"The trainer's logprobs vary {slope:.3g} times as much as the rollout's, which explains "
-        f"{explained:.0%} "
-        f"of the gap's variance. The {sharper} may be at about {min(slope, 1 / slope):.2g} times the other's "
-        "temperature, or may lack a softcap. logitcheck.check_rollout tells which."
+        f"{explained:.0%} of the gap's variance. The {sharper} may be at about {min(slope, 1 / slope):.2g} "
+        "times the other's temperature, or may lack a softcap. logitcheck.check_rollout tells which."
     )
 
 

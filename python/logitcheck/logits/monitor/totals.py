@@ -15,7 +15,7 @@ SHIFTS = (-2, -1, 1, 2)
 POSITION_STEPS = (4, 16, 64, 256, 1024, 4096)  # the gap is also summed before each of these
 
 SENTINEL = -9000.0  # servers write -9999 for "unknown", which is -9984 in bfloat16
-_MASKED = -1e30  # finfo.min and -inf
+MASKED = -1e30  # finfo.min and -inf
 _NO_LOGPROB = 2.0  # rounding may lift a logprob above 0, but never this far
 _WHOLE_SEQUENCE = 4  # the fewest tokens from which a sequence's values say what they are
 # By its length, the share of a stretch's gap that a shift may leave. Chance leaves less of a shorter one.
@@ -32,7 +32,7 @@ def batch_totals(
     )
     trainer, rollout, chosen = trainer.double(), rollout.double(), mask != 0
     # The rollout drew the token, so only the trainer's filter can have left it out.
-    outside = chosen & (trainer <= _MASKED) & rollout.isfinite() & (rollout > SENTINEL)
+    outside = chosen & (trainer <= MASKED) & rollout.isfinite() & (rollout > SENTINEL)
     finite = chosen & trainer.isfinite() & rollout.isfinite() & ~outside
     live = finite & (torch.minimum(trainer, rollout) > SENTINEL)
     trainer, rollout = trainer.where(live, 0), rollout.where(live, 0)
