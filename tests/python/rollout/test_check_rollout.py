@@ -218,3 +218,17 @@ def test_bad_input_is_refused(change, words):
 def test_rollouts_from_the_real_vllm():
     for kind, result in results(model_of(), None):
         assert (result.passed, kinds(result)) == (not kind, [kind] * bool(kind)), result
+
+
+def test_right_logprobs_of_tokens_from_a_far_hotter_sampler_do_not_pass():
+    torch.manual_seed(0)
+    model, ids = nn.Sequential(nn.Embedding(50, 16), nn.Linear(16, 50)), torch.randint(50, (8, 64))
+    with torch.no_grad():
+        model[1].weight *= 4
+        for at in range(1, 64):
+            ids[:, at] = (model(ids[:, at - 1]) / 3).softmax(-1).multinomial(1)[:, 0]
+        arguments = model, ids, lc.logprobs(model(ids).roll(1, 1), ids), (torch.arange(64) > 0).expand(8, 64)
+    result = lc.check_rollout(*arguments)
+    assert result.status == "incomplete"
+    assert "skip='sampling'" in result.unseen[0]
+    assert lc.check_rollout(*arguments, skip="sampling").passed

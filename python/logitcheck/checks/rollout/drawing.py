@@ -26,7 +26,7 @@ class Drawing(NamedTuple):
     gates: list[Gate]
     causes: list[Cause]
     hints: list[str]
-    resolution: list[str]
+    gaps: list[str]
 
 
 def how_drawn(bench: Bench) -> Drawing:
@@ -41,9 +41,11 @@ def how_drawn(bench: Bench) -> Drawing:
     chosen, sharpness = USUAL_FILTERS[int(by_filter.argmax())], float(_SHARPNESSES[by_sharpness.argmax()])
     filtered, tempered = float(by_filter.max()), float(by_sharpness.max())
     if sharpness < _LEAST_SHARPNESS and tempered > _NATS:
-        return Drawing(
-            [], [], [], ["The tokens were not sampled from this model, so only their logprobs were compared."]
+        gap = (
+            "The tokens are too unlikely to have been sampled from these logprobs, so the sampler could not "
+            "be checked. Give its temperature. If they were not sampled, give skip='sampling'."
         )
+        return Drawing([], [], [], [gap])
     gate = Gate("sampler_evidence", max(filtered, tempered, 0), _NATS)
     if gate.passed:
         return Drawing([gate], [], [], [])

@@ -35,7 +35,7 @@ def judged(
     if not wrong and is_drawn and bench.declared == NO_FILTER:
         drawing = how_drawn(bench)
         gates, causes, hints = gates + drawing.gates, drawing.causes, drawing.hints
-        resolution += drawing.resolution
+        gaps += drawing.gaps
         at_fault = {"rollout"} if any(not gate.passed for gate in drawing.gates) else set()
     floor = max((one.witness.verdict.floor for one in sides), key=lambda one: one.typical)
     if (floor.typical * bench.clean.noise).square().mean() / 2 > USELESS_FLOOR:
