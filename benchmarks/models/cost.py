@@ -14,8 +14,8 @@ import torch
 
 import logitcheck as lc
 from logitcheck.checks.model.probes.catalogue import Catalogue, chosen_probes
-from logitcheck.checks.model.probes.landmarks import landmarks_of
-from logitcheck.checks.model.probes.tokens import Tokens
+from logitcheck.checks.model.probes.lengths import length_settings
+from logitcheck.checks.model.probes.tokens import TokenSource
 from logitcheck.runners.models.loading import load_model, load_tokenizer
 from logitcheck.runners.module import ModuleRunner, fixed_cotangents
 
@@ -39,12 +39,12 @@ def measured(work: Callable[[], Any]) -> tuple[Any, float, float]:
 def plain_passes(model: Any, tokenizer: Any, probes: list[str] | None) -> None:
     runner = ModuleRunner("expected", model)
     tokens, marks = (
-        Tokens(model.config.vocab_size, tokenizer, 0, runner.facts.settings),
-        landmarks_of(runner.facts.settings, "expected"),
+        TokenSource(model.config.vocab_size, tokenizer, 0, runner.facts.settings),
+        length_settings(runner.facts.settings, "expected"),
     )
     catalogue = Catalogue(tokens, marks, max_tokens=8300, may_overrun=True)
     with runner.started():
-        for name in chosen_probes(probes, is_alone=False, has_inputs=False):
+        for name in chosen_probes(probes, is_self_check=False, has_inputs=False):
             for probe in catalogue.probes(name):
                 runner.run(
                     probe.steps,

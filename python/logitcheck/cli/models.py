@@ -90,7 +90,9 @@ def run(args: argparse.Namespace) -> Result:
     if args.expected is not None or args.python or args.engine or any(settings["expected"].values()):
         sources["expected"] = args.expected or args.actual
     probes = None if args.probes is None else [name for given in args.probes for name in given.split(",")]
-    chosen_probes(probes, is_alone=len(sources) == 1, has_inputs=bool(args.prompt))  # before the long wait
+    chosen_probes(
+        probes, is_self_check=len(sources) == 1, has_inputs=bool(args.prompt)
+    )  # before the long wait
     options.check_outputs(args, [])
     trust = {"trust_remote_code": args.trust_remote_code}
     if args.tokenizer is not None:

@@ -14,16 +14,16 @@ from torch import nn
 from logitcheck.checks.convergence.course import Course, MakeOptimizer, Shake, Trained
 from logitcheck.checks.convergence.first_step import gradient_gate
 from logitcheck.checks.model.end_to_end import widened
-from logitcheck.checks.model.examination import Examiner
-from logitcheck.checks.model.passes import Passes
+from logitcheck.checks.model.judging import ProbeJudge
+from logitcheck.checks.model.pair import ModelPair, started
 from logitcheck.checks.model.probes.inputs import parsed_inputs
-from logitcheck.checks.model.probes.probe import Batch
-from logitcheck.checks.model.probes.tokens import Tokens
+from logitcheck.checks.model.probes.probe import TokenBatch
+from logitcheck.checks.model.probes.tokens import TokenSource
 from logitcheck.checks.model.probes.training import fine_tuning_step, probe_of_training, with_labels
+from logitcheck.checks.model.replaying import ProbeReplayer
 from logitcheck.checks.model.result import ModelResult
+from logitcheck.checks.model.result_builder import ResultBuilder
 from logitcheck.checks.model.skips import Skips
-from logitcheck.checks.model.subjects import Subjects, started
-from logitcheck.checks.model.tally import Tally
 from logitcheck.checks.model.unprobed import shared_modules
 from logitcheck.errors import InputError
 from logitcheck.logits.comparison import ComparisonStream
@@ -92,21 +92,21 @@ def check_convergence(
     given = Limits.given(LOGIT_LIMITS, limits, **named_limits)
     ours, theirs = ModuleRunner("actual", actual, call), ModuleRunner("expected", expected, call_expected)
     with started(ours, theirs):
-        subjects = Subjects(ours, theirs, Skips(skip))
-        subjects.shared = shared_modules(ours, theirs) if call is call_expected else []
+        models = ModelPair(ours, theirs, Skips(skip))
+        models.shared = shared_modules(ours, theirs) if call is call_expected else []
         if batches is None:
-            data = _seeded_steps(subjects, ours, steps + 1, tokenizer, seed)
+            data = _seeded_steps(models, ours, steps + 1, tokenizer, seed)
         else:
-            data = _users_steps(subjects, batches, steps + 1, tokenizer)
-        first, gradients = _first_step(subjects, data[0], given.get("noise_factor", NOISE_FACTOR))
+            data = _users_steps(models, batches, steps + 1, tokenizer)
+        first, gradients = _first_step(models, data[0], given.get("noise_factor", NOISE_FACTOR))
         # AdamW's usual epsilon is 0 in float16.
         epsilon = 1e-4 if ours.facts.dtype == torch.float16 else 1e-8
         make_optimizer = optimizer or partial(torch.optim.AdamW, lr=learning_rate, eps=epsilon)
         course = Course(
-            data[:-1], data[-1] if subjects.has_decoder else _without_labels(data[-1]), make_optimizer
+            data[:-1], data[-1] if models.has_decoder else _without_labels(data[-1]), make_optimizer
         )
         judge = partial(_compared, data[-1], given, tokenizer, [*first.gates, *gradients])
-        return _explained(_trained(subjects, ours, course, seed, judge, first.passed), first, gradients)
+        return _explained(_trained(models, ours, course, seed, judge, first.passed), first, gradients)
 
 
 def assert_converges_alike(actual: nn.Module, expected: nn.Module, **options: Any) -> None:
@@ -123,27 +123,27 @@ def assert_converges_alike(actual: nn.Module, expected: nn.Module, **options: An
 
 
 def _seeded_steps(
-    subjects: Subjects, actual: ModuleRunner, count: int, tokenizer: Any, seed: int
+    models: ModelPair, actual: ModuleRunner, count: int, tokenizer: Any, seed: int
 ) -> list[Step]:
-    vocabulary, settings = subjects.vocabulary(), subjects.expected.facts.settings
-    if subjects.has_decoder or subjects.labels is None:
+    vocabulary, settings = models.vocabulary(), models.expected.facts.settings
+    if models.has_decoder or models.labels is None:
         raise InputError("this model has no seeded batches; give batches= with labels")
-    length = min([_LENGTH, *(mark.position for mark in subjects.landmarks if mark.kind == "end")])
-    tokens = Tokens(vocabulary, tokenizer, seed, settings)
+    length = min([_LENGTH, *(mark.position for mark in models.lengths if mark.kind == "end")])
+    tokens = TokenSource(vocabulary, tokenizer, seed, settings)
     first, *others = tokens.learnable(count * _SEQUENCES, length).split(_SEQUENCES)
-    is_padded = actual.takes("attention_mask") and subjects.expected.takes("attention_mask")
+    is_padded = actual.takes("attention_mask") and models.expected.takes("attention_mask")
     return [
-        fine_tuning_step(ids, subjects.labels, is_padded=is_padded)
+        fine_tuning_step(ids, models.labels, is_padded=is_padded)
         for ids in (tokens.with_rare(first, 4), *others)
     ]
 
 
-def _users_steps(subjects: Subjects, batches: Iterable[Any], count: int, tokenizer: Any) -> list[Step]:
-    steps, facts = [], (subjects.actual.facts, subjects.expected.facts)
+def _users_steps(models: ModelPair, batches: Iterable[Any], count: int, tokenizer: Any) -> list[Step]:
+    steps, facts = [], (models.actual.facts, models.expected.facts)
     for batch in islice(batches, count):
         parsed = parsed_inputs(batch, tokenizer, *facts, is_function=False)
-        step = parsed.plain() if isinstance(parsed, Batch) else parsed
-        if not has_labels(step.arguments) and (subjects.has_decoder or "input_ids" not in step.arguments):
+        step = parsed.plain() if isinstance(parsed, TokenBatch) else parsed
+        if not has_labels(step.arguments) and (models.has_decoder or "input_ids" not in step.arguments):
             raise InputError(f"a batch for this model needs labels, but it holds {list(step.arguments)}")
         steps.append(with_labels(step))
     if len(steps) < count:
@@ -159,29 +159,29 @@ def _without_labels(step: Step) -> Step:
     return replace(step, arguments=arguments, needs_loss=False)
 
 
-def _first_step(subjects: Subjects, step: Step, factor: float) -> tuple[ModelResult, list[Gate]]:
-    examiner = Examiner(Passes(subjects, factor, ACTIVATION_MEMORY, ACTIVATION_LIMIT), None)
-    outcome = examiner.examine(probe_of_training(step, "first training step"))
+def _first_step(models: ModelPair, step: Step, factor: float) -> tuple[ModelResult, list[Gate]]:
+    probe_judge = ProbeJudge(ProbeReplayer(models, factor, ACTIVATION_MEMORY, ACTIVATION_LIMIT), None)
+    outcome = probe_judge.judge(probe_of_training(step, "first training step"))
     if outcome.crash:
         raise InputError(f"the first training step cannot be run: actual raises {outcome.crash}")
     if outcome.not_run:
         raise InputError(f"the first training step cannot be run: {outcome.not_run.reason}")
-    tally = Tally(subjects, factor)
-    tally.add(outcome)
-    return tally.result("batches"), list(filter(None, [gradient_gate(outcome, subjects)]))
+    builder = ResultBuilder(models, factor)
+    builder.add(outcome)
+    return builder.result("batches"), list(filter(None, [gradient_gate(outcome, models)]))
 
 
 def _trained(
-    subjects: Subjects, actual: ModuleRunner, course: Course, seed: int, judge: Judge, may_pass: bool
+    models: ModelPair, actual: ModuleRunner, course: Course, seed: int, judge: Judge, may_pass: bool
 ) -> Comparison:
-    reference = subjects.reference
+    reference = models.reference
     assert reference is not None
     precision = reference.precision
     # Under autocast the weights stay as they are stored, and only the products are rounded.
     dtype = (
         reference.baseline_dtype(precision) if precision.dtype == reference.stored_dtype else reference.dtype
     )
-    stock = partial(course.run, subjects.expected, reference.casts(dtype))
+    stock = partial(course.run, models.expected, reference.casts(dtype))
     ours, theirs, comparisons = course.run(actual, {}, seed), stock(seed), []
     loss_floor = precision.least_floor
     for turn in range(1, _MOST_BASELINES + 1 if may_pass else 2):

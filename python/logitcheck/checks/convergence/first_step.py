@@ -2,19 +2,19 @@
 
 from collections.abc import Iterator
 
-from logitcheck.checks.model.examination import Outcome
-from logitcheck.checks.model.subjects import Subjects
+from logitcheck.checks.model.judging import ProbeOutcome
+from logitcheck.checks.model.pair import ModelPair
 from logitcheck.checks.model.unprobed import trained_on_one_side
 from logitcheck.verdict.gate import Gate
 
 
-def gradient_gate(outcome: Outcome, subjects: Subjects) -> Gate | None:
+def gradient_gate(outcome: ProbeOutcome, models: ModelPair) -> Gate | None:
     """For the gradient that is nearest to its limit, or furthest past it."""
-    frozen = [Gate("gradient_gap", 1, 0, name) for name in trained_on_one_side(subjects)]
+    frozen = [Gate("gradient_gap", 1, 0, name) for name in trained_on_one_side(models)]
     return max([*frozen, *_gaps(outcome)], key=lambda gate: gate.usage, default=None)
 
 
-def _gaps(outcome: Outcome) -> Iterator[Gate]:
+def _gaps(outcome: ProbeOutcome) -> Iterator[Gate]:
     for replay in outcome.replays:
         for (_, site), score in replay.scores.items():
             if site.is_gradient and (site.is_result or site.module) and score.floor < 1:

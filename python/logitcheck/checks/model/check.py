@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from logitcheck.checks.model.probes.probe import FEWEST_TOKENS
-from logitcheck.checks.model.programme import MAX_TOKENS, Programme
 from logitcheck.checks.model.result import ModelResult
+from logitcheck.checks.model.run import MAX_TOKENS, ModelCheck
 from logitcheck.checks.model.skips import Skips
 from logitcheck.errors import InputError
 from logitcheck.replay.precision import LARGEST_FLOOR, parsed_dtype
@@ -79,7 +79,7 @@ def check_model(
     if least_floor is not None and not 0 < least_floor <= LARGEST_FLOOR:
         raise InputError(f"least_floor must be above 0 and at most {LARGEST_FLOOR}, not {least_floor}")
     dtype = None if precision is None else parsed_dtype(precision)
-    programme = Programme(
+    check = ModelCheck(
         probes,
         inputs=inputs,
         tokenizer=tokenizer,
@@ -95,7 +95,7 @@ def check_model(
         noise_factor=noise_factor,
         logit_limits=logit_limits,
     )
-    return programme.check(actual, expected)
+    return check.check(actual, expected)
 
 
 def assert_models_close(

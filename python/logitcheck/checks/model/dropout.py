@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from logitcheck.checks.model.passes import Pass, Passes, Recorded
+from logitcheck.checks.model.replaying import ProbeReplayer, Recorded, Replayed
 from logitcheck.replay.blame import Event, Fault
 from logitcheck.replay.links import Link
 from logitcheck.replay.noise import Score
@@ -34,46 +34,46 @@ class OtherPathsError(Exception):
     """The random numbers decide which modules run."""
 
 
-class Spread(NamedTuple):
+class DropoutVerdict(NamedTuple):
     fault: Fault | None
     resolution: float = 0.0  # the relative error that would show in the mean of every module that draws
 
 
-def random_sides(passes: Passes, recorded: Recorded) -> list[str]:
+def random_sides(replays: ProbeReplayer, recorded: Recorded) -> list[str]:
     """Those whose outputs depend on the seed."""
     probe, request, trace = recorded
-    other = passes.again(recorded, variation=request.variation._replace(seed=1)).trace
+    other = replays.again(recorded, variation=request.variation._replace(seed=1)).trace
     ours = [[one.value.load() for one in run.recordings[0].outputs().values()] for run in (trace, other)]
     theirs: list[Outputs] = []
     for seed in (0, 1):
-        variation = passes.variations(probe)[1]._replace(seed=seed)
-        passes.subjects.expected.run(probe.steps[:1], training=True, variation=variation, keep=theirs.append)
+        variation = replays.variations(probe)[1]._replace(seed=seed)
+        replays.models.expected.run(probe.steps[:1], training=True, variation=variation, keep=theirs.append)
     runs = {"actual": ours, "expected": [list(outputs.values()) for outputs in theirs]}
     return [side for side, (first, second) in runs.items() if not all(map(torch.equal, first, second))]
 
 
-def by_spread(passes: Passes, training: Recorded, calm: Pass) -> Spread:
-    """`calm` is the same step in eval mode, which has passed. It says which tensors are counterparts."""
-    plan = _plan(passes, training, calm.replay)
-    replay = passes.replayer(training, baseline_seed=_OTHER_SEEDS).measured(plan)
+def by_spread(replays: ProbeReplayer, training: Recorded, in_eval: Replayed) -> DropoutVerdict:
+    """`in_eval` is the same step in eval mode, which has passed. It says which tensors are counterparts."""
+    plan = _plan(replays, training, in_eval.replay)
+    replay = replays.replayer(training, baseline_seed=_OTHER_SEEDS).measured(plan)
     least = replay.noise.precision.least_floor
     scored = {
         one.key: one for one in replay.points if one.key in replay.scores and one.entry and not one.first
     }
     random = {key for key in scored if _RANDOM * least < replay.scores[key].floor < math.inf}
     random -= {key for key in random if scored[key].kind == "choice"}
-    samples, resolution = _samples(passes, training, plan, random), 0.0
+    samples, resolution = _samples(replays, training, plan, random), 0.0
     for key, point in scored.items():
         if key not in random or not math.isfinite(replay.scores[key].error):
             if not replay.agrees(point):
-                return Spread(_fault(point, replay.scores[key], replay))
+                return DropoutVerdict(_fault(point, replay.scores[key], replay))
             continue
         slopes, ours, theirs = np.stack(samples[key], 1)
         if np.isnan(slopes).any():
-            return Spread(_fault(point, Score(math.inf, math.inf, least, _NONE), replay))
+            return DropoutVerdict(_fault(point, Score(math.inf, math.inf, least, _NONE), replay))
         bias, chance = abs(slopes.mean()), max(_chance(slopes), replay.noise.limit * least)
         if bias > chance:
-            return Spread(
+            return DropoutVerdict(
                 _fault(point, Score(replay.noise.limit * bias / chance, bias, chance, _NONE), replay, "bias")
             )
         gap, chance_of_gap = (
@@ -83,24 +83,24 @@ def by_spread(passes: Passes, training: Recorded, calm: Pass) -> Spread:
         if gap > chance_of_gap:
             sizes = (rms(np.sqrt(one.ravel())) for one in (ours, theirs))
             score = Score(replay.noise.limit * gap / chance_of_gap, next(sizes), next(sizes), _NONE)
-            return Spread(_fault(point, score, replay, "dropout"))
+            return DropoutVerdict(_fault(point, score, replay, "dropout"))
         resolution = max(resolution, chance if point.site.edge != "weight" else 0)
-    return Spread(_other_mask_in_backward(passes, replay), resolution)
+    return DropoutVerdict(_other_mask_in_backward(replays, replay), resolution)
 
 
-def _plan(passes: Passes, training: Recorded, calm: Replay) -> Plan:
-    sites = _boundaries(calm.points)
-    replayer = passes.replayer(training)
+def _plan(replays: ProbeReplayer, training: Recorded, in_eval: Replay) -> Plan:
+    sites = _boundaries(in_eval.points)
+    replayer = replays.replayer(training)
     unpatched = replayer.follow(Plan(released=sites), keeps=False).points
     # The reference's tensors that its dropout changes on their way, and that are handed on in eval mode.
     dropped = {
         point.first.site
-        for point in calm.points
+        for point in in_eval.points
         if point.first and point.key in unpatched and not unpatched[point.key].first
     }
-    forced = dict(_certain_links(calm, training.trace.recordings[0], dropped))
+    forced = dict(_certain_links(in_eval, training.trace.recordings[0], dropped))
     # In eval mode a dropout hands its input back, so no gradient was seen to cross it.
-    search, classes = replayer.searches[0], passes.subjects.expected.facts.classes
+    search, classes = replayer.searches[0], replays.models.expected.facts.classes
     for site in (point.site for point in unpatched.values() if point.site.is_gradient):
         output = search.entry_named(Site(*site[:2], "output", "0"))
         if output and classes.get(site.module) == "Dropout":
@@ -116,13 +116,16 @@ def _boundaries(points: Iterable[Point]) -> set[Site]:
     return {point.site for point in points if point.kind != "choice"}
 
 
-def _certain_links(calm: Replay, training: Recording, dropped: Set[Site]) -> Iterator[tuple[Site, Link]]:
+def _certain_links(in_eval: Replay, training: Recording, dropped: Set[Site]) -> Iterator[tuple[Site, Link]]:
     """Without a namesake, it is open whether a tensor stands before a dropout or behind it."""
-    search = calm.run.searches[0]
-    for point in calm.points:
+    search = in_eval.run.searches[0]
+    for point in in_eval.points:
         if point.counterpart is None or point.is_final or point.kind in ("indices", "choice"):
             continue
-        namesake, forward = search.namesake(point.site, point.shape), calm.run.points[0, point.site.forward]
+        namesake, forward = (
+            search.namesake(point.site, point.shape),
+            in_eval.run.points[0, point.site.forward],
+        )
         if namesake and namesake.holds_the_same(point.counterpart):
             yield point.site, namesake.link
         elif not point.first and forward.counterpart and (forward.first or forward).site not in dropped:
@@ -134,16 +137,18 @@ def _certain_links(calm: Replay, training: Recording, dropped: Set[Site]) -> Ite
                 yield point.site, point.counterpart.link
 
 
-def _samples(passes: Passes, training: Recorded, plan: Plan, keys: Set[Key]) -> dict[Key, list[np.ndarray]]:
+def _samples(
+    replays: ProbeReplayer, training: Recorded, plan: Plan, keys: Set[Key]
+) -> dict[Key, list[np.ndarray]]:
     """For each run, `[3, rows]`. Actual and the reference have one seed, in case that gives equal masks.
 
     Both are held against a third run: how far their difference points its way, and their squared distances.
     """
     samples, path = defaultdict(list), [call.module for call in training.trace.recordings[0].calls]
     for seed in range(1, _RUNS + 1):
-        run = passes.again(training, variation=training.request.variation._replace(seed=seed))
+        run = replays.again(training, variation=training.request.variation._replace(seed=seed))
         same, other = (
-            passes.replayer(run, seed=one).follow(plan, keeps=True).points
+            replays.replayer(run, seed=one).follow(plan, keeps=True).points
             for one in (seed, seed + _OTHER_SEEDS)
         )
         if [call.module for call in run.trace.recordings[0].calls] != path:
@@ -172,9 +177,9 @@ def _chance(values: np.ndarray) -> float:
     return float(_SIGMAS * max(next(errors), next(errors) / 1.5))
 
 
-def _other_mask_in_backward(passes: Passes, replay: Replay) -> Fault | None:
+def _other_mask_in_backward(replays: ProbeReplayer, replay: Replay) -> Fault | None:
     """A new mask has the right mean and spread. But what a dropout has dropped can get no gradient."""
-    classes = passes.subjects.expected.facts.classes
+    classes = replays.models.expected.facts.classes
     for point in replay.points:
         if not (point.site.is_gradient and point.site.edge == "input" and point.entry and point.counterpart):
             continue

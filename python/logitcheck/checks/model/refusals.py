@@ -13,7 +13,7 @@ class NotRun(NamedTuple):
 
 
 def not_run(
-    actual: Error | None, expected: Error | None, *, is_alone: bool, is_optional: bool
+    actual: Error | None, expected: Error | None, *, is_self_check: bool, is_optional: bool
 ) -> NotRun | None:
     """From each side's error. None stands for a crash that is actual's fault."""
     for side, error in (("expected", expected), ("actual", actual)):
@@ -21,7 +21,7 @@ def not_run(
             return NotRun(_words(side, error))
     if expected is None:
         assert actual is not None
-        is_declined = is_alone and (
+        is_declined = is_self_check and (
             isinstance(actual, UnsupportedError) or actual.refusal == "NotImplementedError"
         )
         if is_optional or is_declined:

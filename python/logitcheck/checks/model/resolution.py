@@ -4,14 +4,14 @@ import math
 from collections.abc import Iterator, Sequence
 from statistics import median
 
+from logitcheck.checks.model.pair import ModelPair
 from logitcheck.checks.model.seen import Seen
-from logitcheck.checks.model.subjects import Subjects
 from logitcheck.report.text import counted, number, printable, some_of
 from logitcheck.verdict.noise import NOISE_FACTOR
 
 
-def resolution_of(subjects: Subjects, seen: Seen, noise_factor: float) -> Iterator[str]:
-    reference, facts = subjects.reference, subjects.actual.facts
+def resolution_of(models: ModelPair, seen: Seen, noise_factor: float) -> Iterator[str]:
+    reference, facts = models.reference, models.actual.facts
     if reference is None:
         return
     if floors := {name: floor for name, floor in seen.finest_floors.items() if floor < math.inf}:
@@ -38,18 +38,18 @@ def resolution_of(subjects: Subjects, seen: Seen, noise_factor: float) -> Iterat
     if unread := reference.quantisation.unread:
         yield f"Its weights could not be read, so its floor is that of a plain rounding: {_listed(unread)}."
     narrow = reference.precision.name
-    if subjects.why_not_widened:
-        yield f"Judged only in {narrow}, and not also in float32, because {subjects.why_not_widened}."
-    if subjects.can_widen and (inexact := list(reference.widened_precision.tensor_floors)):
+    if models.why_not_widened:
+        yield f"Judged only in {narrow}, and not also in float32, because {models.why_not_widened}."
+    if models.can_widen and (inexact := list(reference.widened_precision.tensor_floors)):
         yield f"Judged only in {narrow}, since expected lacks their values: {_listed(inexact)}."
-    if subjects.can_widen and seen.rounding:
+    if models.can_widen and seen.rounding:
         rounding = _listed(list(seen.rounding))
         yield f"Judged only in {narrow}, to which it rounds whatever its weights are: {rounding}."
     unpaired = [name for name in facts.weights if name not in reference.gradients.pairs]
     if unpaired and seen.probes & {"backward", "training"}:
         yield f"Expected has no single counterpart for the gradient of {_listed(unpaired)}."
-    if subjects.skips.patterns:
-        yield f"Left out, as asked: {_listed(subjects.skips.patterns)}."
+    if models.skips.patterns:
+        yield f"Left out, as asked: {_listed(models.skips.patterns)}."
 
 
 def _listed(names: Sequence[str]) -> str:

@@ -4,9 +4,9 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 
+from logitcheck.checks.model.pair import ModelPair
 from logitcheck.checks.model.seen import Seen
 from logitcheck.checks.model.settings import latent_attributes, latent_differences
-from logitcheck.checks.model.subjects import Subjects
 from logitcheck.replay.reach import unreached
 from logitcheck.replay.weights.differences import WeightDifference, lone_weights
 from logitcheck.replay.weights.fresh import is_fresh
@@ -23,45 +23,45 @@ _NUMBERS = re.compile(r"\d+")
 class Unprobed:
     """For a check whose probes have all passed. `inputs` names the argument that takes the user's own."""
 
-    def __init__(self, subjects: Subjects, seen: Seen, inputs: str) -> None:
-        self._subjects, self._seen, self._inputs = subjects, seen, inputs
+    def __init__(self, models: ModelPair, seen: Seen, inputs: str) -> None:
+        self._models, self._seen, self._inputs = models, seen, inputs
         self.never_run = self._not_skipped(self._never_run())
         self.damaged: list[WeightDifference] = []
         self._doubtful: list[str] = []
         self._sort_weights()
 
     def gaps(self) -> Iterator[str]:
-        subjects, inputs = self._subjects, self._inputs
-        if self.never_run and subjects.takes_inputs:
+        models, inputs = self._models, self._inputs
+        if self.never_run and models.takes_inputs:
             yield _gap("No probe ran {}", self.never_run, f"Give {inputs}= that reach it")
         if self._doubtful:
             yield _gap("Some of {} differs where no probe used it", self._doubtful, f"Give {inputs}= that do")
-        if shared := self._not_skipped(subjects.shared):
+        if shared := self._not_skipped(models.shared):
             words = "Both sides hold the very same object for {}, so a change to it is made to both"
             yield _gap(words, shared, "Build actual from a copy.deepcopy")
         if outputs := self._not_skipped(self._seen.unpaired_outputs):
             yield _gap("Actual has no output to compare with expected's {}", outputs, "Return it")
-        foreign = subjects.reference.quantisation.blocks.floors if subjects.reference else ()
+        foreign = models.reference.quantisation.blocks.floors if models.reference else ()
         if names := self._not_skipped(
             one for one in foreign if owner_of(one) not in self._seen.finest_floors
         ):
             yield _gap(
                 "Expected has nothing like the quantised {}, nor like its output", names, "Convert it again"
             )
-        facts = subjects.actual.facts, subjects.expected.facts
+        facts = models.actual.facts, models.expected.facts
         latent = latent_differences(*facts)
-        if not (latent or subjects.weights):  # or else a weight may make up for an attribute
-            latent = latent_attributes(*facts, subjects.pairing.renaming.to_expected)
+        if not (latent or models.weights):  # or else a weight may make up for an attribute
+            latent = latent_attributes(*facts, models.pairing.renaming.to_expected)
         for name, words in latent.items():
-            if not subjects.skips.cover(name, f"config.{name}"):
+            if not models.skips.cover(name, f"config.{name}"):
                 yield f"{words}, which no probe showed. Give {inputs}= that depend on it, or skip={name!r}."
         # The backward pass is all of training that a framework without a training mode shows.
-        is_trained = "backward" in self._seen.probes and isinstance(subjects.actual, GraphRunner)
-        if "training" in self._seen.probes or (is_trained and not subjects.skips.cover("training")):
+        is_trained = "backward" in self._seen.probes and isinstance(models.actual, GraphRunner)
+        if "training" in self._seen.probes or (is_trained and not models.skips.cover("training")):
             yield from self._of_training()
 
     def _of_training(self) -> Iterator[str]:
-        subjects, remedy = self._subjects, "For a port that is not trained, give skip='training'"
+        models, remedy = self._models, "For a port that is not trained, give skip='training'"
         if names := self._not_skipped(self._lone_weights()):
             yield _gap("Only one side has {}, so training would differ", names, remedy)
         if names := self._not_skipped(self._outnumbered()):
@@ -70,22 +70,22 @@ class Unprobed:
                 names,
                 remedy,
             )
-        if names := self._not_skipped(one.name for one in subjects.weights if one.kind == "untied"):
+        if names := self._not_skipped(one.name for one in models.weights if one.kind == "untied"):
             yield _gap(
                 "In actual {} is a copy of a weight that expected ties, so training would differ",
                 names,
                 remedy,
             )
-        if names := list(trained_on_one_side(subjects)):
+        if names := list(trained_on_one_side(models)):
             yield _gap("Only one side trains {}", names, "Give both the same requires_grad")
-        if names := self._not_skipped(subjects.fresh.stuck):
+        if names := self._not_skipped(models.fresh.stuck):
             yield _gap(
                 "No gradient was compared before {}, which is all zeros", names, "Give it other values"
             )
 
     def _lone_weights(self) -> Iterator[str]:
         """Fresh ones, which do nothing yet. Any other without a partner has been made up for."""
-        subjects, pairing = self._subjects, self._subjects.pairing
+        models, pairing = self._models, self._models.pairing
         held, theirs = pairing.actual or {}, pairing.unused()
         ours = {
             name: held[name]
@@ -93,7 +93,7 @@ class Unprobed:
             if name in held and not pairing.pairs[name].namesake
         }
         for side, other, unused in (
-            (theirs, ours, subjects.expected.usage.unused),
+            (theirs, ours, models.expected.usage.unused),
             (ours, theirs, self._seen.unused),
         ):
             lone = lone_weights(side, list(other.values()))
@@ -101,7 +101,7 @@ class Unprobed:
 
     def _outnumbered(self) -> Iterator[str]:
         """Weights of equal values, as fresh gains are, stand in for each other, and so are counted."""
-        pairing, idle = self._subjects.pairing, self._subjects.expected.usage.unused
+        pairing, idle = self._models.pairing, self._models.expected.usage.unused
         groups = Counter(tuple(one[0].name for one in pair.origins) for pair in pairing.pairs.values())
         users = pairing.users()
         for names, count in groups.items():
@@ -111,17 +111,17 @@ class Unprobed:
 
     def _sort_weights(self) -> None:
         """A difference is harmless if it showed, and was made up for."""
-        subjects, seen = self._subjects, self._seen
-        assert subjects.reference is not None and seen.first_step is not None  # noqa: PT018
+        models, seen = self._models, self._seen
+        assert models.reference is not None and seen.first_step is not None  # noqa: PT018
         hidden = [
             one
-            for one in subjects.weights
-            if owner_of(one.name) not in seen.departed and not subjects.skips.cover(one.name)
+            for one in models.weights
+            if owner_of(one.name) not in seen.departed and not models.skips.cover(one.name)
         ]
-        faults = (one for one in subjects.reference.quantisation.faults if not subjects.skips.cover(one.name))
+        faults = (one for one in models.reference.quantisation.faults if not models.skips.cover(one.name))
         self.damaged += [*faults, *(one for one in hidden if one.kind == "rows")]
-        idle = dict(unreached(hidden, subjects.reference, seen.first_step))
-        made_up_for = {_NUMBERS.sub("", one.name) for one in subjects.weights if idle.get(one, True)}
+        idle = dict(unreached(hidden, models.reference, seen.first_step))
+        made_up_for = {_NUMBERS.sub("", one.name) for one in models.weights if idle.get(one, True)}
         for one in idle:
             is_alone_of_its_kind = _NUMBERS.sub("", one.name) not in made_up_for
             has_run = any(
@@ -133,19 +133,19 @@ class Unprobed:
                 self._doubtful.append(one.name)
 
     def _never_run(self) -> Iterator[str]:
-        subjects, seen, pairing = self._subjects, self._seen, self._subjects.pairing
-        theirs, users = set(subjects.expected.usage.unused), pairing.users()
-        for name in subjects.expected.usage.unused:
+        models, seen, pairing = self._models, self._seen, self._models.pairing
+        theirs, users = set(models.expected.usage.unused), pairing.users()
+        for name in models.expected.usage.unused:
             yield from _unvouched(
-                name, subjects.expected.facts, seen.expected_modules, bool(users.get(name, True))
+                name, models.expected.facts, seen.expected_modules, bool(users.get(name, True))
             )
         for name, pair in pairing.pairs.items():
             partners = {piece.name for origin in pair.origins for piece in origin} or {pair.namesake or ""}
             if name in (seen.unused or ()) and partners <= theirs | {""}:
-                yield from _unvouched(name, subjects.actual.facts, seen.actual_modules, bool(pair.origins))
+                yield from _unvouched(name, models.actual.facts, seen.actual_modules, bool(pair.origins))
 
     def _not_skipped(self, names: Iterable[str]) -> list[str]:
-        renaming, skips = self._subjects.pairing.renaming, self._subjects.skips
+        renaming, skips = self._models.pairing.renaming, self._models.skips
         return [
             name
             for name in dict.fromkeys(names)
@@ -153,12 +153,12 @@ class Unprobed:
         ]
 
 
-def trained_on_one_side(subjects: Subjects) -> Iterator[str]:
-    ours, theirs = set(subjects.actual.facts.frozen), set(subjects.expected.facts.frozen)
-    for name, pair in subjects.pairing.pairs.items():
+def trained_on_one_side(models: ModelPair) -> Iterator[str]:
+    ours, theirs = set(models.actual.facts.frozen), set(models.expected.facts.frozen)
+    for name, pair in models.pairing.pairs.items():
         # Weights of equal values, as fresh gains are, could be any of each other.
         readings = {origin[0].name in theirs for origin in pair.origins}
-        if readings and (name in ours) not in readings and not subjects.skips.cover(name):
+        if readings and (name in ours) not in readings and not models.skips.cover(name):
             yield name
 
 

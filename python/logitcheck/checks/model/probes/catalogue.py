@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import torch
 
-from logitcheck.checks.model.probes.landmarks import Landmark
-from logitcheck.checks.model.probes.probe import Batch, Probe
-from logitcheck.checks.model.probes.tokens import Tokens
+from logitcheck.checks.model.probes.lengths import LengthSetting
+from logitcheck.checks.model.probes.probe import Probe, TokenBatch
+from logitcheck.checks.model.probes.tokens import TokenSource
 from logitcheck.checks.model.probes.training import Labels, training_probe
 from logitcheck.errors import InputError
 from logitcheck.traces.recording import Step
@@ -43,12 +43,12 @@ _LONGEST_OVERRUN = 1024
 _EXACT_IN_BFLOAT16 = 256  # the last position that a 16-bit float holds exactly
 
 
-def chosen_probes(names: Sequence[str] | str | None, *, is_alone: bool, has_inputs: bool) -> list[str]:
-    usable = [name for name in PROBES if name not in (_ONLY_PAIRED if is_alone else _ONLY_ALONE)]
+def chosen_probes(names: Sequence[str] | str | None, *, is_self_check: bool, has_inputs: bool) -> list[str]:
+    usable = [name for name in PROBES if name not in (_ONLY_PAIRED if is_self_check else _ONLY_ALONE)]
     names = usable if names is None else [names] if isinstance(names, str) else list(names)
     for name in names:
         if name not in usable:
-            check = "a model against itself" if is_alone else "two models"
+            check = "a model against itself" if is_self_check else "two models"
             raise InputError(f"{name!r} is not a probe of {check}; those are {', '.join(usable)}")
     chosen = [name for name in usable if (has_inputs if name == "inputs" else name in names)]
     if not chosen:
@@ -57,7 +57,7 @@ def chosen_probes(names: Sequence[str] | str | None, *, is_alone: bool, has_inpu
 
 
 class Catalogue:
-    """Makes the probes for a pair of models or, with `is_alone`, for a model against itself.
+    """Makes the probes for a pair of models or, with `is_self_check`, for a model against itself.
 
     `suspects` are ids that the short probe must hold. `may_overrun` allows a run past the stated length.
     `longest_backward` is what their memory is taken to allow, and `longest_whole` their time.
@@ -65,28 +65,28 @@ class Catalogue:
 
     def __init__(
         self,
-        tokens: Tokens,
-        landmarks: Sequence[Landmark],
+        tokens: TokenSource,
+        lengths: Sequence[LengthSetting],
         *,
         suspects: Sequence[int] = (),
         max_tokens: int,
         longest_whole: float = math.inf,
         longest_backward: float = math.inf,
-        is_alone: bool = False,
+        is_self_check: bool = False,
         labels: Labels | None = _OF_TOKENS,
         may_overrun: bool = False,
         has_absolute_positions: bool = False,
     ) -> None:
-        self._tokens, self._suspects, self._is_alone = tokens, suspects, is_alone
+        self._tokens, self._suspects, self._is_self_check = tokens, suspects, is_self_check
         self._has_absolute_positions = has_absolute_positions
         self._longest_whole, self._longest_backward, self._labels = longest_whole, longest_backward, labels
-        self._stated_end = min((mark.position for mark in landmarks if mark.kind == "end"), default=None)
+        self._stated_end = min((mark.position for mark in lengths if mark.kind == "end"), default=None)
         self._end = min(max_tokens, self._stated_end or max_tokens)
         self._overruns = may_overrun and self._end <= min(_LONGEST_OVERRUN, max_tokens - _BEYOND)
-        marks = [mark for mark in landmarks if mark.kind != "end"]
+        marks = [mark for mark in lengths if mark.kind != "end"]
         self._rotary_limits = [mark.position for mark in marks if mark.kind == "rotary"]
         # Rotary scaling may depend on the length by design, so past it a model need not agree with itself.
-        if is_alone:
+        if is_self_check:
             self._end = min([self._end, *self._rotary_limits])
             marks = [mark for mark in marks if mark.kind == "window"]
         self._crossed = sorted(
@@ -97,7 +97,7 @@ class Catalogue:
         self._out_of_reach = [mark for position, mark in self._windows.items() if position in reachable]
 
     def probes(self, name: str) -> list[Probe]:
-        return [replace(probe, landmarks=self._crossed) for probe in getattr(self, f"_{name}")()]
+        return [replace(probe, key_positions=self._crossed) for probe in getattr(self, f"_{name}")()]
 
     def _short(self) -> Iterator[Probe]:
         batch = self._batch(1, _SHORT)
@@ -117,17 +117,19 @@ class Catalogue:
         """Two calls of one shape, with nothing put back between them: a kept state spoils the second."""
         batch = self._batch(2, _REPEATED)
         first, second = batch.alone()
-        counted = batch.counted & torch.tensor([[not self._is_alone], [True]])
-        yield Probe("repeated", "second call", [first, second], counted, [second] if self._is_alone else None)
+        counted = batch.counted & torch.tensor([[not self._is_self_check], [True]])
+        yield Probe(
+            "repeated", "second call", [first, second], counted, [second] if self._is_self_check else None
+        )
 
     def _special(self) -> Iterator[Probe]:
-        batch = Batch(self._tokens.with_rare(self._batch(1, _SHORT).ids, 2))
+        batch = TokenBatch(self._tokens.with_rare(self._batch(1, _SHORT).ids, 2))
         yield Probe("special", "special and last ids", batch.whole(), batch.counted)
 
     def _padded(self) -> Iterator[Probe]:
         batch = self._left_padded(_MEDIUM)
         yield self._probe("padded", "left-padded batch", batch, batch.whole(), batch.alone())
-        batch = Batch(batch.ids, batch.counted.flip(1))
+        batch = TokenBatch(batch.ids, batch.counted.flip(1))
         yield self._probe(
             "padded", "right-padded batch", batch, [batch.plain()], batch.alone(has_positions=False)
         )
@@ -136,7 +138,7 @@ class Catalogue:
         batch = self._batch(_SEQUENCES, 11 + _DECODE_STEPS)
         yield self._decoding("cached decoding", batch, _DECODE_STEPS)
         padded = self._decoding("cached decoding of a padded batch", self._left_padded(_MEDIUM + 2), 2)
-        yield replace(padded, is_optional=self._is_alone)
+        yield replace(padded, is_optional=self._is_self_check)
         stretches = {
             position: (position + _DECODE_STEPS // 2 + 1, _DECODE_STEPS) for position in self._crossed
         }
@@ -152,7 +154,7 @@ class Catalogue:
         pieces = batch.in_pieces(self._chunk_ends(batch))
         yield replace(
             self._probe("chunked", "chunked prefill", batch, pieces, batch.whole()),
-            is_optional=self._is_alone,
+            is_optional=self._is_self_check,
         )
 
     def _reordered(self) -> Iterator[Probe]:
@@ -169,15 +171,15 @@ class Catalogue:
     def _long(self) -> Iterator[Probe]:
         batch = self._batch(1, max([_EXACT_IN_BFLOAT16, *self._crossed]) + _BEYOND)
         length = batch.ids.shape[1]
-        if self._is_alone:
+        if self._is_self_check:
             pieces = batch.in_pieces([length * 3 // 7, length - length // 16, length])
             yield Probe(
                 "long", "long sequence, in chunks", pieces, batch.counted, batch.whole(), is_optional=True
             )
         else:
             yield Probe("long", "long sequence", batch.whole(), batch.counted)
-        if self._overruns and not self._is_alone:
-            batch = Batch(self._tokens.batch(1, max(_EXACT_IN_BFLOAT16, self._end) + _BEYOND))
+        if self._overruns and not self._is_self_check:
+            batch = TokenBatch(self._tokens.batch(1, max(_EXACT_IN_BFLOAT16, self._end) + _BEYOND))
             yield Probe("long", "past the stated length", batch.whole(), batch.counted, is_optional=True)
         for mark in self._out_of_reach:
             obstacle = f"{mark.side}'s {mark.setting} lies past max_tokens, which can be raised"
@@ -203,7 +205,7 @@ class Catalogue:
         lengths = torch.tensor(self._chunk_ends(batch)).diff(prepend=torch.zeros(1, dtype=torch.long))
         positions = torch.cat([torch.arange(length) for length in lengths.tolist()])[None]
         starts = torch.arange(batch.ids.shape[1]) - positions
-        documents = [Batch(batch.ids, starts == start).alone()[0] for start in starts.unique()]
+        documents = [TokenBatch(batch.ids, starts == start).alone()[0] for start in starts.unique()]
         yield self._probe(
             "packed", "packed documents", batch, [batch.at(positions, has_mask=False)], documents
         )
@@ -224,37 +226,39 @@ class Catalogue:
     def _training(self) -> Iterator[Probe]:
         yield training_probe(self._tokens.with_rare(self._batch(_SEQUENCES, _TRAINED).ids, 4), self._labels)
 
-    def _chunk_ends(self, batch: Batch) -> list[int]:
+    def _chunk_ends(self, batch: TokenBatch) -> list[int]:
         return [batch.ids.shape[1] * sum(_CHUNKS[: count + 1]) // _SHORT for count in range(len(_CHUNKS))]
 
-    def _batch(self, sequences: int, length: int) -> Batch:
-        return Batch(self._tokens.batch(sequences, min(length, self._end)))
+    def _batch(self, sequences: int, length: int) -> TokenBatch:
+        return TokenBatch(self._tokens.batch(sequences, min(length, self._end)))
 
-    def _left_padded(self, length: int) -> Batch:
+    def _left_padded(self, length: int) -> TokenBatch:
         ids = self._batch(_SEQUENCES, length).ids
         padding = torch.tensor(_PADDING)[:, None] * ids.shape[1] // length
-        return Batch(ids, torch.arange(ids.shape[1]) >= padding)
+        return TokenBatch(ids, torch.arange(ids.shape[1]) >= padding)
 
-    def _decoding(self, title: str, batch: Batch, steps: int) -> Probe:
+    def _decoding(self, title: str, batch: TokenBatch, steps: int) -> Probe:
         length = batch.ids.shape[1]
         pieces = batch.in_pieces(list(range(max(length - steps, 1), length + 1)))
         return self._probe("decode", title, batch, pieces, batch.whole())
 
-    def _probe(self, name: str, title: str, batch: Batch, steps: list[Step], plain: list[Step]) -> Probe:
+    def _probe(self, name: str, title: str, batch: TokenBatch, steps: list[Step], plain: list[Step]) -> Probe:
         if self._has_absolute_positions and not batch.counted[:, 0].all():  # the padding shifts them
             steps = [replace(step, needs_positions=True) for step in steps]
-        return Probe(name, title, steps, batch.counted, plain if self._is_alone else None)
+        return Probe(name, title, steps, batch.counted, plain if self._is_self_check else None)
 
 
-def probe_of_tokens(batch: Batch, *, is_alone: bool) -> Probe:
+def probe_of_tokens(batch: TokenBatch, *, is_self_check: bool) -> Probe:
     """For the user's own ids or text."""
-    if is_alone and len(batch.ids) == 1 and batch.mask is None:
+    if is_self_check and len(batch.ids) == 1 and batch.mask is None:
         return _blind_to_future("inputs", "your inputs", batch, (batch.ids.shape[1] + 1) // 2)
-    return Probe("inputs", "your inputs", batch.whole(), batch.counted, batch.alone() if is_alone else None)
+    return Probe(
+        "inputs", "your inputs", batch.whole(), batch.counted, batch.alone() if is_self_check else None
+    )
 
 
-def _blind_to_future(name: str, title: str, batch: Batch, cut: int) -> Probe:
-    start = Batch(batch.ids, (torch.arange(batch.ids.shape[1]) < cut)[None])
+def _blind_to_future(name: str, title: str, batch: TokenBatch, cut: int) -> Probe:
+    start = TokenBatch(batch.ids, (torch.arange(batch.ids.shape[1]) < cut)[None])
     whole, alone = (
         replace(step, arguments={"input_ids": step.arguments["input_ids"]})
         for step in (*start.whole(), *start.alone())

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from logitcheck.checks.model.probes.probe import Batch
+from logitcheck.checks.model.probes.probe import TokenBatch
 from logitcheck.errors import InputError, reason
 from logitcheck.formats.arrays import as_tensor
 from logitcheck.runners.models.casting import copy_of
@@ -22,7 +22,7 @@ _DECODER_LENGTH = 19
 
 def parsed_inputs(
     inputs: Any, tokenizer: Any, actual: Facts, expected: Facts, *, is_function: bool
-) -> Batch | Step:
+) -> TokenBatch | Step:
     """A batch for what is only tokens, and a step for anything else. `is_function` is said of expected."""
     vocabulary = min((facts.table[0] for facts in (actual, expected) if facts.table), default=None)
     if isinstance(inputs, Tensor) and inputs.is_floating_point() and (inputs.ndim > 2 or not expected.table):
@@ -43,7 +43,7 @@ def parsed_inputs(
     else:
         batch = batch_of(inputs, tokenizer, vocabulary)
         mask = inputs.get("attention_mask") if isinstance(inputs, Mapping) else None
-        return Batch(batch.ids, batch.counted, mask.dtype) if isinstance(mask, Tensor) else batch
+        return TokenBatch(batch.ids, batch.counted, mask.dtype) if isinstance(mask, Tensor) else batch
     if has_decoder and not any(name == "labels" or str(name).startswith("decoder_in") for name in arguments):
         shape = (
             len(next(tensors_in(arguments))[1]),
@@ -71,7 +71,7 @@ def has_floats(step: Step) -> bool:
     return bool(_floats(step.arguments))
 
 
-def batch_of(inputs: Any, tokenizer: Any, vocabulary: int | None) -> Batch:
+def batch_of(inputs: Any, tokenizer: Any, vocabulary: int | None) -> TokenBatch:
     """Text, ids or a tokenizer's output, for one or more sequences, which are padded on the right."""
     if isinstance(inputs, Mapping):
         if "input_ids" not in inputs or set(inputs) - {"input_ids", "attention_mask", "token_type_ids"}:
@@ -82,13 +82,13 @@ def batch_of(inputs: Any, tokenizer: Any, vocabulary: int | None) -> Batch:
         mask = torch.atleast_2d(_tensor(inputs["attention_mask"]))
         if mask.shape != batch.ids.shape or not mask.any(-1).all():
             raise InputError("attention_mask must have the shape of input_ids, and a token in every row")
-        return Batch(batch.ids, mask != 0)
+        return TokenBatch(batch.ids, mask != 0)
     if hasattr(inputs, "tolist"):
         inputs = inputs.tolist()
     is_several = isinstance(inputs, list | tuple) and inputs and not isinstance(inputs[0], int | float)
     rows = [sequence_of(row, tokenizer, vocabulary) for row in (inputs if is_several else [inputs])]
     pad = torch.nn.utils.rnn.pad_sequence
-    return Batch(pad(rows, batch_first=True), pad([row >= 0 for row in rows], batch_first=True))
+    return TokenBatch(pad(rows, batch_first=True), pad([row >= 0 for row in rows], batch_first=True))
 
 
 def sequence_of(given: Any, tokenizer: Any, vocabulary: int | None) -> Tensor:

@@ -14,7 +14,7 @@ from logitcheck.traces.recording import Step
 
 FEWEST_TOKENS = 16
 
-_AT_THE_END, _AROUND_A_LANDMARK = 24, 6
+_AT_THE_END, _PAST_A_KEY_POSITION = 24, 6
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +28,7 @@ class Probe:
     backward: bool = False
     is_training: bool = False
     is_optional: bool = False  # more than a model promises, so a crash is no fault
-    landmarks: Sequence[int] = ()  # the positions at which the model's config says that something changes
+    key_positions: Sequence[int] = ()  # the positions at which the model's config says that something changes
     fallback: "Probe | None" = None  # for a model that does not offer this one
     obstacle: str = ""  # why the check's own limits keep it from running
 
@@ -57,12 +57,14 @@ class Probe:
         return ids.view(self.counted.shape)
 
     def thinned(self, share: float) -> "Probe | None":
-        """The same calls, judged at fewer tokens: the last, those at landmarks, and some all along."""
+        """The same calls, judged at fewer tokens: the last, those at key_positions, and some all along."""
         if self.counted is None or share * self.size < FEWEST_TOKENS:
             return None
         count = max(int(share * self.size) // len(self.counted), 1)
         length = self.counted.shape[1]
-        marked = [mark + offset for mark in self.landmarks for offset in range(-2, _AROUND_A_LANDMARK)]
+        marked = [
+            position + offset for position in self.key_positions for offset in range(-2, _PAST_A_KEY_POSITION)
+        ]
         wanted = [*range(length - 1, length - 1 - _AT_THE_END, -1), *marked][: 2 * count // 3]
         spread = torch.linspace(0, length - 1, count - len(wanted)).long().tolist()
         kept = torch.zeros_like(self.counted)
@@ -76,7 +78,7 @@ class Probe:
         )
 
 
-class Batch:
+class TokenBatch:
     """Sequences of one length, of which `mask` marks the real tokens. It makes the steps of a probe."""
 
     def __init__(self, ids: Tensor, mask: Tensor | None = None, dtype: torch.dtype = torch.long) -> None:

@@ -15,7 +15,7 @@ _OF_TEXT = re.compile("(pad|bos|eos|sep|unk|cls|mask|decoder_start)_")
 _SEQUENCE_STRIDE = 131  # between the starts of sequences that are cut from one text
 
 
-class Tokens:
+class TokenSource:
     """Real text where there is a tokenizer, and seeded ids otherwise."""
 
     def __init__(self, vocabulary: int, tokenizer: Any, seed: int, settings: Mapping[str, Any]) -> None:

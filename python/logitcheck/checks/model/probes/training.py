@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from logitcheck.checks.model.probes.probe import Batch, Probe
+from logitcheck.checks.model.probes.probe import Probe, TokenBatch
 from logitcheck.runners.models.convention import IGNORED_LABEL
 from logitcheck.traces.outputs import has_labels
 from logitcheck.traces.recording import Step
@@ -42,7 +42,7 @@ def fine_tuning_step(ids: Tensor, labels: Labels | None, *, is_padded: bool) -> 
         (ids.shape[1] * torch.tensor(shares)[turns, None]).long() for shares in (_PROMPTS, _PADDING)
     )
     is_real = columns < ids.shape[1] - padding
-    step = Batch(ids, is_real if is_padded else None).plain()
+    step = TokenBatch(ids, is_real if is_padded else None).plain()
     if labels is None:
         return step
     if labels.kind == "targets":

@@ -3,15 +3,15 @@
 import math
 from collections.abc import Sequence
 
-from logitcheck.checks.model.examination import Outcome
+from logitcheck.checks.model.explanation import Explanation, explanation_of
+from logitcheck.checks.model.judging import ProbeOutcome
+from logitcheck.checks.model.pair import ModelPair
 from logitcheck.checks.model.probes.probe import Probe
 from logitcheck.checks.model.refusals import NotRun
 from logitcheck.checks.model.resolution import resolution_of
 from logitcheck.checks.model.result import ModelResult, ModuleError, ModuleFault, ProbeRun
 from logitcheck.checks.model.seen import Seen
-from logitcheck.checks.model.subjects import Subjects
 from logitcheck.checks.model.unprobed import Unprobed
-from logitcheck.checks.model.wording import Account, account_of
 from logitcheck.errors import InputError
 from logitcheck.logits.result import Comparison
 from logitcheck.replay.noise import Score
@@ -23,11 +23,11 @@ from logitcheck.traces.recording import Recording
 from logitcheck.verdict.gate import Cause, Gate
 
 
-class Tally:
+class ResultBuilder:
     """It keeps no outcome, so that a probe's activations are freed before the next one runs."""
 
-    def __init__(self, subjects: Subjects, noise_factor: float) -> None:
-        self._subjects, self._noise_factor, self.seen = subjects, noise_factor, Seen()
+    def __init__(self, models: ModelPair, noise_factor: float) -> None:
+        self._models, self._noise_factor, self.seen = models, noise_factor, Seen()
         self._modules: dict[str, ModuleError] = {}
         self._probes: list[ProbeRun] = []
         self._gates: dict[str, Gate] = {}
@@ -36,14 +36,14 @@ class Tally:
         self._gaps: list[str] = []
         self._resolution: list[str] = []
         self._not_offered: dict[str, list[str]] = {}  # the probes' titles, by the reason
-        self._failure: Account | None = None
+        self._failure: Explanation | None = None
         self._failed_probe: str | None = None
 
     @property
     def has_failed(self) -> bool:
         return self._failure is not None
 
-    def add(self, outcome: Outcome) -> None:
+    def add(self, outcome: ProbeOutcome) -> None:
         probe = outcome.probe
         if outcome.not_run and probe.name in ("inputs", "trace"):
             raise InputError(f"{probe.title} cannot be run: {outcome.not_run.reason}")
@@ -79,7 +79,7 @@ class Tally:
             if outcome.failed or self._logits is None:
                 self._logits, self._logit_gates = outcome.end_to_end.comparison, outcome.end_to_end.gates
         if outcome.failed:
-            self._failure, self._failed_probe = account_of(outcome, self._subjects), probe.name
+            self._failure, self._failed_probe = explanation_of(outcome, self._models), probe.name
 
     def leave_out(self, probe: Probe, why: NotRun | None = None) -> None:
         self._probes.append(_run_of(probe, "not run", why.reason if why else ""))
@@ -93,7 +93,7 @@ class Tally:
 
     def result(self, inputs: str = "inputs") -> ModelResult:
         """`inputs` names the argument that takes the user's own."""
-        subjects, ran = self._subjects, [run for run in self._probes if run.status != "not run"]
+        models, ran = self._models, [run for run in self._probes if run.status != "not run"]
         if not ran:
             reasons = list(dict.fromkeys(run.remark or "it is skipped" for run in self._probes))
             raise InputError(f"no probe could run, so nothing was compared: {some_of(reasons, 3)}")
@@ -106,37 +106,37 @@ class Tally:
             if worst
             else []
         )
-        account = self._failure or self._success(ran, modules)
-        quantisation = subjects.reference and subjects.reference.quantisation
+        explanation = self._failure or self._success(ran, modules)
+        quantisation = models.reference and models.reference.quantisation
         return ModelResult(
             gates=[*gates, *self._gates.values()],
-            causes=list(account.causes),
+            causes=list(explanation.causes),
             gaps=list(dict.fromkeys(self._gaps)),
             resolution=[
-                *resolution_of(subjects, self.seen, self._noise_factor),
+                *resolution_of(models, self.seen, self._noise_factor),
                 *self._resolution,
                 *(f"Not run, since {why}: {', '.join(titles)}." for why, titles in self._not_offered.items()),
-                *subjects.remarks,
+                *models.remarks,
             ],
-            hints=list(account.hints),
-            faults=list(account.faults),
+            hints=list(explanation.hints),
+            faults=list(explanation.faults),
             probe=self._failed_probe,
             modules=modules,
             probes=self._probes,
-            weights=[*subjects.weights, *(quantisation.faults if quantisation else ())],
-            opaque=[*subjects.actual.facts.compiled, *(quantisation.modules if quantisation else ())],
+            weights=[*models.weights, *(quantisation.faults if quantisation else ())],
+            opaque=[*models.actual.facts.compiled, *(quantisation.modules if quantisation else ())],
             logits=self._logits,
             logit_gates=self._logit_gates,
-            finding=account.finding,
-            details=account.details,
+            finding=explanation.finding,
+            details=explanation.details,
         )
 
     def _look_beyond_the_probes(self, inputs: str) -> None:
         if not self._modules:
             raise InputError("skip leaves out every module, so nothing was compared")
-        unprobed = Unprobed(self._subjects, self.seen, inputs)
+        unprobed = Unprobed(self._models, self.seen, inputs)
         self._gaps += unprobed.gaps()
-        if unprobed.never_run and not self._subjects.takes_inputs:
+        if unprobed.never_run and not self._models.takes_inputs:
             self._resolution.append(
                 f"These did not run: {some_of(list(map(printable, unprobed.never_run)), 3)}."
             )
@@ -146,12 +146,12 @@ class Tally:
     def _fail_by_weight(self, weight: WeightDifference) -> None:
         self._tighten(Gate("damaged_weights", 1, 0, weight.name))
         module, finding = owner_of(weight.name), f"{printable(weight.name)} is wrong where no probe shows it"
-        assert self._subjects.reference is not None
-        source = self._subjects.reference.quantisation.blocks.sources.get(weight.name)
-        theirs = owner_of(source) if source else self._subjects.pairing.renaming.to_expected.get(module)
+        assert self._models.reference is not None
+        source = self._models.reference.quantisation.blocks.sources.get(weight.name)
+        theirs = owner_of(source) if source else self._models.pairing.renaming.to_expected.get(module)
         fault = ModuleFault(module, theirs, finding)
         cause = Cause("weights", f"{weight.message}.", {weight.name: weight.kind})
-        self._failure, self._failed_probe = Account(finding, [fault], causes=[cause]), "weights"
+        self._failure, self._failed_probe = Explanation(finding, [fault], causes=[cause]), "weights"
 
     def _note_replay(self, replay: Replay, probe: Probe) -> None:
         for point in replay.points:
@@ -178,22 +178,22 @@ class Tally:
         if gate.name not in self._gates or gate.usage > self._gates[gate.name].usage:
             self._gates[gate.name] = gate
 
-    def _success(self, ran: Sequence[ProbeRun], modules: Sequence[ModuleError]) -> Account:
-        what = "the model agrees with itself" if self._subjects.is_alone else "the models agree"
+    def _success(self, ran: Sequence[ProbeRun], modules: Sequence[ModuleError]) -> Explanation:
+        what = "the model agrees with itself" if self._models.is_self_check else "the models agree"
         extent = f"{what} in {counted(len(modules), 'module')}, on {counted(len(ran), 'probe')}"
         if self._gaps:
-            return Account(f"{extent}, but not everything was seen")
+            return Explanation(f"{extent}, but not everything was seen")
         ties = (
             f"In {counted(self.seen.other_choices, 'place')} rounding tipped a near tie, as between two "
             "experts. The reference was run with actual's choice there."
         )
-        return Account(
+        return Explanation(
             f"{extent}: no error is over {number(max(one.ratio for one in modules))}x its rounding noise",
             details=[ties] if self.seen.other_choices else [],
         )
 
 
-def _recordings(outcome: Outcome) -> list[Recording]:
+def _recordings(outcome: ProbeOutcome) -> list[Recording]:
     return [search.recording for replay in outcome.replays for search in replay.run.searches]
 
 

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from logitcheck.checks.model.examination import Finding, Outcome
+from logitcheck.checks.model.judging import ProbeOutcome, TracedFault
+from logitcheck.checks.model.pair import ModelPair
 from logitcheck.checks.model.result import ModuleFault
 from logitcheck.checks.model.settings import config_differences, setting_differences
-from logitcheck.checks.model.subjects import Subjects
 from logitcheck.replay.blame import Fault
 from logitcheck.replay.points import Point
 from logitcheck.replay.proof import weights_of_fault
@@ -32,7 +32,7 @@ _EVENTS = {
 _OPTIONAL_USES = {"training": "is never trained", "packed": "is never given packed documents"}
 
 
-class Account(NamedTuple):
+class Explanation(NamedTuple):
     finding: str
     faults: Sequence[ModuleFault] = ()
     details: Sequence[str] = ()
@@ -40,50 +40,55 @@ class Account(NamedTuple):
     hints: Sequence[str] = ()
 
 
-def account_of(outcome: Outcome, subjects: Subjects) -> Account:
+def explanation_of(outcome: ProbeOutcome, models: ModelPair) -> Explanation:
     probe = f"(probe: {outcome.probe.title})"
-    hints = [*config_differences(subjects.actual.facts, subjects.expected.facts), *_on_the_probe(outcome)]
+    hints = [*config_differences(models.actual.facts, models.expected.facts), *_on_the_probe(outcome)]
     if outcome.crash:
-        module, other = outcome.crash.module, "the plain run does" if subjects.is_alone else "expected does"
+        module, other = (
+            outcome.crash.module,
+            "the plain run does" if models.is_self_check else "expected does",
+        )
         cause = Cause("crash", f"{outcome.crash.message.rstrip('.')}, where {other} not.", {"module": module})
         crashed = ModuleFault(
-            module, subjects.pairing.renaming.to_expected.get(module), f"{_title(module)} crashes"
+            module, models.pairing.renaming.to_expected.get(module), f"{_title(module)} crashes"
         )
-        return Account(f"{crashed.finding} {probe}", [crashed], causes=[cause], hints=hints)
+        return Explanation(f"{crashed.finding} {probe}", [crashed], causes=[cause], hints=hints)
     if not outcome.findings:
         assert outcome.end_to_end is not None
         gate = next(gate for gate in outcome.end_to_end.gates if not gate.passed)
         detail = "Each module agrees with the reference on the same input, so no module is named."
         finding = f"the logits differ: {gate.sentence()} {probe}"
-        return Account(finding, details=[detail], causes=outcome.end_to_end.comparison.causes, hints=hints)
+        return Explanation(
+            finding, details=[detail], causes=outcome.end_to_end.comparison.causes, hints=hints
+        )
 
-    faults = [_module_fault(finding, outcome, subjects) for finding in outcome.findings]
+    faults = [_module_fault(finding, outcome, models) for finding in outcome.findings]
     first, fault = faults[0], outcome.findings[0].fault
     marks = [
         mark
-        for mark in subjects.landmarks
+        for mark in models.lengths
         if first.position is not None and abs(mark.position - first.position) <= 1
     ]
     details = [
         *_agreeing(fault),
         *(f"{mark.side}'s config has {mark.setting}={mark.position}." for mark in marks[-1:]),
     ]
-    details += _measure(fault, first, subjects)
-    causes, guesses = _causes(outcome, subjects)
+    details += _measure(fault, first, models)
+    causes, guesses = _causes(outcome, models)
     if (
-        not (causes or fault.point.site.is_gradient or subjects.is_alone)
+        not (causes or fault.point.site.is_gradient or models.is_self_check)
         and first.module
         and first.expected_module
     ):
         sides = (
-            subjects.actual.facts.modules.get(first.module, {}),
-            subjects.expected.facts.modules[first.expected_module],
+            models.actual.facts.modules.get(first.module, {}),
+            models.expected.facts.modules[first.expected_module],
         )
         guesses += setting_differences(*sides)
-    return Account(f"{first.finding} {probe}", faults, [" ".join(details)], causes, [*hints, *guesses])
+    return Explanation(f"{first.finding} {probe}", faults, [" ".join(details)], causes, [*hints, *guesses])
 
 
-def _on_the_probe(outcome: Outcome) -> list[str]:
+def _on_the_probe(outcome: ProbeOutcome) -> list[str]:
     hints, name = [], outcome.probe.name
     if len(outcome.random_sides) == 1:
         hints.append(f"Only {outcome.random_sides[0]} draws random numbers in training, as dropout does.")
@@ -97,7 +102,7 @@ def _on_the_probe(outcome: Outcome) -> list[str]:
     return hints
 
 
-def _module_fault(finding: Finding, outcome: Outcome, subjects: Subjects) -> ModuleFault:
+def _module_fault(finding: TracedFault, outcome: ProbeOutcome, models: ModelPair) -> ModuleFault:
     fault, module = finding.fault, finding.fault.call.module
     place, position = "", None
     if fault.point.is_per_token and not fault.point.site.is_gradient:
@@ -118,17 +123,17 @@ def _module_fault(finding: Finding, outcome: Outcome, subjects: Subjects) -> Mod
         verb = f"has a loss that gives {printable(site.slot)} a wrong gradient"
     size = "its dropout differs" if fault.event in ("dropout", "bias", "mask") else size
     words = f"{_title(module)} {verb}{place}: {size}"
-    return ModuleFault(module, _expected_module(fault, subjects), words, position, argument, finding.lines)
+    return ModuleFault(module, _expected_module(fault, models), words, position, argument, finding.lines)
 
 
-def _expected_module(fault: Fault, subjects: Subjects) -> str | None:
+def _expected_module(fault: Fault, models: ModelPair) -> str | None:
     if fault.replay.run.searches[fault.point.step].recording.is_graph and fault.point.site.edge != "weight":
-        return _maker_in_expected(fault, subjects)
-    if (namesake := subjects.pairing.renaming.to_expected.get(fault.call.module)) is not None:
+        return _maker_in_expected(fault, models)
+    if (namesake := models.pairing.renaming.to_expected.get(fault.call.module)) is not None:
         return namesake
     if fault.point.site.edge == "weight":
         # Of weights with equal values, the one whose module gives this one's output.
-        owners = [owner_of(one[0].name) for one in subjects.pairing.pairs[fault.point.site.module].origins]
+        owners = [owner_of(one[0].name) for one in models.pairing.pairs[fault.point.site.module].origins]
         makers = (
             one.maker.module
             for one in fault.replay.points
@@ -141,7 +146,7 @@ def _expected_module(fault: Fault, subjects: Subjects) -> str | None:
     return theirs[min(steps.index(fault.call), len(theirs) - 1)].module if fault.call in steps else None
 
 
-def _maker_in_expected(fault: Fault, subjects: Subjects) -> str:
+def _maker_in_expected(fault: Fault, models: ModelPair) -> str:
     """A graph's nodes have no nesting, so the place is told by what expected computed since all was right."""
     replay, point = fault.replay, fault.replay.run.points[fault.point.key]
     earlier = reversed(replay.points[: replay.index[point]])
@@ -150,7 +155,7 @@ def _maker_in_expected(fault: Fault, subjects: Subjects) -> str:
     )
     unseen = [one for one in since if one.site.is_result]
     if not point.site.is_gradient:
-        owners = {owner_of(name) for name in subjects.expected.weights}
+        owners = {owner_of(name) for name in models.expected.weights}
         return common_owner([point.maker.module, *owners.intersection(one.maker.module for one in unseen)])
 
     def tensor_of(gradient: Point) -> Point:
@@ -173,8 +178,8 @@ def _agreeing(fault: Fault) -> list[str]:
     )
 
 
-def _measure(fault: Fault, words: ModuleFault, subjects: Subjects) -> list[str]:
-    assert subjects.reference is not None
+def _measure(fault: Fault, words: ModuleFault, models: ModelPair) -> list[str]:
+    assert models.reference is not None
     score, precision = fault.score, fault.replay.noise.precision
     sentences = []
     if fault.point.kind == "indices":
@@ -187,10 +192,10 @@ def _measure(fault: Fault, words: ModuleFault, subjects: Subjects) -> list[str]:
     elif math.isfinite(score.ratio) and fault.event not in ("overwrites", "bias"):
         kind = (
             "its quantised weights"
-            if fault.call.module in subjects.reference.quantisation.modules
+            if fault.call.module in models.reference.quantisation.modules
             else precision.name
         )
-        is_widened = precision.dtype != subjects.reference.precision.dtype
+        is_widened = precision.dtype != models.reference.precision.dtype
         sentences.append(
             f"{_tensor(fault)} is off by {number(score.error)} of its size, where rounding in "
             f"{kind}{' (actual was widened)' * is_widened} gives {number(score.floor)}."
@@ -245,16 +250,16 @@ def _place(positions: np.ndarray, is_wrong: np.ndarray, follows_others: bool) ->
     return f" at {is_wrong.sum()} tokens, first at position {first}", first
 
 
-def _causes(outcome: Outcome, subjects: Subjects) -> tuple[list[Cause], list[str]]:
+def _causes(outcome: ProbeOutcome, models: ModelPair) -> tuple[list[Cause], list[str]]:
     """What was shown to be the cause, and what was only seen."""
     fault, _, are_weights_the_cause = outcome.findings[0]
     module, causes, hints = fault.call.module, [], []
     if fault.event:
         causes.append(Cause(fault.event, f"{_title(module)} {_EVENTS[fault.event]}.", {"module": module}))
-    if subjects.reference:
-        faults = (one for one in subjects.reference.quantisation.faults if owner_of(one.name) == module)
+    if models.reference:
+        faults = (one for one in models.reference.quantisation.faults if owner_of(one.name) == module)
         causes += [Cause("weights", f"{one.message}.", {one.name: one.kind}) for one in faults]
-    if own := weights_of_fault(fault, subjects.weights):
+    if own := weights_of_fault(fault, models.weights):
         message = f"{'; '.join(one.message for one in own[:3])}."
         if are_weights_the_cause:
             causes.append(Cause("weights", message, {one.name: one.kind for one in own}))

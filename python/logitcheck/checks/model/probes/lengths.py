@@ -15,21 +15,21 @@ _KINDS: dict[Kind, str] = {
 _LEAST_POSITION = 4
 
 
-class Landmark(NamedTuple):
+class LengthSetting(NamedTuple):
     side: str
     setting: str
     position: int
     kind: Kind
 
 
-def landmarks_of(settings: Mapping[str, Any], side: str) -> list[Landmark]:
+def length_settings(settings: Mapping[str, Any], side: str) -> list[LengthSetting]:
     found = []
     for name, value in settings.items():
         kind = next((kind for kind, pattern in _KINDS.items() if re.search(pattern, name)), None)
         if kind and type(value) is int and value >= _LEAST_POSITION:
             # Dynamic scaling starts where the stated length ends.
             is_dynamic = kind == "end" and settings.get("rope_type", settings.get("type")) == "dynamic"
-            found.append(Landmark(side, name, value, "rotary" if is_dynamic else kind))
+            found.append(LengthSetting(side, name, value, "rotary" if is_dynamic else kind))
     return found
 
 

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from logitcheck.checks.model.pair import ModelPair
 from logitcheck.checks.model.probes.probe import Probe
-from logitcheck.checks.model.subjects import Subjects
 from logitcheck.replay.engine import Replayer, Settings
 from logitcheck.replay.jitter import LARGEST_JITTER, NUDGE, jitter
 from logitcheck.replay.links import Lessons
@@ -24,7 +24,7 @@ class Recorded(NamedTuple):
     trace: Trace
 
 
-class Pass(NamedTuple):
+class Replayed(NamedTuple):
     """Actual at one precision, with the reference replayed along it."""
 
     recorded: Recorded
@@ -37,27 +37,27 @@ class Pass(NamedTuple):
         return self.replay.index[self.replay.failures[0]]
 
 
-class Passes:
-    def __init__(self, subjects: Subjects, noise_factor: float, memory: int, limit: int) -> None:
-        self.subjects, self._lessons, self._limit = subjects, Lessons(), limit
+class ProbeReplayer:
+    def __init__(self, models: ModelPair, noise_factor: float, memory: int, limit: int) -> None:
+        self.models, self._lessons, self._limit = models, Lessons(), limit
         self._settings = Settings(noise_factor, memory // 2, _REFERENCES_SHARE * limit)
 
     def recorded(self, probe: Probe) -> Recorded:
         """A probe whose activations do not fit is judged at fewer tokens."""
-        subjects = self.subjects
-        dtype = subjects.actual.facts.dtype
+        models = self.models
+        dtype = models.actual.facts.dtype
         request = Request(
             probe.steps,
             backward=probe.backward,
             is_training=probe.is_training,
             variation=self.variations(probe)[0],
-            transposed=subjects.gradients.transposed if probe.backward else (),
+            transposed=models.gradients.transposed if probe.backward else (),
             memory=self._settings.memory,
             limit=self._limit * _SHARE_PER_BYTE * min(dtype.itemsize if dtype else 4, 4),
         )
         while True:
             try:
-                return Recorded(probe, request, subjects.actual.record(request))
+                return Recorded(probe, request, models.actual.record(request))
             except TooLargeError as error:
                 thinner = probe.thinned(_MARGIN * error.limit / error.needed)
                 if thinner is None or thinner.size >= probe.size:
@@ -66,9 +66,9 @@ class Passes:
 
     def variations(self, probe: Probe) -> tuple[Variation, Variation]:
         """Actual's and expected's. Only in training must a weight take effect as soon as it changes."""
-        return self.subjects.fresh[:2] if probe.is_training else (Variation(), Variation())
+        return self.models.fresh[:2] if probe.is_training else (Variation(), Variation())
 
-    def judged(self, native: Recorded) -> list[Pass]:
+    def judged(self, native: Recorded) -> list[Replayed]:
         """As it is and, if that is in 16 bits, in float32, where a fault a thousand times smaller shows."""
         first = self._settled(native)
         if (widened := self.widened(native)) is None:
@@ -81,25 +81,25 @@ class Passes:
         return [first, second]
 
     def widened(self, native: Recorded) -> Recorded | None:
-        if not self.subjects.can_widen:
+        if not self.models.can_widen:
             return None
         request = native.request._replace(is_widened=True, limit=self._limit * _SHARE_PER_BYTE * 4)
         try:
-            trace = self.subjects.actual.record(request)
+            trace = self.models.actual.record(request)
         except (CrashError, UnsupportedError) as error:
-            self.subjects.stop_widening(f"it does not run in it ({error})")
+            self.models.stop_widening(f"it does not run in it ({error})")
             return None
         if trace.recordings[0].products:
-            self.subjects.stop_widening("its float32 products are rounded whatever torch's switches say")
+            self.models.stop_widening("its float32 products are rounded whatever torch's switches say")
             return None
         return Recorded(native.probe, request, trace)
 
     def replayer(self, recorded: Recorded, *, seed: int = 0, baseline_seed: int | None = None) -> Replayer:
-        (probe, request, trace), reference = recorded, self.subjects.reference
+        (probe, request, trace), reference = recorded, self.models.reference
         assert reference is not None
         recordings = regrouped(trace.recordings, probe.plain_steps) if probe.plain_steps else trace.recordings
         settings = self._settings._replace(
-            reuses_floors=self.subjects.can_widen,
+            reuses_floors=self.models.can_widen,
             variation=self.variations(probe)[1]._replace(seed=seed, factor=request.variation.factor),
             baseline_seed=baseline_seed,
         )
@@ -108,17 +108,17 @@ class Passes:
 
     def again(self, recorded: Recorded, **changes: object) -> Recorded:
         request = recorded.request._replace(**changes)  # type: ignore[arg-type]
-        return Recorded(recorded.probe, request, self.subjects.actual.record(request))
+        return Recorded(recorded.probe, request, self.models.actual.record(request))
 
-    def _settled(self, recorded: Recorded) -> Pass:
+    def _settled(self, recorded: Recorded) -> Replayed:
         replayer = self.replayer(recorded)
-        return Pass(recorded, replayer, replayer.settled())
+        return Replayed(recorded, replayer, replayer.settled())
 
-    def _without_jitter(self, widened: Pass) -> Pass:
+    def _without_jitter(self, widened: Replayed) -> Replayed:
         recorded, replayer, replay = widened
         if not replay.scores[replay.failures[0].key].error < LARGEST_JITTER:
             return widened
         nudged = self.again(recorded, variation=recorded.request.variation._replace(factor=NUDGE))
         replayer.jitter = jitter(replayer, self.replayer(nudged), replay.run.plan)
         del nudged  # its activations count against the limit
-        return Pass(recorded, replayer, replayer.settled())
+        return Replayed(recorded, replayer, replayer.settled())

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from logitcheck.checks.model.dropout import OtherPathsError, by_spread, random_sides
 from logitcheck.checks.model.end_to_end import EndToEnd, LogitJudge
-from logitcheck.checks.model.passes import Pass, Passes
 from logitcheck.checks.model.probes.probe import Probe
 from logitcheck.checks.model.refusals import Error, NotRun, not_run
+from logitcheck.checks.model.replaying import ProbeReplayer, Replayed
 from logitcheck.replay.blame import Fault, find_faults
 from logitcheck.replay.outcome import Replay
 from logitcheck.replay.proof import is_mended_by_weights
@@ -17,20 +17,20 @@ from logitcheck.runners.runner import CrashError, UnsupportedError
 from logitcheck.traces.store import TooLargeError
 
 
-class Finding(NamedTuple):
+class TracedFault(NamedTuple):
     fault: Fault
     lines: list[SourceLine]
     are_weights_the_cause: bool
 
 
 @dataclass
-class Outcome:
+class ProbeOutcome:
     probe: Probe
     not_run: NotRun | None = None
     crash: CrashError | None = None
     end_to_end: EndToEnd | None = None
     replays: list[Replay] = field(default_factory=list)
-    findings: list[Finding] = field(default_factory=list)
+    findings: list[TracedFault] = field(default_factory=list)
     random_sides: list[str] = field(default_factory=list)  # if their random numbers did not coincide
     spread: float = 0.0  # the error that then shows in a module that draws
 
@@ -40,75 +40,77 @@ class Outcome:
         return bool(self.crash or self.findings) or not all(gate.passed for gate in gates)
 
 
-class Examiner:
-    def __init__(self, passes: Passes, logits: LogitJudge | None) -> None:
-        self._passes, self._subjects, self._logits = passes, passes.subjects, logits
+class ProbeJudge:
+    def __init__(self, replays: ProbeReplayer, logits: LogitJudge | None) -> None:
+        self._replays, self._models, self._logits = replays, replays.models, logits
 
-    def examine(self, probe: Probe) -> Outcome:
+    def judge(self, probe: Probe) -> ProbeOutcome:
         try:
-            outcome = self._examined(probe)
+            outcome = self._judged(probe)
         except TooLargeError as error:
             if probe.name in ("inputs", "trace"):
                 raise
-            return Outcome(probe, NotRun(str(error), is_gap=True))
+            return ProbeOutcome(probe, NotRun(str(error), is_gap=True))
         is_declined = outcome.not_run and not outcome.not_run.is_gap
-        return self.examine(probe.fallback) if is_declined and probe.fallback else outcome
+        return self.judge(probe.fallback) if is_declined and probe.fallback else outcome
 
-    def _examined(self, probe: Probe) -> Outcome:
-        subjects = self._subjects
-        if probe.backward and subjects.reference and subjects.reference.quantisation.modules:
-            return Outcome(probe, NotRun("actual is quantised"))
+    def _judged(self, probe: Probe) -> ProbeOutcome:
+        models = self._models
+        if probe.backward and models.reference and models.reference.quantisation.modules:
+            return ProbeOutcome(probe, NotRun("actual is quantised"))
         try:
-            native = self._passes.recorded(probe)
+            native = self._replays.recorded(probe)
         except (UnsupportedError, CrashError) as error:
             return self._unfinished(probe, error, self._error_of_expected(probe))
-        probe, reference = native.probe, subjects.calibrated(native.trace.recordings[0])
+        probe, reference = native.probe, models.calibrated(native.trace.recordings[0])
         options = {"casts": reference.casts(reference.dtype), "dtype": reference.dtype, **self._mode(probe)}
         try:
-            with subjects.expected.blamed_for_errors(probe.reference_steps, **options):
-                passes = self._passes.judged(native)
+            with models.expected.blamed_for_errors(probe.reference_steps, **options):
+                runs = self._replays.judged(native)
         except (UnsupportedError, CrashError) as error:
             return self._unfinished(probe, None, error)
-        failures = (one.replay.failures[0] for one in passes if one.replay.failures)
+        failures = (one.replay.failures[0] for one in runs if one.replay.failures)
         # If the forward pass agrees, both sides have drawn the same, and a wrong gradient is simply wrong.
         if probe.is_training and not all(point.site.is_gradient for point in failures):
-            sides = random_sides(self._passes, passes[-1].recorded)
-            outcome = self._by_spread(passes[-1]) if len(sides) == 2 else self._blamed(passes)
+            sides = random_sides(self._replays, runs[-1].recorded)
+            outcome = self._by_spread(runs[-1]) if len(sides) == 2 else self._blamed(runs)
             return replace(outcome, probe=probe, random_sides=sides)
-        return self._blamed(passes)
+        return self._blamed(runs)
 
-    def _blamed(self, passes: list[Pass]) -> Outcome:
-        probe = passes[0].recorded.probe
-        outcome = Outcome(probe, replays=[one.replay for one in passes])
+    def _blamed(self, runs: list[Replayed]) -> ProbeOutcome:
+        probe = runs[0].recorded.probe
+        outcome = ProbeOutcome(probe, replays=[one.replay for one in runs])
         # The earliest failure; and for the same one, the finer pass, whose trials are the more telling.
-        for chosen in sorted((one for one in passes[::-1] if one.replay.failures), key=lambda one: one.place):
+        for chosen in sorted((one for one in runs[::-1] if one.replay.failures), key=lambda one: one.place):
             faults, furthest = find_faults(chosen.replayer, chosen.replay)
             outcome.replays, outcome.findings = [furthest], self._findings(faults, chosen)
             if faults:  # or else they were all in skipped modules
                 break
-        if self._logits and not (probe.backward or self._has_skipped(passes[0])):
-            outcome.end_to_end = self._logits.judge(
-                probe, passes[0].replayer, passes[0].replay, outcome.failed
-            )
+        if self._logits and not (probe.backward or self._has_skipped(runs[0])):
+            outcome.end_to_end = self._logits.judge(probe, runs[0].replayer, runs[0].replay, outcome.failed)
         return outcome
 
-    def _by_spread(self, training: Pass) -> Outcome:
+    def _by_spread(self, training: Replayed) -> ProbeOutcome:
         probe = training.recorded.probe
-        calm = self._passes.judged(self._passes.recorded(replace(probe, is_training=False)))
-        if (outcome := self._blamed(calm)).failed:
+        in_eval = self._replays.judged(self._replays.recorded(replace(probe, is_training=False)))
+        if (outcome := self._blamed(in_eval)).failed:
             return outcome
         try:
-            fault, resolution = by_spread(self._passes, training.recorded, calm[-1])
+            fault, resolution = by_spread(self._replays, training.recorded, in_eval[-1])
         except OtherPathsError:
-            return Outcome(probe, NotRun("random numbers decide which modules run", is_gap=True))
-        return replace(outcome, findings=[Finding(fault, [], False)] if fault else [], spread=resolution)
+            return ProbeOutcome(probe, NotRun("random numbers decide which modules run", is_gap=True))
+        return replace(outcome, findings=[TracedFault(fault, [], False)] if fault else [], spread=resolution)
 
-    def _unfinished(self, probe: Probe, actual: Error | None, expected: Error | None) -> Outcome:
-        verdict = not_run(actual, expected, is_alone=self._subjects.is_alone, is_optional=probe.is_optional)
-        return Outcome(probe, verdict, actual if verdict is None and isinstance(actual, CrashError) else None)
+    def _unfinished(self, probe: Probe, actual: Error | None, expected: Error | None) -> ProbeOutcome:
+        verdict = not_run(
+            actual, expected, is_self_check=self._models.is_self_check, is_optional=probe.is_optional
+        )
+        return ProbeOutcome(
+            probe, verdict, actual if verdict is None and isinstance(actual, CrashError) else None
+        )
 
     def _error_of_expected(self, probe: Probe) -> Error | None:
-        expected = self._subjects.expected
+        expected = self._models.expected
         try:
             expected.run_plainly(probe.reference_steps, dtype=expected.facts.dtype, **self._mode(probe))
         except (UnsupportedError, CrashError) as error:
@@ -118,21 +120,23 @@ class Examiner:
     def _mode(self, probe: Probe) -> dict[str, object]:
         return {"cotangents": fixed_cotangents if probe.backward else None, "training": probe.is_training}
 
-    def _has_skipped(self, native: Pass) -> bool:
+    def _has_skipped(self, native: Replayed) -> bool:
         calls = (call for recording in native.recorded.trace.recordings for call in recording.calls)
         return any(call.module in native.replayer.precision.skipped for call in calls)
 
-    def _findings(self, faults: list[Fault], chosen: Pass) -> list[Finding]:
-        subjects, logged = self._subjects, None
-        if faults and not subjects.is_alone:  # its two runs differ in shape, so their operations do not match
-            logged = self._passes.again(chosen.recorded, operations=True).trace
+    def _findings(self, faults: list[Fault], chosen: Replayed) -> list[TracedFault]:
+        models, logged = self._models, None
+        if (
+            faults and not models.is_self_check
+        ):  # its two runs differ in shape, so their operations do not match
+            logged = self._replays.again(chosen.recorded, operations=True).trace
         return [
-            Finding(
+            TracedFault(
                 fault,
                 faulty_lines(fault, chosen.replayer, logged.recordings[fault.point.step], logged.sources)
                 if logged
                 else [],
-                is_mended_by_weights(fault, chosen.replayer, subjects.weights),
+                is_mended_by_weights(fault, chosen.replayer, models.weights),
             )
             for fault in faults
         ]

@@ -10,21 +10,21 @@ import torch
 from torch import nn
 
 from logitcheck.checks.model.end_to_end import LogitJudge
-from logitcheck.checks.model.examination import Examiner
+from logitcheck.checks.model.judging import ProbeJudge
 from logitcheck.checks.model.packing import why_not_packed
-from logitcheck.checks.model.passes import Passes
+from logitcheck.checks.model.pair import ModelPair, NoLanguageModelError, started
 from logitcheck.checks.model.probes.catalogue import ONLY_DECODERS, Catalogue, chosen_probes, probe_of_tokens
 from logitcheck.checks.model.probes.inputs import differentiated, has_floats, parsed_inputs
-from logitcheck.checks.model.probes.landmarks import has_rotary_positions
-from logitcheck.checks.model.probes.probe import Batch, Probe, for_encoder_decoder
+from logitcheck.checks.model.probes.lengths import has_rotary_positions
+from logitcheck.checks.model.probes.probe import Probe, TokenBatch, for_encoder_decoder
 from logitcheck.checks.model.probes.recorded import recorded_probes
-from logitcheck.checks.model.probes.tokens import Tokens
+from logitcheck.checks.model.probes.tokens import TokenSource
 from logitcheck.checks.model.probes.training import probe_of_training
 from logitcheck.checks.model.refusals import NotRun
+from logitcheck.checks.model.replaying import ProbeReplayer
 from logitcheck.checks.model.result import ModelResult
+from logitcheck.checks.model.result_builder import ResultBuilder
 from logitcheck.checks.model.skips import Skips
-from logitcheck.checks.model.subjects import NoLanguageModelError, Subjects, started
-from logitcheck.checks.model.tally import Tally
 from logitcheck.checks.model.unprobed import shared_modules
 from logitcheck.errors import InputError
 from logitcheck.replay.weights.differences import suspect_tokens
@@ -44,7 +44,7 @@ _ON_ANY_INPUTS = ("inputs", "backward", "training")  # a function has no trainin
 
 
 @dataclass(frozen=True)
-class Programme:
+class ModelCheck:
     """The arguments of `check_model`, once they are checked."""
 
     probes: Sequence[str] | str | None
@@ -97,33 +97,35 @@ class Programme:
     def _run(self, actual: Any, expected: Any, *, may_share: bool) -> ModelResult:
         ours, theirs = self._runners(actual, expected)
         with started(ours, theirs):
-            subjects = Subjects(ours, theirs, self.skips, self.dtype, self.least_floor)
-            subjects.shared = [] if may_share else shared_modules(ours, theirs)
-            planned = self._planned(subjects, is_function=not isinstance(expected, nn.Module | None))
+            models = ModelPair(ours, theirs, self.skips, self.dtype, self.least_floor)
+            models.shared = [] if may_share else shared_modules(ours, theirs)
+            planned = self._planned(models, is_function=not isinstance(expected, nn.Module | None))
             decode = token_decoder(self.tokenizer) if hasattr(self.tokenizer, "decode") else None
             logits = LogitJudge(self.logit_limits, self.noise_factor, decode)
-            examiner = Examiner(Passes(subjects, self.noise_factor, self.memory, self.limit), logits)
-            tally = Tally(subjects, self.noise_factor)
+            probe_judge = ProbeJudge(
+                ProbeReplayer(models, self.noise_factor, self.memory, self.limit), logits
+            )
+            builder = ResultBuilder(models, self.noise_factor)
             for done, probe in enumerate(planned, 1):
-                if tally.has_failed or self.skips.cover(probe.name, probe.title):
-                    tally.leave_out(probe)
+                if builder.has_failed or self.skips.cover(probe.name, probe.title):
+                    builder.leave_out(probe)
                 elif probe.obstacle:
                     # Whoever lowers a limit has left out what lies beyond it.
                     is_lowered = probe.name == "long" and self.max_tokens < MAX_TOKENS
-                    tally.leave_out(
-                        probe, NotRun(probe.obstacle, probe.name in tally.seen.probes and not is_lowered)
+                    builder.leave_out(
+                        probe, NotRun(probe.obstacle, probe.name in builder.seen.probes and not is_lowered)
                     )
-                elif probe.name == "packed" and (why := why_not_packed(subjects, probe)):
-                    tally.leave_out(probe, NotRun(why))
+                elif probe.name == "packed" and (why := why_not_packed(models, probe)):
+                    builder.leave_out(probe, NotRun(why))
                 else:
-                    tally.add(examiner.examine(probe))
+                    builder.add(probe_judge.judge(probe))
                 if self.progress:
                     self.progress(done, len(planned))
-            if self.logit_limits and not (logits.has_judged or tally.has_failed):
+            if self.logit_limits and not (logits.has_judged or builder.has_failed):
                 raise InputError(
                     f"no probe gave logits for each token, so {', '.join(self.logit_limits)} cannot apply"
                 )
-            return tally.result()
+            return builder.result()
 
     def _runners(self, actual: Any, expected: Any) -> tuple[Runner, ModuleRunner]:
         if not isinstance(actual, Trace | Runner):
@@ -139,22 +141,24 @@ class Programme:
             "expected", expected, self.calls[1]
         )
 
-    def _planned(self, subjects: Subjects, *, is_function: bool) -> list[Probe]:
-        if isinstance(subjects.actual, TraceRunner):
-            subjects.remarks += subjects.actual.trace.remarks
-            return list(recorded_probes(subjects.actual.trace))
-        names = chosen_probes(self.probes, is_alone=subjects.is_alone, has_inputs=self.inputs is not None)
-        facts, given = (subjects.actual.facts, subjects.expected.facts), None
+    def _planned(self, models: ModelPair, *, is_function: bool) -> list[Probe]:
+        if isinstance(models.actual, TraceRunner):
+            models.remarks += models.actual.trace.remarks
+            return list(recorded_probes(models.actual.trace))
+        names = chosen_probes(
+            self.probes, is_self_check=models.is_self_check, has_inputs=self.inputs is not None
+        )
+        facts, given = (models.actual.facts, models.expected.facts), None
         if self.inputs is not None:
             given = parsed_inputs(self.inputs, self.tokenizer, *facts, is_function=is_function)
-        if subjects.is_alone and (subjects.has_decoder or isinstance(given, Step)):
+        if models.is_self_check and (models.has_decoder or isinstance(given, Step)):
             raise InputError(
                 "only a decoder that takes token ids can be checked against itself; give expected"
             )
         catalogue = None
         if names != ["inputs"] and (not isinstance(given, Step) or "input_ids" in given.arguments):
             try:
-                catalogue = self._catalogue(subjects)
+                catalogue = self._catalogue(models)
             except NoLanguageModelError:
                 if not isinstance(given, Step):
                     raise
@@ -162,18 +166,18 @@ class Programme:
             raise InputError(f"the probe {min(rest)!r} needs a model that can be called on token ids alone")
         planned = []
         for name in names:
-            if name == "inputs" and isinstance(given, Batch):
-                probe = probe_of_tokens(given, is_alone=subjects.is_alone)
-                planned.append(replace(probe, landmarks=[mark.position for mark in subjects.landmarks]))
+            if name == "inputs" and isinstance(given, TokenBatch):
+                probe = probe_of_tokens(given, is_self_check=models.is_self_check)
+                planned.append(replace(probe, key_positions=[mark.position for mark in models.lengths]))
             elif isinstance(given, Step) and name in _ON_ANY_INPUTS[: 2 if is_function else 3]:
                 is_new = (
                     name == "inputs" or catalogue is None or has_floats(given) or has_labels(given.arguments)
                 )
                 planned += [_probe_of_step(name, given)] if is_new else []
             # Only what predicts the next token has to be blind to it.
-            if catalogue is None or name == "inputs" or (name == "causal" and not subjects.has_logits):
+            if catalogue is None or name == "inputs" or (name == "causal" and not models.has_logits):
                 continue
-            if not subjects.has_decoder:
+            if not models.has_decoder:
                 planned += catalogue.probes(name)
             elif name not in ONLY_DECODERS:
                 planned += [
@@ -181,23 +185,23 @@ class Programme:
                 ]
         return planned
 
-    def _catalogue(self, subjects: Subjects) -> Catalogue:
-        vocabulary, settings = subjects.vocabulary(), subjects.expected.facts.settings
+    def _catalogue(self, models: ModelPair) -> Catalogue:
+        vocabulary, settings = models.vocabulary(), models.expected.facts.settings
         # On a GPU, an index past a table ends the process.
-        is_on_cpu = subjects.actual.facts.device == subjects.expected.facts.device == "cpu"
+        is_on_cpu = models.actual.facts.device == models.expected.facts.device == "cpu"
         maps = math.prod(settings.get(name) or 1 for name in ("num_hidden_layers", "num_attention_heads"))
         return Catalogue(
-            Tokens(vocabulary, self.tokenizer, self.seed, subjects.actual.facts.settings | settings),
-            subjects.landmarks,
-            suspects=suspect_tokens(subjects.pairing, vocabulary),
-            max_tokens=int(min(self.max_tokens, subjects.actual.max_tokens)),
-            longest_whole=subjects.actual.longest_whole,
+            TokenSource(vocabulary, self.tokenizer, self.seed, models.actual.facts.settings | settings),
+            models.lengths,
+            suspects=suspect_tokens(models.pairing, vocabulary),
+            max_tokens=int(min(self.max_tokens, models.actual.max_tokens)),
+            longest_whole=models.actual.longest_whole,
             longest_backward=math.sqrt(self.limit / 4 / maps),
-            is_alone=subjects.is_alone,
-            labels=subjects.labels,
+            is_self_check=models.is_self_check,
+            labels=models.labels,
             may_overrun=has_rotary_positions(settings) and is_on_cpu,
-            has_absolute_positions=subjects.actual.is_exported
-            and subjects.expected.has_parameter("position_ids")
+            has_absolute_positions=models.actual.is_exported
+            and models.expected.has_parameter("position_ids")
             and not has_rotary_positions(settings),
         )
 

@@ -7,8 +7,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from logitcheck.checks.model.probes.landmarks import landmarks_of
-from logitcheck.checks.model.probes.probe import Batch, Probe, for_encoder_decoder
+from logitcheck.checks.model.probes.lengths import length_settings
+from logitcheck.checks.model.probes.probe import Probe, TokenBatch, for_encoder_decoder
 from logitcheck.checks.model.probes.training import Labels
 from logitcheck.checks.model.skips import Skips
 from logitcheck.errors import InputError
@@ -39,7 +39,7 @@ def started(*runners: Runner) -> Iterator[None]:
         yield
 
 
-class Subjects:
+class ModelPair:
     """Both runners must have been started. For a model against itself they are one."""
 
     def __init__(
@@ -50,15 +50,17 @@ class Subjects:
         dtype: torch.dtype | None = None,
         least_floor: float | None = None,
     ) -> None:
-        self.actual, self.expected, self.is_alone = actual, expected, actual is expected
+        self.actual, self.expected, self.is_self_check = actual, expected, actual is expected
         self.has_decoder = bool(expected.facts.settings.get("is_encoder_decoder"))
         self.has_logits = False
         self.labels: Labels | None = None
-        self.takes_inputs = not (self.is_alone or isinstance(actual, TraceRunner))  # any that the user gives
+        self.takes_inputs = not (
+            self.is_self_check or isinstance(actual, TraceRunner)
+        )  # any that the user gives
         self.skips, self.shared = skips, list[str]()  # the modules that are one object on both sides
         sides = {"actual": actual, "expected": expected}
-        self.landmarks = [
-            mark for side, one in sides.items() for mark in landmarks_of(one.facts.settings, side)
+        self.lengths = [
+            mark for side, one in sides.items() for mark in length_settings(one.facts.settings, side)
         ]
         self.remarks: list[str] = []  # on what was not offered
         self.can_widen, self.why_not_widened = False, ""
@@ -83,13 +85,13 @@ class Subjects:
     def weights(self) -> list[WeightDifference]:
         return (
             []
-            if self.is_alone
+            if self.is_self_check
             else weight_differences(self.pairing, self.actual.facts, self.expected.tensors())
         )
 
     def vocabulary(self) -> int:
         """How many ids both sides know. To find out, it calls them on a few."""
-        probe = Probe("", "", Batch(torch.tensor([[1, 0, 1, 0, 1]])).whole())
+        probe = Probe("", "", TokenBatch(torch.tensor([[1, 0, 1, 0, 1]])).whole())
         (step,) = (for_encoder_decoder(probe) if self.has_decoder else probe).steps
         outputs: list[dict[str, Tensor]] = []
         try:
