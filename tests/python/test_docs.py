@@ -1,10 +1,16 @@
-"""The manual's code runs, its command lines parse, and its links lead somewhere."""
+"""The manual's code runs, its command lines parse, and its links lead somewhere.
 
+Each `python` block runs alone, with the names that the pages take as given. A `py` block is only shown.
+A page's opening program needs a real model, so it is only read here: `manual_check.py` runs it.
+"""
+
+import ast
 import copy
 import inspect
 import re
 import shlex
-from pathlib import Path
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,16 +21,11 @@ import torch.distributed as dist
 import logitcheck as lc
 from logitcheck.cli import _build_parser, _with_dashes
 from support import replies
+from support.manual import PAGES, ROOT, blocks, opening, shows
 from support.model_like import model_like, noisy
 from support.stand_ins import serving
 
-ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 VOCABULARY = 300
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```$", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
 def pages_with(*languages):
@@ -119,7 +120,7 @@ def test_the_code_runs(page, tmp_path, monkeypatch, request):
     given = names_that_the_pages_take_as_given()
     if page.name == "servers.md":
         given |= request.getfixturevalue("served")
-    for code in blocks(page, "python"):
+    for code in blocks(page, "python")[1 if opening(page) else 0 :]:
         names = dict(given)
         exec(compile(code, page.name, "exec"), names)
         for name in re.findall(r"^def (\w+)", code, re.MULTILINE):
@@ -132,6 +133,66 @@ def test_the_code_runs(page, tmp_path, monkeypatch, request):
                 names[name](golden)
             else:
                 names[name]()
+
+
+def read_without_running(program):
+    """Raises if `program` uses a name, a module's attribute or a keyword of ours that does not exist."""
+    tree, imported = ast.parse(program), {}
+    linter = [sys.executable, "-m", "ruff", "check", "--isolated", "--select", "F821", "-"]
+    undefined = subprocess.run(linter, input=program, capture_output=True, text=True)
+    if undefined.returncode != 0:
+        raise NameError(undefined.stdout + undefined.stderr)
+    for statement in tree.body:
+        if isinstance(statement, ast.Import | ast.ImportFrom):
+            exec(ast.unparse(statement), imported)
+
+    def value_of(node):
+        if isinstance(node, ast.Attribute) and inspect.ismodule(owner := value_of(node.value)):
+            return getattr(owner, node.attr)
+        return imported.get(node.id) if isinstance(node, ast.Name) else None
+
+    for node in ast.walk(tree):
+        function = value_of(node.func if isinstance(node, ast.Call) else node)
+        if isinstance(node, ast.Call) and str(getattr(function, "__module__", "")).startswith("logitcheck"):
+            keywords = {each.arg: None for each in node.keywords if each.arg}
+            inspect.signature(function).bind_partial(*node.args, **keywords)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if opening(page)], ids=lambda page: page.name)
+def test_the_opening_program_uses_names_that_exist(page):
+    read_without_running(opening(page).program)
+
+
+@pytest.mark.parametrize(
+    ("line", "error"),
+    [
+        ("lc.entropy(", SyntaxError),
+        ("lc.entropy(logits)", NameError),
+        ("lc.entropies(1)", AttributeError),
+        ("lc.entropy(1, base=2)", TypeError),
+        ("from logitcheck import entropies", ImportError),
+    ],
+)
+def test_reading_finds_a_broken_program(line, error):
+    with pytest.raises(error):
+        read_without_running(f"import logitcheck as lc\n{line}\n")
+
+
+@pytest.mark.parametrize(
+    ("report", "same"),
+    [
+        ("FAILED: layers.3 is 20x off\n  at port.py:8\nKL 0.5", True),
+        ("FAILED: layers.3 is\n20x off\n...\nKL 0.5", True),
+        ("...\nat port.py:8\n...", True),
+        ("PASSED: layers.3 is 20x off\n...", False),
+        ("FAILED: layers.4 is 20x off\n...", False),
+        ("FAILED: layers.3 is 20x off\n  at other.py:8\n...", False),
+        ("FAILED: layers.3 is 20x off\nKL 0.5", False),
+        ("FAILED: layers.3 is 20x off", False),
+    ],
+)
+def test_a_shown_report_may_differ_only_in_figures_and_folders(report, same):
+    assert shows(report, "FAILED: layers.3 is 1,204.5x off\n  at /work/port.py:12\nKL 3.1e-04\n") == same
 
 
 @pages_with("sh", "console")
