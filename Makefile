@@ -22,7 +22,7 @@ HAS_CARD = $(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_avail
 CXX_SOURCES = $(shell find kernels csrc python tests examples -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
 .PHONY: demo test test-slow test-all build build-tests kernel-report wheel install-check gpu-check benchmark \
-  manual-check lint format clean
+  docs manual-check lint format clean
 
 # CUDA is most of the build, so it is left out unless there is a card to use it, or it is already built.
 demo: .venv/tools
@@ -42,6 +42,9 @@ test-slow: build-tests
 	$(PYTEST) -m slow --no-loadscope-reorder
 
 test-all: test test-slow
+
+docs: .venv/development
+	$(IN_VENV) mkdocs build --strict
 
 manual-check: .venv/development build
 	$(IN_VENV) pytest -q tests/python/manual_check.py $(ARGS)

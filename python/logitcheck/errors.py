@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 
 class InputError(ValueError):
-    """Something the user gave or must install is missing or unusable.
+    """A file, an option or a package that a check needs is missing or unusable. It is a `ValueError`.
 
     The message is one sentence that names the file or option and the cause. The command line prints
     it without a traceback and exits with status 2.

@@ -1,8 +1,9 @@
-"""Every public function shows a use in its docstring, and every such example runs."""
+"""Every public name is in the reference, with its parameters explained and an example that runs."""
 
 import doctest
 import inspect
 import pkgutil
+import re
 from importlib import import_module
 
 import pytest
@@ -11,6 +12,7 @@ import torch
 import logitcheck as lc
 from logitcheck import compat, ops
 from support import replies
+from support.manual import ROOT
 from support.stand_ins import serving
 
 _PEERS = [name for _, name, _ in pkgutil.iter_modules(compat.__path__) if not name.startswith("_")]
@@ -36,6 +38,39 @@ PUBLIC = {name: value for name, value in _public() if inspect.isroutine(value) o
 def test_every_public_function_has_an_example():
     functions = {name: value for name, value in PUBLIC.items() if inspect.isroutine(value)}
     assert [name for name, function in functions.items() if not _examples(function)] == []
+
+
+def _documented_calls():
+    """Functions, and the constructors and methods that the reference shows."""
+    hidden = "|".join(re.findall(r'- "!(.*)"', (ROOT / "mkdocs.yml").read_text()))
+    made_by_us = lc.Result | lc.Trace | lc.Graph | Exception
+    for name, value in PUBLIC.items():
+        if name.partition(".")[0] in _PEERS:  # their parameters are the peer's own
+            continue
+        if inspect.isroutine(value) or not issubclass(value, made_by_us):
+            yield name, value
+        for member in vars(value) if inspect.isclass(value) else ():
+            method = getattr(value, member, None)
+            if not re.match(hidden, member) and inspect.isroutine(method) and method.__doc__:
+                yield f"{name}.{member}", method
+
+
+def _unexplained(value):
+    text = "\n".join(filter(None, [value.__doc__, inspect.isclass(value) and value.__init__.__doc__]))
+    explained = re.findall(r"^ +\*{0,2}(\w+): \S", text, re.MULTILINE)
+    return [name for name in inspect.signature(value).parameters if name not in ("self", *explained)]
+
+
+def test_every_parameter_is_explained():
+    missing = {name: _unexplained(value) for name, value in _documented_calls()}
+    if lines := [f"{name}: {', '.join(each)}" for name, each in missing.items() if each]:
+        pytest.fail("\n".join(["Not under Args: or Attributes:", *lines]), pytrace=False)
+
+
+def test_the_reference_has_every_public_name():
+    shown = re.findall(r"^::: logitcheck\.(\S+)", (ROOT / "docs/reference.md").read_text(), re.MULTILINE)
+    own = {name.removeprefix("lc.") for name in PUBLIC if name.startswith(("lc.", "ops."))}
+    assert set(shown) == own | {f"compat.{peer}" for peer in _PEERS}
 
 
 @pytest.fixture(scope="module")

@@ -18,21 +18,10 @@ _READING_OPTIONS = {
     "softcap": (float, "X", "then cap them as X * tanh(logits / X)"),
     "temperature": (float, "X", "then divide them by X"),
 }
-_LIMITS = {
-    "mean_kl": "limit on the mean KL(expected || actual)",
-    "p99_kl": "limit on its 99th percentile",
-    "max_kl": "limit on its largest value",
-    "logprob_atol": "absolute limit on the top tokens' logprob gaps",
-    "logprob_rtol": "relative limit on the same",
-    "scale_error": "limit on how far the logits' scale is shown to differ, as a share",
-    "noise_factor": "how many times the baseline's error is allowed",
-    "baseline_mean_kl": "how far the baseline itself may be from EXPECTED (default: 0.05)",
-    "outlier_rows": "how many rows may lie far above its noise, as in a mixture of experts",
-}
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+_LIMITS = (
+    *("mean_kl", "p99_kl", "max_kl", "logprob_atol", "logprob_rtol", "scale_error"),
+    *("noise_factor", "baseline_mean_kl", "outlier_rows"),
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,16 +40,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--expected-softcap or --baseline-vocab-size.",
     )
     for name, (kind, metavar, text) in _READING_OPTIONS.items():
-        reading.add_argument(_flag(name), type=kind, metavar=metavar, help=text)
+        reading.add_argument(options.flag(name), type=kind, metavar=metavar, help=text)
         for side in _SIDES:
-            reading.add_argument(_flag(f"{side}_{name}"), type=kind, help=argparse.SUPPRESS)
+            reading.add_argument(options.flag(f"{side}_{name}"), type=kind, help=argparse.SUPPRESS)
 
     limits = parser.add_argument_group(
         "limits", "With none given, the baseline decides, or else the profile of the less precise side."
     )
     options.add_profile(limits)
-    for name, text in _LIMITS.items():
-        limits.add_argument(_flag(name), type=options.non_negative, metavar="X", help=text)
+    options.add_limits(limits, _LIMITS)
     options.add_top_k(limits, "compared")
     options.add_gap_options(limits, "baseline", "ids", "filters")
 

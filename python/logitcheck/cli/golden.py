@@ -16,13 +16,7 @@ from logitcheck.verdict.result import Result
 SUMMARY = "check an implementation against a golden file"
 
 _LIMITS = ("atol", "rtol", "max_kl_div", "profile")
-_SHARED_LIMITS = {
-    "noise_factor": "how many times the baseline's error is allowed",
-    "baseline_mean_kl": "how far the baseline itself may be from the golden (default: 0.05)",
-    "outlier_rows": "how many rows may lie far above its noise, as in a mixture of experts",
-    "cut_mass": "the most probability in columns that only one side has (default: 1e-3)",
-    "scale_error": "limit on how far the logits' scale is shown to differ, as a share",
-}
+_SHARED_LIMITS = ("noise_factor", "baseline_mean_kl", "outlier_rows", "cut_mass", "scale_error")
 _RULES = (
     *_LIMITS,
     "skip",
@@ -41,10 +35,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "       (--actual FILE | --model NAME_OR_DIR | --callable MODULE:FUNCTION | --server URL)"
     )
     parser.add_argument(
-        "--golden-logits-path", required=True, metavar="FILE", help="in any format that has token ids"
+        "--golden-logits-path",
+        required=True,
+        metavar="FILE",
+        help="the golden file, which must have token ids",
     )
     candidate = parser.add_argument_group("the candidate").add_mutually_exclusive_group()
-    candidate.add_argument("--actual", metavar="FILE", help="the same formats, or MaxText's saved output")
+    candidate.add_argument("--actual", metavar="FILE", help="another golden file, or MaxText's saved output")
     candidate.add_argument("--model", metavar="NAME_OR_DIR", help="a Hugging Face causal language model")
     candidate.add_argument(
         "--callable", metavar="MODULE:FUNCTION", help="takes a list of token ids, returns their logits"
@@ -62,16 +59,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     limits.add_argument("--rtol", **number, help="goes with --atol (default: 1e-5)")
     limits.add_argument("--clip-logits-epsilon", **number, help="floor the probabilities at X before the KL")
     options.add_profile(limits)
-    for name, text in _SHARED_LIMITS.items():
-        limits.add_argument("--" + name.replace("_", "-"), **number, help=text)
+    options.add_limits(limits, _SHARED_LIMITS)
     options.add_gap_options(limits, "baseline", "ids", "filters", "window")
 
     positions = parser.add_argument_group("positions")
-    positions.add_argument("--token-size", type=int, metavar="N", help="only the first N; 0 means all")
+    positions.add_argument(
+        "--token-size", type=int, metavar="N", help="compare only the first N; 0 means all"
+    )
     positions.add_argument("--skip-first-token", action="store_true", help="leave out position 0")
-    skipped = "leave out where these are input"
+    skipped = "leave out the positions whose input is one of these tokens"
     positions.add_argument("--skip-token-ids", type=int, nargs="+", default=[], metavar="ID", help=skipped)
-    bos = "for a base file, if the model adds BOS (default: as --model or --server says)"
+    bos = "the model's BOS token, for a llama.cpp base file (default: as --model or --server says)"
     positions.add_argument("--bos-token-id", type=int, metavar="ID", help=bos)
     options.add_model_options(parser)
     options.add_top_k(add_server_flag(parser), "asked for")

@@ -38,25 +38,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a keyword for the engine, or for LlamaCppModel or OnnxModel, such as max_model_len=2048",
     )
     elsewhere.add_argument(
-        "--python", metavar="PATH", help="its interpreter; it needs torch, and nothing of ours"
+        "--python", metavar="PATH", help="that environment's Python, which does not need logitcheck"
     )
     elsewhere.add_argument(
         "--timeout",
         type=options.positive_int,
         metavar="SECONDS",
-        help="for loading, and for each probe (600)",
+        help="how long to wait for loading, and for each probe (default: 600)",
     )
-    probes = parser.add_argument_group("probes")
+    probes = parser.add_argument_group("probes", "A probe is one input, and one way of calling the models.")
     names = "such as short, padded, decode, long or training (default: all)"
     probes.add_argument("--probes", action="extend", nargs="+", metavar="NAME", help=names)
     skipped = "probes, modules, weights or settings to leave out on purpose"
     probes.add_argument("--skip", action="extend", nargs="+", metavar="PATTERN", help=skipped)
     probes.add_argument("--prompt", action="extend", nargs="+", metavar="TEXT", help="also run on this text")
     probes.add_argument(
-        "--max-tokens", type=options.positive_int, metavar="N", help="of the longest probe (8300)"
+        "--max-tokens",
+        type=options.positive_int,
+        metavar="N",
+        help="the length of the longest probe (default: 8300)",
     )
     probes.add_argument(
-        "--tokenizer", metavar="NAME_OR_DIR", help="default: a model's own, or else seeded ids"
+        "--tokenizer", metavar="NAME_OR_DIR", help="default: a model's own; without one, the ids are random"
     )
     options.add_trust_remote_code(probes)
     limits = parser.add_argument_group("limits")
@@ -64,13 +67,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--noise-factor",
         type=options.non_negative,
         metavar="X",
-        help="times its floor that an error may be (3)",
+        help="how many times its rounding noise a module's error may be (default: 3)",
     )
     limits.add_argument(
         "--least-floor",
         type=options.non_negative,
         metavar="X",
-        help="the relative error that is always noise",
+        help="take a relative error of X as the least that rounding causes",
     )
     output = options.add_output_options(parser)
     output.add_argument("--verbose", action="store_true", help="list every module")
@@ -181,6 +184,6 @@ def _add_side(group: argparse._ArgumentGroup, side: str) -> None:
         flags = [f"--{flag}", f"--actual-{flag}"] if side == "actual" else [f"--expected-{flag}"]
         group.add_argument(*flags, dest=f"{side}_{setting}", **details)  # type: ignore[arg-type]
 
-    add("dtype", "dtype", choices=["float32", "bfloat16", "float16"], help="default: float32, or as returned")
+    add("dtype", "dtype", choices=options.DTYPES, help="default: float32, or the dtype of a function's model")
     add("device", "device", metavar="DEVICE", help="such as cuda or cuda:1")
     add("attn-implementation", "attention", metavar="NAME", help="such as eager or sdpa")

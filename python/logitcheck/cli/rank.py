@@ -23,18 +23,21 @@ _DEFAULT_CONTEXT = 512
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "logitcheck rank CANDIDATE [CANDIDATE ...] --reference SIDE [--text FILE] [options]"
-    parser.add_argument("candidates", nargs="+", metavar="CANDIDATE")
-    parser.add_argument("--reference", required=True, metavar="SIDE", help="it is run only once")
+    parser.add_argument("candidates", nargs="+", metavar="CANDIDATE", help="the sides to put in order")
+    parser.add_argument("--reference", required=True, metavar="SIDE", help="the side that they should match")
     parser.add_argument("--names", nargs="+", metavar="NAME", help="what the report calls the candidates")
     text = parser.add_argument_group("the text")
     text.add_argument("--text", metavar="FILE", help="plain text of any length")
-    text.add_argument("--context", type=options.positive_int, metavar="N", help="tokens a sequence (512)")
-    text.add_argument("--chunks", type=options.positive_int, metavar="N", help="only the first N sequences")
+    text.add_argument(
+        "--context", type=options.positive_int, metavar="N", help="the tokens in each sequence (default: 512)"
+    )
+    text.add_argument(
+        "--chunks", type=options.positive_int, metavar="N", help="use only the first N sequences"
+    )
     options.add_top_k(add_server_options(parser), "asked for")
     options.add_model_options(parser)
     limits = parser.add_argument_group("limits", "They hold for every candidate.")
-    for name in _LIMITS:
-        limits.add_argument(f"--{name.replace('_', '-')}", type=options.non_negative, metavar="X")
+    options.add_limits(limits, _LIMITS)
     options.add_gap_options(limits)
     options.add_output_options(parser)
 

@@ -20,9 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     kinds = ".safetensors for compact fingerprints; .jsonl or .jsonl.gz for all logits, in MaxText's layout"
     parser.add_argument("-o", "--output", required=True, metavar="FILE", help=kinds)
     options.add_top_k(parser, "kept in a fingerprint, or asked of a server")
-    prompts = parser.add_argument_group("prompts", "The default is three short prompts and a long one.")
-    prompts.add_argument("--prompt", action="extend", nargs="+", metavar="TEXT", help="may be repeated")
-    prompts.add_argument("--prompts", metavar="FILE", help="one prompt a line, or JSON if so named")
+    options.add_prompts(parser, "three short prompts and a long one")
     options.add_model_options(parser)
     add_server_flag(parser)
 
@@ -32,7 +30,6 @@ def run(args: argparse.Namespace) -> bool:
 
     from logitcheck.checks.golden.record import record_golden, writes_fingerprints
     from logitcheck.formats.atomic import refuse_overwrite
-    from logitcheck.formats.prompts import read_prompts
     from logitcheck.logits.comparison import WeakCheckWarning
     from logitcheck.report.terminal import progress_bar
     from logitcheck.report.text import counted, printable
@@ -49,7 +46,7 @@ def run(args: argparse.Namespace) -> bool:
         for file in Path(folder).glob(pattern)
     ]
     refuse_overwrite(args.output, [args.prompts, *own_files])
-    prompts = [*(args.prompt or []), *(read_prompts(args.prompts) if args.prompts is not None else [])]
+    prompts = options.given_prompts(args)
     name = args.tokenizer or (args.model if args.server is None else None)
     tokenizer = None if name is None else load_tokenizer(name, trust_remote_code=args.trust_remote_code)
     model: Any = flagged_server(args, tokenizer)
@@ -61,9 +58,7 @@ def run(args: argparse.Namespace) -> bool:
         kind = f"top {args.top_k} logprobs"
     with progress_bar("Recording") as progress, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", WeakCheckWarning)
-        lengths = record_golden(
-            args.output, model, tokenizer, prompts or None, top_k=args.top_k, progress=progress
-        )
+        lengths = record_golden(args.output, model, tokenizer, prompts, top_k=args.top_k, progress=progress)
     for warning in caught:
         print(f"Warning: {printable(warning.message)}", file=sys.stderr)
     print(

@@ -14,7 +14,6 @@ from logitcheck.verdict.result import Result
 
 SUMMARY = "check what a server generates against a model, or against itself"
 
-_DTYPES = ("float32", "bfloat16", "float16")
 _LIMITS = ("mean_kl", "p99_kl", "max_kl", "logprob_atol")
 
 
@@ -22,16 +21,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "logitcheck server URL [--reference NAME_OR_DIR] [options]"
     parser.add_argument("url", metavar="URL", help="such as http://localhost:8000")
     parser.add_argument("--reference", metavar="NAME_OR_DIR", help="a Hugging Face language model")
-    prompts = parser.add_argument_group(
-        "prompts", "The default is a few short ones, and with --reference a long one."
-    )
-    prompts.add_argument("--prompt", action="extend", nargs="+", metavar="TEXT", help="may be repeated")
-    prompts.add_argument("--prompts", metavar="FILE", help="one prompt a line, or JSON if so named")
+    prompts = options.add_prompts(parser, "a few short prompts, and with --reference a long one")
     prompts.add_argument(
-        "--max-tokens", type=options.positive_int, metavar="N", help="to generate (64; for the noise 32)"
+        "--max-tokens",
+        type=options.positive_int,
+        metavar="N",
+        help="how many tokens to generate (default: 64, or 32 without --reference)",
     )
     server = add_server_options(parser)
-    server.add_argument("--model", metavar="NAME", help="as the server knows it, if it has several")
+    server.add_argument("--model", metavar="NAME", help="the model's name on a server that has several")
     options.add_top_k(server, "asked for")
     options.add_model_options(parser)
     limits = parser.add_argument_group(
@@ -39,12 +37,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     options.add_profile(limits)
     limits.add_argument(
-        "--baseline-dtype", choices=_DTYPES, help="the reference in this dtype sets the limits"
+        "--baseline-dtype", choices=options.DTYPES, help="the reference in this dtype sets the limits"
     )
-    for name in _LIMITS:
-        limits.add_argument(f"--{name.replace('_', '-')}", type=options.non_negative, metavar="X")
+    options.add_limits(limits, _LIMITS)
     limits.add_argument(
-        "--tie-margin", type=options.non_negative, metavar="X", help="the widest near tie, in nats"
+        "--tie-margin",
+        type=options.non_negative,
+        metavar="X",
+        help="how far below the reference's best token the server's choice may be, in nats",
     )
     options.add_gap_options(limits, "baseline", "filters", "length", "window", "tokenizer", "chat_template")
     output = options.add_output_options(parser)
@@ -67,7 +67,6 @@ def _models(args: argparse.Namespace) -> dict[str, Any]:
 def run(args: argparse.Namespace) -> Result:
     from logitcheck.checks.generation.check import check_generation
     from logitcheck.checks.generation.noise import measure_noise
-    from logitcheck.formats.prompts import read_prompts
     from logitcheck.report.terminal import progress_bar
     from logitcheck.runners.models.loading import load_tokenizer, token_decoder
     from logitcheck.verdict.limits import Limits
@@ -78,10 +77,7 @@ def run(args: argparse.Namespace) -> Result:
             "--baseline-dtype, --tie-margin, --skip, --plot and a model's options need --reference"
         )
     options.check_outputs(args, [args.prompts])
-    prompts = [
-        *(args.prompt or []),
-        *(read_prompts(args.prompts) if args.prompts is not None else []),
-    ] or None
+    prompts = options.given_prompts(args)
     shared = {
         "top_k": args.top_k,
         "limits": Limits(**{name: getattr(args, name) for name in ("profile", "compared_values", *_LIMITS)}),

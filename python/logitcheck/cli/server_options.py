@@ -15,10 +15,20 @@ _OPTIONS = ("api", "api_key", "timeout", "concurrency")
 
 def add_server_options(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
     group = parser.add_argument_group("asking a server")
-    group.add_argument("--api", choices=_APIS, help="default: ask the server")
+    group.add_argument("--api", choices=_APIS, help="the kind of server (default: ask it)")
     group.add_argument("--api-key", metavar="KEY", help="default: the variable LOGITCHECK_API_KEY")
-    group.add_argument("--timeout", type=options.non_negative, metavar="SECONDS", help="for a reply (120)")
-    group.add_argument("--concurrency", type=options.positive_int, metavar="N", help="requests at a time (4)")
+    group.add_argument(
+        "--timeout",
+        type=options.non_negative,
+        metavar="SECONDS",
+        help="how long to wait for a reply (default: 120)",
+    )
+    group.add_argument(
+        "--concurrency",
+        type=options.positive_int,
+        metavar="N",
+        help="requests to send at a time (default: 4)",
+    )
     return group
 
 

@@ -16,23 +16,33 @@ _TITLES = {
 
 @dataclass(frozen=True)
 class Gate:
-    """One measured value against its limit, which is the most allowed or, with `at_least`, the least."""
+    """One measured value, held against its limit.
+
+    Attributes:
+        name: What was measured, such as "mean_kl".
+        value: The measurement. One that is not finite fails.
+        limit: The most that the value may be, in size.
+        where: The place at which a maximum was found.
+        at_least: True if `limit` is instead the least that the value may be.
+        ideal: What the value would be if the two sides were equal.
+    """
 
     name: str
     value: float
     limit: float
-    where: str | None = None  # the place of a maximum
+    where: str | None = None
     at_least: bool = False
-    ideal: float = 0.0  # the value if the sides were equal, from which `usage` is measured
+    ideal: float = 0.0
 
     @property
     def passed(self) -> bool:
+        """Whether the value is within its limit."""
         is_within = self.value >= self.limit if self.at_least else abs(self.value) <= self.limit
         return math.isfinite(self.value) and is_within
 
     @property
     def usage(self) -> float:
-        """How much of the limit is used; above 1 where the gate fails."""
+        """The share of the way from `ideal` to the limit that the value has gone. Above 1, it fails."""
         used, allowed = (self.limit, self.value) if self.at_least else (abs(self.value), self.limit)
         if self.ideal:
             used, allowed = (
@@ -71,7 +81,13 @@ class Gate:
 
 @dataclass(frozen=True)
 class Cause:
-    """An explanation that was tried on the data and held. `evidence` has the numbers in the message."""
+    """An explanation of a failure that was tried on the data and held.
+
+    Attributes:
+        kind: A short name for programs to test, such as "temperature".
+        message: The explanation in words.
+        evidence: The numbers in the message, by name.
+    """
 
     kind: str
     message: str

@@ -48,14 +48,23 @@ _STANDING = {"compared_rows": 1, "applied_limits": 1} | dict.fromkeys(
 
 
 class Limits(dict[str, Any]):
-    """Limits by name, for any check: `Limits(mean_kl=1e-4)`. docs/limits.md lists the names.
+    """Limits by name, for any check: `Limits(mean_kl=1e-4)`.
 
-    A check applies those that it can measure and lists the others. None means not given, and infinity
-    turns a profile's limit off. It is a dict, so `**limits` and `json.dumps(limits)` work.
+    A check applies those that it can measure, and its report lists the others. This is a dict, so
+    `**limits` and `json.dumps(limits)` work.
 
-    >>> logits = torch.randn(32, 100)
-    >>> lc.compare(logits.bfloat16(), logits, limits=lc.Limits(mean_kl=1e-4)).limits
-    {'mean_kl': 0.0001}
+    Args:
+        **given: The limits, whose names are on the manual's page about limits. None means not given, and
+            infinity turns one of a profile's limits off.
+
+    Raises:
+        TypeError: If a name is unknown, or a limit is not a number.
+        ValueError: If a limit is negative, or the profile is unknown.
+
+    Examples:
+        >>> logits = torch.randn(32, 100)
+        >>> lc.compare(logits.bfloat16(), logits, limits=lc.Limits(mean_kl=1e-4)).limits
+        {'mean_kl': 0.0001}
     """
 
     def __init__(self, **given: Any) -> None:

@@ -14,18 +14,32 @@ from logitcheck.verdict.gate import Cause, Gate
 from logitcheck.verdict.limits import Limits
 
 _GATE_COLUMNS = (Column(), Column(), Column(is_number=True), Column(), Column(), Column(is_number=True))
+_SHARED_FIELDS = (
+    *("passed", "status", "unseen", "resolution"),
+    *("gates", "coverage", "causes", "warnings", "hints"),
+)
 
 
 class Result(ABC):
-    """What a check found. It is true if it passed, and `str()` is the report."""
+    """What a check found. Every check returns one of its subclasses.
+
+    A result is true only if it passed, so `assert result` works. `str(result)` is the report.
+
+    Attributes:
+        gates: The measured values, each with its limit. One that is past its limit fails the result.
+        causes: Explanations that were tried on the data and held, likeliest first. There may be none.
+        hints: Guesses that fit the data and were not proven.
+        resolution: Sentences that say how small a difference could have shown, and what the models did not
+            offer.
+        warnings: Remarks on the call or its inputs. None of them puts the verdict in doubt.
+    """
 
     gates: Sequence[Gate]
-    causes: Sequence[Cause]  # likeliest first
-    warnings: Sequence[str]  # about the call or its inputs; none admits a false pass
-    # What was asked about and not seen. Each ends with the argument that would show it or leave it out.
-    gaps: Sequence[str] = ()
-    resolution: Sequence[str] = ()  # how small a difference could show, and what was not offered
-    hints: Sequence[str]  # guesses that were not proven
+    causes: Sequence[Cause]
+    hints: Sequence[str]
+    resolution: Sequence[str] = ()
+    warnings: Sequence[str]
+    gaps: Sequence[str] = ()  # this result's own share of `unseen`
     given: Limits = Limits()  # by the caller
 
     @property
@@ -40,24 +54,28 @@ class Result(ABC):
 
     @property
     def failures(self) -> list[Gate]:
-        """The one rule: a result fails on its own gates, on its parts', and on too little compared."""
+        """The gates that failed. Comparing nothing, or applying no limit, also counts as one."""
         of_parts = [gate for part in self.parts for gate in part.failures]
         gates = [*self.gates, *of_parts, *self.coverage.shortfalls(self.given)]
         return list({(gate.name, gate.where): gate for gate in gates if not gate.passed}.values())
 
     @property
     def unseen(self) -> list[str]:
-        """What makes the result incomplete, unless it failed: its own gaps and those of its parts."""
+        """What was asked about and not seen, each with the argument that would show it or leave it out."""
         of_parts = [gap for part in self.parts for gap in part.unseen]
         return list(dict.fromkeys([*self.gaps, *of_parts, *self.coverage.gaps(self.given)]))
 
     @property
     def status(self) -> Status:
-        """It is "failed" if a difference was shown, and else "incomplete" if something was not seen."""
+        """The verdict: "passed", "failed" or "incomplete".
+
+        It is "failed" if a difference was shown. Otherwise it is "incomplete" if anything is `unseen`.
+        """
         return "failed" if self.failures else "incomplete" if self.unseen else "passed"
 
     @property
     def passed(self) -> bool:
+        """True only if `status` is "passed"."""
         return self.status == "passed"
 
     @property
@@ -82,31 +100,24 @@ class Result(ABC):
         """The report, for any renderer."""
 
     def to_dict(self) -> dict[str, Any]:
-        """The result as strict JSON: NaN and infinities become strings."""
-        shared = {
-            name: getattr(self, name)
-            for name in (
-                "passed",
-                "status",
-                "unseen",
-                "resolution",
-                "gates",
-                "coverage",
-                "causes",
-                "warnings",
-                "hints",
-            )
-        }
+        """The result as strict JSON, without its per-token tensors. NaN and infinities become strings."""
+        shared = {name: getattr(self, name) for name in _SHARED_FIELDS}
         return as_dict([Fields(shared), *self.blocks("minimal")])
 
     def to_html(self, path: str | os.PathLike[str] | None = None) -> str:
-        """The report as one page that needs no network, which is also written to `path` if that is given.
+        """The report as one HTML page that needs no network.
 
-        >>> import torch, logitcheck as lc
-        >>> logits = torch.linspace(0, 9, 600).view(6, 100)
-        >>> result = lc.compare(2 * logits, logits, input_ids=range(6), decode=lambda token: f" w{token}")
-        >>> "The text, shaded by KL" in result.to_html()
-        True
+        Args:
+            path: A file to write the page to.
+
+        Returns:
+            The page's markup.
+
+        Examples:
+            >>> logits = torch.linspace(0, 9, 600).view(6, 100)
+            >>> result = lc.compare(2 * logits, logits, input_ids=range(6), decode=lambda id: f" w{id}")
+            >>> "The text, shaded by KL" in result.to_html()
+            True
         """
         from logitcheck.report.page.render import page, write_page
 
