@@ -15,7 +15,7 @@ from torch.nn.functional import pad
 from transformers import TrainerCallback
 
 from logitcheck.checks.rollout.alarms import Alarms, summary
-from logitcheck.checks.rollout.syncing import WeightHistory
+from logitcheck.checks.rollout.syncing import WeightSketches
 from logitcheck.errors import InputError, described
 from logitcheck.verdict.result import Result
 
@@ -48,7 +48,7 @@ class GrpoWatcher(TrainerCallback):
         self.reports: dict[int, Result] = {}
         self._trainer, self._engine, self._stops = trainer, engine, stop
         self._folder = Path(trainer.args.output_dir, "logitcheck") if folder is None else Path(folder)
-        self._alarms, self._history = Alarms(limits), WeightHistory()
+        self._alarms, self._sketches = Alarms(limits), WeightSketches()
         self._may_be_stale = stale
         self._is_whole = not (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled)
         self._generated_at, self._is_out_of_sync, self._has_images = -1, False, False
@@ -98,7 +98,7 @@ class GrpoWatcher(TrainerCallback):
             raise InputError("the rollout_func returned no logprobs, so there is nothing to watch")
         self._generated_at = trainer.state.global_step
         if self._is_whole and not self._is_stale:
-            self._is_out_of_sync = self._history.add(self._generated_at, trainer.model, self._engine)
+            self._is_out_of_sync = self._sketches.add(self._generated_at, trainer.model, self._engine)
         return batch
 
     def _notice(self, module: nn.Module, args: Any, output: Any) -> None:
@@ -172,7 +172,7 @@ class GrpoWatcher(TrainerCallback):
                 ]
             )
 
-        return self._history.check(
+        return self._sketches.check(
             trainer.model,
             self._engine or _colocated(trainer),
             joined("completion_ids", "prompt_ids"),

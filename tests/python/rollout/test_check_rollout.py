@@ -13,7 +13,7 @@ from benchmarks.rollouts.sides import Sampler, cast, score
 from torch import nn
 
 import logitcheck as lc
-from logitcheck.checks.rollout.prediction import NO_FILTER, kept
+from logitcheck.checks.rollout.prediction import NO_FILTER, kept_mass
 from logitcheck.checks.rollout.routers import NearTies
 from logitcheck.checks.rollout.scoring import scores_of
 from support.model_like import kinds, model_like
@@ -57,7 +57,7 @@ def test_a_mixture_of_experts(name):
 def test_the_kept_mass_is_that_of_transformers_filters(settings):
     logits = model_like(40, 200)
     is_kept = Sampler(**settings).logprobs(logits).isfinite()
-    mass, count = kept(scores_of(logits, logits.argmax(1), 200), [NO_FILTER._replace(**settings)], 0)
+    mass, count = kept_mass(scores_of(logits, logits.argmax(1), 200), [NO_FILTER._replace(**settings)], 0)
     assert count[:, 0].tolist() == is_kept.sum(1).tolist()
     torch.testing.assert_close(mass[:, 0], (logits.double().softmax(1) * is_kept).sum(1), rtol=1e-5, atol=0)
 

@@ -5,7 +5,7 @@ from benchmarks.ports.torch_bugs import tiny
 from benchmarks.rollouts.sides import Sampler, batch_of, earlier, generate
 from torch import nn
 
-from logitcheck.checks.rollout.syncing import WeightHistory
+from logitcheck.checks.rollout.syncing import WeightSketches
 
 
 def fused(model):
@@ -22,15 +22,15 @@ def fused(model):
 @torch.no_grad()
 def test_a_part_of_a_fused_weight_is_dated():
     torch.manual_seed(0)
-    model, history = tiny(), WeightHistory()
+    model, sketches = tiny(), WeightSketches()
     for step in range(5):
         model.load_state_dict(earlier(model, 0.02))
-        history.add(step, model, None)
+        sketches.add(step, model, None)
         if step == 2:
             old = copy.deepcopy(model.model.layers[1].self_attn.v_proj)
     engine = copy.deepcopy(model)
     engine.model.layers[1].self_attn.v_proj = old
     prompts = list(torch.randint(300, (2, 8)))
     batch = batch_of(prompts, *generate(engine, prompts, 32, Sampler()))
-    (cause,) = history.check(model, fused(engine), **batch).causes
+    (cause,) = sketches.check(model, fused(engine), **batch).causes
     assert cause.message == "model.layers.1.self_attn.v_proj still has the weights of step 2."

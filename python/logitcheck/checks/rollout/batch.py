@@ -12,7 +12,7 @@ from logitcheck.errors import InputError
 from logitcheck.formats.arrays import as_tensor
 from logitcheck.logits.monitor.totals import MASKED
 
-Role = Literal["trainer", "rollout"]
+SideName = Literal["trainer", "rollout"]
 
 _BLOCK = 32  # tokens that stay together, so that a shift or a slip can show
 _BLOCKS_A_SEQUENCE, _MOST_BLOCKS = 8, 16
@@ -34,11 +34,11 @@ class Rollout(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Batch:
+class RolloutBatch:
     ids: Tensor
     is_sampled: Tensor
     is_attended: Tensor
-    logprobs: dict[Role, Tensor]
+    logprobs: dict[SideName, Tensor]
     experts: Tensor | None = None  # that the engine chose
 
     @cached_property
@@ -70,27 +70,27 @@ class Batch:
         return found
 
 
-class Sample:
+class RolloutSample:
     """The scored tokens of some rollouts, in one row."""
 
-    def __init__(self, batch: Batch, rollouts: list[Rollout]) -> None:
+    def __init__(self, batch: RolloutBatch, rollouts: list[Rollout]) -> None:
         self.batch, self.rollouts = batch, rollouts
         self.places = torch.cat([one.places for one in rollouts])
         self.targets = torch.cat([one.ids[one.places] for one in rollouts])
-        self.owners = torch.cat([torch.full_like(one.places, at) for at, one in enumerate(rollouts)])
+        self.sequences = torch.cat([torch.full_like(one.places, at) for at, one in enumerate(rollouts)])
         self.tokens = torch.arange(len(self.places))
         self.logprobs = {
             role: torch.cat([values[one.row, one.columns[one.places]] for one in rollouts])
             for role, values in batch.logprobs.items()
         }
 
-    def tokens_of(self, owners: Sequence[int]) -> Tensor:
-        return torch.cat([self.tokens[self.owners == one] for one in owners])
+    def tokens_of(self, sequences: Sequence[int]) -> Tensor:
+        return torch.cat([self.tokens[self.sequences == one] for one in sequences])
 
 
 def read_batch(
-    input_ids: Any, mask: Any, attention_mask: Any, logprobs: dict[Role, Any], vocabulary: float
-) -> Batch:
+    input_ids: Any, mask: Any, attention_mask: Any, logprobs: dict[SideName, Any], vocabulary: float
+) -> RolloutBatch:
     ids = _matrix("input_ids", input_ids, None)
     if ids.is_floating_point() or ids.dtype == torch.bool:
         raise TypeError(f"input_ids must be integers, not {ids.dtype}")
@@ -115,10 +115,10 @@ def read_batch(
             raise TypeError(f"{role}_logprobs must hold floats, not {values.dtype}")
         values = values.double()
         sides[role] = values.masked_fill(values <= MASKED, -torch.inf).where(is_sampled, 0)
-    return Batch(ids.long(), is_sampled, is_attended, sides)
+    return RolloutBatch(ids.long(), is_sampled, is_attended, sides)
 
 
-def with_experts(batch: Batch, given: Any) -> Batch:
+def with_experts(batch: RolloutBatch, given: Any) -> RolloutBatch:
     experts = as_tensor(given)
     if not isinstance(experts, Tensor) or experts.ndim != 4 or experts.shape[:2] != batch.ids.shape:
         raise InputError("experts must be a tensor of ids, of shape [batch, length, layers, k]")

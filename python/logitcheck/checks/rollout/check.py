@@ -8,15 +8,23 @@ from typing import Any
 
 import torch
 
-from logitcheck.checks.rollout.batch import Batch, Role, Sample, chosen_rows, read_batch, spread, with_experts
-from logitcheck.checks.rollout.floors import Floors
+from logitcheck.checks.rollout.batch import (
+    RolloutBatch,
+    RolloutSample,
+    SideName,
+    chosen_rows,
+    read_batch,
+    spread,
+    with_experts,
+)
+from logitcheck.checks.rollout.floors import LogprobFloors
+from logitcheck.checks.rollout.hypotheses import CleanPass
 from logitcheck.checks.rollout.prediction import NO_FILTER
 from logitcheck.checks.rollout.result import RolloutResult
-from logitcheck.checks.rollout.sampler import RowKeeper, head_advice
+from logitcheck.checks.rollout.sampler import RowCollector, head_advice
 from logitcheck.checks.rollout.scoring import LISTED, Scorer, alone
 from logitcheck.checks.rollout.sides import examine_sides
 from logitcheck.checks.rollout.stale import changed_weights
-from logitcheck.checks.rollout.trial import Bench
 from logitcheck.checks.rollout.verdict import judged
 from logitcheck.checks.weights.sides import Weights
 from logitcheck.errors import InputError, as_input_error
@@ -87,12 +95,12 @@ def check_rollout(
         raise InputError("temperature must be 0 or more, and noise_factor and sequences 1 or more")
     if stale and previous is None:
         raise InputError("stale=True needs the weights that the rollouts came from, as previous=")
-    is_drawn = "sampling" not in checked_skip(skip, ["sampling"]) and temperature > 0 and not stale
+    tests_sampling = "sampling" not in checked_skip(skip, ["sampling"]) and temperature > 0 and not stale
     scorer = Scorer(model, call, temperature or 1.0)
     vocabulary = (scorer.runner.facts.table or [1 << 62])[0]
     with as_input_error():
         declared = make_filter(top_k, top_p, min_p, filter_order, vocabulary) or NO_FILTER
-    given: dict[Role, Any] = {"rollout": rollout_logprobs}
+    given: dict[SideName, Any] = {"rollout": rollout_logprobs}
     given |= {} if trainer_logprobs is None else {"trainer": trainer_logprobs}
     dtype = None if precision is None else parsed_dtype(precision)
     with ExitStack() as cleanup, torch.no_grad():
@@ -104,21 +112,25 @@ def check_rollout(
         changed = {} if previous is None else changed_weights(scorer, previous, cleanup)
         cleanup.enter_context(scorer.started())
         sample = _sample(batch, scorer, sequences)
-        keeper = RowKeeper(sample)
+        collector = RowCollector(sample)
         scores = scorer.score(
-            [alone(one) for one in sample.rollouts], max(LISTED, 2 * declared.top_k), keep=keeper
+            [alone(one) for one in sample.rollouts], max(LISTED, 2 * declared.top_k), keep=collector
         )
         if scores.logprob.isnan().any():
             raise InputError("model gives NaN in a clean pass, so neither side can be judged")
-        bench = Bench(scorer, sample, scores, declared, Floors(scorer, sample, scores, dtype, noise_factor))
+        clean = CleanPass(
+            scorer, sample, scores, declared, LogprobFloors(scorer, sample, scores, dtype, noise_factor)
+        )
         warnings = ["previous equals the model's weights. A state_dict() shares them: clone it."] * (
             previous is not None and not changed
         )
-        rows, monitor = keeper.rows(), _monitor(batch)
-        sides = list(examine_sides(bench, rows, monitor, changed, stale, tokenizer))
-        result = judged(bench, sides, monitor.compute() if "trainer" in given else {}, is_drawn, warnings)
+        rows, monitor = collector.rows(), _monitor(batch)
+        sides = list(examine_sides(clean, rows, monitor, changed, stale, tokenizer))
+        result = judged(
+            clean, sides, monitor.compute() if "trainer" in given else {}, tests_sampling, warnings
+        )
         return (
-            result if result.failures else replace(result, hints=[*result.hints, *head_advice(bench, rows)])
+            result if result.failures else replace(result, hints=[*result.hints, *head_advice(clean, rows)])
         )
 
 
@@ -137,20 +149,20 @@ def assert_rollouts_close(
         raise AssertionError(str(result))
 
 
-def _sample(batch: Batch, scorer: Scorer, count: int) -> Sample:
+def _sample(batch: RolloutBatch, scorer: Scorer, count: int) -> RolloutSample:
     rows, gaps = batch.rows, batch.gaps()
     if "trainer" not in batch.logprobs and len(rows) > count:
         means = (batch.logprobs["rollout"].sum(1) / batch.is_sampled.sum(1))[rows].argsort().tolist()
         rows = sorted({*spread(rows, _SCREENED * count - 2), rows[means[0]], rows[means[-1]]})
-        screened = Sample(batch, batch.rollouts(rows))
+        screened = RolloutSample(batch, batch.rollouts(rows))
         scores = scorer.score([alone(one) for one in screened.rollouts], 1, dtype=None)
         found = (scores.logprob - screened.logprobs["rollout"]).abs().nan_to_num(1e9, 1e9)
         for at, one in enumerate(screened.rollouts):
-            gaps[one.row, one.columns[one.places]] = found[screened.owners == at]
-    return Sample(batch, batch.rollouts(chosen_rows(rows, gaps, count)))
+            gaps[one.row, one.columns[one.places]] = found[screened.sequences == at]
+    return RolloutSample(batch, batch.rollouts(chosen_rows(rows, gaps, count)))
 
 
-def _monitor(batch: Batch) -> MismatchMonitor:
+def _monitor(batch: RolloutBatch) -> MismatchMonitor:
     monitor, rollout = MismatchMonitor(), batch.logprobs["rollout"]
     monitor.update(batch.logprobs.get("trainer", rollout), rollout, batch.is_sampled)
     return monitor

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from logitcheck.checks.rollout.batch import Role, Rollout
+from logitcheck.checks.rollout.batch import Rollout, SideName
+from logitcheck.checks.rollout.hypotheses import Hypothesis, SideErrors, size_of
 from logitcheck.checks.rollout.prediction import Prediction
 from logitcheck.checks.rollout.routers import GivenExperts
-from logitcheck.checks.rollout.scoring import Question, alone, padded
-from logitcheck.checks.rollout.trial import Guess, Witness, size_of
+from logitcheck.checks.rollout.scoring import Query, alone, padded
 from logitcheck.errors import InputError
 from logitcheck.report.text import counted
 from logitcheck.verdict.gate import Cause
@@ -24,7 +24,7 @@ _AFTER_A_SLIP = 6  # tokens
 
 
 class Variant(NamedTuple):
-    question: Question
+    query: Query
     places: Tensor  # the rollout's tokens that it predicts
 
 
@@ -32,36 +32,36 @@ class Experiment(NamedTuple):
     kind: str
     words: str
     variants: Callable[[Rollout], Sequence[Variant]]
-    at_fault: Role | None = None
+    at_fault: SideName | None = None
 
 
-class ContextGuesses:
-    def __init__(self, witness: Witness, tokenizer: Any) -> None:
-        self._witness, self._bench, self._tokenizer = witness, witness.bench, tokenizer
-        self._batch, settings = self._bench.sample.batch, self._bench.scorer.runner.facts.settings
+class ContextHypotheses:
+    def __init__(self, side: SideErrors, tokenizer: Any) -> None:
+        self._side, self._clean, self._tokenizer = side, side.clean, tokenizer
+        self._batch, settings = self._clean.sample.batch, self._clean.scorer.runner.facts.settings
         found = (getattr(tokenizer, "bos_token_id", None), settings.get("bos_token_id"))
         self._bos = next((one for one in found if isinstance(one, int)), None)
         self._longest = settings.get("max_position_embeddings") or _LONGEST_PACK
 
-    def __iter__(self) -> Iterator[Guess]:
+    def __iter__(self) -> Iterator[Hypothesis]:
         for experiment in self._experiments():
-            owners = self._witness.suspects
+            sequences = self._side.suspects
             # Only the start of a pack is sure to be among the few rows before a sequence.
-            owners = (
-                sorted(one for one in owners if self._bench.sample.rollouts[one].row)
+            sequences = (
+                sorted(one for one in sequences if self._clean.sample.rollouts[one].row)
                 if experiment.kind == "packing"
-                else owners
+                else sequences
             )
-            if predictions := self._tried(experiment, owners[:_TRIED]):
+            if predictions := self._tried(experiment, sequences[:_TRIED]):
                 cause = Cause(experiment.kind, experiment.words)
-                yield Guess(
+                yield Hypothesis(
                     [cause],
                     Prediction(*(torch.cat(one) for one in zip(*predictions, strict=True))),
                     at_fault=experiment.at_fault,
                 )
 
     def _experiments(self) -> Iterator[Experiment]:
-        side = f"the {self._witness.title}"
+        side = f"the {self._side.title}"
         for by in (1, -1, 2, -2):
             words = (
                 f"{side}'s logprobs are {counted(abs(by), 'position')} {'late' if by > 0 else 'early'}. "
@@ -89,7 +89,7 @@ class ContextGuesses:
             "the model is wrong on padded rows, even with their mask.",
             lambda one: self._padded(one, True, (True,)),
         )
-        if self._witness.role == "rollout":
+        if self._side.role == "rollout":
             yield Experiment(
                 "input_padding",
                 "the trainer attends to the padding on the left. Give the model, and this check, the "
@@ -111,42 +111,42 @@ class ContextGuesses:
                 "the trainer scored the completions' text encoded again, which gives other ids than were "
                 "sampled. Train on the sampled ids."
             )
-            variants = self._encoded_again if self._witness.role == "trainer" else self._split_otherwise
+            variants = self._encoded_again if self._side.role == "trainer" else self._split_otherwise
             yield Experiment("tokenization", words, variants, "trainer")
 
-    def _tried(self, experiment: Experiment, owners: Sequence[int]) -> list[Prediction]:
+    def _tried(self, experiment: Experiment, sequences: Sequence[int]) -> list[Prediction]:
         found, missed = list[Prediction](), 0
-        for owner in owners:
-            rollout, tokens = self._bench.sample.rollouts[owner], self._bench.sample.tokens_of([owner])
-            for question, places in experiment.variants(rollout):
+        for sequence in sequences:
+            rollout, tokens = self._clean.sample.rollouts[sequence], self._clean.sample.tokens_of([sequence])
+            for query, places in experiment.variants(rollout):
                 own = tokens[torch.isin(rollout.places, places)]
-                if len(own) < min(_FEWEST_TOKENS, len(tokens)) or len(question.ids) > max(
+                if len(own) < min(_FEWEST_TOKENS, len(tokens)) or len(query.ids) > max(
                     self._longest, len(rollout.ids)
                 ):
                     continue
                 with suppress(InputError):  # the model cannot be called so, and then neither did the side
-                    prediction = self._bench.predict(
-                        self._bench.scorer.score([question], self._bench.listed), own
+                    prediction = self._clean.predict(
+                        self._clean.scorer.score([query], self._clean.listed), own
                     )
-                    left = size_of(prediction.errors(self._witness.logprobs))
-                    if left < _MOST_LEFT * size_of(self._witness.errors[own]) and self._witness.reaches_floor(
+                    left = size_of(prediction.errors(self._side.logprobs))
+                    if left < _MOST_LEFT * size_of(self._side.errors[own]) and self._side.reaches_floor(
                         prediction
                     ):
                         found.append(prediction)
                         break
             else:
                 missed += 1
-            if missed > len(owners) / 2:
+            if missed > len(sequences) / 2:
                 return []
         return found
 
     def _padded(self, rollout: Rollout, is_masked: bool, with_positions: Sequence[bool]) -> list[Variant]:
-        question: Any = padded(self._batch, rollout)
-        if question.attention_mask.all():
+        query: Any = padded(self._batch, rollout)
+        if query.attention_mask.all():
             return []
-        question = question if is_masked else question._replace(attention_mask=None)
+        query = query if is_masked else query._replace(attention_mask=None)
         return [
-            Variant(question if one else question._replace(position_ids=None), rollout.places)
+            Variant(query if one else query._replace(position_ids=None), rollout.places)
             for one in with_positions
         ]
 
@@ -158,12 +158,10 @@ class ContextGuesses:
         variants = []
         for count, restarts in product(range(1, min(rollout.row, _PACKED_ROWS) + 1), (False, True)):
             earlier = [self._batch.unpadded(row) for row in range(rollout.row - count, rollout.row)]
-            ((question, places),) = _after(rollout, torch.cat(earlier))
+            ((query, places),) = _after(rollout, torch.cat(earlier))
             positions = torch.cat([torch.arange(len(one)) for one in (*earlier, rollout.ids)])
             if len(positions) <= _LONGEST_PACK:
-                variants.append(
-                    Variant(question._replace(position_ids=positions if restarts else None), places)
-                )
+                variants.append(Variant(query._replace(position_ids=positions if restarts else None), places))
         return variants
 
     def _encoded_again(self, rollout: Rollout) -> list[Variant]:
@@ -172,12 +170,12 @@ class ContextGuesses:
 
     def _split_otherwise(self, rollout: Rollout) -> list[Variant]:
         """The sampled ids are lost. So where the error starts, try the other ways to spell the same text."""
-        tokens = self._bench.sample.tokens_of(
-            [[one.row for one in self._bench.sample.rollouts].index(rollout.row)]
+        tokens = self._clean.sample.tokens_of(
+            [[one.row for one in self._clean.sample.rollouts].index(rollout.row)]
         )
         is_off = (
-            self._witness.errors[tokens].abs()
-            > 2 * self._bench.floors.factor * self._witness.verdict.floor.typical
+            self._side.errors[tokens].abs()
+            > 2 * self._clean.floors.factor * self._side.measured.floor.typical
         )
         start, ids, variants = int(rollout.places[is_off.int().argmax()]), rollout.ids.tolist(), []
         for count in (1, 2):
@@ -194,29 +192,29 @@ class ContextGuesses:
         return list(self._tokenizer.encode(text, add_special_tokens=False))
 
 
-def routing_guesses(witness: Witness) -> Iterator[Guess]:
-    bench, sample = witness.bench, witness.bench.sample
-    if sample.batch.experts is not None and witness.role == "rollout":
+def routing_hypotheses(side: SideErrors) -> Iterator[Hypothesis]:
+    clean, sample = side.clean, side.clean.sample
+    if sample.batch.experts is not None and side.role == "rollout":
         with GivenExperts([sample.batch.experts[one.row, one.columns].long() for one in sample.rollouts]):
-            scores = bench.scorer.score([alone(one) for one in sample.rollouts], bench.listed)
+            scores = clean.scorer.score([alone(one) for one in sample.rollouts], clean.listed)
         message = (
             "the rollout engine sends more tokens to other experts than rounding explains. Compare the "
             "routers."
         )
-        yield Guess([Cause("routing", message)], bench.predict(scores, sample.tokens))
+        yield Hypothesis([Cause("routing", message)], clean.predict(scores, sample.tokens))
 
 
 def _shifted(rollout: Rollout, rows_by: int, targets_by: int) -> list[Variant]:
     moved = rollout.places - rows_by
     # A side has nothing to shift in from beyond its sampled tokens.
     places = rollout.places[(moved >= (rollout.first if targets_by else 1)) & (moved < len(rollout.ids))]
-    return [Variant(Question(rollout.ids, places - rows_by - 1, rollout.ids[places - targets_by]), places)]
+    return [Variant(Query(rollout.ids, places - rows_by - 1, rollout.ids[places - targets_by]), places)]
 
 
 def _after(rollout: Rollout, prefix: Tensor, dropped: int = 0) -> list[Variant]:
-    question = alone(rollout)
-    ids, rows = torch.cat([prefix, rollout.ids[dropped:]]), question.rows + len(prefix) - dropped
-    return [Variant(question._replace(ids=ids, rows=rows), rollout.places)] if dropped < rollout.first else []
+    query = alone(rollout)
+    ids, rows = torch.cat([prefix, rollout.ids[dropped:]]), query.rows + len(prefix) - dropped
+    return [Variant(query._replace(ids=ids, rows=rows), rollout.places)] if dropped < rollout.first else []
 
 
 def _without_lead(rollout: Rollout) -> list[Variant]:
@@ -230,7 +228,7 @@ def _without_lead(rollout: Rollout) -> list[Variant]:
 def _with_ids(rollout: Rollout, ids: list[int], places: Tensor) -> list[Variant]:
     tensor, places = torch.tensor(ids), places[places < len(ids)]
     return (
-        [Variant(Question(tensor[: int(places[-1]) + 1], places - 1, tensor[places]), places)]
+        [Variant(Query(tensor[: int(places[-1]) + 1], places - 1, tensor[places]), places)]
         if len(places)
         else []
     )

@@ -7,12 +7,12 @@ from typing import Any
 
 from torch import Tensor
 
-from logitcheck.checks.rollout.batch import Role
-from logitcheck.checks.rollout.context import ContextGuesses, routing_guesses
-from logitcheck.checks.rollout.patterns import fill_guesses, leads, onset, slipped
-from logitcheck.checks.rollout.sampler import LogitRows, SamplerGuesses
-from logitcheck.checks.rollout.stale import stale_guesses
-from logitcheck.checks.rollout.trial import SIGMAS, Guess, Trial, Witness, likeliest
+from logitcheck.checks.rollout.batch import SideName
+from logitcheck.checks.rollout.context import ContextHypotheses, routing_hypotheses
+from logitcheck.checks.rollout.hypotheses import SIGMAS, Hypothesis, HypothesisFit, SideErrors, likeliest
+from logitcheck.checks.rollout.patterns import fill_hypotheses, leads, onset, slipped
+from logitcheck.checks.rollout.sampler import LogitRows, SamplerHypotheses
+from logitcheck.checks.rollout.stale import stale_hypotheses
 from logitcheck.report.text import number
 from logitcheck.verdict.gate import Cause, Gate
 
@@ -21,8 +21,8 @@ _WORTH_A_HINT = 0.5  # of the squared error that a guess leaves
 
 @dataclass
 class SideFindings:
-    witness: Witness
-    at_fault: Role
+    side: SideErrors
+    at_fault: SideName
     gates: list[Gate]
     causes: list[Cause] = field(default_factory=list)
     hints: list[str] = field(default_factory=list)
@@ -32,60 +32,60 @@ class SideFindings:
         return not all(gate.passed for gate in self.gates)
 
 
-def examine(witness: Witness, rows: LogitRows, changed: Mapping[str, Tensor], tokenizer: Any) -> SideFindings:
-    role, trials = witness.role, list[Trial]()
+def examine(side: SideErrors, rows: LogitRows, changed: Mapping[str, Tensor], tokenizer: Any) -> SideFindings:
+    role, fits = side.role, list[HypothesisFit]()
 
-    def weigh(guesses: Iterable[Guess]) -> None:
-        trials.extend(map(witness.weigh, guesses))
+    def weigh(hypotheses: Iterable[Hypothesis]) -> None:
+        fits.extend(map(side.weigh, hypotheses))
 
     def is_proven() -> bool:
-        return any(one.is_proven for one in trials)
+        return any(one.is_proven for one in fits)
 
-    sampler = SamplerGuesses(witness, rows)
+    sampler = SamplerHypotheses(side, rows)
     weigh(sampler.single())
-    is_exact = any(one.is_proven and one.verdict.ratio < 1.5 and one.left < 0.01 for one in trials)
+    is_exact = any(one.is_proven and one.measured.ratio < 1.5 and one.left < 0.01 for one in fits)
     if not is_exact:
         weigh(sampler.penalties())
-        weigh(stale_guesses(witness, changed) if changed else ())
-    if not is_exact and (witness.is_wrong or any(one.sigmas > SIGMAS for one in trials)):
+        weigh(stale_hypotheses(side, changed) if changed else ())
+    if not is_exact and (side.is_wrong or any(one.sigmas > SIGMAS for one in fits)):
         weigh(sampler.combined())
     # An engine with other weights routes otherwise too, so routing comes after them.
-    if witness.is_wrong and not is_proven():
-        weigh(chain(fill_guesses(witness), routing_guesses(witness)))
-    if witness.is_raised and not is_proven():
-        weigh(ContextGuesses(witness, tokenizer))
+    if side.is_wrong and not is_proven():
+        weigh(chain(fill_hypotheses(side), routing_hypotheses(side)))
+    if side.is_raised and not is_proven():
+        weigh(ContextHypotheses(side, tokenizer))
     gates = [
-        Gate(f"{role}_error", witness.verdict.ratio, witness.bench.floors.factor),
-        Gate(f"{role}_bias", max(0, *(one.sigmas for one in trials)), SIGMAS),
+        Gate(f"{role}_error", side.measured.ratio, side.clean.floors.factor),
+        Gate(f"{role}_bias", max(0, *(one.sigmas for one in fits)), SIGMAS),
     ]
-    found = SideFindings(witness, role, gates)
+    found = SideFindings(side, role, gates)
     if not found.is_wrong:
         return found
     if is_proven():
-        _name(found, likeliest([one for one in trials if one.is_proven]))
+        _name(found, likeliest([one for one in fits if one.is_proven]))
         return found
-    best = min(trials, key=lambda one: one.left)
-    if witness.is_wrong and (cause := slipped(witness)):
+    best = min(fits, key=lambda one: one.left)
+    if side.is_wrong and (cause := slipped(side)):
         found.causes, found.at_fault = [cause], "trainer"
-    elif best.left < _WORTH_A_HINT or not witness.is_wrong:
-        best = best if witness.is_wrong else max(trials, key=lambda one: one.sigmas)
+    elif best.left < _WORTH_A_HINT or not side.is_wrong:
+        best = best if side.is_wrong else max(fits, key=lambda one: one.sigmas)
         found.hints = [
             f"Not proven, since undoing it leaves {best.left:.0%} of the squared error: {_words(best)}"
         ]
-    elif cause := onset(witness):
+    elif cause := onset(side):
         found.causes = [cause]
     if not found.causes:
-        found.hints += leads(witness, bool(changed))
+        found.hints += leads(side, bool(changed))
     return found
 
 
-def _name(found: SideFindings, trials: list[Trial]) -> None:
-    best, *others = trials
-    kinds = {cause.kind for cause in best.guess.causes}
+def _name(found: SideFindings, fits: list[HypothesisFit]) -> None:
+    best, *others = fits
+    kinds = {cause.kind for cause in best.hypothesis.causes}
     rivals = {
-        one.guess.causes[0].kind: one
+        one.hypothesis.causes[0].kind: one
         for one in others
-        if not kinds <= {cause.kind for cause in one.guess.causes}
+        if not kinds <= {cause.kind for cause in one.hypothesis.causes}
     }
     if rivals:
         found.hints = [
@@ -93,16 +93,16 @@ def _name(found: SideFindings, trials: list[Trial]) -> None:
             for at, one in enumerate([best, *rivals.values()])
         ]
         return
-    sample = found.witness.bench.sample
+    sample = found.side.clean.sample
     evidence = {
-        "side": best.guess.at_fault or found.at_fault,
-        "error_after": best.verdict.ratio,
-        "rows": [sample.rollouts[one].row for one in best.owners],
+        "side": best.hypothesis.at_fault or found.at_fault,
+        "error_after": best.measured.ratio,
+        "rows": [sample.rollouts[one].row for one in best.sequences],
     }
-    found.causes = [replace(cause, evidence=cause.evidence | evidence) for cause in best.guess.causes]
-    found.at_fault = best.guess.at_fault or found.at_fault
-    found.hints = [f"With that undone, the error is {number(best.verdict.ratio)} times the floor."]
+    found.causes = [replace(cause, evidence=cause.evidence | evidence) for cause in best.hypothesis.causes]
+    found.at_fault = best.hypothesis.at_fault or found.at_fault
+    found.hints = [f"With that undone, the error is {number(best.measured.ratio)} times the floor."]
 
 
-def _words(trial: Trial) -> str:
-    return " And ".join(cause.message for cause in trial.guess.causes)
+def _words(fit: HypothesisFit) -> str:
+    return " And ".join(cause.message for cause in fit.hypothesis.causes)

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from logitcheck.checks.rollout.batch import Sample
+from logitcheck.checks.rollout.batch import RolloutSample
 from logitcheck.checks.rollout.prediction import Prediction, sensitivity, storage_errors
 from logitcheck.checks.rollout.routers import NearTies
-from logitcheck.checks.rollout.scoring import Scorer, Scores, alone
+from logitcheck.checks.rollout.scoring import Scorer, TokenScores, alone
 from logitcheck.verdict.noise import against_floor, allowance, rms
 
 _LIKELIEST = 8
@@ -32,7 +32,7 @@ class Rerouting(NamedTuple):
     is_near_tie: Tensor | None  # for each token of the sample; None if other weights or ids decide that
 
 
-class Floor(NamedTuple):
+class LogprobFloor(NamedTuple):
     dtype: torch.dtype
     errors: Tensor  # of each token of the sample
     least: float
@@ -56,48 +56,53 @@ class Floor(NamedTuple):
         return sizes
 
 
-class Verdict(NamedTuple):
+class ErrorRatio(NamedTuple):
     ratio: float  # of errors to the floor
-    floor: Floor
+    floor: LogprobFloor
 
 
-class Floors:
+class LogprobFloors:
     """Without a `precision`, a float32 model's engine may compute in 16 bits, if its errors bear that out."""
 
     def __init__(
-        self, scorer: Scorer, sample: Sample, clean: Scores, precision: torch.dtype | None, factor: float
+        self,
+        scorer: Scorer,
+        sample: RolloutSample,
+        clean: TokenScores,
+        precision: torch.dtype | None,
+        factor: float,
     ) -> None:
         self._scorer, self._sample, self._clean, self.factor = scorer, sample, clean, factor
-        self._questions = [alone(one) for one in sample.rollouts]
+        self._queries = [alone(one) for one in sample.rollouts]
         self._precision, self._is_open = (
             precision or scorer.dtype,
             precision is None and scorer.dtype == torch.float32,
         )
-        self._measured: dict[torch.dtype, Floor] = {}
+        self._measured: dict[torch.dtype, LogprobFloor] = {}
         self._rounded_weights: dict[torch.dtype, Tensor] = {}
         self.coarse = self.of(torch.float16 if self._precision == torch.float16 else torch.bfloat16)
         self.width = 1.5 * factor * self.coarse.typical  # how far an edge between two logits may move
 
     @cached_property
-    def own(self) -> Floor:
+    def own(self) -> LogprobFloor:
         if self._precision != torch.float32:
             return self.coarse
         least = max(_LEAST, _FLOAT32_SHARE * self.coarse.typical)
-        return Floor(torch.float32, _OF_A_SUM / sensitivity(self._clean.logprob), least, least)
+        return LogprobFloor(torch.float32, _OF_A_SUM / sensitivity(self._clean.logprob), least, least)
 
-    def of(self, dtype: torch.dtype) -> Floor:
+    def of(self, dtype: torch.dtype) -> LogprobFloor:
         if dtype not in self._measured:
             self._measured[dtype] = self._measure(dtype)
         return self._measured[dtype]
 
-    def judge(self, prediction: Prediction, logprobs: Tensor, *, is_clean: bool = False) -> Verdict:
+    def judge(self, prediction: Prediction, logprobs: Tensor, *, is_clean: bool = False) -> ErrorRatio:
         """Against the finest floor that explains the errors, or else the coarsest that could."""
         errors, is_open = prediction.errors(logprobs), prediction.logprob < _UNCERTAIN
         uncertain = prediction.at(is_open)
         misfits = uncertain.misfits(logprobs) / uncertain.noise
         doubts = (uncertain.doubt + storage_errors(logprobs)[uncertain.tokens]) / uncertain.noise
 
-        def against(floor: Floor) -> Verdict:
+        def against(floor: LogprobFloor) -> ErrorRatio:
             if floor.rerouting and not is_clean:
                 floor = floor._replace(rerouting=floor.rerouting._replace(is_near_tie=None))
             ratio = self.ratio(errors, prediction.tokens, floor)
@@ -108,40 +113,43 @@ class Floors:
                     "median", len(ours), "distance"
                 )
                 ratio = max(ratio, float(ours.quantile(1 / 3)) / least)
-            return Verdict(ratio, floor)
+            return ErrorRatio(ratio, floor)
 
         own = against(self.own)
-        for verdict in map(against, self._coarser() if own.ratio > self.factor else ()):
-            if verdict.ratio > self.factor or not self._is_refuted(misfits, uncertain.tokens, verdict.floor):
-                return verdict
+        for measured in map(against, self._coarser() if own.ratio > self.factor else ()):
+            if measured.ratio > self.factor or not self._is_refuted(
+                misfits, uncertain.tokens, measured.floor
+            ):
+                return measured
         return own
 
-    def ratio(self, errors: Tensor, tokens: Tensor, floor: Floor) -> float:
+    def ratio(self, errors: Tensor, tokens: Tensor, floor: LogprobFloor) -> float:
         sizes, floors = errors.abs(), floor.errors[tokens]
         if not sizes.isfinite().all():
             return torch.inf
         ours, theirs = (floor.without_rerouted(one, tokens, self.factor).numpy() for one in (sizes, floors))
         ratio = against_floor(ours, theirs, self.factor, least=floor.least).ratio
         # One sequence among many moves the bulk too little.
-        owners = self._sample.owners[tokens]
-        sequences = [owners == one for one in owners.unique() if (owners == one).sum() >= _WHOLE_SEQUENCE]
-        if len(sequences) > 1:
+        sequences = self._sample.sequences[tokens]
+        masks = [sequences == one for one in sequences.unique()]
+        masks = [one for one in masks if one.sum() >= _WHOLE_SEQUENCE]
+        if len(masks) > 1:
             ours, theirs = (
-                torch.stack([one[own].quantile(0.75) for own in sequences]).numpy() for one in (sizes, floors)
+                torch.stack([one[mask].quantile(0.75) for mask in masks]).numpy() for one in (sizes, floors)
             )
             by_sequence = against_floor(ours, theirs, self.factor, least=floor.least)
             ratio = max(ratio, by_sequence.worst / by_sequence.worst_floor)
         return float(ratio)
 
-    def _coarser(self) -> Iterator[Floor]:
+    def _coarser(self) -> Iterator[LogprobFloor]:
         if self._is_open:
             yield self.coarse
             yield self.of(torch.float16)  # which has the digits of TF32
 
-    def _is_refuted(self, errors: Tensor, tokens: Tensor, floor: Floor) -> bool:
+    def _is_refuted(self, errors: Tensor, tokens: Tensor, floor: LogprobFloor) -> bool:
         """An engine of that precision has rounded the weights, and what that does is part of its errors."""
         if floor.dtype not in self._rounded_weights:
-            rounded = self._scorer.score(self._questions, 1, through=floor.dtype)
+            rounded = self._scorer.score(self._queries, 1, through=floor.dtype)
             self._rounded_weights[floor.dtype] = self._errors(rounded)
         bound = 3 * floor.typical
         part, errors = (
@@ -151,12 +159,12 @@ class Floors:
         doubt = (part * errors).norm()
         return bool(size > len(part) * _LEAST**2 / 100 and part @ errors + 4 * doubt < size / 2)
 
-    def _measure(self, dtype: torch.dtype) -> Floor:
+    def _measure(self, dtype: torch.dtype) -> LogprobFloor:
         held = None if dtype == self._scorer.dtype else dtype
         with NearTies(0) as routers:
-            scores = self._scorer.score(self._questions, _LIKELIEST, dtype=held)
+            scores = self._scorer.score(self._queries, _LIKELIEST, dtype=held)
         errors, least = self._errors(scores).abs(), max(_LEAST, float(self._row_errors(scores).median()) / 2)
-        floor = Floor(
+        floor = LogprobFloor(
             dtype,
             errors,
             least,
@@ -164,7 +172,7 @@ class Floors:
         )
         if routers.is_met:
             with NearTies(self.factor * torch.finfo(dtype).eps):
-                tipped = self._scorer.score(self._questions, _LIKELIEST, dtype=held)
+                tipped = self._scorer.score(self._queries, _LIKELIEST, dtype=held)
             moved = self._errors(tipped).abs().maximum(errors)
             rows = self._row_errors(tipped).amax(1).maximum(moved)
             share = min(
@@ -175,9 +183,9 @@ class Floors:
             floor = floor._replace(rerouting=Rerouting(share, self.factor * float(rows.max()), is_near_tie))
         return floor
 
-    def _row_errors(self, scores: Scores) -> Tensor:
+    def _row_errors(self, scores: TokenScores) -> Tensor:
         top = self._clean.top[:, : scores.top.shape[1]]
         return ((scores.top - top).abs() / sensitivity(top)).nan_to_num(0, 0).double()
 
-    def _errors(self, scores: Scores) -> Tensor:
+    def _errors(self, scores: TokenScores) -> Tensor:
         return ((scores.logprob - self._clean.logprob) / sensitivity(self._clean.logprob)).nan_to_num(0, 0, 0)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from logitcheck.checks.rollout.scoring import Scores
+from logitcheck.checks.rollout.scoring import TokenScores
 from logitcheck.ops.filters import Filter
 
 NO_FILTER: Filter = Filter(0, 1.0, 0.0, "transformers")
@@ -64,10 +64,12 @@ class Prediction(NamedTuple):
 
 
 def predicted(
-    scores: Scores, tokens: Tensor, chosen: Filter, width: float, gain: Tensor | float = 1
+    scores: TokenScores, tokens: Tensor, chosen: Filter, width: float, gain: Tensor | float = 1
 ) -> Prediction:
     """`width` is how far rounding may move a logit, and `gain` what multiplies that here."""
-    (mass, edge), (least, fewest), (most, count) = (kept(scores, [chosen], by * width) for by in (0, -1, 1))
+    (mass, edge), (least, fewest), (most, count) = (
+        kept_mass(scores, [chosen], by * width) for by in (0, -1, 1)
+    )
     logprob, low, high = (scores.logprob - one[:, 0].log() for one in (mass, most, least))
     is_possible = scores.logprob > -torch.inf
     may_keep = is_possible & (scores.rank <= count[:, 0])
@@ -91,7 +93,7 @@ def predicted(
     )
 
 
-def kept(scores: Scores, filters: Sequence[Filter], width: float) -> tuple[Tensor, Tensor]:
+def kept_mass(scores: TokenScores, filters: Sequence[Filter], width: float) -> tuple[Tensor, Tensor]:
     """The mass that each filter keeps of each row, and how many tokens, with its edge moved out by `width`.
 
     A count past the listed tokens is given as infinite, or for a narrower edge as the list's length.

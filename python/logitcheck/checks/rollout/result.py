@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from logitcheck.checks.rollout.batch import Role
-from logitcheck.checks.rollout.trial import TITLES
+from logitcheck.checks.rollout.batch import SideName
+from logitcheck.checks.rollout.hypotheses import TITLES
 from logitcheck.report.blocks import Block, Fields, Verbosity
 from logitcheck.report.text import counted, number
 from logitcheck.verdict.coverage import Coverage
@@ -22,7 +22,7 @@ class RolloutResult(Result):
     `MismatchMonitor`'s on the whole batch, if it has both sides.
     """
 
-    side: Role | None
+    side: SideName | None
     rows: Sequence[int]
     worst: Sequence[int]
     tokens: int

@@ -8,10 +8,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from logitcheck.checks.rollout.batch import Sample
-from logitcheck.checks.rollout.prediction import NO_FILTER, Prediction, in_words, kept, predicted, sensitivity
-from logitcheck.checks.rollout.scoring import LISTED, Scores, scores_of
-from logitcheck.checks.rollout.trial import SIGMAS, Bench, Guess, Witness, sigmas_of
+from logitcheck.checks.rollout.batch import RolloutSample
+from logitcheck.checks.rollout.hypotheses import SIGMAS, CleanPass, Hypothesis, SideErrors, sigmas_of
+from logitcheck.checks.rollout.prediction import (
+    NO_FILTER,
+    Prediction,
+    in_words,
+    kept_mass,
+    predicted,
+    sensitivity,
+)
+from logitcheck.checks.rollout.scoring import LISTED, TokenScores, scores_of
 from logitcheck.ops.filters import Filter
 from logitcheck.traces.facts import name_of
 from logitcheck.verdict.gate import Cause
@@ -40,10 +47,10 @@ class LogitRows(NamedTuple):
     tokens: Tensor
 
 
-class RowKeeper:
+class RowCollector:
     """Keeps evenly spaced rows of a pass, up to a fixed size."""
 
-    def __init__(self, sample: Sample) -> None:
+    def __init__(self, sample: RolloutSample) -> None:
         self._count, self._seen, self._rows = len(sample.tokens), 0, list[LogitRows]()
 
     def __call__(self, logits: Tensor) -> None:
@@ -61,47 +68,47 @@ class RowKeeper:
 Change = Callable[[LogitRows, float], tuple[Tensor, dict[str, Any], Tensor | float]]
 
 
-class SamplerGuesses:
-    def __init__(self, witness: Witness, rows: LogitRows) -> None:
-        self._witness, self._bench, self._rows = witness, witness.bench, rows
-        sample = self._bench.sample
+class SamplerHypotheses:
+    def __init__(self, side: SideErrors, rows: LogitRows) -> None:
+        self._side, self._clean, self._rows = side, side.clean, rows
+        sample = self._clean.sample
         self._targets = sample.targets
-        self._temperature = self._bench.scorer.temperature
-        is_wrong = torch.isin(sample.owners[rows.tokens], torch.tensor(witness.wrong_owners))
+        self._temperature = self._clean.scorer.temperature
+        is_wrong = torch.isin(sample.sequences[rows.tokens], torch.tensor(side.wrong_sequences))
         pool = is_wrong.nonzero()[:, 0] if is_wrong.any() else torch.arange(len(rows.tokens))
         pool = pool[
             :: math.ceil(len(pool) / min(_FITTED_ROWS, max(_FITTED_LOGITS // rows.logits.shape[1], 32)))
         ]
         self._fitted = LogitRows(rows.logits[pool.to(rows.logits.device)], rows.tokens[pool])
 
-    def single(self) -> Iterator[Guess]:
-        yield from self._filtered(self._bench.scores, self._bench.sample.tokens, self._temperature, _FILTERS)
+    def single(self) -> Iterator[Hypothesis]:
+        yield from self._filtered(self._clean.scores, self._clean.sample.tokens, self._temperature, _FILTERS)
         temperature = self._fit(self._tempered, self._temperature / 5, self._temperature * 5)
-        yield self._guess(self._tempered, temperature, [self._scale_cause(temperature)])
+        yield self._hypothesis(self._tempered, temperature, [self._scale_cause(temperature)])
         peak = float(self._rows.logits.nan_to_num(0, 0, 0).abs().max())
         cap = self._fit(self._capped, max(peak / 10, 1e-3), 10 * peak + 1)
-        yield self._guess(
+        yield self._hypothesis(
             self._capped,
             cap,
             [self._cause("softcap", f"caps its logits at {cap:g}, and the model does not", cap=cap)],
         )
         cap = self._fit(self._uncapped, 1e-6 * peak + 1e-9, 10 * peak + 1, origin=peak)
-        yield self._guess(
+        yield self._hypothesis(
             self._uncapped, cap, [self._cause("softcap", f"lacks the model's softcap of {cap:g}", cap=cap)]
         )
-        for dtype in (torch.bfloat16, torch.float16) if self._bench.floors.own.dtype == torch.float32 else ():
+        for dtype in (torch.bfloat16, torch.float16) if self._clean.floors.own.dtype == torch.float32 else ():
             cause = self._cause("precision", f"rounds its logits to {name_of(dtype)}")
-            yield self._guess(lambda rows, _, dtype=dtype: (rows.logits.to(dtype), {}, 1), 0, [cause])  # type: ignore[misc]
+            yield self._hypothesis(lambda rows, _, dtype=dtype: (rows.logits.to(dtype), {}, 1), 0, [cause])  # type: ignore[misc]
 
-    def penalties(self) -> Iterator[Guess]:
+    def penalties(self) -> Iterator[Hypothesis]:
         for name, low, high in (("repetition", 0.5, 3), ("presence", 1e-3, 5), ("frequency", 1e-3, 5)):
             change = self._penalised(name)
             size = self._fit(change, low, high)
-            yield self._guess(
+            yield self._hypothesis(
                 change, size, [self._cause("penalty", f"applies a {name} penalty of {size:.3g}", size=size)]
             )
 
-    def combined(self) -> Iterator[Guess]:
+    def combined(self) -> Iterator[Hypothesis]:
         """A temperature and filters at once, as a checkpoint's generation config sets them."""
         for temperature in set(_USUAL_TEMPERATURES) - {self._temperature}:
             scores = scores_of(
@@ -110,31 +117,27 @@ class SamplerGuesses:
             yield from self._filtered(scores, self._rows.tokens, temperature, USUAL_FILTERS)
 
     def _filtered(
-        self, scores: Scores, tokens: Tensor, temperature: float, filters: Sequence[Filter]
-    ) -> Iterator[Guess]:
+        self, scores: TokenScores, tokens: Tensor, temperature: float, filters: Sequence[Filter]
+    ) -> Iterator[Hypothesis]:
         own, width, declared = (
-            self._witness.logprobs[tokens, None],
-            self._bench.floors.width,
-            self._bench.declared,
+            self._side.logprobs[tokens, None],
+            self._clean.floors.width,
+            self._clean.declared,
         )
         if not any(one[:3] == declared[:3] for one in filters):
             filters = [declared._replace(order=NO_FILTER.order), *filters]
-        (mass, _), (_, most), (_, fewest) = (kept(scores, filters, by * width) for by in (0, 1, -1))
-        misfits = (own - scores.logprob[:, None] + mass.log()).abs() / self._witness.expected.noise[
-            tokens, None
-        ]
+        (mass, _), (_, most), (_, fewest) = (kept_mass(scores, filters, by * width) for by in (0, 1, -1))
+        misfits = (own - scores.logprob[:, None] + mass.log()).abs() / self._side.expected.noise[tokens, None]
         rank = scores.rank[:, None]
         is_possible = torch.where(own == -torch.inf, rank > fewest, rank <= most)
         losses = misfits.where(own > -torch.inf, 0).nan_to_num(1).clamp(max=1).where(is_possible, 1)
         at, plain = int(losses.sum(0).argmin()), filters.index(NO_FILTER)
         if declared != NO_FILTER and sigmas_of(losses[:, plain] - losses[:, at]) < SIGMAS:
             at = plain
-        expected_mass = kept(scores, [declared], 0)[0][:, 0]
+        expected_mass = kept_mass(scores, [declared], 0)[0][:, 0]
         # Noise alone lifts the logprobs of sampled tokens by half its variance.
         variance = (
-            0
-            if self._witness.is_wrong
-            else (self._witness.errors * self._witness.expected.noise).square().mean()
+            0 if self._side.is_wrong else (self._side.errors * self._side.expected.noise).square().mean()
         )
         if filters[at][:3] == declared[:3] or (mass[:, at] - expected_mass).abs().mean() < max(
             _LEAST_DROPPED, variance
@@ -146,7 +149,9 @@ class SamplerGuesses:
             words = f"gives its logprobs from before {in_words(declared)}"
         causes = [self._cause("filter", words, **dict(zip(chosen._fields[:3], chosen, strict=False)))]
         causes += [self._scale_cause(temperature)] * (temperature != self._temperature)
-        yield Guess(causes, predicted(scores, tokens, chosen, width, max(self._temperature / temperature, 1)))
+        yield Hypothesis(
+            causes, predicted(scores, tokens, chosen, width, max(self._temperature / temperature, 1))
+        )
 
     def _tempered(self, rows: LogitRows, temperature: float) -> tuple[Tensor, dict[str, Any], float]:
         return rows.logits, {"temperature": temperature}, max(self._temperature / temperature, 1)
@@ -161,12 +166,12 @@ class SamplerGuesses:
 
     def _penalised(self, name: str) -> Change:
         """A repetition penalty counts the prompt's tokens too."""
-        sample, seen = self._bench.sample, dict[int, Tensor]()
+        sample, seen = self._clean.sample, dict[int, Tensor]()
 
         def counts(rows: LogitRows) -> Tensor:
             found = []
             for at, token in enumerate(rows.tokens.tolist()):
-                rollout = sample.rollouts[int(sample.owners[token])]
+                rollout = sample.rollouts[int(sample.sequences[token])]
                 ids, times = rollout.ids[
                     0 if name == "repetition" else rollout.first : int(sample.places[token])
                 ].unique(return_counts=True)
@@ -193,25 +198,25 @@ class SamplerGuesses:
         scores = scores_of(
             logits,
             self._targets[rows.tokens],
-            self._bench.listed,
+            self._clean.listed,
             **{"temperature": self._temperature} | options,
         )
-        return predicted(scores, rows.tokens, self._bench.declared, self._bench.floors.width, gain)
+        return predicted(scores, rows.tokens, self._clean.declared, self._clean.floors.width, gain)
 
-    def _guess(self, change: Change, parameter: float, causes: list[Cause]) -> Guess:
+    def _hypothesis(self, change: Change, parameter: float, causes: list[Cause]) -> Hypothesis:
         prediction, scores = (
             self._predict(change, self._rows, parameter),
-            self._bench.scores.at(self._rows.tokens),
+            self._clean.scores.at(self._rows.tokens),
         )
-        moved = (prediction.logprob - self._bench.clean.logprob[self._rows.tokens]).nan_to_num(0, 0, 0)
+        moved = (prediction.logprob - self._clean.prediction.logprob[self._rows.tokens]).nan_to_num(0, 0, 0)
         stretch = moved.norm() / (scores.logprob + scores.entropy).nan_to_num(0, 0, 0).norm().clamp(min=1e-30)
-        return Guess(causes, prediction, math.inf if causes[0].kind == "precision" else float(stretch))
+        return Hypothesis(causes, prediction, math.inf if causes[0].kind == "precision" else float(stretch))
 
     def _fit(self, change: Change, low: float, high: float, origin: float = 0) -> float:
-        noise = self._witness.expected.noise[self._fitted.tokens]
+        noise = self._side.expected.noise[self._fitted.tokens]
 
         def misfit(parameter: float) -> float:
-            misfits = self._predict(change, self._fitted, parameter).misfits(self._witness.logprobs)
+            misfits = self._predict(change, self._fitted, parameter).misfits(self._side.logprobs)
             return float((misfits / noise).abs().clamp(max=30).mean())
 
         best = origin + math.exp(
@@ -229,19 +234,19 @@ class SamplerGuesses:
         )
 
     def _cause(self, kind: str, words: str, **evidence: Any) -> Cause:
-        return Cause(kind, f"the {self._witness.title} {words}.", evidence)
+        return Cause(kind, f"the {self._side.title} {words}.", evidence)
 
 
-def head_advice(bench: Bench, rows: LogitRows) -> Iterator[str]:
+def head_advice(clean: CleanPass, rows: LogitRows) -> Iterator[str]:
     """If rounding the logits alone makes most of the floor."""
-    floor, sample = bench.floors.own, bench.sample
+    floor, sample = clean.floors.own, clean.sample
     if floor.dtype == torch.float32:
         return
     rounded = scores_of(
-        rows.logits.to(floor.dtype), sample.targets[rows.tokens], 1, temperature=bench.scorer.temperature
+        rows.logits.to(floor.dtype), sample.targets[rows.tokens], 1, temperature=clean.scorer.temperature
     )
-    clean = bench.scores.logprob[rows.tokens]
-    errors = ((rounded.logprob - clean) / sensitivity(clean)).nan_to_num(0, 0, 0)
+    exact = clean.scores.logprob[rows.tokens]
+    errors = ((rounded.logprob - exact) / sensitivity(exact)).nan_to_num(0, 0, 0)
     share = float(errors.square().sum() / floor.errors[rows.tokens].square().sum().clamp(min=1e-30))
     if share > 0.5:
         yield (

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from logitcheck import ops
-from logitcheck.checks.rollout.batch import Batch, Rollout
+from logitcheck.checks.rollout.batch import Rollout, RolloutBatch
 from logitcheck.errors import InputError, described
 from logitcheck.formats.arrays import narrow
 from logitcheck.replay.precision import coarsest
@@ -23,7 +23,7 @@ from logitcheck.traces.recording import Step
 LISTED = 1024  # of each row's likeliest tokens, from which any filter's kept mass follows
 
 
-class Question(NamedTuple):
+class Query(NamedTuple):
     """One call of the model: the logprob of each of `targets`, under the logits at each of `rows`."""
 
     ids: Tensor
@@ -33,7 +33,7 @@ class Question(NamedTuple):
     position_ids: Tensor | None = None
 
 
-class Scores(NamedTuple):
+class TokenScores(NamedTuple):
     """Before any filter, on the CPU."""
 
     logprob: Tensor
@@ -41,34 +41,34 @@ class Scores(NamedTuple):
     rank: Tensor
     top: Tensor  # the largest logprobs of each row
 
-    def at(self, tokens: Tensor) -> "Scores":
-        return Scores(*(one[tokens] for one in self))
+    def at(self, tokens: Tensor) -> "TokenScores":
+        return TokenScores(*(one[tokens] for one in self))
 
 
-def scores_of(logits: Tensor, targets: Tensor, listed: int, **options: Any) -> Scores:
+def scores_of(logits: Tensor, targets: Tensor, listed: int, **options: Any) -> TokenScores:
     count = min(listed, logits.shape[-1])
     stats: Any = ops.token_stats(
         ops.Logits(logits, **options), targets.to(logits.device), top_k=count, rank=True
     )
-    return Scores(
+    return TokenScores(
         stats.logprob.cpu().double(), stats.entropy.cpu().double(), stats.rank.cpu(), stats.top_logprobs.cpu()
     )
 
 
-def joined(parts: Sequence[Scores]) -> Scores:
-    return Scores(*(torch.cat(column) for column in zip(*parts, strict=True)))
+def joined(parts: Sequence[TokenScores]) -> TokenScores:
+    return TokenScores(*(torch.cat(column) for column in zip(*parts, strict=True)))
 
 
-def alone(rollout: Rollout) -> Question:
-    return Question(rollout.ids, rollout.places - 1, rollout.ids[rollout.places])
+def alone(rollout: Rollout) -> Query:
+    return Query(rollout.ids, rollout.places - 1, rollout.ids[rollout.places])
 
 
-def padded(batch: Batch, rollout: Rollout) -> Question:
+def padded(batch: RolloutBatch, rollout: Rollout) -> Query:
     """As a careful trainer calls the model."""
     end = int(rollout.columns[-1]) + 1
     mask, rows = batch.is_attended[rollout.row, :end].long(), rollout.columns[rollout.places - 1]
     ids = batch.ids[rollout.row, :end].clamp(min=0)
-    return Question(ids, rows, rollout.ids[rollout.places], mask, (mask.cumsum(0) - 1).clamp(min=0))
+    return Query(ids, rows, rollout.ids[rollout.places], mask, (mask.cumsum(0) - 1).clamp(min=0))
 
 
 class Scorer:
@@ -98,30 +98,30 @@ class Scorer:
 
     def score(
         self,
-        questions: Sequence[Question],
+        queries: Sequence[Query],
         listed: int,
         *,
         dtype: torch.dtype | None = torch.float32,
         through: torch.dtype | None = None,
         weights: Mapping[str, Tensor] | None = None,
         keep: Callable[[Tensor], None] | None = None,
-    ) -> Scores:
+    ) -> TokenScores:
         """With the weights rounded to `through` and held in `dtype`; with no dtype, as the model stands.
 
         `weights` stand in for the model's own, and `keep` is shown each question's rows of logits.
         """
-        parts = list[Scores]()
+        parts = list[TokenScores]()
 
         def read(outputs: Outputs) -> None:
-            question = questions[len(parts)]
-            logits = self._rows(outputs, question)
+            query = queries[len(parts)]
+            logits = self._rows(outputs, query)
             if keep:
                 keep(logits)
-            parts.append(scores_of(logits, question.targets, listed, temperature=self.temperature))
+            parts.append(scores_of(logits, query.targets, listed, temperature=self.temperature))
 
         casts = self._casts(dtype, through or dtype, weights or {}) if dtype else {}
         try:
-            self.runner.run([self._step(one) for one in questions], casts=casts, dtype=dtype, keep=read)
+            self.runner.run([self._step(one) for one in queries], casts=casts, dtype=dtype, keep=read)
         except UnsupportedError as error:
             raise InputError(f"model {error}; give call= to adapt it") from error
         except (RuntimeError, TypeError) as error:
@@ -140,21 +140,21 @@ class Scorer:
             if name in self.runner.weights or through == torch.float32 or is_cast_with_weights(name, one)
         }
 
-    def _step(self, question: Question) -> Step:
-        mask = torch.ones_like(question.ids) if question.attention_mask is None else question.attention_mask
-        arguments: dict[str | int, Any] = {"input_ids": question.ids[None], "attention_mask": mask[None]}
-        if question.position_ids is not None:
-            arguments["position_ids"] = question.position_ids[None]
+    def _step(self, query: Query) -> Step:
+        mask = torch.ones_like(query.ids) if query.attention_mask is None else query.attention_mask
+        arguments: dict[str | int, Any] = {"input_ids": query.ids[None], "attention_mask": mask[None]}
+        if query.position_ids is not None:
+            arguments["position_ids"] = query.position_ids[None]
         if self._keeps_rows:
-            arguments["logits_to_keep"] = question.rows
+            arguments["logits_to_keep"] = query.rows
         return Step(arguments)
 
-    def _rows(self, outputs: Outputs, question: Question) -> Tensor:
+    def _rows(self, outputs: Outputs, query: Query) -> Tensor:
         name = main_output(outputs)
         logits = outputs[name] if name in ("logits", "0") else None
-        length = len(question.rows if self._keeps_rows else question.ids)
+        length = len(query.rows if self._keeps_rows else query.ids)
         if logits is None or logits.ndim != 3 or logits.shape[:2] != (1, length):
             raise InputError("model must return logits [batch, length, vocabulary]; give call= to adapt it")
-        if (largest := int(question.targets.max())) >= logits.shape[-1]:
+        if (largest := int(query.targets.max())) >= logits.shape[-1]:
             raise InputError(f"token id {largest} is outside the model's vocabulary of {logits.shape[-1]}")
-        return narrow(logits[0] if self._keeps_rows else logits[0, question.rows.to(logits.device)])
+        return narrow(logits[0] if self._keeps_rows else logits[0, query.rows.to(logits.device)])

@@ -8,9 +8,9 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor
 
+from logitcheck.checks.rollout.hypotheses import CleanPass, Hypothesis, SideErrors, sigmas_of
 from logitcheck.checks.rollout.prediction import Prediction
 from logitcheck.checks.rollout.scoring import Scorer, alone
-from logitcheck.checks.rollout.trial import Bench, Guess, Witness, sigmas_of
 from logitcheck.checks.weights.naming import covering
 from logitcheck.checks.weights.sides import Weights, named_tensors
 from logitcheck.errors import InputError
@@ -41,53 +41,51 @@ def changed_weights(scorer: Scorer, previous: Weights, cleanup: ExitStack) -> di
     return changed
 
 
-def with_weights(bench: Bench, weights: Mapping[str, Tensor], owners: Sequence[int]) -> Prediction:
-    questions = [alone(bench.sample.rollouts[one]) for one in owners]
-    return bench.predict(
-        bench.scorer.score(questions, bench.listed, weights=weights), bench.sample.tokens_of(owners)
+def with_weights(clean: CleanPass, weights: Mapping[str, Tensor], sequences: Sequence[int]) -> Prediction:
+    queries = [alone(clean.sample.rollouts[one]) for one in sequences]
+    return clean.predict(
+        clean.scorer.score(queries, clean.listed, weights=weights), clean.sample.tokens_of(sequences)
     )
 
 
-def stale_guesses(witness: Witness, changed: Mapping[str, Tensor]) -> Iterator[Guess]:
-    bench, everyone = witness.bench, range(len(witness.bench.sample.rollouts))
-    whole = with_weights(bench, changed, everyone)
-    effect, bound = _effect(whole, witness.expected), 2 * witness.verdict.floor.typical
+def stale_hypotheses(side: SideErrors, changed: Mapping[str, Tensor]) -> Iterator[Hypothesis]:
+    clean, everyone = side.clean, range(len(side.clean.sample.rollouts))
+    whole = with_weights(clean, changed, everyone)
+    effect, bound = _effect(whole, side.expected), 2 * side.measured.floor.typical
     most = float(effect.abs().quantile(0.75))
-    lean = sigmas_of(effect.clamp(-most, most) * witness.errors.clamp(-bound, bound))
-    if not witness.is_raised and lean < 4:  # the search takes a pass for each layer
+    lean = sigmas_of(effect.clamp(-most, most) * side.errors.clamp(-bound, bound))
+    if not side.is_raised and lean < 4:  # the search takes a pass for each layer
         return
-    stale, unsure = _Search(witness, changed).run()
+    stale, unsure = _Search(side, changed).run()
     if not stale:
         return
     # Vectors often stay as they were, as a step is too small for their dtype.
-    others = {name for name, one in bench.scorer.runner.weights.items() if name in changed or one.ndim > 1}
+    others = {name for name, one in clean.scorer.runner.weights.items() if name in changed or one.ndim > 1}
     places = covering(stale, fresh) if (fresh := others - set(stale) - unsure) else []
     whose = f" of {some_of(list(map(printable, places)))}" * bool(places)
-    words, places = f"the {witness.title} still has the previous weights{whose}.", places or [""]
+    words, places = f"the {side.title} still has the previous weights{whose}.", places or [""]
     is_whole = len(stale) + len(unsure) == len(changed)
-    prediction = whole if is_whole else with_weights(bench, {name: changed[name] for name in stale}, everyone)
-    yield Guess([Cause("stale_weights", words, {"modules": places, "weights": list(stale)})], prediction)
+    prediction = whole if is_whole else with_weights(clean, {name: changed[name] for name in stale}, everyone)
+    yield Hypothesis([Cause("stale_weights", words, {"modules": places, "weights": list(stale)})], prediction)
 
 
 class _Search:
-    def __init__(self, witness: Witness, changed: Mapping[str, Tensor]) -> None:
-        self._witness, self._changed, sample = witness, changed, witness.bench.sample
-        owners = witness.suspects
-        sizes = torch.tensor([len(sample.rollouts[one].places) for one in owners]).cumsum(0)
-        self._owners = (
-            owners[
+    def __init__(self, side: SideErrors, changed: Mapping[str, Tensor]) -> None:
+        self._side, self._changed, sample = side, changed, side.clean.sample
+        sequences = side.suspects
+        sizes = torch.tensor([len(sample.rollouts[one].places) for one in sequences]).cumsum(0)
+        self._sequences = (
+            sequences[
                 : int(
-                    (
-                        sizes < _SEARCHED_TOKENS / min(witness.verdict.ratio / witness.bench.floors.factor, 3)
-                    ).sum()
+                    (sizes < _SEARCHED_TOKENS / min(side.measured.ratio / side.clean.floors.factor, 3)).sum()
                 )
                 + 1
             ]
-            if witness.is_wrong
-            else owners
+            if side.is_wrong
+            else sequences
         )
-        self._clean = witness.expected.at(sample.tokens_of(self._owners))
-        self._errors = (self._clean.misfits(witness.logprobs) / self._clean.noise).nan_to_num(0, 0, 0)
+        self._clean = side.expected.at(sample.tokens_of(self._sequences))
+        self._errors = (self._clean.misfits(side.logprobs) / self._clean.noise).nan_to_num(0, 0, 0)
         self._tried = {frozenset[str](): self._clean}
 
     def run(self) -> tuple[list[str], set[str]]:
@@ -124,7 +122,7 @@ class _Search:
     def _predicted(self, names: frozenset[str]) -> Prediction:
         if names not in self._tried:
             self._tried[names] = with_weights(
-                self._witness.bench, {name: self._changed[name] for name in names}, self._owners
+                self._side.clean, {name: self._changed[name] for name in names}, self._sequences
             )
         return self._tried[names]
 
@@ -132,7 +130,7 @@ class _Search:
         return float((self._errors - self._of(names)).abs().mean())
 
     def _is_at_floor(self, names: Collection[str]) -> bool:
-        return self._witness.reaches_floor(self._predicted(frozenset(names)))
+        return self._side.reaches_floor(self._predicted(frozenset(names)))
 
 
 def _effect(prediction: Prediction, clean: Prediction) -> Tensor:

@@ -21,7 +21,7 @@ _ROWS, _COLUMNS, _STEPS = 8, 64, 64
 _LOOKED_AT_EVERY = 8  # steps; stale weights that matter raise the monitor's alarm at once
 
 
-class WeightHistory:
+class WeightSketches:
     def __init__(self) -> None:
         self._first: list[tuple[int, Tensor]] = []  # which a weight that was never synced still has
         self._recent: deque[tuple[int, Tensor]] = deque(maxlen=_STEPS)

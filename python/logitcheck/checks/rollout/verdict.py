@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from logitcheck.checks.rollout.drawing import how_drawn
 from logitcheck.checks.rollout.findings import SideFindings
+from logitcheck.checks.rollout.hypotheses import CleanPass, SideErrors
 from logitcheck.checks.rollout.prediction import NO_FILTER
 from logitcheck.checks.rollout.result import RolloutResult
-from logitcheck.checks.rollout.trial import Bench, Witness
+from logitcheck.checks.rollout.sampling_test import check_sampling
 from logitcheck.logits.monitor.causes import WRONG_VALUES
 from logitcheck.report.text import number, some_of
 from logitcheck.traces.facts import name_of
@@ -14,17 +14,21 @@ from logitcheck.verdict.limits import USELESS_FLOOR
 
 
 def judged(
-    bench: Bench, sides: list[SideFindings], metrics: dict[str, float], is_drawn: bool, warnings: list[str]
+    clean: CleanPass,
+    sides: list[SideFindings],
+    metrics: dict[str, float],
+    tests_sampling: bool,
+    warnings: list[str],
 ) -> RolloutResult:
-    sample, wrong = bench.sample, [one for one in sides if one.is_wrong]
+    sample, wrong = clean.sample, [one for one in sides if one.is_wrong]
     gates = [gate for one in sides for gate in one.gates]
     causes = list(dict.fromkeys(cause for one in wrong for cause in one.causes))
     hints = list(dict.fromkeys(hint for one in wrong for hint in one.hints))
-    at_fault, gaps, resolution = {one.at_fault for one in wrong}, list[str](), list(_resolution(bench, sides))
+    at_fault, gaps, resolution = {one.at_fault for one in wrong}, list[str](), list(_resolution(clean, sides))
     if (
         len(wrong) == 2
         and not any(one.kind in WRONG_VALUES for one in causes)
-        and _agree(bench, *(one.witness for one in wrong))
+        and _agree(clean, *(one.side for one in wrong))
     ):
         gates, at_fault, hints = [gate for gate in gates if gate.passed], set(), []
         causes = [one for one in causes if one.kind != "input_padding"]  # it is the mask that was not given
@@ -32,19 +36,19 @@ def judged(
             "The sides agree with each other, but not with a clean pass, so the floor says nothing of them. "
             "Give the sampler's settings and the attention mask, and the model as it was when it scored them."
         )
-    if not wrong and is_drawn and bench.declared == NO_FILTER:
-        drawing = how_drawn(bench)
-        gates, causes, hints = gates + drawing.gates, drawing.causes, drawing.hints
-        gaps += drawing.gaps
-        at_fault = {"rollout"} if any(not gate.passed for gate in drawing.gates) else set()
-    floor = max((one.witness.verdict.floor for one in sides), key=lambda one: one.typical)
-    if (floor.typical * bench.clean.noise).square().mean() / 2 > USELESS_FLOOR:
+    if not wrong and tests_sampling and clean.declared == NO_FILTER:
+        sampling = check_sampling(clean)
+        gates, causes, hints = gates + sampling.gates, sampling.causes, sampling.hints
+        gaps += sampling.gaps
+        at_fault = {"rollout"} if any(not gate.passed for gate in sampling.gates) else set()
+    floor = max((one.side.measured.floor for one in sides), key=lambda one: one.typical)
+    if (floor.typical * clean.prediction.noise).square().mean() / 2 > USELESS_FLOOR:
         gaps.append(
             f"Rounding to {name_of(floor.dtype)} moves this model's logprobs so far that it would excuse "
             "almost anything. Run both sides in a finer dtype."
         )
     worst = list(
-        dict.fromkeys(sample.rollouts[owner].row for one in wrong for owner in one.witness.wrong_owners)
+        dict.fromkeys(sample.rollouts[sequence].row for one in wrong for sequence in one.side.wrong_sequences)
     )
     if at_fault and 0 < len(worst) < len(sample.rollouts):
         hints.append(
@@ -66,19 +70,19 @@ def judged(
     )
 
 
-def _agree(bench: Bench, one: Witness, other: Witness) -> bool:
+def _agree(clean: CleanPass, one: SideErrors, other: SideErrors) -> bool:
     """Whether two wrong sides are far nearer to each other than to the clean pass, and as near as noise."""
-    apart = ((one.logprobs - other.logprobs) / bench.clean.noise).nan_to_num(0, 0, 0)
-    is_near = bench.floors.ratio(apart / 2, bench.sample.tokens, bench.floors.coarse) <= bench.floors.factor
+    apart = ((one.logprobs - other.logprobs) / clean.prediction.noise).nan_to_num(0, 0, 0)
+    is_near = clean.floors.ratio(apart / 2, clean.sample.tokens, clean.floors.coarse) <= clean.floors.factor
     return is_near and bool(
         apart.abs().mean() < 0.5 * min(own.errors.abs().clamp(max=10).mean() for own in (one, other))
     )
 
 
-def _resolution(bench: Bench, sides: list[SideFindings]) -> Iterator[str]:
-    sample, floors = bench.sample, bench.floors
-    floor = max((one.witness.verdict.floor for one in sides), key=lambda one: one.typical)
-    size = floor.typical * float(bench.clean.noise.square().mean().sqrt())
+def _resolution(clean: CleanPass, sides: list[SideFindings]) -> Iterator[str]:
+    sample, floors = clean.sample, clean.floors
+    floor = max((one.side.measured.floor for one in sides), key=lambda one: one.typical)
+    size = floor.typical * float(clean.prediction.noise.square().mean().sqrt())
     yield (
         f"Rounding to {name_of(floor.dtype)} moves a logprob by about {number(size)}, and a fault shows "
         f"from {floors.factor:g} times that."

@@ -15,17 +15,17 @@ from logitcheck.checks.step.fault import (
     Phase,
     StepFault,
 )
-from logitcheck.checks.step.loss import LossReading
+from logitcheck.checks.step.loss import LossComparison
 from logitcheck.checks.step.state import OtherBuffer, other_buffers
 from logitcheck.checks.step.tensor_faults import not_summed, scaled_gradient, wrong_tensor
 from logitcheck.replay.noise import Score
 from logitcheck.replay.ranks.engine import StepReplayer
-from logitcheck.replay.ranks.following import Boundary
 from logitcheck.replay.ranks.outcome import StepReplay, nearest, reached
+from logitcheck.replay.ranks.patching import Boundary
 from logitcheck.traces.names import common_owner, is_within, owner_of
 from logitcheck.verdict.noise import rms
 
-_MOST_TRIALS = 5
+_MOST_EXPERIMENTS = 5
 
 
 class ActivationBlame:
@@ -52,12 +52,14 @@ class ActivationBlame:
         """At the first gradient that fails, or else in those that reach expected's `weight`."""
         starts = [one for one in self._replay.failures if one.site.is_gradient][:1] or self._reaching(weight)
         if (found := self._origin(starts)) is None:
-            return self._jump_fault(nearest(starts, self._replay.sources, self._is_right), is_alone=True)
+            return self._extra_scale_fault(
+                nearest(starts, self._replay.sources, self._is_right), is_alone=True
+            )
         origin, is_certain = found
         is_first = not self._entering(origin)
         return self._explained("loss" if is_first else "backward", origin, is_certain)
 
-    def unsummed_end_fault(self, loss: LossReading) -> StepFault | None:
+    def unsummed_end_fault(self, loss: LossComparison) -> StepFault | None:
         """The output is a partial sum. If one rank's alone gives its loss, the step never adds them."""
         ends = nearest(self._ends(), self._replay.sources, self._is_right)
         if not (sums := self._earliest([one.first or one for one in ends if _is_sum(one)])):
@@ -65,8 +67,8 @@ class ActivationBlame:
         rank = next(iter(loss.losses))
         keys = {one.key for one in self._replay.boundaries if _is_sum(one) and not one.site.is_gradient}
         keys &= {one.key for one in reached(ends, self._replay.sources, sums.__contains__)}
-        tried = self._replayer.trial(
-            replace(self._replay.run.detour, forced=keys, unsummed=keys, rank=rank), self._replay
+        tried = self._replayer.experiment(
+            replace(self._replay.run.intervention, patched=keys, unsummed=keys, rank=rank), self._replay
         )
         alone = tried and (tried.reference.loss or sum(tried.reference.differentiated))
         if not alone or not abs(alone - loss.losses[rank]) < abs(loss.expected - loss.losses[rank]) / 8:
@@ -111,21 +113,23 @@ class ActivationBlame:
         wrong = [one for one in starts if replay.agreement(one) == "wrong"]
         apart = [one for one in region if replay.agreement(one) == "apart" and one not in self._excused]
         apart.sort(key=self._order.__getitem__)
-        if confirmed := next(filter(self._is_confirmed, apart[:_MOST_TRIALS]), None):
+        if confirmed := next(filter(self._is_confirmed, apart[:_MOST_EXPERIMENTS]), None):
             return confirmed, True
         if wrong:
             return wrong[0], True
         return next(((one, False) for one in apart if not one.target.is_shared), None)
 
     def _is_confirmed(self, suspect: Boundary) -> bool:
-        detour = replace(self._replay.run.detour, forced={suspect.key})
+        intervention = replace(self._replay.run.intervention, patched={suspect.key})
         if suspect.join and suspect.join.overlaps and not suspect.join.is_sum:  # its replicas may differ
             keys = {one.key for one in self._replay.next_compared(suspect) if not _is_sum(one)}
-            detour = replace(detour, unsummed=keys | {suspect.key}, rank=suspect.join.parts[0].rank)
-        if suspect.join is None or (tried := self._replayer.trial(detour, self._replay)) is None:
+            intervention = replace(
+                intervention, unsummed=keys | {suspect.key}, rank=suspect.join.parts[0].rank
+            )
+        if suspect.join is None or (tried := self._replayer.experiment(intervention, self._replay)) is None:
             return False
-        forced = tried.run.boundaries.get(suspect.key)
-        later = forced and (tried.next_compared(forced) or list(filter(None, [tried.gradient_of(forced)])))
+        patched = tried.run.boundaries.get(suspect.key)
+        later = patched and (tried.next_compared(patched) or list(filter(None, [tried.gradient_of(patched)])))
         later = [one for one in later or () if tried.agreement(one) != "unseen" and not one.target.is_shared]
         # The same fault may well be in the next module too, but it leaves that near.
         return bool(later) and all(
@@ -140,7 +144,7 @@ class ActivationBlame:
         entering = self._entering(origin)
         return (
             self._unsummed_fault(phase, origin, entering)
-            or self._jump_fault(entering, is_alone=False)
+            or self._extra_scale_fault(entering, is_alone=False)
             or self._plain_fault(phase, origin, is_certain)
         )
 
@@ -174,8 +178,8 @@ class ActivationBlame:
         )
         rank = origin.culprit.batch.rank if origin.culprit else origin.ranks[0]
         keys = {one.key for one in [origin, *sums, *filter(_is_sum, between)]}
-        tried = self._replayer.trial(
-            replace(self._replay.run.detour, forced=keys - {origin.key}, unsummed=keys, rank=rank),
+        tried = self._replayer.experiment(
+            replace(self._replay.run.intervention, patched=keys - {origin.key}, unsummed=keys, rank=rank),
             self._replay,
         )
         if not _is_right_in(tried, origin):
@@ -190,26 +194,28 @@ class ActivationBlame:
         found = {one.first or one for one in behind if _is_sum(one)}
         return [one for one in found if not any(map(_is_sum, self._entering(one)))] or list(sums)
 
-    def _jump_fault(self, entering: Sequence[Boundary], *, is_alone: bool) -> StepFault | None:
+    def _extra_scale_fault(self, entering: Sequence[Boundary], *, is_alone: bool) -> StepFault | None:
         """A gradient that is scaled by a number of ranks, and then meets one that is not, or a weight."""
-        jumps = [one for one in entering if one.jump != 1]
-        if not jumps or (len(jumps) == len(entering) and not is_alone):
+        scaled = [one for one in entering if one.extra_scale != 1]
+        if not scaled or (len(scaled) == len(entering) and not is_alone):
             return None
-        first = jumps[0]
-        while earlier := [one for one in self._entering(first) if one.jump == first.jump]:
+        first = scaled[0]
+        while earlier := [one for one in self._entering(first) if one.extra_scale == first.extra_scale]:
             first = earlier[0]
-        return scaled_gradient(self._sharding, first.maker, first.jump, first.ranks[0])
+        return scaled_gradient(self._sharding, first.maker, first.extra_scale, first.ranks[0])
 
     def _buffer_fault(self, origin: Boundary) -> StepFault | None:
         """It is the cause if, given a rank's buffer, the one-device step makes that rank's tensor."""
         firsts: dict[str, OtherBuffer] = {}
         for buffer in other_buffers(self._sharding, self._replayer.reference.expected):
             firsts.setdefault(buffer.expected_name, buffer)
-        for name, buffer in islice(firsts.items(), _MOST_TRIALS):
+        for name, buffer in islice(firsts.items(), _MOST_EXPERIMENTS):
             alone = replace(
-                self._replay.run.detour, unsummed=set() if _is_sum(origin) else {origin.key}, rank=buffer.rank
+                self._replay.run.intervention,
+                unsummed=set() if _is_sum(origin) else {origin.key},
+                rank=buffer.rank,
             )
-            if _is_right_in(self._replayer.trial(alone, self._replay, {name: buffer.values}), origin):
+            if _is_right_in(self._replayer.experiment(alone, self._replay, {name: buffer.values}), origin):
                 return buffer.fault()
         return None
 

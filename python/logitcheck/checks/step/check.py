@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from logitcheck.checks.model.skips import Skips
-from logitcheck.checks.step.examination import examine
+from logitcheck.checks.step.diagnosis import judge_steps
 from logitcheck.checks.step.gathering import gather_files
 from logitcheck.checks.step.job import Job
 from logitcheck.checks.step.result import StepResult
@@ -74,7 +74,7 @@ def check_step(
     given = Limits.given(["noise_factor"], limits, **named_limits)
     if not (step_expected is None or callable(step_expected)):
         raise TypeError("step_expected must be a function that takes a model and runs the one-device step")
-    judge = partial(examine, factor=given.get("noise_factor", NOISE_FACTOR), skips=Skips(skip))
+    judge = partial(judge_steps, factor=given.get("noise_factor", NOISE_FACTOR), skips=Skips(skip))
     if isinstance(actual, Trace):
         one_device_step, reference = _of_trace(actual, step, step_expected), checked_reference(expected)
         state = RandomState(reference.parameters())

@@ -46,8 +46,8 @@ def clip_fault(before: GradientJudge, after: GradientJudge) -> StepFault:
     first = after.failures[0]
     rank, wanted = first.placement.rank, clip_factor(after.replay.reference.weights[first.name])
     factors = defaultdict(list)
-    for one in after.readings:
-        if one.is_telling:
+    for one in after.pieces:
+        if one.is_informative:
             factors[one.placement.rank].append(clip_factor(one.placement.history))
     factor = clip_factor(first.placement.history)
     if not (factor and wanted and all(one and is_about(one, factor) for one in factors[rank])):
@@ -72,14 +72,14 @@ def clip_fault(before: GradientJudge, after: GradientJudge) -> StepFault:
     details.append(
         f"That is clipping by a norm of {number(used)}, where the whole model's is {number(before.norm)}."
     )
-    readings = {
+    candidates = {
         "local_norm": (squares[rank], "each rank clips by the norm of its own gradients"),
         "replicas_in_norm": (
             sum(squares.values()),
             "the norm counts a replicated gradient once for each rank",
         ),
     }
-    cause, (square, finding) = min(readings.items(), key=lambda one: abs(math.sqrt(one[1][0]) - used))
+    cause, (square, finding) = min(candidates.items(), key=lambda one: abs(math.sqrt(one[1][0]) - used))
     if abs(math.sqrt(square) - used) < min(abs(before.norm - used) / 2, 8 * after.replay.least * used):
         return first.common_fault("clip", finding, details, cause)
     return first.common_fault("clip", "the gradients are clipped by another norm or limit", details)

@@ -38,7 +38,7 @@ def final(history: WeightHistory) -> Held | None:
 
 
 @dataclass(frozen=True, eq=False)
-class PieceReading:
+class GradientPiece:
     """One rank's piece of the gradient of expected's weight `name`."""
 
     name: str
@@ -49,7 +49,7 @@ class PieceReading:
         float | None
     )  # of which it is the right one's multiple, if it is one; None for a zero gradient too
     is_missing: bool
-    is_telling: bool  # it fails, or is more than noise
+    is_informative: bool  # it fails, or is more than noise
 
     def fault(
         self, phase: Phase, finding: str, details: Sequence[str] = (), cause: str | None = None
@@ -83,12 +83,12 @@ class GradientJudge:
         return [name for name in ordered if not self.skips.cover(name, *(one.name for one in holders[name]))]
 
     @cached_property
-    def readings(self) -> list[PieceReading]:
-        return [reading for name in self.names for reading in self._read(name)]
+    def pieces(self) -> list[GradientPiece]:
+        return [piece for name in self.names for piece in self._compare(name)]
 
     @cached_property
-    def failures(self) -> list[PieceReading]:
-        return [one for one in self.readings if one.score.ratio > self.replay.factor]
+    def failures(self) -> list[GradientPiece]:
+        return [one for one in self.pieces if one.score.ratio > self.replay.factor]
 
     @cached_property
     def norm(self) -> float:
@@ -99,7 +99,7 @@ class GradientJudge:
     def uncovered(self) -> list[str]:
         """The weights that have a gradient, and elements that no rank was found to hold."""
         regions: dict[str, list[Region]] = {name: [] for name in self.names}
-        for one in self.readings:
+        for one in self.pieces:
             regions[one.name].append(one.overlap.theirs)
         found = []
         for name, own in regions.items():
@@ -119,12 +119,12 @@ class GradientJudge:
 
     def factor_of_sum(self, name: str) -> float | None:
         """The multiple of the right gradient that the sum of all ranks' pieces is, if it is one."""
-        wanted, rough = self.both_runs(name)
+        wanted, baseline = self.both_runs(name)
         total = torch.zeros_like(wanted, dtype=torch.float32)
         for _, overlap, values in pieces_of(self.sharding, name, self.ours):
             if values is not None:
                 overlap.theirs.write(total, values, adds=True)
-        return self._factor(*(Region().of(one) for one in (total, wanted, rough)))
+        return self._factor(*(Region().of(one) for one in (total, wanted, baseline)))
 
     def is_computed_rightly(self, placement: Placement) -> bool:
         """Whether what the backward passes gave this piece, on all its ranks, adds up to a multiple."""
@@ -156,37 +156,37 @@ class GradientJudge:
                 if not self.skips.cover(one.name):
                     yield one, math.sqrt(squared_norm(rest) / real) if real else 0.0
 
-    def _read(self, name: str) -> Iterator[PieceReading]:
-        wanted, rough = self.both_runs(name)
+    def _compare(self, name: str) -> Iterator[GradientPiece]:
+        wanted, baseline = self.both_runs(name)
         for placement, overlap, values in pieces_of(self.sharding, name, self.ours):
-            sides = [overlap.theirs.of(one) for one in (wanted, rough)]
+            sides = [overlap.theirs.of(one) for one in (wanted, baseline)]
             own = torch.zeros_like(sides[0]) if values is None else values
             least = self._least * self._cancellation(placement)
             score = max(self._scores(own, sides[0], sides[1], least), key=lambda one: one.ratio)
-            is_telling = not self._is_nothing(sides[0]) and least < RADIUS / self.replay.factor
+            is_informative = not self._is_nothing(sides[0]) and least < RADIUS / self.replay.factor
             factor = (
                 (1.0 if score.ratio <= self.replay.factor else self._factor(own, *sides))
-                if is_telling
+                if is_informative
                 else None
             )
-            yield PieceReading(
+            yield GradientPiece(
                 name,
                 placement,
                 overlap,
                 score,
                 factor,
                 values is None,
-                is_telling or score.ratio > self.replay.factor,
+                is_informative or score.ratio > self.replay.factor,
             )
 
-    def _scores(self, values: Tensor, wanted: Tensor, rough: Tensor, least: float) -> Iterator[Score]:
+    def _scores(self, values: Tensor, wanted: Tensor, baseline: Tensor, least: float) -> Iterator[Score]:
         """Of all, and of each stretch that counts for little in that, as a fused weight's q beside v."""
-        yield self._score(values, wanted, rough, least)
+        yield self._score(values, wanted, baseline, least)
         size = _typical(wanted)
         for axis in (0, 1) if min(wanted.shape) >= _NARROWEST_STRETCH else ():
             parts = [
                 one.tensor_split(min(_STRETCHES, one.shape[axis] // _NARROWEST_STRETCH), axis)
-                for one in (values, wanted, rough)
+                for one in (values, wanted, baseline)
             ]
             for stretch in zip(*parts, strict=True):
                 if _typical(stretch[1]) < size / 2:
@@ -211,15 +211,15 @@ class GradientJudge:
             one.history for one in self.sharding.holders[placement.overlaps[0].name] if keys(one) == wanted
         ]
 
-    def _factor(self, values: Tensor, wanted: Tensor, rough: Tensor) -> float | None:
+    def _factor(self, values: Tensor, wanted: Tensor, baseline: Tensor) -> float | None:
         slope = slope_between(values, wanted)
-        scores = self._scores(values.float() / slope, wanted, rough, self._least) if slope else ()
+        scores = self._scores(values.float() / slope, wanted, baseline, self._least) if slope else ()
         is_multiple = slope and all(one.ratio <= self.replay.factor for one in scores)
         return slope if is_multiple else None
 
-    def _score(self, values: Tensor, wanted: Tensor, rough: Tensor, least: float) -> Score:
+    def _score(self, values: Tensor, wanted: Tensor, baseline: Tensor, least: float) -> Score:
         if self._is_nothing(wanted):  # as a key's bias's gradient is: all that any run has there is noise
-            size, floor = _typical(values), max(_typical(rough), self._least * self._typical_element)
+            size, floor = _typical(values), max(_typical(baseline), self._least * self._typical_element)
             ratio = (size / floor if floor else math.inf) if size else 0.0
             return Score(
                 ratio if math.isfinite(size) else math.inf,
@@ -227,7 +227,7 @@ class GradientJudge:
                 math.inf,
                 np.zeros(0, bool),
             )
-        rows = [plain_layout(one.shape).rows(one) for one in (values, wanted, rough)]
+        rows = [plain_layout(one.shape).rows(one) for one in (values, wanted, baseline)]
         if not (is_used := rows[0].any(1) | rows[1].any(1)).all():  # most rows of an embedding are not
             rows = [one[is_used] for one in rows]
         deviation = Deviation.of(rows[0], rows[1], is_gradient=True)

@@ -19,7 +19,7 @@ from logitcheck.replay.ranks.tokens import divisors
 from logitcheck.report.text import number, printable, some_of
 
 
-class LossReading(NamedTuple):
+class LossComparison(NamedTuple):
     score: Score
     losses: dict[int, float]  # by rank
     joined: float  # in the way that comes nearest
@@ -43,31 +43,31 @@ class LossReading(NamedTuple):
         return StepFault("loss", f"the loss is {size}", details, None, rank, ratio=self.score.ratio)
 
 
-def read_loss(sharding: Sharding, replay: StepReplay) -> LossReading | None:
+def compare_loss(sharding: Sharding, replay: StepReplay) -> LossComparison | None:
     """What the steps return, or else the scalars that their backward passes began at."""
     steps, scales = sharding.steps, replay.run.scales
     losses = {step.rank: step.loss for step in steps if step.loss is not None}
-    wanted, rough = replay.reference.loss, replay.baseline.loss
+    wanted, baseline = replay.reference.loss, replay.baseline.loss
     is_one_of_several = any(
         len(step.differentiated) > 1 and step.loss == step.differentiated[-1] != sum(step.differentiated)
         for step in [*steps, replay.reference]
     )
     is_returned = bool(losses) and not is_one_of_several and wanted is not None
-    if not is_returned or wanted is None or rough is None:
+    if not is_returned or wanted is None or baseline is None:
         last = {batch.rank: batch.key for batch in sharding.batches if batch.span[1] == math.inf}
         losses = {
             step.rank: sum(step.differentiated) / scales[last[step.rank]]
             for step in steps
             if step.differentiated and last.get(step.rank) in scales
         }
-        wanted, rough = sum(replay.reference.differentiated), sum(replay.baseline.differentiated)
+        wanted, baseline = sum(replay.reference.differentiated), sum(replay.baseline.differentiated)
         if not losses or not replay.reference.differentiated:
             return None
     groups = _by_tokens(losses, sharding)
     joined = min(_joins(groups, replay), key=lambda one: _distance(one, wanted))
     errors = np.array([_distance(joined, wanted)])
-    score = Deviation(errors, 1).score(np.array([_distance(rough, wanted)]), replay.least, replay.factor)
-    return LossReading(
+    score = Deviation(errors, 1).score(np.array([_distance(baseline, wanted)]), replay.least, replay.factor)
+    return LossComparison(
         score, losses, joined, wanted, is_returned, any(len(own) > 1 for own in groups.values())
     )
 

@@ -17,7 +17,7 @@ from logitcheck.checks.step.fault import (
     is_about,
     rank_words,
 )
-from logitcheck.checks.step.gradients import GradientJudge, PieceReading
+from logitcheck.checks.step.gradients import GradientJudge, GradientPiece
 from logitcheck.replay.precision import LEAST_FLOORS
 from logitcheck.replay.ranks.substitutes import pieces_of
 from logitcheck.replay.ranks.tokens import divisors
@@ -50,7 +50,7 @@ def mishap_fault(judge: GradientJudge) -> StepFault | None:
 
 def common_factor(judge: GradientJudge) -> float | None:
     """Of which all gradients are the same multiple of the right ones."""
-    factors = [one.factor or 0.0 for one in judge.readings if one.is_telling]
+    factors = [one.factor or 0.0 for one in judge.pieces if one.is_informative]
     factor = statistics.median([one.factor or 0.0 for one in judge.failures] or [0.0])
     return factor if factor and all(is_about(one, factor) for one in factors) else None
 
@@ -86,7 +86,7 @@ def gradient_fault(judge: GradientJudge, blame: ActivationBlame) -> StepFault:
     return _with_others(explained[0], firsts, judge)
 
 
-def _unreduced(judge: GradientJudge, first: PieceReading) -> StepFault | None:
+def _unreduced(judge: GradientJudge, first: GradientPiece) -> StepFault | None:
     everyone, key = list(pieces_of(judge.sharding, first.name, judge.ours)), first.overlap.theirs.key
     pieces = [one for one in everyone if one[1].theirs.key == key]
     if len(pieces) == 1:  # the ranks may still share some lines, as they do a replicated head's
@@ -109,7 +109,7 @@ def _unreduced(judge: GradientJudge, first: PieceReading) -> StepFault | None:
     return first.fault("reduce", finding, details, f"not_{verb}")
 
 
-def _of_one_weight(judge: GradientJudge, one: PieceReading) -> StepFault:
+def _of_one_weight(judge: GradientJudge, one: GradientPiece) -> StepFault:
     placement, name, rank = one.placement, printable(one.placement.name), one.placement.rank
     error, gradient = error_words(one.score, rank), f"the gradient of {name}"
     if not placement.history.is_trained:
@@ -118,7 +118,7 @@ def _of_one_weight(judge: GradientJudge, one: PieceReading) -> StepFault:
         return one.fault("reduce", f"{gradient} is {factor_words(one.factor, judge.sharding)}", (), "scale")
     is_computed_rightly = judge.is_computed_rightly(placement)
     # FSDP may round all gradients for their reduction before any hook sees them.
-    dtype, is_common = _rounded_to(judge, one), 2 * len(judge.failures) > len(judge.readings) > 2
+    dtype, is_common = _rounded_to(judge, one), 2 * len(judge.failures) > len(judge.pieces) > 2
     if dtype and judge.sharding.ranks > 1 and (is_common or is_computed_rightly):
         details = [f"It has no more digits than that holds. {error}"]
         return one.fault("reduce", f"{gradient} is reduced in {name_of(dtype)}", details, "precision")
@@ -132,7 +132,7 @@ def _of_one_weight(judge: GradientJudge, one: PieceReading) -> StepFault:
     return one.fault("reduce", f"{gradient} is wrong after it is reduced", [right, error])
 
 
-def _rounded_to(judge: GradientJudge, one: PieceReading) -> torch.dtype | None:
+def _rounded_to(judge: GradientJudge, one: GradientPiece) -> torch.dtype | None:
     if (held := judge.ours(one.placement.history)) is None or held.dtype.itemsize == 2:
         return None
     for dtype, count in product((torch.bfloat16, torch.float16), divisors(judge.sharding.ranks)):
@@ -143,7 +143,7 @@ def _rounded_to(judge: GradientJudge, one: PieceReading) -> torch.dtype | None:
     return None
 
 
-def _with_others(fault: StepFault, firsts: Sequence[PieceReading], judge: GradientJudge) -> StepFault:
+def _with_others(fault: StepFault, firsts: Sequence[GradientPiece], judge: GradientJudge) -> StepFault:
     others = [
         printable(name)
         for name in dict.fromkeys(one.placement.name for one in firsts)
@@ -151,7 +151,7 @@ def _with_others(fault: StepFault, firsts: Sequence[PieceReading], judge: Gradie
     ]
     if not others:
         return fault
-    is_all = len(firsts) == len({one.name for one in judge.readings if one.is_telling})
+    is_all = len(firsts) == len({one.name for one in judge.pieces if one.is_informative})
     words = (
         "Every other weight's gradient fails too."
         if is_all

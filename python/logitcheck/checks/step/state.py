@@ -77,12 +77,12 @@ def buffer_update_fault(sharding: Sharding, replay: StepReplay, skips: Skips) ->
                     name, theirs
                 ):
                     continue
-                ours, wanted, rough = (
+                ours, wanted, baseline = (
                     one.load().cpu().reshape(1, -1) for one in (held, runs[0][theirs], runs[1][theirs])
                 )
                 deviation = Deviation.of(ours, wanted, is_gradient=False)
                 if (
-                    score := deviation.score(row_errors(rough, wanted), replay.least, replay.factor)
+                    score := deviation.score(row_errors(baseline, wanted), replay.least, replay.factor)
                 ).ratio > replay.factor:
                     finding = (
                         f"the step leaves the buffer {printable(name)} otherwise than the one-device step"

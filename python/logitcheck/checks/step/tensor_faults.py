@@ -13,7 +13,7 @@ from logitcheck.checks.step.fault import (
     rank_words,
 )
 from logitcheck.replay.noise import Score
-from logitcheck.replay.ranks.following import Boundary
+from logitcheck.replay.ranks.patching import Boundary
 from logitcheck.replay.ranks.sharding import Sharding
 from logitcheck.replay.tensors.matching import RADIUS, row_errors
 from logitcheck.report.text import printable

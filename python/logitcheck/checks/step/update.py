@@ -29,26 +29,26 @@ _ROUNDING = 0.3  # of the distance between neighbouring values: the typical erro
 _ENOUGH_CHANGES = 16  # of elements, for the size of a step that rounding mostly swallows to show
 
 
-class UpdateReading(NamedTuple):
+class UpdatedPiece(NamedTuple):
     name: str
     placement: Placement
     ratio: float
     error: float  # relative to the right change
     factor: float | None  # of which the change is the right one's multiple
-    twin: int | None  # a rank that had the same piece and gradient, and has another piece now
-    is_telling: bool  # the right change is not lost in rounding
+    replica: int | None  # a rank that had the same piece and gradient, and has another piece now
+    is_informative: bool  # the right change is not lost in rounding
 
 
 def updated(history: WeightHistory) -> Held:
     return history.after or history.before
 
 
-def read_updates(
+def compare_updates(
     sharding: Sharding, replay: StepReplay, names: Sequence[str], *, is_patched: bool
-) -> Iterator[UpdateReading]:
+) -> Iterator[UpdatedPiece]:
     for name in names:
-        theirs, rough = replay.reference.weights[name], replay.baseline.weights[name]
-        runs = [one.load().cpu() for one in (theirs.before, updated(theirs), updated(rough))]
+        theirs, baseline = replay.reference.weights[name], replay.baseline.weights[name]
+        runs = [one.load().cpu() for one in (theirs.before, updated(theirs), updated(baseline))]
         gradients = {
             (one, overlap.theirs.key): values for one, overlap, values in pieces_of(sharding, name, final)
         }
@@ -65,25 +65,25 @@ def read_updates(
                 # Adam turns the rounding of a gradient near 0 into a whole step.
                 is_known = torch.isclose(gradient, given, replay.least, 0)
                 values = values.where(is_known, wanted.to(values.dtype))
-            reading = _read(
+            compared = _compare(
                 values, before, wanted, floor if floor.dtype == values.dtype else wanted, replay.factor
             )
             has_drifted = (
                 (is_alike or not is_patched) and first.dtype == values.dtype and not same_bits(first, values)
             )
-            ratio = math.inf if has_drifted and reading[0] <= replay.factor else reading[0]
-            yield UpdateReading(
+            ratio = math.inf if has_drifted and compared[0] <= replay.factor else compared[0]
+            yield UpdatedPiece(
                 name,
                 placement,
                 ratio,
-                *reading[1:],
+                *compared[1:],
                 rank if has_drifted else None,
                 bool((before != wanted.to(values.dtype)).any()),
             )
 
 
 def update_fault(
-    failures: Sequence[UpdateReading], readings: Sequence[UpdateReading], sharding: Sharding
+    failures: Sequence[UpdatedPiece], pieces: Sequence[UpdatedPiece], sharding: Sharding
 ) -> StepFault:
     first = failures[0]
     name, rank = printable(first.placement.name), first.placement.rank
@@ -95,47 +95,47 @@ def update_fault(
 
     others = len({one.name for one in failures}) - 1
     also = [f"The updates of {counted(others, 'other weight')} fail too."] * bool(others)
-    twins = [one for one in readings if one.name == first.name and one.twin is not None]
+    drifted = [one for one in pieces if one.name == first.name and one.replica is not None]
     if not any(step.has_updated for step in sharding.steps):
         details = ['The one-device step changes them. skip="update" accepts a step that stops before that.']
         return StepFault(
             "update", "the step changes no weight", details, "not_updated", rank, ratio=first.ratio
         )
     if first.factor == 0:
-        piece = "its copy" if twins else "its shard" if len(sharding.holders[first.name]) > 1 else "any"
-        details = ["Its gradient agrees." + " So the ranks' replicas drift apart." * bool(twins), *also]
+        piece = "its copy" if drifted else "its shard" if len(sharding.holders[first.name]) > 1 else "any"
+        details = ["Its gradient agrees." + " So the ranks' replicas drift apart." * bool(drifted), *also]
         return fault(f"rank {rank} does not update {piece} of {name}", details, "not_updated")
     off = (
         f"the update is {factor_words(first.factor, sharding)}"
         if first.factor and not is_about(first.factor, 1)
         else f"the update has a relative error of {number(first.error)}"
     )
-    if twins:
-        ranks = capitalised(rank_words([twins[0].twin or 0, twins[0].placement.rank]))
+    if drifted:
+        ranks = capitalised(rank_words([drifted[0].replica or 0, drifted[0].placement.rank]))
         details = [f"{ranks} had the same weight and gradient, and now differ. On rank {rank} {off}.", *also]
         return fault(f"the replicas of {name} drift apart", details, "drift")
     details = [f"Its gradient agrees, but on rank {rank} {off}.", *also]
     return fault(f"{name} is updated wrongly", details)
 
 
-def _read(
-    values: Tensor, before: Tensor, wanted: Tensor, rough: Tensor, factor: float
+def _compare(
+    values: Tensor, before: Tensor, wanted: Tensor, baseline: Tensor, factor: float
 ) -> tuple[float, float, float | None]:
     dtype = coarsest([values.dtype])
-    values, before, wanted, rough = (
-        plain_layout(one.shape).rows(one) for one in (values, before, wanted, rough)
+    values, before, wanted, baseline = (
+        plain_layout(one.shape).rows(one) for one in (values, before, wanted, baseline)
     )
     least = np.hypot(
         _ROUNDING * torch.finfo(dtype).eps,
         GRADIENT_HEADROOM * LEAST_FLOORS[dtype] * row_errors(before, wanted),
     )
     errors = row_errors(values, wanted)
-    floors = np.nan_to_num(row_errors(rough, wanted), posinf=0)
+    floors = np.nan_to_num(row_errors(baseline, wanted), posinf=0)
     ratio = against_floor(errors / least, floors / least, factor, least=1, values=values.numel()).ratio
     ratio = ratio if np.isfinite(errors).all() else math.inf
     change, exact, rounded, usual = (
         one.float().reshape(1, -1) - before.reshape(1, -1)
-        for one in (values, wanted, wanted.to(dtype), rough)
+        for one in (values, wanted, wanted.to(dtype), baseline)
     )
     if dtype != torch.float32 and rounded.count_nonzero() >= _ENOUGH_CHANGES:
         # An optimizer may round to the nearest, or at random and so without bias.

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from logitcheck.checks.weights.ledger import Ledger
+from logitcheck.checks.weights.matcher import WeightMatcher
 from logitcheck.checks.weights.result import WeightsResult
 from logitcheck.checks.weights.sides import Weights, named_tensors
 from logitcheck.errors import InputError
@@ -58,29 +58,29 @@ def check_weights(
 
     with ExitStack() as cleanup:
         theirs = whole(expected, "expected")
-        ledger = Ledger(theirs, None if previous is None else whole(previous, "previous"))
+        matcher = WeightMatcher(theirs, None if previous is None else whole(previous, "previous"))
         for name, tensor in tensors(actual, "actual"):
-            ledger.add(name, tensor)
-        if not (theirs and ledger.count):
+            matcher.add(name, tensor)
+        if not (theirs and matcher.count):
             raise InputError(
                 f"{'actual' if theirs else 'expected'} has no tensors, so nothing would be compared"
             )
-        faults, extra, partial = ledger.faults()
+        faults, extra, partial = matcher.faults()
     paths = [one for one in (actual, expected) if isinstance(one, str | os.PathLike)]
     is_one_file = len(paths) == 2 and os.path.samefile(*paths)
     gaps = {
-        "Actual's {} is quantised. check_model compares such weights": ledger.quantised,
-        "Expected has nothing for actual's {}": [] if ledger.quantised else extra,
-        "Only 16 bits of {} agree, unlike other tensors. It may be stale": ledger.coarser,
+        "Actual's {} is quantised. check_model compares such weights": matcher.quantised,
+        "Expected has nothing for actual's {}": [] if matcher.quantised else extra,
+        "Only 16 bits of {} agree, unlike other tensors. It may be stale": matcher.coarser,
         "Actual holds only a part of {}. Give the other ranks' shards too": partial,
-        "The lines of {} are reordered. Only check_model can tell if that is right": ledger.reordered,
+        "The lines of {} are reordered. Only check_model can tell if that is right": matcher.reordered,
     }
     return WeightsResult(
         faults=faults,
-        count=ledger.count,
+        count=matcher.count,
         gates=[Gate("wrong_weights", len(faults), 0, faults[0].name if faults else None)],
         gaps=[_gap(words, names) for words, names in gaps.items() if names] + [SAME_FILE] * is_one_file,
-        resolution=list(_resolution(ledger, patterns)),
+        resolution=list(_resolution(matcher, patterns)),
     )
 
 
@@ -101,10 +101,10 @@ def _gap(words: str, names: list[str]) -> str:
     return f"{words.format(some_of(shown, 3))}. To leave it out, give skip={shown[0]!r}."
 
 
-def _resolution(ledger: Ledger, patterns: list[str]) -> Iterator[str]:
-    for dtype, count in (+ledger.rounded).items():
+def _resolution(matcher: WeightMatcher, patterns: list[str]) -> Iterator[str]:
+    for dtype, count in (+matcher.rounded).items():
         yield f"Equal once both sides are rounded to {name_of(dtype)}: {counted(count, 'tensor')}."
-    if ledger.is_rearranged:
+    if matcher.is_rearranged:
         yield (
             "Some tensors were paired by value and by their layer's number. Whether a layer uses each in the "
             "right role, as in the order of a fused one's parts, only check_model can tell."

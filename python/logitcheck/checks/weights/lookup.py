@@ -14,13 +14,13 @@ _SHORTEST_RUN = 4  # of a vector's elements; fewer are equal by chance
 NARROW = (torch.bfloat16, torch.float16)
 
 
-class Found(NamedTuple):
+class WeightMatch(NamedTuple):
     overlaps: list[Overlap]
     is_whole: bool  # all of the tensor, but for zeros that pad it
     dtype: torch.dtype  # in which the values are equal
 
 
-class Lookup:
+class WeightIndex:
     def __init__(self, weights: Mapping[str, Tensor]) -> None:
         self.weights = weights
         self._matrices = LineIndex({name: one for name, one in weights.items() if one.is_floating_point()}, 1)
@@ -28,20 +28,20 @@ class Lookup:
         self._dtypes = {one.dtype for one in weights.values()}
         self._uses = dict.fromkeys(weights, 0)
 
-    def find(self, name: str, tensor: Tensor) -> Found:
+    def find(self, name: str, tensor: Tensor) -> WeightMatch:
         """Of several equal weights, it takes the namesake, or one of the same layer that is not yet taken."""
-        found = Found([], False, tensor.dtype)
+        found = WeightMatch([], False, tensor.dtype)
         namesake = self.weights.get(name)
         for dtype in self._precisions(tensor, namesake):
             is_alike = namesake is not None and namesake.squeeze().shape == tensor.squeeze().shape
             if namesake is not None and is_alike and _are_equal(tensor, namesake, dtype):
-                found = Found([Overlap(name, Region(), Region())], True, dtype)
+                found = WeightMatch([Overlap(name, Region(), Region())], True, dtype)
                 break
         else:
             for dtype in self._precisions(tensor, namesake) if tensor.is_floating_point() else ():
                 overlaps = self._by_value(name, tensor.cpu(), dtype)
                 if overlaps and (not found.overlaps or _is_whole(overlaps, tensor)):
-                    found = Found(overlaps, _is_whole(overlaps, tensor), dtype)
+                    found = WeightMatch(overlaps, _is_whole(overlaps, tensor), dtype)
                 if found.is_whole:
                     break
         for overlap in found.overlaps:

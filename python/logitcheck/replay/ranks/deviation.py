@@ -26,17 +26,17 @@ class Deviation(NamedTuple):
     @property
     def is_near(self) -> bool:
         """Whether it is the same quantity. Rows that have no gradient on either side say nothing."""
-        telling = self.errors[self.errors != 0] if self.slope is not None else self.errors
-        return not len(telling) or middle(telling) <= RADIUS
+        informative = self.errors[self.errors != 0] if self.slope is not None else self.errors
+        return not len(informative) or middle(informative) <= RADIUS
 
     def score(self, floors: np.ndarray, least: float, factor: float) -> Score:
         """A gradient gets headroom for the order of its sums. Its scale gets none, as order leaves it."""
         headroom = 1 if self.slope is None else GRADIENT_HEADROOM
         floors = np.where(np.isfinite(floors), floors, 0)  # an overflow excuses nothing
-        reading = against_floor(self.errors / headroom, floors, factor, least=least, values=self.values)
-        scale = 0 if self.slope is None else abs(self.slope - 1) / max(reading.bulk_floor, rms(floors))
-        ratio = max(reading.ratio, scale) if np.isfinite(self.errors).all() else math.inf
-        return Score(float(ratio), rms(self.errors), headroom * reading.bulk_floor, reading.is_wrong)
+        measured = against_floor(self.errors / headroom, floors, factor, least=least, values=self.values)
+        scale = 0 if self.slope is None else abs(self.slope - 1) / max(measured.bulk_floor, rms(floors))
+        ratio = max(measured.ratio, scale) if np.isfinite(self.errors).all() else math.inf
+        return Score(float(ratio), rms(self.errors), headroom * measured.bulk_floor, measured.is_wrong)
 
 
 def slope_between(actual: Tensor, expected: Tensor) -> float:

@@ -12,9 +12,9 @@ from logitcheck.errors import InputError
 from logitcheck.replay.noise import float32_floor
 from logitcheck.replay.outcome import MENDED
 from logitcheck.replay.points import Key
-from logitcheck.replay.ranks.following import Boundary, Detour, StepBaseline, StepFollower
 from logitcheck.replay.ranks.joining import Joiner
 from logitcheck.replay.ranks.outcome import StepReplay
+from logitcheck.replay.ranks.patching import Boundary, Intervention, StepBaseline, StepPatcher
 from logitcheck.replay.ranks.reference import Arithmetic, CallWatcher, StepReference
 from logitcheck.replay.ranks.sharding import Sharding
 from logitcheck.replay.ranks.substitutes import RankValues
@@ -23,7 +23,7 @@ from logitcheck.traces.step import RankStep
 from logitcheck.traces.store import Store
 from logitcheck.verdict.noise import rms
 
-_MOST_RELEASES = 3
+_MOST_ROUNDS = 3
 
 
 class StepReplayer:
@@ -43,54 +43,54 @@ class StepReplayer:
         self.remarks: dict[str, None] = {}
         self._exact = Arithmetic(torch.float32, None, True)
         is_stored_wide = sharding.autocast and sharding.steps[0].facts.dtype == torch.float32
-        self._rough = Arithmetic(
+        self._as_actual = Arithmetic(
             torch.float32 if is_stored_wide else sharding.computed_dtype, sharding.autocast
         )
 
     def settled(self) -> StepReplay:
         """The replay whose failures are faults."""
-        replay = self.measured(Detour())
-        for _ in range(_MOST_RELEASES):
+        replay = self.measured(Intervention())
+        for _ in range(_MOST_ROUNDS):
             if not (suspects := {one.key for one in replay.failures if not one.selection}):
                 break
-            released = self.trial(Detour(released=replay.harmless | suspects), replay)
+            unpatched = self.experiment(Intervention(unpatched=replay.harmless | suspects), replay)
             if not (
-                harmless := {key for key in suspects if released and _is_harmless(key, replay, released)}
+                harmless := {key for key in suspects if unpatched and _is_harmless(key, replay, unpatched)}
             ):
                 break
-            replay = self.measured(Detour(released=replay.harmless | harmless))
+            replay = self.measured(Intervention(unpatched=replay.harmless | harmless))
         return replay
 
-    def measured(self, detour: Detour, values: RankValues | None = None) -> StepReplay:
+    def measured(self, intervention: Intervention, values: RankValues | None = None) -> StepReplay:
         values = values or self.values
-        run = StepFollower(self.sharding, self._joiner, detour, Store(self.reference.memory))
+        run = StepPatcher(self.sharding, self._joiner, intervention, Store(self.reference.memory))
         may_fail = self._exact.dtype is not None and self.reference.survey.dtype != torch.float32
         if (reference := self._run(self._exact, run, values, may_fail=may_fail)) is None:
             self._exact = Arithmetic()
             self.remarks["The one-device step does not run in float32, so its rounding counts as noise."] = (
                 None
             )
-            return self.measured(detour, values)
+            return self.measured(intervention, values)
         baseline, floors = self._baseline(run, values)
         for boundary in run.boundaries.values():
             boundary.own = None
-        options = self.least, self._factor, self._is_skipped, frozenset(detour.released)
+        options = self.least, self._factor, self._is_skipped, frozenset(intervention.unpatched)
         return StepReplay(run, reference, baseline, floors, *options)
 
-    def trial(
-        self, detour: Detour, known: StepReplay, buffers: Mapping[str, Tensor] | None = None
+    def experiment(
+        self, intervention: Intervention, known: StepReplay, buffers: Mapping[str, Tensor] | None = None
     ) -> StepReplay | None:
         """A replay that is judged by the floors of a `known` one. None if the step crashes on it."""
-        run = StepFollower(self.sharding, self._joiner, detour, None)
+        run = StepPatcher(self.sharding, self._joiner, intervention, None)
         step = self._run(self._exact, run, replace(self.values, buffers=buffers or {}), may_fail=True)
         return replace(known, run=run, reference=step) if step else None
 
-    def _baseline(self, run: StepFollower, values: RankValues) -> tuple[RankStep, dict[Key, np.ndarray]]:
-        is_repeat = self._rough[:2] == self._exact[:2] or self._exact.dtype is None
+    def _baseline(self, run: StepPatcher, values: RankValues) -> tuple[RankStep, dict[Key, np.ndarray]]:
+        is_repeat = self._as_actual[:2] == self._exact[:2] or self._exact.dtype is None
         watcher = StepBaseline(run.boundaries, shakes=is_repeat)
-        if step := self._run(self._rough, watcher, values, may_fail=self._rough != self._exact):
+        if step := self._run(self._as_actual, watcher, values, may_fail=self._as_actual != self._exact):
             return step, watcher.floors
-        name, self._rough = name_of(self.sharding.dtype), self._exact
+        name, self._as_actual = name_of(self.sharding.dtype), self._exact
         self.remarks[f"The one-device step does not run in {name}, so the noise of that is assumed."] = None
         return self._baseline(run, values)
 
@@ -107,17 +107,17 @@ class StepReplayer:
             return None
 
 
-def _is_harmless(key: Key, patched: StepReplay, released: StepReplay) -> bool:
+def _is_harmless(key: Key, patched: StepReplay, unpatched: StepReplay) -> bool:
     """With a fault, what follows was made from the wrong value. Otherwise it fits better without it."""
-    boundary = released.run.boundaries.get(key)
-    if boundary is None or released.agreement(boundary) == "right":
+    boundary = unpatched.run.boundaries.get(key)
+    if boundary is None or unpatched.agreement(boundary) == "right":
         return False
-    later = [one for one in released.next_compared(boundary) if released.agreement(one) != "apart"]
+    later = [one for one in unpatched.next_compared(boundary) if unpatched.agreement(one) != "apart"]
 
     def error(replay: StepReplay, one: Boundary) -> float:
         own = replay.run.boundaries.get(one.key)
         return rms(own.deviation.errors) if own and own.deviation else math.inf
 
-    return all(released.agreement(one) == "right" for one in later) and any(
-        error(patched, one) > MENDED * max(error(released, one), released.least) for one in later
+    return all(unpatched.agreement(one) == "right" for one in later) and any(
+        error(patched, one) > MENDED * max(error(unpatched, one), unpatched.least) for one in later
     )

@@ -61,7 +61,7 @@ class Join:
     parts: Sequence[Fitted]
     is_sum: bool = False
     bias: Tensor | None = None  # that the ranks leave for later, so as not to add it on each
-    jump: float = (
+    extra_scale: float = (
         1.0  # a further multiple that a gradient has here, which is a number of ranks or one over it
     )
 
@@ -159,8 +159,8 @@ class Joiner:
             known = join.scaled([scales.get(part.fragment.batch.key, 1) for part in parts])
             new = _new_scales(known, own, scales)
             fitted = known.scaled([new.get(part.fragment.batch.key, 1) for part in parts])
-            tried.append((*self._with_jump(fitted, own), new))
-            if self._plainly_fits(tried[0][1]) and tried[0][0].jump == 1:
+            tried.append((*self._with_extra_scale(fitted, own), new))
+            if self._plainly_fits(tried[0][1]) and tried[0][0].extra_scale == 1:
                 break
         return _better(tried)
 
@@ -182,12 +182,12 @@ class Joiner:
     def _plainly_fits(self, deviation: Deviation) -> bool:
         return deviation.errors.max() <= _PLAINLY_FITS * self._sharding.least_floor
 
-    def _with_jump(self, join: Join, own: Tensor) -> tuple[Join, Deviation]:
+    def _with_extra_scale(self, join: Join, own: Tensor) -> tuple[Join, Deviation]:
         found = join.deviation(own, is_gradient=True)
         counts = divisors(self._sharding.ranks)[1:]
-        for jump in [*counts, *(1 / count for count in counts)]:
-            if found.slope and abs(found.slope / jump - 1) < RADIUS:
-                other = replace(join.scaled([jump] * len(join.parts)), jump=jump)
+        for extra_scale in [*counts, *(1 / count for count in counts)]:
+            if found.slope and abs(found.slope / extra_scale - 1) < RADIUS:
+                other = replace(join.scaled([extra_scale] * len(join.parts)), extra_scale=extra_scale)
                 if (now := other.deviation(own, is_gradient=True)).is_near:
                     return other, now
         return join, found
@@ -299,6 +299,6 @@ def _better(tried: Sequence[Any]) -> Any:
     """The plainest join, unless another is clearly nearer."""
     best, *others = tried
     for other in others:
-        is_unscaled = best[0].jump != 1 == other[0].jump and other[1].is_near
+        is_unscaled = best[0].extra_scale != 1 == other[0].extra_scale and other[1].is_near
         best = other if 2 * rms(other[1].errors) < rms(best[1].errors) or is_unscaled else best
     return best

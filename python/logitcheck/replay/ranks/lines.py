@@ -42,7 +42,7 @@ class _HashTable:
         places[is_sure] = self._order[first[is_sure]]
         unsure = np.flatnonzero((end > first) & ~is_sure).tolist()
 
-        def follow(line: int, way: int) -> None:
+        def place_beside(line: int, way: int) -> None:
             known = places[line - way] if 0 <= line - way < len(places) else -1
             at = known + way
             is_inside = known >= 0 and 0 <= at < len(self.hashes) and self.owners[at] == self.owners[known]
@@ -51,12 +51,12 @@ class _HashTable:
 
         for may_choose in (False, True):
             for line in unsure:
-                follow(line, 1)
+                place_beside(line, 1)
                 if may_choose and places[line] < 0 and not is_flat[line]:
                     equal = self._order[first[line] : end[line]]
                     places[line] = min(equal, key=lambda at: rank_of(self.stretches[self.owners[at]].name))
             for line in reversed(unsure):
-                follow(line, -1)
+                place_beside(line, -1)
         return places
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from logitcheck.replay.noise import Score
 from logitcheck.replay.points import Key
-from logitcheck.replay.ranks.following import Boundary, StepFollower
+from logitcheck.replay.ranks.patching import Boundary, StepPatcher
 from logitcheck.traces.step import RankStep
 from logitcheck.verdict.noise import rms
 
@@ -23,7 +23,7 @@ _ASSUMED_FLOOR = 4  # times the least, in a trial, which has no baseline of its 
 
 @dataclass(eq=False)
 class StepReplay:
-    run: StepFollower
+    run: StepPatcher
     reference: RankStep
     baseline: RankStep
     floors: Mapping[Key, np.ndarray]

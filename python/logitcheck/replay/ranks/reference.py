@@ -81,10 +81,10 @@ class Survey:
 
     @contextmanager
     def outermost(self, arguments: Mapping[Any, Any]) -> Iterator[None]:
-        def kept(tensor: Tensor) -> Tensor:
+        def copied(tensor: Tensor) -> Tensor:
             return tensor.detach().clone().requires_grad_(tensor.grad_fn is not None)
 
-        self.calls.append((tree_map_only(Tensor, kept, arguments), torch.is_grad_enabled()))
+        self.calls.append((tree_map_only(Tensor, copied, arguments), torch.is_grad_enabled()))
         before = random_state(self.weights.values())
         yield
         self.is_random |= random_state(self.weights.values()) != before

@@ -21,7 +21,7 @@ class Region(NamedTuple):
     def after(cls, cuts: Sequence[Cut], shape: Sequence[int]) -> "Region":
         """What a rank holds of a DTensor."""
 
-        def kept(axes: range) -> Tensor | None:
+        def held(axes: range) -> Tensor | None:
             if not (own := [cut._replace(axis=cut.axis - axes.start) for cut in cuts if cut.axis in axes]):
                 return None
             sizes = [shape[axis] for axis in axes]
@@ -31,7 +31,7 @@ class Region(NamedTuple):
             return places.flatten()
 
         leading = 1 if len(shape) > 3 else max(len(shape) - 1, 1)
-        return cls(False, kept(range(leading)), kept(range(leading, len(shape))))
+        return cls(False, held(range(leading)), held(range(leading, len(shape))))
 
     @property
     def is_whole(self) -> bool:

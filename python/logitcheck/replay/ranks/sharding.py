@@ -12,7 +12,7 @@ from logitcheck.replay.precision import LEAST_FLOORS, coarsest
 from logitcheck.replay.ranks.lines import LineIndex
 from logitcheck.replay.ranks.placement import Placement, RankWeights
 from logitcheck.replay.ranks.reference import Survey
-from logitcheck.replay.ranks.tokens import Given, TokenIndex, given_in, main_input
+from logitcheck.replay.ranks.tokens import CallInput, TokenIndex, input_of, main_input
 from logitcheck.traces.names import is_within, outwards, owner_of
 from logitcheck.traces.recording import Edge, Entry, Recording, Site
 from logitcheck.traces.step import RankStep
@@ -25,7 +25,7 @@ class MicroBatch:
     weights: RankWeights
     recording: Recording
     span: tuple[float, float]  # in expected's order, the first and last module with weights that it runs
-    given: Given | None = None
+    given: CallInput | None = None
     tokens: np.ndarray | None = None  # a later stage's are known only once a tensor of it has been found
     entries: dict[tuple[str, int, Edge], list[Entry]] = field(default_factory=lambda: defaultdict(list))
 
@@ -156,18 +156,18 @@ class Sharding:
         is_half = any(one is not None and one.dtype == torch.float16 for one in inputs)
         dtype = torch.float16 if is_half else torch.bfloat16
         # A call that is given an activation goes on with the tokens of the call before.
-        calls: list[Given] = []
+        calls: list[CallInput] = []
         self.call_tokens: list[int | None] = []
         for arguments, _ in self.survey.calls:
             tensor = main_input(arguments)
             is_new = tensor is not None and not (tensor.requires_grad and calls)
-            if is_new and (given := given_in(arguments, dtype)):
+            if is_new and (given := input_of(arguments, dtype)):
                 calls.append(given)
             self.call_tokens.append(len(calls) - 1 if calls else None)
         self.tokens = TokenIndex(calls, self.ranks)
         self.is_text = all(one.is_text for one in calls)
         for batch in self.batches:
-            if batch.span[0] == -np.inf and (given := given_in(batch.recording.step.arguments, dtype)):
+            if batch.span[0] == -np.inf and (given := input_of(batch.recording.step.arguments, dtype)):
                 batch.given, batch.tokens = given, self.tokens.find(given)
         self.token_sets = list(
             {one.key: one.tokens for one in self.batches if one.tokens is not None}.values()

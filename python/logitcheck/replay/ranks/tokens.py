@@ -20,7 +20,7 @@ from logitcheck.traces.nested import tensors_in
 _SHORTEST_RUN = 4  # a shorter one is found by chance
 
 
-class Given(NamedTuple):
+class CallInput(NamedTuple):
     """A call's main input. Both are `[batch, length]`."""
 
     ids: np.ndarray
@@ -42,7 +42,7 @@ def main_input(arguments: Mapping[Any, Any]) -> Tensor | None:
     return next(named, next(iter(tensors.values()), None))
 
 
-def given_in(arguments: Mapping[Any, Any], dtype: torch.dtype) -> Given | None:
+def input_of(arguments: Mapping[Any, Any], dtype: torch.dtype) -> CallInput | None:
     """Floats are equal if they are so in `dtype`."""
     if (tensor := main_input(arguments)) is None:
         return None
@@ -54,13 +54,13 @@ def given_in(arguments: Mapping[Any, Any], dtype: torch.dtype) -> Given | None:
         ids = line_hashes(tensor.to(dtype).reshape(shape[0] * shape[1], -1)).view(shape)
     masks = (one for path, one in tensors_in(dict(arguments)) if path.endswith("attention_mask"))
     mask = next((one for one in masks if one.shape == ids.shape), torch.ones_like(ids))
-    return Given(ids.numpy(), (mask != 0).cpu().numpy(), is_text)
+    return CallInput(ids.numpy(), (mask != 0).cpu().numpy(), is_text)
 
 
 class TokenIndex:
     """`calls` are the one-device step's. `numbers` has each one's tokens, with -1 for padding."""
 
-    def __init__(self, calls: Sequence[Given], ranks: int) -> None:
+    def __init__(self, calls: Sequence[CallInput], ranks: int) -> None:
         self.starts = np.cumsum([0, *(one.ids.size for one in calls)]).tolist()
         self.numbers = [
             np.where(one.is_real, np.arange(one.ids.size).reshape(one.ids.shape) + start, -1)
@@ -80,7 +80,7 @@ class TokenIndex:
         for ids, numbers in self.rows:
             self._wholes[ids[numbers >= 0].tobytes()].append(numbers[numbers >= 0])
 
-    def find(self, given: Given) -> np.ndarray:
+    def find(self, given: CallInput) -> np.ndarray:
         """The number of each token; -1 for padding, and for one that the one-device step lacks."""
         found = np.full(given.ids.shape, -1)
         for numbers, ids, is_real in zip(found, given.ids, given.is_real, strict=True):
@@ -93,7 +93,7 @@ class TokenIndex:
             np.add.at(self.uses, numbers[numbers >= 0], 1)
         return found
 
-    def holds_the_same_ids(self, calls: Sequence[Given]) -> bool:
+    def holds_the_same_ids(self, calls: Sequence[CallInput]) -> bool:
         """In any order, and each as many times over."""
         ours = Counter(token for one in calls for token in one.ids[one.is_real].tolist())
         theirs = Counter(token for ids, numbers in self.rows for token in ids[numbers >= 0].tolist())

@@ -64,21 +64,21 @@ class Boundary:
         return [part.rank for part in self.join.parts] if self.join else []
 
     @property
-    def jump(self) -> float:
-        return self.join.jump if self.join else 1
+    def extra_scale(self) -> float:
+        return self.join.extra_scale if self.join else 1
 
 
 @dataclass(frozen=True)
-class Detour:
+class Intervention:
     """How a replay departs from the plain rule, which patches whatever is near."""
 
-    forced: Set[Key] = frozenset()  # patched however far off they are
-    released: Set[Key] = frozenset()  # left alone
+    patched: Set[Key] = frozenset()  # patched however far off they are
+    unpatched: Set[Key] = frozenset()  # left alone
     unsummed: Set[Key] = frozenset()  # where only the tensors of `rank` are taken
     rank: int = 0
 
 
-class _StepPatcher(Patcher):
+class _WholeTensorPatcher(Patcher):
     """It sees tensors whole, and knows which call of the model a gradient belongs to."""
 
     def __init__(self) -> None:
@@ -98,11 +98,13 @@ class _StepPatcher(Patcher):
         return self._call_numbers[call], site
 
 
-class StepFollower(_StepPatcher):
-    def __init__(self, sharding: Sharding, joiner: Joiner, detour: Detour, store: Store | None) -> None:
+class StepPatcher(_WholeTensorPatcher):
+    def __init__(
+        self, sharding: Sharding, joiner: Joiner, intervention: Intervention, store: Store | None
+    ) -> None:
         super().__init__()
         self.boundaries: dict[Key, Boundary] = {}
-        self.detour, self.scales = detour, Scales()
+        self.intervention, self.scales = intervention, Scales()
         self.counts: dict[bytes, int] = {}  # of each micro-batch, the rows that the loss has a gradient for
         self._sharding, self._joiner, self._store = sharding, joiner, store
         self._in_order: list[Boundary] = []
@@ -132,12 +134,12 @@ class StepFollower(_StepPatcher):
     def is_news(self, site: Site, call: Call, first: Site) -> bool:
         """Where the ranks have summed or gathered in between, they hold other tensors."""
         earlier, key = self.boundaries.get((self.index, first)), (self.index, site)
-        if earlier is None or earlier.join is None or key in self.detour.forced:
+        if earlier is None or earlier.join is None or key in self.intervention.patched:
             return True
         parts = {_identity(one.fragment): one for one in earlier.join.parts}
         fragments = next(self._sharding.fragments(*key, (call, site.edge) not in self._mains), [])
-        if earlier.key in self.detour.unsummed:
-            fragments = [one for one in fragments if one.batch.rank == self.detour.rank]
+        if earlier.key in self.intervention.unsummed:
+            fragments = [one for one in fragments if one.batch.rank == self.intervention.rank]
         if not all(_identity(one) in parts for one in fragments):
             return True
         self._mains.add((call, site.edge))
@@ -171,8 +173,8 @@ class StepFollower(_StepPatcher):
             boundary.offset = None if forward else (boundary.join.onto(own) - own)[covered].mean(0)
         if self._store and is_near:
             boundary.own = self._store.put(own[boundary.join.rows])
-        is_taken = is_near and not target.is_shared and key not in self.detour.released
-        boundary.is_patched = is_taken or key in self.detour.forced
+        is_taken = is_near and not target.is_shared and key not in self.intervention.unpatched
+        boundary.is_patched = is_taken or key in self.intervention.patched
         return _patched(boundary, own).reshape(rows.shape) if boundary.is_patched else None
 
     def choose(self, site: Site, call: Call, selection: Selection) -> Tensor | None:
@@ -213,7 +215,7 @@ class StepFollower(_StepPatcher):
             return
         boundary.is_paired = True
         self._take(boundary, *found[:2], own)
-        if found[2] and (found[1].is_near or boundary.key in self.detour.forced):
+        if found[2] and (found[1].is_near or boundary.key in self.intervention.patched):
             self.scales |= found[2]
             has_gradient = own.any(1).cpu().numpy()
             for key in found[2]:
@@ -221,13 +223,13 @@ class StepFollower(_StepPatcher):
                 self.counts[key] = int(has_gradient[rows].sum())
 
     def _take(self, boundary: Boundary, join: Join, deviation: Deviation, own: Tensor) -> None:
-        if boundary.key in self.detour.unsummed:
-            join = join.of_rank(self.detour.rank)
+        if boundary.key in self.intervention.unsummed:
+            join = join.of_rank(self.intervention.rank)
             deviation = join.deviation(own, is_gradient=boundary.site.is_gradient)
         boundary.join, boundary.deviation = join, deviation
 
 
-class StepBaseline(_StepPatcher):
+class StepBaseline(_WholeTensorPatcher):
     """The same step at actual's precision, patched alike. Its errors are the noise floors.
 
     It has to be shaken where it would otherwise repeat the reference bit for bit.

@@ -7,16 +7,16 @@ from logitcheck.checks.model.skips import Skips
 from logitcheck.checks.step.clipping import clip_factor, has_clipped
 from logitcheck.checks.step.fault import PHASES
 from logitcheck.checks.step.gradients import GradientJudge, final, unclipped
-from logitcheck.checks.step.loss import read_loss
-from logitcheck.checks.step.update import UpdateReading, read_updates
+from logitcheck.checks.step.loss import compare_loss
+from logitcheck.checks.step.update import UpdatedPiece, compare_updates
 from logitcheck.replay.ranks.engine import StepReplayer
-from logitcheck.replay.ranks.following import Boundary
+from logitcheck.replay.ranks.patching import Boundary
 from logitcheck.replay.ranks.reference import StepReference
 from logitcheck.replay.ranks.sharding import Sharding
 from logitcheck.traces.step import RankStep
 
 
-class StepReadings:
+class StepComparison:
     def __init__(
         self, steps: Sequence[RankStep], reference: StepReference, factor: float, skips: Skips
     ) -> None:
@@ -28,7 +28,7 @@ class StepReadings:
         self.replayer.values.takes_gradients &= not self.skipped & {"backward", "reduce", "clip"}
         self.replay = replay = self.replayer.settled()
         self.has_backward = bool(replay.reference.backward_passes)
-        self.loss = None if "loss" in self.skipped else read_loss(sharding, replay)
+        self.loss = None if "loss" in self.skipped else compare_loss(sharding, replay)
         self.clips = has_clipped(replay.reference)
         self.final = GradientJudge(sharding, replay, skips, final, final, not self.clips)
         self.reduced = GradientJudge(sharding, replay, skips, unclipped, unclipped)
@@ -55,13 +55,13 @@ class StepReadings:
         return self.final if is_reduced_later else self.reduced
 
     @cached_property
-    def updates(self) -> list[UpdateReading]:
+    def updates(self) -> list[UpdatedPiece]:
         values = self.replayer.values
         is_spoilt = values.takes_gradients and self.clips_unseen
         if "update" in self.skipped or not self.replay.reference.has_updated or is_spoilt:
             return []
         names = [name for name in self.final.names[::-1] if name not in values.unmatched_state]
-        return list(read_updates(self.sharding, self.replay, names, is_patched=values.takes_gradients))
+        return list(compare_updates(self.sharding, self.replay, names, is_patched=values.takes_gradients))
 
     def agreeing(self, *, is_gradient: bool) -> list[Boundary]:
         found = (one for one in self.replay.scores if one.site.is_gradient == is_gradient and not one.first)

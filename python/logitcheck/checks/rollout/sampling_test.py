@@ -8,10 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from logitcheck.checks.rollout.prediction import in_words, kept
+from logitcheck.checks.rollout.hypotheses import CleanPass
+from logitcheck.checks.rollout.prediction import in_words, kept_mass
 from logitcheck.checks.rollout.sampler import USUAL_FILTERS
-from logitcheck.checks.rollout.scoring import Scores
-from logitcheck.checks.rollout.trial import Bench
+from logitcheck.checks.rollout.scoring import TokenScores
 from logitcheck.verdict.gate import Cause, Gate
 
 _NATS = 20.0  # chance alone gives so much once in 1e8 times for each sampler that is tried
@@ -22,18 +22,18 @@ _SHARPNESSES = torch.tensor(
 _LEAST_SHARPNESS = 0.5  # tokens that are flatter still were not sampled from this model at all
 
 
-class Drawing(NamedTuple):
+class SamplingTest(NamedTuple):
     gates: list[Gate]
     causes: list[Cause]
     hints: list[str]
     gaps: list[str]
 
 
-def how_drawn(bench: Bench) -> Drawing:
+def check_sampling(clean: CleanPass) -> SamplingTest:
     # Copies of one sequence are one piece of evidence.
-    distinct = {tuple(one.ids.tolist()): at for at, one in enumerate(bench.sample.rollouts)}
-    scores = bench.scores.at(bench.sample.tokens_of(list(distinct.values())))
-    mass, count = kept(scores, USUAL_FILTERS, bench.floors.width)
+    distinct = {tuple(one.ids.tolist()): at for at, one in enumerate(clean.sample.rollouts)}
+    scores = clean.scores.at(clean.sample.tokens_of(list(distinct.values())))
+    mass, count = kept_mass(scores, USUAL_FILTERS, clean.floors.width)
     by_filter = (
         (-mass.log()).where(count < torch.inf, 0).where(scores.rank[:, None] <= count, _LEFT_OUT).sum(0)
     )
@@ -45,24 +45,26 @@ def how_drawn(bench: Bench) -> Drawing:
             "The tokens are too unlikely to have been sampled from these logprobs, so the sampler could not "
             "be checked. Give its temperature. If they were not sampled, give skip='sampling'."
         )
-        return Drawing([], [], [], [gap])
+        return SamplingTest([], [], [], [gap])
     gate = Gate("sampler_evidence", max(filtered, tempered, 0), _NATS)
     if gate.passed:
-        return Drawing([gate], [], [], [])
-    temperature = f"a temperature of about {bench.scorer.temperature / sharpness:.2g}"
+        return SamplingTest([gate], [], [], [])
+    temperature = f"a temperature of about {clean.scorer.temperature / sharpness:.2g}"
     sampler = "greedy decoding" if chosen.top_k == 1 else f"about {in_words(chosen)}"
     before = (
         "the rollout engine's logprobs are right, but from before its sampler: the tokens were drawn with"
     )
     mend = "Have both sides apply it, or turn it off. If that is meant, give skip='sampling'."
     if filtered > tempered + _CLEARLY_BETTER or (chosen.top_k == 1 and filtered > _NATS):
-        return Drawing([gate], [Cause("filter", f"{before} {sampler}. {mend}", {"nats": filtered})], [], [])
+        return SamplingTest(
+            [gate], [Cause("filter", f"{before} {sampler}. {mend}", {"nats": filtered})], [], []
+        )
     if tempered > filtered + _CLEARLY_BETTER and sharpness > 1 and filtered < tempered / 2:
-        return Drawing(
+        return SamplingTest(
             [gate], [Cause("scale", f"{before} {temperature}. {mend}", {"nats": tempered})], [], []
         )
     other = sampler if sharpness > 1 else "mask marks tokens that were not sampled"
-    return Drawing(
+    return SamplingTest(
         [gate],
         [],
         [f"The tokens were not drawn from these logprobs. Two readings fit: {temperature}, or {other}."],
@@ -70,7 +72,7 @@ def how_drawn(bench: Bench) -> Drawing:
     )
 
 
-def _tempered(scores: Scores, sharpness: float) -> Tensor:
+def _tempered(scores: TokenScores, sharpness: float) -> Tensor:
     """How much likelier the tokens are with the logits times `sharpness`. The unlisted count as all alike."""
     top = scores.top.double()
     tail = (1 - top.exp().sum(1)).clamp(min=0)

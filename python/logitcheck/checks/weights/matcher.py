@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from logitcheck.checks.weights.lookup import NARROW, Found, Lookup, layer_of
+from logitcheck.checks.weights.lookup import NARROW, WeightIndex, WeightMatch, layer_of
 from logitcheck.checks.weights.result import WeightFault
 from logitcheck.replay.ranks.regions import Overlap, matrix_of
 from logitcheck.replay.tensors.matching import row_errors
@@ -18,7 +18,7 @@ _SAMPLED_LINES, _SAMPLED_COLUMNS, _MOST_SHARDS = 16, 32, 16
 _RELATED = 0.7  # a relative error; that of unrelated values is 1.4
 
 
-class _Stranger(NamedTuple):
+class _Unmatched(NamedTuple):
     """One of actual's tensors that expected does not hold whole."""
 
     name: str
@@ -28,13 +28,13 @@ class _Stranger(NamedTuple):
     stale: list[str]  # the earlier weights that it holds
 
 
-class Ledger:
+class WeightMatcher:
     def __init__(self, expected: Mapping[str, Tensor], previous: Mapping[str, Tensor] | None) -> None:
-        self._expected, self._now = expected, Lookup(expected)
-        self._before = Lookup(previous) if previous else None
+        self._expected, self._now = expected, WeightIndex(expected)
+        self._before = WeightIndex(previous) if previous else None
         self._seen: dict[tuple[str, bool], Tensor] = {}  # which of a weight's rows, or columns
         self._sources: dict[str, list[str]] = {}
-        self._strangers: list[_Stranger] = []
+        self._unmatched: list[_Unmatched] = []
         self._faults: list[WeightFault] = []
         self.count, self.rounded, self.is_rearranged = 0, Counter[torch.dtype](), False
         self._widened: list[str] = []
@@ -54,7 +54,7 @@ class Ledger:
             self._note(overlap)
         is_alike = namesake is not None and namesake.shape == tensor.shape
         if not found.is_whole:
-            self._add_stranger(name, tensor, found, namesake if is_alike else None)
+            self._add_unmatched(name, tensor, found, namesake if is_alike else None)
             return
         sources = list(dict.fromkeys(one.name for one in found.overlaps))
         is_plain = sources == [name] and all(_is_plain(one) for one in found.overlaps)
@@ -115,13 +115,13 @@ class Ledger:
         shares, extra = self._shares(), []
         faults = [*self._faults, *self._in_other_layers()]
         lacking = {name: one for name, one in self._expected.items() if shares[name] < 1}
-        for stranger in self._strangers:
-            if fault := self._fault_of(stranger, lacking):
+        for unmatched in self._unmatched:
+            if fault := self._fault_of(unmatched, lacking):
                 faults.append(fault)
             else:
-                extra.append(stranger.name)
+                extra.append(unmatched.name)
         named = {one.expected_name for one in faults} | {
-            name for one in self._strangers for name in one.stale
+            name for one in self._unmatched for name in one.stale
         }
         lacking = {name: one for name, one in lacking.items() if name not in named}
         if not self.quantised:  # which may stand for any
@@ -130,7 +130,7 @@ class Ledger:
             ]
         return faults, extra, [name for name in lacking if shares[name]]
 
-    def _add_stranger(self, name: str, tensor: Tensor, found: Found, namesake: Tensor | None) -> None:
+    def _add_unmatched(self, name: str, tensor: Tensor, found: WeightMatch, namesake: Tensor | None) -> None:
         lines = matrix_of(tensor).cpu()
         is_new = lines.any(1) | (not found.overlaps)
         for _, own, _ in found.overlaps:
@@ -138,7 +138,9 @@ class Ledger:
         # A few of a vector's elements are equal by chance, so its other parts are left out of the search.
         rest = tensor.flatten()[is_new.to(tensor.device)] if tensor.ndim == 1 else tensor
         earlier = (
-            self._before.find(name, rest) if self._before and rest.numel() else Found([], False, tensor.dtype)
+            self._before.find(name, rest)
+            if self._before and rest.numel()
+            else WeightMatch([], False, tensor.dtype)
         )
         is_stale = earlier.is_whole or (
             bool(earlier.overlaps)
@@ -149,10 +151,10 @@ class Ledger:
         stale = [one.name for one in earlier.overlaps if one.name not in fresh] if is_stale else []
         sample = lines[is_new.nonzero()[:_SAMPLED_LINES, 0], :_SAMPLED_COLUMNS]
         error = None if namesake is None else _error(tensor, namesake)
-        self._strangers.append(_Stranger(name, tensor.shape, sample, error, stale))
+        self._unmatched.append(_Unmatched(name, tensor.shape, sample, error, stale))
 
-    def _fault_of(self, stranger: _Stranger, lacking: Mapping[str, Tensor]) -> WeightFault | None:
-        name, shape, sample, error, stale = stranger
+    def _fault_of(self, unmatched: _Unmatched, lacking: Mapping[str, Tensor]) -> WeightFault | None:
+        name, shape, sample, error, stale = unmatched
         if stale:
             whose = "" if stale == [name] else f" of {', '.join(dict.fromkeys(stale))}"
             return WeightFault(name, stale[0], "stale", f"still has the previous values{whose}")

@@ -8,17 +8,17 @@ from functools import cached_property
 import torch
 
 from logitcheck.checks.model.skips import Skips
-from logitcheck.checks.step.account import result_of
 from logitcheck.checks.step.activations import ActivationBlame
 from logitcheck.checks.step.clipping import clip_fault, early_clip_fault
+from logitcheck.checks.step.comparison import StepComparison
 from logitcheck.checks.step.data import data_fault, split_batch_fault
 from logitcheck.checks.step.fault import StepFault, count_behind
 from logitcheck.checks.step.loss import padding_fault, weighting_fault
-from logitcheck.checks.step.readings import StepReadings
 from logitcheck.checks.step.reduction import common_factor, gradient_fault, mishap_fault, scale_fault
 from logitcheck.checks.step.result import StepResult
 from logitcheck.checks.step.state import buffer_update_fault, weight_fault
-from logitcheck.checks.step.update import read_updates, update_fault
+from logitcheck.checks.step.summary import result_of
+from logitcheck.checks.step.update import compare_updates, update_fault
 from logitcheck.replay.ranks.reference import StepReference
 from logitcheck.traces.step import RankStep
 
@@ -33,28 +33,28 @@ _ELSEWHERE = (
 )
 
 
-def examine(
+def judge_steps(
     steps: Sequence[RankStep], reference: StepReference, *, factor: float, skips: Skips
 ) -> StepResult:
     with torch.device("cpu") if torch.get_default_device().type != "cpu" else nullcontext():
-        readings = StepReadings(steps, reference, factor, skips)
-        search = _FaultSearch(readings)
+        comparison = StepComparison(steps, reference, factor, skips)
+        search = _FaultSearch(comparison)
         if (fault := search.first_fault()) is None:
-            return result_of(readings, None)
+            return result_of(comparison, None)
         if search.is_by_chance(fault):
-            return result_of(readings, None, (_RANDOM, "forward"))
+            return result_of(comparison, None, (_RANDOM, "forward"))
         if search.is_reduced_elsewhere(fault):
-            return result_of(readings, None, (_ELSEWHERE, "reduce"))
-        return result_of(readings, fault)
+            return result_of(comparison, None, (_ELSEWHERE, "reduce"))
+        return result_of(comparison, fault)
 
 
 class _FaultSearch:
-    def __init__(self, readings: StepReadings) -> None:
-        self._readings, self._sharding, self._replay = readings, readings.sharding, readings.replay
-        self._skipped, self._factor = readings.skipped, readings.factor
+    def __init__(self, comparison: StepComparison) -> None:
+        self._comparison, self._sharding, self._replay = comparison, comparison.sharding, comparison.replay
+        self._skipped, self._factor = comparison.skipped, comparison.factor
 
     def first_fault(self) -> StepFault | None:
-        fault = weight_fault(self._sharding, self._readings.skips) or self._up_to_the_reduction()
+        fault = weight_fault(self._sharding, self._comparison.skips) or self._up_to_the_reduction()
         if fault and "data" not in self._skipped:
             is_early = fault.phase in ("forward", "loss", "backward") and fault.cause != "weights"
             return (
@@ -75,23 +75,23 @@ class _FaultSearch:
 
     def is_reduced_elsewhere(self, fault: StepFault) -> bool:
         """Then the ranks end with the weights that the one-device step reaches by its own gradients."""
-        readings = self._readings
+        comparison = self._comparison
         is_unreduced = fault.phase == "reduce" and (fault.cause or "").startswith("not_")
         if not (is_unreduced and self._replay.reference.has_updated):
             return False
-        own = replace(readings.replayer.values, takes_gradients=False)
-        replay = readings.replayer.measured(self._replay.run.detour, own)
-        updates = list(read_updates(self._sharding, replay, readings.final.names, is_patched=False))
-        is_telling = any(one.is_telling for one in updates if one.placement.name == fault.weight)
+        own = replace(comparison.replayer.values, takes_gradients=False)
+        replay = comparison.replayer.measured(self._replay.run.intervention, own)
+        updates = list(compare_updates(self._sharding, replay, comparison.final.names, is_patched=False))
+        is_informative = any(one.is_informative for one in updates if one.placement.name == fault.weight)
         # Adam turns the rounding of a gradient near 0 into a whole step, so a few elements may differ.
-        return is_telling and all(one.twin is None and one.error < _MOSTLY_ALIKE for one in updates)
+        return is_informative and all(one.replica is None and one.error < _MOSTLY_ALIKE for one in updates)
 
     @cached_property
     def _blame(self) -> ActivationBlame:
-        return ActivationBlame(self._readings.replayer, self._replay)
+        return ActivationBlame(self._comparison.replayer, self._replay)
 
     def _up_to_the_reduction(self) -> StepFault | None:
-        judge, loss = self._readings.gradients, self._readings.loss
+        judge, loss = self._comparison.gradients, self._comparison.loss
         phases = {"backward" if one.site.is_gradient else "forward" for one in self._replay.failures}
         has_wrong_tensor = bool(phases - self._skipped)
         is_loss_right = loss is None or loss.score.ratio <= self._factor
@@ -121,7 +121,7 @@ class _FaultSearch:
         return replace(fault, phase="backward") if fault.phase == "loss" and loss and loss.is_exact else fault
 
     def _of_gradients(self, factor: float | None, has_wrong_tensor: bool) -> StepFault:
-        judge, steps = self._readings.gradients, self._readings.steps
+        judge, steps = self._comparison.gradients, self._comparison.steps
         if judge is None or has_wrong_tensor:
             fault = self._blame.backward_fault()
             assert fault is not None
@@ -129,19 +129,21 @@ class _FaultSearch:
         if not any(step.backward_passes for step in steps):
             details = ['The one-device step runs one. skip="backward" accepts a step that stops before that.']
             return StepFault("backward", "the step runs no backward pass", details, None, steps[0].rank)
-        fault = mishap_fault(judge) or (early_clip_fault(judge) if judge is self._readings.reduced else None)
+        fault = mishap_fault(judge) or (
+            early_clip_fault(judge) if judge is self._comparison.reduced else None
+        )
         return fault or (scale_fault(judge, factor) if factor else gradient_fault(judge, self._blame))
 
     def _after_the_reduction(self) -> StepFault | None:
-        readings, reference = self._readings, self._replay.reference
-        is_seen = readings.gradients and "clip" not in self._skipped and not readings.clips_unseen
-        if is_seen and readings.final.failures:
-            return clip_fault(readings.reduced, readings.final)
+        comparison, reference = self._comparison, self._replay.reference
+        is_seen = comparison.gradients and "clip" not in self._skipped and not comparison.clips_unseen
+        if is_seen and comparison.final.failures:
+            return clip_fault(comparison.reduced, comparison.final)
         if "update" in self._skipped or not reference.has_updated:
             return None
-        if failures := [one for one in readings.updates if one.ratio > self._factor]:
-            return update_fault(failures, readings.updates, self._sharding)
-        if not reference.has_later_steps and (longer := [one for one in readings.steps if one.is_longer]):
+        if failures := [one for one in comparison.updates if one.ratio > self._factor]:
+            return update_fault(failures, comparison.updates, self._sharding)
+        if not reference.has_later_steps and (longer := [one for one in comparison.steps if one.is_longer]):
             finding = "the step trains on after its update, and the one-device step does not"
             return StepFault("update", finding, rank=longer[0].rank)
-        return buffer_update_fault(self._sharding, self._replay, readings.skips)
+        return buffer_update_fault(self._sharding, self._replay, comparison.skips)
