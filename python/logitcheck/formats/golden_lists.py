@@ -62,14 +62,14 @@ def response_records(response: Any, tokenizer: Any, part: str | None) -> list[Go
 
 
 def _reply_record(reply: Reply, tokenizer: Any, part: str | None) -> GoldenRecord:
-    steps = reply.steps(None if part == "all" else part)
+    rows = reply.rows(None if part == "all" else part)
     from_prompt = part != "generated" and reply.default_part == "prompt"
     if from_prompt and part == "all":
-        steps = [*steps, *reply.generated]
+        rows = [*rows, *reply.generated]
     before = reply.prompt[:1] if from_prompt else reply.prompt
     is_whole = bool(reply.prompt) and reply.prompt_length in (None, len(reply.prompt))
-    tokens = chosen_tokens([*before, *steps], tokenizer) if is_whole else None
-    side = TopLogprobs.from_table(tabulate(steps, tokenizer))
+    tokens = chosen_tokens([*before, *rows], tokenizer) if is_whole else None
+    side = TopLogprobs.from_table(tabulate(rows, tokenizer))
     is_unread = from_prompt and part is None and bool(reply.generated)
     note = "only the prompts' logprobs were read; FILE:generated has the others" if is_unread else None
     length = reply.prompt_length or len(reply.prompt)

@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 from logitcheck.errors import InputError
 from logitcheck.formats.arrays import LOGIT_DTYPES, dtype_name
 from logitcheck.formats.responses.shapes import read_replies
-from logitcheck.formats.responses.table import NO_ENTRY, NO_VALUE, Table, tabulate
+from logitcheck.formats.responses.table import NO_ENTRY, NO_VALUE, LogprobTable, tabulate
 from logitcheck.formats.side import Sketch
 
 # A response does not say what its model computes in, and this is what most are served in.
@@ -109,10 +109,10 @@ class TopLogprobs:
         replies = read_replies(response)
         if (len(replies) > 1) if choice is None else (choice not in range(len(replies))):
             raise InputError(f"give choice= a number from 0 to {len(replies) - 1}, one for each sequence")
-        return cls.from_table(tabulate(replies[choice or 0].steps(part), tokenizer), dtype)
+        return cls.from_table(tabulate(replies[choice or 0].rows(part), tokenizer), dtype)
 
     @classmethod
-    def from_table(cls, table: Table, dtype: torch.dtype = SERVED_DTYPE) -> "TopLogprobs":
+    def from_table(cls, table: LogprobTable, dtype: torch.dtype = SERVED_DTYPE) -> "TopLogprobs":
         side = cls(
             table.ids,
             table.logprobs,

@@ -13,7 +13,7 @@ class MissingTokensError(InputError):
     """A response has logprobs for only some of its tokens, and does not say for which."""
 
 
-class Entry(NamedTuple):
+class ListedToken(NamedTuple):
     """A token, by id or by spelling or both, and its logprob. Whatever the server left out is None."""
 
     token: int | None = None
@@ -23,27 +23,27 @@ class Entry(NamedTuple):
     fragment: bytes | None = None  # another reading of its text, as a piece of a character
 
 
-class Step(NamedTuple):
+class ReplyRow(NamedTuple):
     """One token of the sequence, and the likeliest tokens in its place."""
 
-    chosen: Entry
-    top: list[Entry]
-    why_blank: str | None = None  # follows "has no logprobs for"
+    chosen: ListedToken
+    top: list[ListedToken]
+    why_blank: str | None = None  # completes the sentence "The server has no logprobs for ..."
 
 
 @dataclass(frozen=True)
 class Reply:
-    prompt: list[Step] = field(default_factory=list)  # the first token is here too, though it has no values
-    generated: list[Step] = field(default_factory=list)
+    prompt: list[ReplyRow] = field(default_factory=list)  # with the first token, which has no logprobs
+    generated: list[ReplyRow] = field(default_factory=list)
     prompt_length: int | None = None  # as the server counted; more than `prompt` holds if that starts late
 
     @property
     def default_part(self) -> str:
-        is_scored = any(step.top or step.chosen.logprob is not None for step in self.prompt[1:])
+        is_scored = any(row.top or row.chosen.logprob is not None for row in self.prompt[1:])
         return "prompt" if is_scored else "generated"
 
-    def steps(self, part: str | None) -> list[Step]:
-        """One step for each row of logits."""
+    def rows(self, part: str | None) -> list[ReplyRow]:
+        """The rows of the prompt or of the generated text, which line up with rows of logits."""
         if part not in (None, *PARTS):
             raise InputError(f'part must be "prompt" or "generated", not {part!r}')
         if (part or self.default_part) == "generated":

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from logitcheck.errors import InputError
-from logitcheck.formats.responses.reply import Entry, Reply, Step
+from logitcheck.formats.responses.reply import ListedToken, Reply, ReplyRow
 from logitcheck.formats.responses.shapes import read_replies
 from logitcheck.runners.servers.connection import Connection
 
@@ -45,8 +45,8 @@ class Engine(ABC):
     signatures: ClassVar[dict[str, str]] = {}  # paths that only it serves, with a key of each reply
 
     @abstractmethod
-    def score(self, job: Scoring) -> Iterator[Step]:
-        """One step a row."""
+    def score(self, job: Scoring) -> Iterator[ReplyRow]:
+        """The rows that `job` asks for, in order."""
 
     @abstractmethod
     def generate(self, prompt: list[int], max_tokens: int, top_k: int, reuse_cache: bool = True) -> Reply:
@@ -88,10 +88,10 @@ class Engine(ABC):
             )
         return replies[0]
 
-    def _by_prefix(self, job: Scoring, step_at: Callable[[int], Step]) -> Iterator[Step]:
-        """`step_at` takes a prefix's length. The first failure cancels the requests that still wait."""
+    def _by_prefix(self, job: Scoring, row_at: Callable[[int], ReplyRow]) -> Iterator[ReplyRow]:
+        """`row_at` takes a prefix's length. The first failure cancels the requests that still wait."""
         with ThreadPoolExecutor(self.concurrency) as pool:
-            yield from pool.map(step_at, range(job.start + 1, len(job.tokens)))
+            yield from pool.map(row_at, range(job.start + 1, len(job.tokens)))
 
 
 def model_cards(connection: Connection) -> list[dict[str, Any]]:
@@ -99,8 +99,8 @@ def model_cards(connection: Connection) -> list[dict[str, Any]]:
     return [card for card in listed if isinstance(card, dict)] if isinstance(listed, list) else []
 
 
-def listed_only(reply: Reply, target: int) -> Step:
-    """The first generated step, as a score of `target`, which the server may not have chosen."""
+def listed_only(reply: Reply, target: int) -> ReplyRow:
+    """The first generated row, as a score of `target`, which the server may not have chosen."""
     if not reply.generated:  # it ended the text, or chose a piece of a character
-        return Step(Entry(target), [])
-    return Step(Entry(target), reply.generated[0].top)
+        return ReplyRow(ListedToken(target), [])
+    return ReplyRow(ListedToken(target), reply.generated[0].top)

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 from logitcheck.errors import InputError
-from logitcheck.formats.responses.reply import Entry, Reply, Step
+from logitcheck.formats.responses.reply import ListedToken, Reply, ReplyRow
 from logitcheck.runners.servers.connection import Connection, Refusal
 from logitcheck.runners.servers.engine import (
     NO_PENALTIES,
@@ -43,15 +43,15 @@ class OpenAi(Engine):
 
     needs_model = True
 
-    def score(self, job: Scoring) -> Iterator[Step]:
+    def score(self, job: Scoring) -> Iterator[ReplyRow]:
         reply = self._complete(job.tokens, max_tokens=1, echo=True, logprobs=job.top_k)  # SGLang refuses 0
         if reply.default_part == "prompt":
-            return iter(reply.steps("prompt")[job.start :])
+            return iter(reply.rows("prompt")[job.start :])
 
-        def step_at(length: int) -> Step:
+        def row_at(length: int) -> ReplyRow:
             return listed_only(self.generate(job.tokens[:length], 1, job.top_k), job.tokens[length])
 
-        return self._by_prefix(job, step_at)
+        return self._by_prefix(job, row_at)
 
     def generate(self, prompt: list[int], max_tokens: int, top_k: int, reuse_cache: bool = True) -> Reply:
         return self._complete(prompt, max_tokens=max_tokens, logprobs=top_k)
@@ -70,9 +70,9 @@ class Vllm(OpenAi):
     signatures: ClassVar = {"/version": "version"}
     can_bypass_cache = True
 
-    def score(self, job: Scoring) -> Iterator[Step]:
+    def score(self, job: Scoring) -> Iterator[ReplyRow]:
         options = {"prompt_logprobs": job.top_k, "return_token_ids": True, **_salt(job.reuse_cache)}
-        return iter(self._complete(job.tokens, max_tokens=1, **options).steps("prompt")[job.start :])
+        return iter(self._complete(job.tokens, max_tokens=1, **options).rows("prompt")[job.start :])
 
     def generate(self, prompt: list[int], max_tokens: int, top_k: int, reuse_cache: bool = True) -> Reply:
         return self._complete(
@@ -104,8 +104,8 @@ class SgLang(Engine):
     signatures: ClassVar = {"/model_info": "model_path", "/get_model_info": "model_path"}
     can_bypass_cache = True
 
-    def score(self, job: Scoring) -> Iterator[Step]:
-        return iter(self._run(job.tokens, 0, job.top_k, job.start, job.reuse_cache).steps("prompt"))
+    def score(self, job: Scoring) -> Iterator[ReplyRow]:
+        return iter(self._run(job.tokens, 0, job.top_k, job.start, job.reuse_cache).rows("prompt"))
 
     def generate(self, prompt: list[int], max_tokens: int, top_k: int, reuse_cache: bool = True) -> Reply:
         return self._run(prompt, max_tokens, top_k, -1, reuse_cache)
@@ -150,9 +150,9 @@ class LlamaCpp(Engine):
     signatures: ClassVar = {"/props": "default_generation_settings"}
     can_bypass_cache = True
 
-    def score(self, job: Scoring) -> Iterator[Step]:
+    def score(self, job: Scoring) -> Iterator[ReplyRow]:
         # One at a time: each prefix then costs one token, where parallel slots would each compute them all.
-        return (self._step(job, length) for length in range(job.start + 1, len(job.tokens)))
+        return (self._row(job, length) for length in range(job.start + 1, len(job.tokens)))
 
     def generate(self, prompt: list[int], max_tokens: int, top_k: int, reuse_cache: bool = True) -> Reply:
         options = {"repeat_penalty": 1, "dry_multiplier": 0, **NO_PENALTIES}
@@ -177,26 +177,26 @@ class LlamaCpp(Engine):
     def context_length(self) -> int:
         return self.connection.ask("/props")["default_generation_settings"]["n_ctx"]
 
-    def _step(self, job: Scoring, length: int) -> Step:
+    def _row(self, job: Scoring, length: int) -> ReplyRow:
         """A forced token is reported with its logprob from before the bias, however unlikely it is."""
         target, top_k = job.tokens[length], max(job.top_k, 1)
 
-        def forcing(token: int | str, count: int) -> Step | None:
+        def forcing(token: int | str, count: int) -> ReplyRow | None:
             options = {"logit_bias": [[token, _FORCING_BIAS]], "cache_prompt": job.reuse_cache}
-            steps = self._complete(
+            rows = self._complete(
                 job.tokens[:length], token == target, n_predict=1, n_probs=count, **options
             ).generated
-            return steps[0] if steps and steps[0].top else None
+            return rows[0] if rows and rows[0].top else None
 
         with suppress(Refusal):
-            if (step := forcing(target, top_k)) and step.chosen.token == target:
-                return step
+            if (row := forcing(target, top_k)) and row.chosen.token == target:
+                return row
         # The start of a character gets no entry, and its end an error. Force a letter, and read further down.
         count = top_k
-        while step := forcing("a", count):
-            found = next((entry for entry in step.top if entry.token == target), None)
-            if found or len(step.top) < count:
-                return Step(found or Entry(target), step.top[:top_k])
+        while row := forcing("a", count):
+            found = next((entry for entry in row.top if entry.token == target), None)
+            if found or len(row.top) < count:
+                return ReplyRow(found or ListedToken(target), row.top[:top_k])
             count *= _WIDENING
         raise InputError(f"the reply for position {length - 1} has no logprobs")
 

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import torch
 
 from logitcheck.errors import InputError, reason
-from logitcheck.formats.responses.reply import Entry, Step
+from logitcheck.formats.responses.reply import ListedToken, ReplyRow
 from logitcheck.formats.responses.table import tabulate
 from logitcheck.formats.top_logprobs import SERVED_DTYPE, TopLogprobs
 from logitcheck.report.text import printable
@@ -114,14 +114,14 @@ class Server:
         engine = self._engine
         with self._speaking():
             engine.refuse_unknown_ids(tokens)
-            steps = []
-            for step in engine.score(Scoring(tokens, start, _count("top_k", top_k, 0), reuse_cache)):
-                steps.append(step)
+            rows = []
+            for row in engine.score(Scoring(tokens, start, _count("top_k", top_k, 0), reuse_cache)):
+                rows.append(row)
                 if progress is not None:
-                    progress(len(steps), len(targets))
-            if len(steps) != len(targets):
-                raise InputError(f"the reply scores {len(steps)} of {len(targets)} tokens")
-            side = self._side(steps, top_k, targets)
+                    progress(len(rows), len(targets))
+            if len(rows) != len(targets):
+                raise InputError(f"the reply scores {len(rows)} of {len(targets)} tokens")
+            side = self._side(rows, top_k, targets)
             if engine.takes_ids and not side.known.all():
                 raise InputError(
                     f"the reply has no logprobs for position {start + int((~side.known).nonzero()[0])}"
@@ -137,7 +137,7 @@ class Server:
             counts = _count("max_tokens", max_tokens, 1), _count("top_k", top_k, 0)
             engine.refuse_unknown_ids(tokens)
             reply = engine.generate(tokens, *counts, reuse_cache)
-            return self._side(reply.steps("generated"), top_k, None)
+            return self._side(reply.rows("generated"), top_k, None)
 
     def encode(self, text: str) -> list[int]:
         """By the given tokenizer, or else by the server's own."""
@@ -210,9 +210,9 @@ class Server:
         assert self.api is not None
         return ENGINES[self.api](self._connection, self.model, self.tokenizer, self.concurrency)
 
-    def _side(self, steps: list[Step], top_k: int, targets: list[int] | None) -> TopLogprobs:
+    def _side(self, rows: list[ReplyRow], top_k: int, targets: list[int] | None) -> TopLogprobs:
         # Ties and the chosen token lengthen some engines' lists.
-        cut = [step._replace(top=heapq.nlargest(top_k, step.top, key=_likelihood)) for step in steps]
+        cut = [row._replace(top=heapq.nlargest(top_k, row.top, key=_likelihood)) for row in rows]
         side = TopLogprobs.from_table(tabulate(cut, self.tokenizer, targets), self.dtype)
         if not side.known.any():
             raise InputError(f"the server {side.notes[0]}" if side.notes else "the replies have no logprobs")
@@ -243,7 +243,7 @@ def _sequence(token_ids: Any) -> list[int]:
     return ids.tolist()
 
 
-def _likelihood(entry: Entry) -> float:
+def _likelihood(entry: ListedToken) -> float:
     return -math.inf if entry.logprob is None else entry.logprob
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from logitcheck.errors import InputError
-from logitcheck.formats.responses.reply import Entry, MissingTokensError, Reply, Step
+from logitcheck.formats.responses.reply import ListedToken, MissingTokensError, Reply, ReplyRow
 from logitcheck.runners.servers.engine import (
     NO_PENALTIES,
     Engine,
@@ -35,21 +35,21 @@ class _TextEngine(Engine):
             raise InputError("this kind of server takes text, and no text gives exactly these token ids")
         return text
 
-    def _lists(self, job: Scoring) -> Iterator[Step]:
-        """A prefix that cannot be sent gives a step with no values."""
+    def _lists(self, job: Scoring) -> Iterator[ReplyRow]:
+        """A prefix that cannot be sent gives a row with no values."""
         self._prompt(job.tokens)
         # Before the threads start: a tokenizer must not be shared among them.
         texts = {end: self._text(job.tokens[:end]) for end in range(job.start + 1, len(job.tokens))}
 
-        def step_at(length: int) -> Step:
+        def row_at(length: int) -> ReplyRow:
             if (text := texts[length]) is None:
-                return Step(Entry(job.tokens[length]), [])
+                return ReplyRow(ListedToken(job.tokens[length]), [])
             try:
                 return listed_only(self._run(text, job.tokens[:length], 1, job.top_k), job.tokens[length])
             except MiscountError:
-                return Step(Entry(job.tokens[length]), [], _MISCOUNTED)
+                return ReplyRow(ListedToken(job.tokens[length]), [], _MISCOUNTED)
 
-        return self._by_prefix(job, step_at)
+        return self._by_prefix(job, row_at)
 
     def generate(self, prompt: list[int], max_tokens: int, top_k: int, reuse_cache: bool = True) -> Reply:
         return self._run(self._prompt(prompt), prompt, max_tokens, top_k)
@@ -62,14 +62,16 @@ class _TextEngine(Engine):
 class Tgi(_TextEngine):
     signatures: ClassVar = {"/info": "model_id"}
 
-    def score(self, job: Scoring) -> Iterator[Step]:
+    def score(self, job: Scoring) -> Iterator[ReplyRow]:
         # Empty unless the server was started with --enable-prefill-logprobs.
         scored = self.generate(job.tokens, 1, 0).prompt[job.start + 1 :]
         if not job.top_k:
             return iter(scored)
         if not scored:
             return self._lists(job)
-        return (Step(own.chosen, listed.top) for own, listed in zip(scored, self._lists(job), strict=True))
+        return (
+            ReplyRow(own.chosen, listed.top) for own, listed in zip(scored, self._lists(job), strict=True)
+        )
 
     def read_text(self, text: str) -> list[int]:
         return [token["id"] for token in self.connection.ask("/tokenize", {"inputs": text})]
@@ -81,7 +83,7 @@ class Tgi(_TextEngine):
         parameters = {"max_new_tokens": max_tokens, "details": True, "decoder_input_details": True}
         body = {"inputs": text, "parameters": parameters | ({"top_n_tokens": top_k} if top_k else {})}
         reply = self._reply("/generate", body, len(tokens))
-        if reply.prompt and [step.chosen.token for step in reply.prompt] != tokens:
+        if reply.prompt and [row.chosen.token for row in reply.prompt] != tokens:
             raise InputError("the server reads the text as other token ids: the tokenizers differ")
         return reply
 
@@ -90,16 +92,16 @@ class Ollama(_TextEngine):
     needs_model = True
     signatures: ClassVar = {"/api/version": "version"}
 
-    def score(self, job: Scoring) -> Iterator[Step]:
+    def score(self, job: Scoring) -> Iterator[ReplyRow]:
         return self._lists(job)
 
     def generate(self, prompt: list[int], max_tokens: int, top_k: int, reuse_cache: bool = True) -> Reply:
-        """If it drops a token from its list, the text ends before that one, with a step of no known id."""
+        """If it drops a token from its list, the text ends before that one, with a row of no known id."""
         try:
             return super().generate(prompt, max_tokens, top_k)
         except MissingTokensError:
             shorter = self.generate(prompt, max_tokens // 2, top_k)
-            return replace(shorter, generated=[*shorter.generated, Step(Entry(), [])])
+            return replace(shorter, generated=[*shorter.generated, ReplyRow(ListedToken(), [])])
 
     def read_text(self, text: str) -> int:
         return self._count("/api/generate", prompt=text, raw=True)
