@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from logitcheck.replay.distance import errors_between
-from logitcheck.replay.last_bits import shaken
+from logitcheck.replay.last_bits import perturbed
 from logitcheck.replay.patching import Patcher
 from logitcheck.replay.points import Key, Point
 from logitcheck.replay.routing import Selection
@@ -18,14 +18,14 @@ Floors = dict[Key, np.ndarray]  # for each row
 
 
 class SameChoices(Patcher):
-    """A run that makes the reference's choices. With `shakes`, the rounding of every tensor is disturbed."""
+    """A run that makes the reference's choices. With `perturbs`, every tensor moves by a last bit."""
 
-    def __init__(self, points: Mapping[Key, Point], *, shakes: bool, with_gradients: bool = False) -> None:
+    def __init__(self, points: Mapping[Key, Point], *, perturbs: bool, with_gradients: bool = False) -> None:
         super().__init__(with_gradients=with_gradients)
-        self._points, self._shakes = points, shakes
+        self._points, self._perturbs = points, perturbs
 
     def patch(self, site: Site, call: Call, layout: Layout, rows: Tensor) -> Tensor | None:
-        return shaken(rows) if self._shakes and rows.is_floating_point() else None
+        return perturbed(rows) if self._perturbs and rows.is_floating_point() else None
 
     def choose(self, site: Site, call: Call, selection: Selection) -> Tensor | None:
         point = self._points.get((self.index, site))
@@ -35,7 +35,7 @@ class SameChoices(Patcher):
 
 
 class Baseline(SameChoices):
-    """It has to be shaken where it would otherwise repeat the reference bit for bit.
+    """It has to be perturbed where it would otherwise repeat the reference bit for bit.
 
     `disturb` does to the values that it is given what actual's kernels do to their last bit.
     """
@@ -45,13 +45,13 @@ class Baseline(SameChoices):
         points: Mapping[Key, Point],
         gradients: WeightGradients,
         *,
-        shakes: bool,
+        perturbs: bool,
         with_gradients: bool,
         disturb: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
-        super().__init__(points, shakes=shakes, with_gradients=with_gradients)
+        super().__init__(points, perturbs=perturbs, with_gradients=with_gradients)
         self.floors: Floors = {}
-        self._gradients, self._disturb = gradients, shaken if shakes else disturb
+        self._gradients, self._disturb = gradients, perturbed if perturbs else disturb
         self._sketches: Sketches = {}
 
     def patch(self, site: Site, call: Call, layout: Layout, rows: Tensor) -> Tensor | None:
@@ -61,7 +61,7 @@ class Baseline(SameChoices):
             return self._disturb(rows) if self._disturb and rows.is_floating_point() else rows
         return super().patch(site, call, layout, rows)
 
-    def is_news(self, site: Site, call: Call, first: Site) -> bool:
+    def compares_again(self, site: Site, call: Call, first: Site) -> bool:
         point = self._points.get((self.index, site))
         return point is not None and point.first is None
 

@@ -48,7 +48,7 @@ def find_faults(replayer: Replayer, replay: Replay) -> tuple[list[Fault], Replay
             break
         fault, plan = _Blame(replayer, replay, failure).explanation()
         if fault.call.module in skipped and plan:
-            replay = replayer.settled(plan)
+            replay = replayer.judged(plan)
             continue
         if not faults or _is_beyond_doubt(fault, replayer.searches[failure.step]):
             faults.setdefault(fault.call.module, fault)
@@ -56,8 +56,8 @@ def find_faults(replayer: Replayer, replay: Replay) -> tuple[list[Fault], Replay
         if is_output or not fault.is_certain or fault.event in ("detaches", "nan_in_padding"):
             break  # nothing puts the reference back on track, so what follows says nothing
         if plan:
-            replay = replayer.settled(plan)
-        sites = {fault.point.site, *(plan.forced if plan else [failure.site])}
+            replay = replayer.judged(plan)
+        sites = {fault.point.site, *(plan.always_patched if plan else [failure.site])}
         explained |= {one.key for one in replay.failures if one.site in sites}
     return list(faults.values()), replay
 
@@ -88,7 +88,10 @@ class _Blame:
     def _by_trial(self, suspects: Suspects) -> tuple[Fault, Plan] | None:
         failure = self._failure
         for trial in islice(suspects.trials(), _MOST_TRIALS):
-            plan, last = replace(self._plan, forced={**self._plan.forced, **trial}), [*trial][-1]
+            plan, last = (
+                replace(self._plan, always_patched={**self._plan.always_patched, **trial}),
+                [*trial][-1],
+            )
             is_near = last.is_gradient == failure.site.is_gradient
             tried = self._tried(
                 replace(plan, stop_at=(failure.step, last), stop_after=_TRIAL_LENGTH) if is_near else plan
@@ -119,7 +122,7 @@ class _Blame:
                 (one for one in suspects.unexplained_from(point) if one.value.shape == point.shape), None
             ):
                 tried = self._tried(
-                    replace(self._plan, forced={point.site: Link((entry.site,))}, stop_at=point.key)
+                    replace(self._plan, always_patched={point.site: Link((entry.site,))}, stop_at=point.key)
                 )
                 if tried and (now := tried.run.points.get(point.key)) and now.entry:
                     return replace(
@@ -180,7 +183,9 @@ class _Blame:
         if theirs.value in given.counterpart.values or theirs.value.shape != given.shape:
             return None
         tried = self._tried(
-            replace(self._plan, forced={**self._plan.forced, given.site: Link((theirs.site,))})
+            replace(
+                self._plan, always_patched={**self._plan.always_patched, given.site: Link((theirs.site,))}
+            )
         )
         now = tried and tried.run.points.get(point.key)
         if not (tried and now and now.entry and now.entry.value is entry.value and tried.agrees(now)):
@@ -237,7 +242,9 @@ class _Blame:
         since = max(agreeing, default=-1)
         for point in suspects.points:
             if replay.index[point] > since and (named := suspects.named(point)):
-                tried = self._tried(replace(self._plan, forced={point.site: named.link}, stop_at=point.key))
+                tried = self._tried(
+                    replace(self._plan, always_patched={point.site: named.link}, stop_at=point.key)
+                )
                 if tried and (now := tried.run.points.get(point.key)) and now.entry:
                     return replace(self._fault(now, tried.scores.get(now.key, self._score)), is_certain=False)
         return None

@@ -11,14 +11,14 @@ from torch import Tensor
 
 from logitcheck.replay.baseline import Baseline, Floors
 from logitcheck.replay.columns import FEWEST_ROWS
-from logitcheck.replay.following import Follower, StopReplay
 from logitcheck.replay.last_bits import rounded_again, truncated, truncates
-from logitcheck.replay.links import Lessons
+from logitcheck.replay.links import KnownSites
 from logitcheck.replay.noise import Noise
 from logitcheck.replay.outcome import Replay
 from logitcheck.replay.points import Plan
 from logitcheck.replay.precision import Precision
 from logitcheck.replay.reference import Reference
+from logitcheck.replay.reference_run import ReferenceRun, StopReplay
 from logitcheck.replay.search import Search
 from logitcheck.replay.tensors.matching import RADIUS
 from logitcheck.replay.ties import with_hidden_choices
@@ -27,7 +27,7 @@ from logitcheck.traces.operations import OperationLog
 from logitcheck.traces.recording import Recording
 from logitcheck.traces.store import Store
 
-_MOST_RELEASES = 3
+_MOST_RETRIES = 3
 _LARGEST_RADIUS = 0.5
 _CLEARLY_WITHIN = 0.75  # of the limit, on another probe's floors
 
@@ -49,53 +49,57 @@ class Replayer:
         reference: Reference,
         recordings: Sequence[Recording],
         precision: Precision,
-        lessons: Lessons,
+        known_sites: KnownSites,
         settings: Settings,
         *,
         backward: bool,
     ) -> None:
         self.reference, self.recordings, self.precision = reference, recordings, precision
-        self.searches = [Search(recording, reference.renaming, lessons) for recording in recordings]
-        self._lessons, self._settings = lessons, settings
+        self.searches = [Search(recording, reference.renaming, known_sites) for recording in recordings]
+        self._known, self._settings = known_sites, settings
         self._steps = [recording.step for recording in recordings]
         self._is_backward = backward
         self.jitter: Floors = {}
         self._baseline_dtype = reference.baseline_dtype(precision)
-        self._shakes = self._baseline_dtype == reference.dtype
-        self._may_reuse = settings.reuses_floors and not self._is_backward and not self._shakes
+        self._perturbs = self._baseline_dtype == reference.dtype
+        self._may_reuse = settings.reuses_floors and not self._is_backward and not self._perturbs
 
-    def settled(self, plan: Plan | None = None) -> Replay:
+    def judged(self, plan: Plan | None = None) -> Replay:
         """The replay whose failures are faults."""
-        replay = self._scored(self.follow(plan or Plan(), keeps=not self._shakes and not self._has_floors()))
+        replay = self._scored(
+            self.run_reference(plan or Plan(), stores=not self._perturbs and not self._has_floors())
+        )
         if replay.failures and (found := with_hidden_choices(replay, self.trial)):
-            replay = self._scored(self.follow(found, keeps=True))
-        for _ in range(_MOST_RELEASES):
+            replay = self._scored(self.run_reference(found, stores=True))
+        for _ in range(_MOST_RETRIES):
             if not replay.failures:
                 break
             plan = replay.run.plan
             unpatched = self._scored(
-                self.follow(replace(plan, may_patch=replay.noise.allows), keeps=not self._shakes)
+                self.run_reference(replace(plan, may_patch=replay.noise.allows), stores=not self._perturbs)
             )
             harmless = unpatched.harmless_sites(replay)
             has_padding = any(step.grid and step.grid.judged is not None for step in self._steps)
             padded = unpatched.padded_sites() if has_padding else set()
             if not (harmless or padded):
                 break
-            self._lessons.released |= harmless
+            self._known.never_patched |= harmless
             replay = self._scored(
-                self.follow(replace(plan, released=plan.released | padded), keeps=not self._shakes)
+                self.run_reference(
+                    replace(plan, never_patched=plan.never_patched | padded), stores=not self._perturbs
+                )
             )
         self._learn(replay)
         return replay
 
     def measured(self, plan: Plan) -> Replay:
         """With floors of its own, and nothing set aside."""
-        return self._with_baseline(self.follow(plan, keeps=True))
+        return self._with_baseline(self.run_reference(plan, stores=True))
 
     def trial(self, plan: Plan, known: Replay) -> Replay | None:
         """A replay that is judged by the floors of a `known` one. None if the reference crashes on it."""
         try:
-            run = self.follow(plan, keeps=False)
+            run = self.run_reference(plan, stores=False)
         except (MemoryError, OSError, torch.OutOfMemoryError):
             raise
         except Exception:  # a wrong guess may be an index out of range
@@ -104,11 +108,11 @@ class Replayer:
         assumed = {point.site: known.noise.pooled.get(point.site, usual) for point in run.points.values()}
         return Replay(run, replace(self._noise(run), floors=known.noise.floors, assumed=assumed))
 
-    def follow(self, plan: Plan, *, keeps: bool, log: OperationLog | None = None) -> Follower:
+    def run_reference(self, plan: Plan, *, stores: bool, log: OperationLog | None = None) -> ReferenceRun:
         radius = min(max(RADIUS, self._settings.limit * self.precision.coarsest_floor), _LARGEST_RADIUS)
-        store = Store(self._settings.memory, self._settings.room) if keeps else None
+        store = Store(self._settings.memory, self._settings.room) if stores else None
         options = {"store": store, "with_gradients": self._is_backward, "log": log}
-        run = Follower(self.reference, self.searches, self._lessons, radius, plan, **options)  # type: ignore[arg-type]
+        run = ReferenceRun(self.reference, self.searches, self._known, radius, plan, **options)  # type: ignore[arg-type]
         with suppress(StopReplay):
             self._run(run, run, is_baseline=False)
             if self._is_backward:
@@ -117,7 +121,7 @@ class Replayer:
             store.check()
         return run
 
-    def _run(self, watcher: Follower | Baseline, run: Follower, *, is_baseline: bool) -> None:
+    def _run(self, watcher: ReferenceRun | Baseline, run: ReferenceRun, *, is_baseline: bool) -> None:
         variation, seed = self._settings.variation, self._settings.baseline_seed
         self.reference.run(
             self._steps,
@@ -131,27 +135,27 @@ class Replayer:
         )
 
     def _has_floors(self) -> bool:
-        return self._may_reuse and bool(self._lessons.floors)
+        return self._may_reuse and bool(self._known.floors)
 
-    def _scored(self, run: Follower) -> Replay:
+    def _scored(self, run: ReferenceRun) -> Replay:
         """The baseline runs only if the floors that are known do not clear actual."""
         noise = self._noise(run)
-        if self._shakes or self._has_floors():
-            replay = Replay(run, replace(noise, assumed={} if self._shakes else self._lessons.floors))
-            bulk = noise.limit * (1 if self._shakes else _CLEARLY_WITHIN)
+        if self._perturbs or self._has_floors():
+            replay = Replay(run, replace(noise, assumed={} if self._perturbs else self._known.floors))
+            bulk = noise.limit * (1 if self._perturbs else _CLEARLY_WITHIN)
             if not replay.failures and all(one.error <= bulk * one.floor for one in replay.scores.values()):
                 run.forget()
                 return replay
-        replay = self._with_baseline(run if run.has_kept else self.follow(run.plan, keeps=True))
-        if not self._shakes and not run.plan.may_patch:
-            self._lessons.floors = replay.noise.pooled
+        replay = self._with_baseline(run if run.has_own_values else self.run_reference(run.plan, stores=True))
+        if not self._perturbs and not run.plan.may_patch:
+            self._known.floors = replay.noise.pooled
         return replay
 
-    def _with_baseline(self, run: Follower) -> Replay:
+    def _with_baseline(self, run: ReferenceRun) -> Replay:
         baseline = Baseline(
             run.points,
             self.reference.gradients,
-            shakes=self._shakes,
+            perturbs=self._perturbs,
             with_gradients=self._is_backward,
             disturb=self._last_bit(run),
         )
@@ -160,16 +164,16 @@ class Replayer:
         run.forget()
         return Replay(run, noise)
 
-    def _last_bit(self, run: Follower) -> Callable[[Tensor], Tensor] | None:
-        if self._shakes:
+    def _last_bit(self, run: ReferenceRun) -> Callable[[Tensor], Tensor] | None:
+        if self._perturbs:
             return None
-        if self._lessons.truncates is None:
-            self._lessons.truncates = truncates(run.points.values(), self.precision.dtype)
-        if self._lessons.truncates:
+        if self._known.truncates is None:
+            self._known.truncates = truncates(run.points.values(), self.precision.dtype)
+        if self._known.truncates:
             return truncated
         return rounded_again if self.reference.sees_rounded_copies else None
 
-    def _noise(self, run: Follower) -> Noise:
+    def _noise(self, run: ReferenceRun) -> Noise:
         patched = {
             value
             for one in run.points.values()
@@ -193,6 +197,6 @@ class Replayer:
                 if not point.counterpart.holds_the_same(
                     self.searches[point.step].namesake(point.site, point.shape)
                 ):
-                    self._lessons.learn(point.site, point.counterpart.link)
+                    self._known.learn(point.site, point.counterpart.link)
             elif not replay.failures and point.shape[0] >= FEWEST_ROWS:
-                self._lessons.searched.add(point.site)
+                self._known.searched.add(point.site)

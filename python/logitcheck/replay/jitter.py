@@ -21,9 +21,9 @@ _CPU = torch.device("cpu")
 
 
 def jitter(plain: Replayer, nudged: Replayer, plan: Plan) -> Floors:
-    plan, floors = replace(plan, kept_stride=_STRIDE), {}
-    others = nudged.follow(plan, keeps=True).points
-    for key, point in plain.follow(plan, keeps=True).points.items():
+    plan, floors = replace(plan, stored_stride=_STRIDE), {}
+    others = nudged.run_reference(plan, stores=True).points
+    for key, point in plain.run_reference(plan, stores=True).points.items():
         other = others.get(key)
         if point.first or point.kind == "indices" or not (other and other.shape == point.shape):
             continue

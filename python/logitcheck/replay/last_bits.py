@@ -18,7 +18,7 @@ _FEWEST_TRUNCATED, _RAREST = 2, 0.02
 _CPU = torch.device("cpu")
 
 
-def shaken(tensor: Tensor, one_in: int = 1, dtype: torch.dtype | None = None, seed: int = 0) -> Tensor:
+def perturbed(tensor: Tensor, one_in: int = 1, dtype: torch.dtype | None = None, seed: int = 0) -> Tensor:
     """One element in `one_in` moves up or down by about its last bit in `dtype`, by default its own."""
     step = torch.finfo(dtype or tensor.dtype).eps
     return torch.addcmul(tensor, tensor, _signs_like(tensor, one_in, seed), value=step)
@@ -26,7 +26,7 @@ def shaken(tensor: Tensor, one_in: int = 1, dtype: torch.dtype | None = None, se
 
 def rounded_again(tensor: Tensor) -> Tensor:
     """For a value that was rounded only to be shown, while the model went on with all its digits."""
-    return shaken(tensor, _ONE_ROUNDING)
+    return perturbed(tensor, _ONE_ROUNDING)
 
 
 def truncated(tensor: Tensor) -> Tensor:

@@ -58,10 +58,10 @@ class Counterpart(NamedTuple):
 
 
 @dataclass
-class Lessons:
+class KnownSites:
     """What one run has shown about the reference's sites, and the next need not find out again."""
 
-    released: set[Site] = field(default_factory=set)  # actual holds another quantity there, to no harm
+    never_patched: set[Site] = field(default_factory=set)  # actual holds another quantity there, to no harm
     floors: dict[Site, float] = field(default_factory=dict)  # the baseline's, on the last probe that it ran
     searched: set[Site] = field(default_factory=set)  # no columns of actual's are theirs
     truncates: bool | None = None  # whether actual rounds toward zero, once that is measured

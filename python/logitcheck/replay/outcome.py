@@ -3,9 +3,9 @@
 from collections import defaultdict
 from functools import cached_property
 
-from logitcheck.replay.following import Follower
 from logitcheck.replay.noise import Noise, Score
 from logitcheck.replay.points import Key, Point
+from logitcheck.replay.reference_run import ReferenceRun
 from logitcheck.traces.recording import Call, Site, Value
 
 # Releasing a harmless difference lowers the error behind it by at least this factor.
@@ -15,7 +15,7 @@ _INERT = 1000
 
 
 class Replay:
-    def __init__(self, run: Follower, noise: Noise) -> None:
+    def __init__(self, run: ReferenceRun, noise: Noise) -> None:
         self.run, self.noise = run, noise
         self.points = list(run.points.values())
         self.index = {point: index for index, point in enumerate(self.points)}

@@ -50,7 +50,7 @@ class Patcher(Watcher):
     def patch(self, site: Site, call: Call, layout: Layout, rows: Tensor) -> Tensor | None:
         """See a tensor or a gradient. Returned rows take its place, but not at the model's own edges."""
 
-    def is_news(self, site: Site, call: Call, first: Site) -> bool:
+    def compares_again(self, site: Site, call: Call, first: Site) -> bool:
         """The tensor that was seen at `first` is here again, unchanged. True asks to see it anyway."""
         return False
 
@@ -172,7 +172,7 @@ class Patcher(Watcher):
         seen = self._seen.get(id(tensor))
         if seen and seen.version == version_of(tensor):
             tensor = tensor if seen.replacement is None else seen.replacement
-            if not self.is_news(site, call, seen.site):
+            if not self.compares_again(site, call, seen.site):
                 return seen.site, tensor
         else:
             seen = None

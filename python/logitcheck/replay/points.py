@@ -54,14 +54,14 @@ class Point:
 class Plan:
     """How a replay departs from the plain rule, which patches whatever is near."""
 
-    forced: Mapping[Site, Link] = field(default_factory=dict)  # patched however far off they are
-    released: Set[Site] = frozenset()  # left alone
+    always_patched: Mapping[Site, Link] = field(default_factory=dict)  # patched however far off they are
+    never_patched: Set[Site] = frozenset()  # left alone
     overwritten: Mapping[Site, Site] = field(default_factory=dict)  # arguments, with what actual left in them
     choices: Mapping[Key, Tensor] = field(
         default_factory=dict
     )  # that actual does not show, and must have made
     substitutes: Mapping[str, Tensor] = field(default_factory=dict)  # for the reference's weights
     may_patch: Callable[[Point], bool] | None = None
-    kept_stride: int = 1  # between the columns of the reference's values that are kept
+    stored_stride: int = 1  # between the columns of the reference's values that are kept
     stop_at: Key | None = None
     stop_after: int = 0  # so many points later

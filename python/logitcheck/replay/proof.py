@@ -29,15 +29,16 @@ def is_mended_by_weights(fault: Fault, replayer: Replayer, weights: Sequence[Wei
         substitutes |= _substitute(difference, replayer.reference)
     if not substitutes or fault.point.counterpart is None:
         return False
-    # All before it is forced, since a tied weight changes more than this module.
+    # All before it is patched, since a tied weight changes more than this module.
     replay, key = fault.replay, fault.point.key
     earlier = replay.points[: replay.index[replay.run.points[key]]]
-    forced = {
+    patches = {
         one.site: one.counterpart.link for one in earlier if one.counterpart and one.patch and not one.first
     }
-    forced |= {} if fault.point.is_final else {fault.point.site: fault.point.counterpart.link}
+    patches |= {} if fault.point.is_final else {fault.point.site: fault.point.counterpart.link}
     tried = replayer.trial(
-        replace(replay.run.plan, forced=forced, substitutes=substitutes, stop_at=key, stop_after=1), replay
+        replace(replay.run.plan, always_patched=patches, substitutes=substitutes, stop_at=key, stop_after=1),
+        replay,
     )
     return bool(tried and tried.agrees(tried.run.points.get(key)))
 

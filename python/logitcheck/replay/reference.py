@@ -75,7 +75,7 @@ class Reference:
             self.runner.run(steps, watcher, casts=casts, dtype=dtype, **options)
 
     def baseline_dtype(self, precision: Precision) -> torch.dtype | None:
-        """If it is the reference's own, the baseline has to be shaken to show any noise."""
+        """If it is the reference's own, the baseline has to be perturbed to show any noise."""
         return precision.dtype if self.has_baseline else self.dtype
 
     @cached_property

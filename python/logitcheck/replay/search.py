@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from logitcheck.replay.columns import FEWEST_ROWS, find_columns
-from logitcheck.replay.links import Counterpart, Lessons, Link
+from logitcheck.replay.links import Counterpart, KnownSites, Link
 from logitcheck.replay.renaming import Renaming
 from logitcheck.replay.tensors.matching import Matcher, signature
 from logitcheck.traces.recording import Entry, Recording, Site, Value
@@ -18,10 +18,10 @@ _NEIGHBOURS = 6  # how many of the tensors that come next may hold a tensor's co
 
 
 class Search:
-    """`lessons` and `renaming` say what a site is called in actual."""
+    """`known_sites` and `renaming` say what a site is called in actual."""
 
-    def __init__(self, recording: Recording, renaming: Renaming, lessons: Lessons) -> None:
-        self.recording, self._renaming, self._lessons = recording, renaming, lessons
+    def __init__(self, recording: Recording, renaming: Renaming, known_sites: KnownSites) -> None:
+        self.recording, self._renaming, self._known = recording, renaming, known_sites
         self.holders: dict[Value, list[Entry]] = defaultdict(list)  # in order; the first is where it appears
         for site, entry in recording.entries.items():
             if not site.is_gradient:
@@ -48,7 +48,7 @@ class Search:
         """Its namesake, and what agreed with it in another layer or on another probe."""
         if found := self.namesake(site, shape):
             yield found
-        yield from filter(None, (link.resolved(self.recording, shape) for link in self._lessons.links(site)))
+        yield from filter(None, (link.resolved(self.recording, shape) for link in self._known.links(site)))
 
     def nearest(
         self, shape: Shape, sample: np.ndarray, among: set[Value] | None = None

@@ -87,7 +87,7 @@ def _wrong_operations(
     """Those in the call that lead to the wrong value, and whose results the reference does not have."""
     assert logged.samples is not None
     log = OperationLog({}, is_sorted_too=logged.is_graph)
-    replayer.follow(fault.replay.run.plan, keeps=False, log=log)
+    replayer.run_reference(fault.replay.run.plan, stores=False, log=log)
     by_size: dict[int, list[int]] = defaultdict(list)
     for index, operation in enumerate(log.operations):
         by_size[operation.size].append(index)

@@ -29,7 +29,7 @@ class Suspects:
             point
             for point in replay.points[: replay.index[failure]]
             if (point.step, point.site.is_gradient) == (failure.step, failure.site.is_gradient)
-            if not (point.first or point.is_final or point.site in replay.run.plan.forced)
+            if not (point.first or point.is_final or point.site in replay.run.plan.always_patched)
             if (point.counterpart is None or self.named(point)) and not replay.is_excused(point, failure)
         ]
 
@@ -83,10 +83,10 @@ class Suspects:
                     yield {point.site: Link((entry.site,))}
 
     def is_mended(self, trial: Trial, tried: Replay) -> bool:
-        """Whether one more of actual's tensors agrees, and so was made from the forced ones."""
+        """Whether one more of actual's tensors agrees, and so was made from the patched ones."""
         replay, failure = self._replay, self._failure
-        forced = [tried.run.points.get((failure.step, site)) for site in trial]
-        known = {value for one in forced if one and one.counterpart for value in one.counterpart.values}
+        patched = [tried.run.points.get((failure.step, site)) for site in trial]
+        known = {value for one in patched if one and one.counterpart for value in one.counterpart.values}
         for before in replay.between(replay.run.points[failure.step, next(iter(trial))], failure):
             now = tried.run.points.get(before.key)
             if now and tried.agrees(now) and not replay.agrees(before):

@@ -20,7 +20,6 @@ from logitcheck.runners.models.state import Snapshot, in_mode, seeded
 from logitcheck.runners.models.variation import varied
 from logitcheck.runners.runner import CrashError, Request, Runner, UnsupportedError, Variation
 from logitcheck.traces.facts import facts_of
-from logitcheck.traces.insides import is_plain, visible_modules, weights_of
 from logitcheck.traces.layout import layout_of, plain_layout
 from logitcheck.traces.nested import tensors_in
 from logitcheck.traces.outputs import output_tensors
@@ -32,6 +31,7 @@ from logitcheck.traces.store import Store
 from logitcheck.traces.tf32 import exact_products, product_dtype
 from logitcheck.traces.trace import Trace
 from logitcheck.traces.usage import Usage
+from logitcheck.traces.visibility import is_plain, visible_modules, weights_of
 from logitcheck.traces.watching import Run, intercepted
 
 Outputs = dict[str, Tensor]

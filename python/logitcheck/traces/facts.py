@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from logitcheck.traces.insides import compiled_modules, is_plain
 from logitcheck.traces.ranks import is_distributed
+from logitcheck.traces.visibility import compiled_modules, is_plain
 
 # Ordinary integer buffers, such as position ids, have one long axis.
 _LEAST_MATRIX_SIDE = 8

@@ -14,7 +14,6 @@ from torch.overrides import _get_current_function_mode, _pop_mode_temporarily
 
 from logitcheck.traces.choices import SELECTIONS, choice_in
 from logitcheck.traces.gradients import BoundaryGradients, nodes_behind
-from logitcheck.traces.insides import hides_operations
 from logitcheck.traces.layout import Layout, layout_of, plain_layout
 from logitcheck.traces.nested import tensors_in
 from logitcheck.traces.operations import OperationLog, Sources, results_of
@@ -24,19 +23,20 @@ from logitcheck.traces.sketches import sketch
 from logitcheck.traces.store import Store, same_bits
 from logitcheck.traces.tf32 import product_dtype
 from logitcheck.traces.usage import Usage
+from logitcheck.traces.visibility import hides_operations
 from logitcheck.traces.watching import Run, Watcher, version_of
 
 READABLE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64, torch.int32)
 _HALVES = (torch.bfloat16, torch.float16)
 
 
-class _Kept(NamedTuple):
+class _Saved(NamedTuple):
     value: Value
     tensor: weakref.ref[Tensor]
     version: int
 
 
-class _Argument(NamedTuple):
+class _SavedInput(NamedTuple):
     tensor: Tensor
     entry: Entry
 
@@ -79,8 +79,8 @@ class Recorder(Watcher):
         tensors = chain(model.parameters(), (one for _, one in tensors_in(dict(arguments))))
         if (first := next(tensors, None)) is not None:
             self._recording.products = product_dtype(model, first.device)
-        self._kept: dict[tuple[int, int], _Kept] = {}
-        self._arguments: dict[Call, list[_Argument]] = {}
+        self._kept: dict[tuple[int, int], _Saved] = {}
+        self._arguments: dict[Call, list[_SavedInput]] = {}
         self._choices: dict[Call, int] = {}
         self._log = OperationLog(self.sources) if self._with_operations else None
         is_differentiated = self._with_gradients and torch.is_grad_enabled()
@@ -147,7 +147,7 @@ class Recorder(Watcher):
         arguments = self._arguments[call]
         is_repeated = any(tensor is given for given, _ in arguments)
         if site.edge == "input":
-            arguments.append(_Argument(tensor, entry))
+            arguments.append(_SavedInput(tensor, entry))
         elif self._gradients and site.slot == "0" and tensor.is_floating_point() and not tensor.requires_grad:
             call.is_detaching = torch.is_grad_enabled() and any(given.requires_grad for given, _ in arguments)
         if tensor.requires_grad:
@@ -212,7 +212,7 @@ class Recorder(Watcher):
             value = next((one for one in earlier if _holds(one, piece, layout)), None)
         if value is None:
             value = self._stored(piece, layout, tensor.shape, spread)
-            self._kept[key] = _Kept(value, weakref.ref(piece), version_of(piece))
+            self._kept[key] = _Saved(value, weakref.ref(piece), version_of(piece))
             if (
                 layout.grid
                 and layout.grid.judged is not None

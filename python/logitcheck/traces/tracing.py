@@ -16,7 +16,6 @@ from torch.utils._pytree import tree_map_only
 from logitcheck.errors import InputError
 from logitcheck.traces.facts import facts_of
 from logitcheck.traces.file import Contents, can_store, is_trace_file, write_trace
-from logitcheck.traces.insides import visible_modules, weights_of
 from logitcheck.traces.layout import grid_of
 from logitcheck.traces.nested import leaves, members_of, tensors_in
 from logitcheck.traces.operations import sample_of
@@ -29,6 +28,7 @@ from logitcheck.traces.store import ACTIVATION_LIMIT, ACTIVATION_MEMORY, Store
 from logitcheck.traces.trace import SUFFIX, rank_file
 from logitcheck.traces.training import WeightWatcher
 from logitcheck.traces.usage import Usage
+from logitcheck.traces.visibility import visible_modules, weights_of
 from logitcheck.traces.watching import Run, intercepted, is_in_backward, random_state, version_of
 
 

@@ -18,13 +18,13 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from logitcheck.traces.insides import is_plain
+from logitcheck.traces.aliasing import Addresses, name_of_operation, written_by
 from logitcheck.traces.operations import tensors_among
 from logitcheck.traces.ranks import Held, cuts_of, is_distributed, local_tensor, summands_of
 from logitcheck.traces.sketches import sketch
 from logitcheck.traces.step import Mishap, RankStep, WeightHistory
 from logitcheck.traces.store import Store, same_bits
-from logitcheck.traces.touches import Addresses, name_of_operation, written_by
+from logitcheck.traces.visibility import is_plain
 from logitcheck.traces.watching import is_in_backward
 
 _BACKWARDS = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)

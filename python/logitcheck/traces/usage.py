@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from logitcheck.traces.insides import hides_operations
+from logitcheck.traces.visibility import hides_operations
 
 METADATA = {getattr(Tensor, name).__get__ for name in ("dtype", "device", "shape")}
 

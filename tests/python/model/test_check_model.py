@@ -11,7 +11,7 @@ from benchmarks.models.tiny import cast, tiny_model
 from torch import nn
 
 import logitcheck as lc
-from logitcheck.traces.insides import compiled_modules
+from logitcheck.traces.visibility import compiled_modules
 from support.live_models import VOCABULARY, plain_pair
 
 

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from logitcheck.errors import InputError
-from logitcheck.replay.last_bits import shaken
+from logitcheck.replay.last_bits import perturbed
 from logitcheck.runners.models.casting import Cast, give_data, lent
 from logitcheck.runners.models.state import seeded
 from logitcheck.runners.module import ModuleRunner
-from logitcheck.traces.insides import visible_modules
 from logitcheck.traces.outputs import main_output
 from logitcheck.traces.recording import Step
+from logitcheck.traces.visibility import visible_modules
 from logitcheck.traces.watching import Run, intercepted, random_state
 
 MakeOptimizer = Callable[[list[Tensor]], torch.optim.Optimizer]
@@ -88,4 +88,4 @@ def _shaking(
     output = run(*args, **kwargs)
     if not (isinstance(output, Tensor) and output.is_floating_point()):
         return output
-    return shaken(output, _SHAKEN_ONE_IN if dtype.itemsize == 2 else 1, dtype, seed)
+    return perturbed(output, _SHAKEN_ONE_IN if dtype.itemsize == 2 else 1, dtype, seed)

@@ -9,7 +9,7 @@ from logitcheck.errors import InputError, reason
 from logitcheck.formats.arrays import dtype_name
 from logitcheck.runners.models.calling import Implementation, call_for_logits
 from logitcheck.runners.models.casting import Cast, Casting, is_cast_with_weights
-from logitcheck.traces.insides import is_plain
+from logitcheck.traces.visibility import is_plain
 
 
 def own_baseline(reference: Implementation, served: torch.dtype) -> Implementation | None:

@@ -91,14 +91,14 @@ def by_spread(replays: ProbeReplayer, training: Recorded, in_eval: Replayed) -> 
 def _plan(replays: ProbeReplayer, training: Recorded, in_eval: Replay) -> Plan:
     sites = _boundaries(in_eval.points)
     replayer = replays.replayer(training)
-    unpatched = replayer.follow(Plan(released=sites), keeps=False).points
+    unpatched = replayer.run_reference(Plan(never_patched=sites), stores=False).points
     # The reference's tensors that its dropout changes on their way, and that are handed on in eval mode.
     dropped = {
         point.first.site
         for point in in_eval.points
         if point.first and point.key in unpatched and not unpatched[point.key].first
     }
-    forced = dict(_certain_links(in_eval, training.trace.recordings[0], dropped))
+    patches = dict(_certain_links(in_eval, training.trace.recordings[0], dropped))
     # In eval mode a dropout hands its input back, so no gradient was seen to cross it.
     search, classes = replayer.searches[0], replays.models.expected.facts.classes
     for site in (point.site for point in unpatched.values() if point.site.is_gradient):
@@ -108,8 +108,8 @@ def _plan(replays: ProbeReplayer, training: Recorded, in_eval: Replay) -> Plan:
                 one for one in search.recording.entries if one[:2] == output.site[:2] and one.is_gradient
             )
             if own := next((one for one in crossing if one.edge == site.edge), None):
-                forced[site] = Link((own,))
-    return Plan(forced, (sites | _boundaries(unpatched.values())) - forced.keys())
+                patches[site] = Link((own,))
+    return Plan(patches, (sites | _boundaries(unpatched.values())) - patches.keys())
 
 
 def _boundaries(points: Iterable[Point]) -> set[Site]:
@@ -148,7 +148,7 @@ def _samples(
     for seed in range(1, _RUNS + 1):
         run = replays.again(training, variation=training.request.variation._replace(seed=seed))
         same, other = (
-            replays.replayer(run, seed=one).follow(plan, keeps=True).points
+            replays.replayer(run, seed=one).run_reference(plan, stores=True).points
             for one in (seed, seed + _OTHER_SEEDS)
         )
         if [call.module for call in run.trace.recordings[0].calls] != path:

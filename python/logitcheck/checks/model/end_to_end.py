@@ -126,7 +126,7 @@ def _plain_logits(
     is_baseline: bool = False,
 ) -> Tensor:
     pieces: list[Tensor] = []
-    shakes = is_baseline and not replayer.reference.has_baseline
+    perturbs = is_baseline and not replayer.reference.has_baseline
 
     def keep(outputs: dict[str, Tensor]) -> None:
         output, step = outputs[logits[0].site.slot], probe.reference_steps[len(pieces)]
@@ -135,8 +135,8 @@ def _plain_logits(
         pieces.append(layout.rows(output))
 
     watcher = (
-        SameChoices(points, shakes=shakes)
-        if shakes or any(one.selection for one in points.values())
+        SameChoices(points, perturbs=perturbs)
+        if perturbs or any(one.selection for one in points.values())
         else None
     )
     replayer.reference.run(

@@ -6,7 +6,7 @@ from logitcheck.checks.model.pair import ModelPair
 from logitcheck.checks.model.probes.probe import Probe
 from logitcheck.replay.engine import Replayer, Settings
 from logitcheck.replay.jitter import LARGEST_JITTER, NUDGE, jitter
-from logitcheck.replay.links import Lessons
+from logitcheck.replay.links import KnownSites
 from logitcheck.replay.outcome import Replay
 from logitcheck.runners.runner import CrashError, Request, UnsupportedError, Variation
 from logitcheck.traces.regrouping import regrouped
@@ -39,7 +39,7 @@ class Replayed(NamedTuple):
 
 class ProbeReplayer:
     def __init__(self, models: ModelPair, noise_factor: float, memory: int, limit: int) -> None:
-        self.models, self._lessons, self._limit = models, Lessons(), limit
+        self.models, self._known, self._limit = models, KnownSites(), limit
         self._settings = Settings(noise_factor, memory // 2, _REFERENCES_SHARE * limit)
 
     def recorded(self, probe: Probe) -> Recorded:
@@ -77,7 +77,7 @@ class ProbeReplayer:
         if second.replay.failures and not first.replay.failures:
             second = self._without_jitter(second)
         if first.replay.failures and not second.replay.failures:  # with what that has shown to be harmless
-            first = first._replace(replay=first.replayer.settled())
+            first = first._replace(replay=first.replayer.judged())
         return [first, second]
 
     def widened(self, native: Recorded) -> Recorded | None:
@@ -104,7 +104,7 @@ class ProbeReplayer:
             baseline_seed=baseline_seed,
         )
         precision = reference.widened_precision if request.is_widened else reference.precision
-        return Replayer(reference, recordings, precision, self._lessons, settings, backward=request.backward)
+        return Replayer(reference, recordings, precision, self._known, settings, backward=request.backward)
 
     def again(self, recorded: Recorded, **changes: object) -> Recorded:
         request = recorded.request._replace(**changes)  # type: ignore[arg-type]
@@ -112,7 +112,7 @@ class ProbeReplayer:
 
     def _settled(self, recorded: Recorded) -> Replayed:
         replayer = self.replayer(recorded)
-        return Replayed(recorded, replayer, replayer.settled())
+        return Replayed(recorded, replayer, replayer.judged())
 
     def _without_jitter(self, widened: Replayed) -> Replayed:
         recorded, replayer, replay = widened
@@ -121,4 +121,4 @@ class ProbeReplayer:
         nudged = self.again(recorded, variation=recorded.request.variation._replace(factor=NUDGE))
         replayer.jitter = jitter(replayer, self.replayer(nudged), replay.run.plan)
         del nudged  # its activations count against the limit
-        return Replayed(recorded, replayer, replayer.settled())
+        return Replayed(recorded, replayer, replayer.judged())

@@ -32,10 +32,10 @@ from logitcheck.runners.models.loading import token_decoder
 from logitcheck.runners.module import ModuleRunner
 from logitcheck.runners.recorded import TraceRunner
 from logitcheck.runners.runner import Runner
-from logitcheck.traces.insides import compiled_modules, uncompiled
 from logitcheck.traces.outputs import has_labels
 from logitcheck.traces.recording import Step
 from logitcheck.traces.trace import Trace
+from logitcheck.traces.visibility import compiled_modules, uncompiled
 from logitcheck.verdict.limits import Limits
 
 MAX_TOKENS = 8300

@@ -89,7 +89,7 @@ class Unprobed:
         held, theirs = pairing.actual or {}, pairing.unused()
         ours = {
             name: held[name]
-            for name in pairing.strangers()
+            for name in pairing.unpaired()
             if name in held and not pairing.pairs[name].namesake
         }
         for side, other, unused in (

@@ -14,7 +14,7 @@ from logitcheck.checks.weights.lookup import layer_of
 from logitcheck.checks.weights.naming import covering
 from logitcheck.replay.precision import coarsest
 from logitcheck.report.text import printable, some_of
-from logitcheck.traces.insides import weights_of
+from logitcheck.traces.visibility import weights_of
 from logitcheck.verdict.gate import Cause
 
 _ROWS, _COLUMNS, _STEPS = 8, 64, 64

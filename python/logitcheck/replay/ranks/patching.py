@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch._C import DisableTorchFunction
 
-from logitcheck.replay.last_bits import shaken
+from logitcheck.replay.last_bits import perturbed
 from logitcheck.replay.patching import Patcher
 from logitcheck.replay.points import Key
 from logitcheck.replay.ranks.deviation import Deviation
@@ -131,7 +131,7 @@ class StepPatcher(_WholeTensorPatcher):
                     vars(made)[_SOURCES] = sources
         return result
 
-    def is_news(self, site: Site, call: Call, first: Site) -> bool:
+    def compares_again(self, site: Site, call: Call, first: Site) -> bool:
         """Where the ranks have summed or gathered in between, they hold other tensors."""
         earlier, key = self.boundaries.get((self.index, first)), (self.index, site)
         if earlier is None or earlier.join is None or key in self.intervention.patched:
@@ -240,7 +240,7 @@ class StepBaseline(_WholeTensorPatcher):
         self.floors: dict[Key, np.ndarray] = {}
         self._boundaries, self._shakes = boundaries, shakes
 
-    def is_news(self, site: Site, call: Call, first: Site) -> bool:
+    def compares_again(self, site: Site, call: Call, first: Site) -> bool:
         boundary = self._boundaries.get((self.index, site))
         return boundary is not None and boundary.first is None
 
@@ -257,7 +257,7 @@ class StepBaseline(_WholeTensorPatcher):
                 errors = row_errors(own[boundary.join.rows], boundary.own(), pooled=site.is_gradient)
                 self.floors[boundary.key] = errors
             rows = _patched(boundary, own).reshape(rows.shape).to(rows) if boundary.is_patched else rows
-        return shaken(rows) if self._shakes else rows
+        return perturbed(rows) if self._shakes else rows
 
     def choose(self, site: Site, call: Call, selection: Selection) -> Tensor | None:
         boundary = self._boundaries.get((self.index, site))

@@ -18,14 +18,14 @@ from logitcheck.replay.ranks.tokens import main_input
 from logitcheck.runners.collectives import collectives_refused
 from logitcheck.runners.models.casting import is_cast_with_weights
 from logitcheck.runners.models.state import RandomState, Snapshot
+from logitcheck.traces.aliasing import Addresses, written_by
 from logitcheck.traces.facts import facts_of
-from logitcheck.traces.insides import is_plain, uncompiled, visible_modules, weights_of
 from logitcheck.traces.ranks import is_distributed, is_wrapped_for_ranks, local_tensor
 from logitcheck.traces.step import RankStep
 from logitcheck.traces.store import Store
 from logitcheck.traces.tf32 import exact_products, product_dtype
-from logitcheck.traces.touches import Addresses, written_by
 from logitcheck.traces.training import WeightWatcher
+from logitcheck.traces.visibility import is_plain, uncompiled, visible_modules, weights_of
 from logitcheck.traces.watching import Run, intercepted, is_in_backward, random_state
 
 TrainingStep = Callable[[Any], Any]

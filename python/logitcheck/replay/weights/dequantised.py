@@ -51,7 +51,7 @@ class Dequantised:
             for matrix in matrices.view(-1, *matrices.shape[-2:]):
                 self._take(name, matrix, bits, int(one.kind.removeprefix(BLOCKS)))
         del self._directions
-        for name in pairing.strangers() if stored else ():
+        for name in pairing.unpaired() if stored else ():
             self._compare_vector(name, pairing)
 
     @contextmanager

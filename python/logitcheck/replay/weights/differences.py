@@ -46,11 +46,11 @@ def weight_differences(
     namesakes = {
         name: originals.get(pairing.renaming.weight_in_expected(name) or "") for name in facts.buffers
     }
-    strangers = [name for name in pairing.strangers() if not pairing.pairs[name].namesake]
-    strangers += [name for name, namesake in namesakes.items() if namesake is None]
+    unpaired = [name for name in pairing.unpaired() if not pairing.pairs[name].namesake]
+    unpaired += [name for name, namesake in namesakes.items() if namesake is None]
     # A quantised weight may stand for any, and be packed with its bias.
     is_quantised = facts.quantised and not all(map(is_vector, pairing.unused().values()))
-    missing = [] if is_quantised else _missing(pairing, [held[name] for name in strangers])
+    missing = [] if is_quantised else _missing(pairing, [held[name] for name in unpaired])
     return [*found, *missing, *_untied(pairing), *_rounded_buffers(held, namesakes)]
 
 
@@ -136,8 +136,8 @@ def line_errors(weight: Tensor, original: Tensor, dtype: torch.dtype) -> np.ndar
     return row_errors(*(lines_of(one.detach().to(weight.device, dtype), False) for one in (weight, original)))
 
 
-def _missing(pairing: Pairing, strangers: list[Tensor]) -> Iterator[WeightDifference]:
-    for name in lone_weights(pairing.unused(), strangers):
+def _missing(pairing: Pairing, unpaired: list[Tensor]) -> Iterator[WeightDifference]:
+    for name in lone_weights(pairing.unused(), unpaired):
         yield WeightDifference(name, "missing", f"expected's {name} is missing from actual")
 
 

@@ -16,7 +16,7 @@ class WeightGradients:
         self.pairing = pairing
         untied = pairing.untied()  # each holder gets only a part of such a weight's gradient
         # A weight beside one that expected lacks may be a factor of expected's, as under weight norm.
-        reparametrised = {owner_of(name) for name in pairing.strangers() if not pairing.pairs[name].namesake}
+        reparametrised = {owner_of(name) for name in pairing.unpaired() if not pairing.pairs[name].namesake}
         self.pairs = {
             name: pair
             for name, pair in pairing.pairs.items()

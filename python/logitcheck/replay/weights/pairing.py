@@ -76,7 +76,7 @@ class Pairing:
             self.pairs |= {name: index.find(name, namesakes[name], self.actual[name]) for name in rest}
         self.pairs |= {name: Pair(name, namesakes[name]) for name in rest if name not in self.pairs}
 
-    def strangers(self) -> list[str]:
+    def unpaired(self) -> list[str]:
         """Actual's weights whose values expected does not have."""
         return [name for name, pair in self.pairs.items() if not pair.origins]
 

@@ -19,7 +19,6 @@ from logitcheck.errors import InputError
 from logitcheck.runners.graph import LazyTensors
 from logitcheck.runners.runner import LONGEST_ELSEWHERE, Request, Runner, UnsupportedError
 from logitcheck.traces.facts import Facts, facts_of, name_of
-from logitcheck.traces.insides import is_plain, visible_modules
 from logitcheck.traces.layout import Grid
 from logitcheck.traces.recorder import Recorder
 from logitcheck.traces.recording import Recording, Step
@@ -27,6 +26,7 @@ from logitcheck.traces.regrouping import regrouped
 from logitcheck.traces.store import Store
 from logitcheck.traces.trace import Trace
 from logitcheck.traces.usage import Usage
+from logitcheck.traces.visibility import is_plain, visible_modules
 from logitcheck.traces.watching import intercepted
 
 

@@ -13,7 +13,7 @@ from torch import nn
 from logitcheck.errors import InputError, described, reason
 from logitcheck.runners.models.casting import is_cast_with_weights
 from logitcheck.runners.models.loading import checked_device, load_model, load_tokenizer
-from logitcheck.traces.insides import is_plain
+from logitcheck.traces.visibility import is_plain
 
 
 def build_model(

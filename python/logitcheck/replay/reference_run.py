@@ -16,7 +16,7 @@ from torch import Tensor
 
 from logitcheck.errors import InputError
 from logitcheck.replay.distance import errors_at_the_end, errors_between
-from logitcheck.replay.links import Counterpart, Lessons
+from logitcheck.replay.links import Counterpart, KnownSites
 from logitcheck.replay.patching import Patcher
 from logitcheck.replay.points import Key, Kind, Plan, Point
 from logitcheck.replay.reference import Reference
@@ -39,14 +39,14 @@ class StopReplay(BaseException):
     """Enough has been seen. It is no `Exception`, which the model might catch."""
 
 
-class Follower(Patcher):
+class ReferenceRun(Patcher):
     """Tensors within `radius` count as the same quantity. `store` keeps the reference's own values."""
 
     def __init__(
         self,
         reference: Reference,
         searches: Sequence[Search],
-        lessons: Lessons,
+        known_sites: KnownSites,
         radius: float,
         plan: Plan,
         *,
@@ -56,9 +56,9 @@ class Follower(Patcher):
     ) -> None:
         super().__init__(with_gradients=with_gradients, log=log, usage=reference.runner.usage)
         self.points: dict[Key, Point] = {}
-        self.plan, self.has_kept = plan, store is not None
+        self.plan, self.has_own_values = plan, store is not None
         self.unpaired_outputs: list[str] = []
-        self.reference, self.searches, self._lessons, self._radius = reference, searches, lessons, radius
+        self.reference, self.searches, self._known, self._radius = reference, searches, known_sites, radius
         self._store, self._room = store, math.inf
         self._claims: dict[Value, float] = {}  # actual's tensors that were found, each with its error
         self._last: Value | None = None
@@ -75,26 +75,26 @@ class Follower(Patcher):
         if site.module == "" and site.is_gradient:
             self._judge_by_role(point, rows, self.search.entry_named(site))
             return None
-        is_forced = site in self.plan.forced or self._is_skipped(point)
+        is_always_patched = site in self.plan.always_patched or self._is_skipped(point)
         for counterpart in self._counterparts(point, rows):
             value = counterpart.load(rows.device)
             errors = errors_between(value, rows, point.kind)
-            if is_forced or self._is_same_quantity(point, rows, counterpart, errors):
+            if is_always_patched or self._is_same_quantity(point, rows, counterpart, errors):
                 self._link(point, rows, counterpart, errors)
                 break
         else:
             point.sample = signature(rows) if point.kind != "indices" and not site.is_gradient else None
             return None
-        if not is_forced and self.plan.may_patch and not self.plan.may_patch(point):
+        if not is_always_patched and self.plan.may_patch and not self.plan.may_patch(point):
             return None
         point.patch = partial(counterpart.load, rows.device)
         return value if errors.any() else None
 
-    def is_news(self, site: Site, call: Call, first: Site) -> bool:
+    def compares_again(self, site: Site, call: Call, first: Site) -> bool:
         earlier = self.points[self.index, first]
         namesake = self.search.namesake(site, earlier.shape)
         known = earlier.counterpart, self.search.namesake(first, earlier.shape)
-        if site in self.plan.forced or (namesake and not any(map(namesake.holds_the_same, known))):
+        if site in self.plan.always_patched or (namesake and not any(map(namesake.holds_the_same, known))):
             return True
         self.points[self.index, site] = replace(earlier, site=site, call=call, first=earlier)
         return False
@@ -109,7 +109,7 @@ class Follower(Patcher):
         if found is None:
             return None
         rows, point.errors = found
-        if site not in self.plan.forced and self.plan.may_patch and not self.plan.may_patch(point):
+        if site not in self.plan.always_patched and self.plan.may_patch and not self.plan.may_patch(point):
             return None
         point.patch = lambda: rows
         return None if torch.equal(rows, selection.rows) else rows
@@ -221,9 +221,9 @@ class Follower(Patcher):
 
     def _counterparts(self, point: Point, rows: Tensor) -> Iterator[Counterpart]:
         site, search = point.site, self.search
-        if site in self.plan.forced:
-            yield from filter(None, [self.plan.forced[site].resolved(search.recording, point.shape)])
-        elif site in self.plan.released or site in self._lessons.released:
+        if site in self.plan.always_patched:
+            yield from filter(None, [self.plan.always_patched[site].resolved(search.recording, point.shape)])
+        elif site in self.plan.never_patched or site in self._known.never_patched:
             return
         elif site.is_gradient:
             yield from self._gradients(point, rows)
@@ -236,7 +236,7 @@ class Follower(Patcher):
         nearest, distance = self.search.nearest(point.shape, signature(rows))
         if nearest and distance <= 2 * self._radius:
             yield nearest
-        if point.is_per_token and point.site not in self._lessons.searched:
+        if point.is_per_token and point.site not in self._known.searched:
             link, is_whole = self.search.in_columns(rows, self._last) or (None, False)
             if link and is_whole:
                 yield from filter(None, [link.resolved(self.search.recording, point.shape)])
@@ -257,8 +257,10 @@ class Follower(Patcher):
         return found[:1]
 
     def _observed_choice(self, point: Point, selection: Selection) -> tuple[Tensor, np.ndarray] | None:
-        search, is_forced = self.search, point.site in self.plan.forced
-        if not is_forced and (point.site in self.plan.released or point.site in self._lessons.released):
+        search, is_always_patched = self.search, point.site in self.plan.always_patched
+        if not is_always_patched and (
+            point.site in self.plan.never_patched or point.site in self._known.never_patched
+        ):
             return None
         candidates = list(search.named(point.site, point.shape))
         if not candidates and not self.reference.is_alone:
@@ -267,7 +269,7 @@ class Follower(Patcher):
             candidates = [Counterpart.of(entry) for entry in indices if entry.site.is_result][:_CHOICES_TRIED]
         for counterpart in candidates:
             found = selection.judged(counterpart.load(selection.own.device).long())
-            if found and (is_forced or middle(found[1]) <= self._radius * (len(found[1]) < 4)):
+            if found and (is_always_patched or middle(found[1]) <= self._radius * (len(found[1]) < 4)):
                 point.counterpart, point.entry = counterpart, counterpart.entries[0]
                 self._claims[counterpart.values[0]] = 0
                 return found
@@ -319,11 +321,11 @@ class Follower(Patcher):
             point.counterpart
             and not point.errors.any()
             and point.kind != "logits"
-            and self.plan.kept_stride == 1
+            and self.plan.stored_stride == 1
         ):
             point.own = partial(point.counterpart.load, rows.device)
         elif self._store:
-            point.own = self._store.put(rows[:, :: self.plan.kept_stride])
+            point.own = self._store.put(rows[:, :: self.plan.stored_stride])
 
     def forget(self) -> None:
         """Free the reference's own values."""
