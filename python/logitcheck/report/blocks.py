@@ -45,6 +45,26 @@ class Table(NamedTuple):
     depth: int = 1
 
 
+class Code(NamedTuple):
+    """Lines of a user's code, likeliest first: the file, number and text of each."""
+
+    lines: Sequence[tuple[str, int, str]]
+
+
+class Tile(NamedTuple):
+    name: str
+    status: Status | None = None  # None where nothing is known of it alone
+    remarks: Sequence[str] = ()
+
+
+class Tiles(NamedTuple):
+    """A check's parts side by side, such as a step's phases. It stands for a section of the same title."""
+
+    title: str
+    caption: str
+    tiles: Sequence[Tile]
+
+
 class Series(NamedTuple):
     """A measure of error at each position of some sequences, which lie end to end in NumPy arrays."""
 
@@ -151,7 +171,7 @@ class Fields(NamedTuple):
     values: Mapping[str, Any]
 
 
-Block = Heading | Text | Table | Series | Tokens | Intervals | Passages | Chart | Fields
+Block = Heading | Text | Table | Code | Series | Tokens | Intervals | Tiles | Passages | Chart | Fields
 
 
 def section(blocks: Iterable[Block], title: str = "", role: Role = "") -> list[Block]:

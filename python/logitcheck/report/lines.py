@@ -1,11 +1,24 @@
 """Blocks as lines of plain text."""
 
+import os
 import textwrap
 from collections.abc import Iterable, Iterator
 
 from rich.cells import cell_len, set_cell_size
 
-from logitcheck.report.blocks import Block, Column, Heading, Role, Row, Table, Text, Token, Tokens
+from logitcheck.report.blocks import (
+    Block,
+    Code,
+    Column,
+    Fields,
+    Heading,
+    Role,
+    Row,
+    Table,
+    Text,
+    Token,
+    Tokens,
+)
 from logitcheck.report.text import number, printable
 
 _WIDTH = 76  # 80 columns behind pytest's "E   " margin
@@ -20,7 +33,7 @@ def as_text(blocks: Iterable[Block]) -> str:
 
 
 def lines(blocks: Iterable[Block], width: int = _WIDTH) -> _Lines:
-    for index, block in enumerate(blocks):
+    for index, block in enumerate(block for block in blocks if not isinstance(block, Fields)):
         match block:
             case Heading(title, role):
                 if index:
@@ -30,6 +43,10 @@ def lines(blocks: Iterable[Block], width: int = _WIDTH) -> _Lines:
                 yield from _wrapped(block, width)
             case Table():
                 yield from _table(block, width)
+            case Code():
+                for file, line, text in block.lines:
+                    place = f"{os.path.basename(file)}:{line}"
+                    yield from _wrapped(Text(f"{place}: {printable(text, 160)}", depth=1), width)
             case Tokens(_, tokens) if tokens:
                 yield from _table(token_table(tokens), width)
 

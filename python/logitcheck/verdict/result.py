@@ -133,7 +133,8 @@ class Result(ABC):
     def as_report(self, blocks: Sequence[Block] | None = None) -> Report:
         """All that a page is made from, with `blocks` in place of the usual ones."""
         causes = [(cause.kind, cause.message) for cause in self.causes]
-        return Report(self.headline, self.status, causes, self.hints, self.figures(), blocks or self.blocks())
+        unseen, blocks = [] if self.failures else self.unseen, blocks or self.blocks()
+        return Report(self.headline, self.status, causes, self.hints, unseen, self.figures(), blocks)
 
     def _repr_html_(self) -> str:
         from logitcheck.report.page.render import notebook_view

@@ -1,8 +1,10 @@
 """The pages in a real Chromium. After each test, no page may have logged or requested anything."""
 
+import copy
 import math
 import os
 import shutil
+from dataclasses import replace
 from importlib.util import find_spec
 
 import pytest
@@ -10,6 +12,7 @@ import torch
 
 import logitcheck as lc
 from support import pages
+from support.live_models import plain_pair
 from support.model_like import model_like, noisy, true_kl
 from support.pages import ACTUAL, EXPECTED, IDS
 
@@ -116,6 +119,67 @@ def test_the_chart_of_modules_marks_the_faulty_one(opened, tmp_path):
     assert marks.count() == len(result.modules)
     marks.first.hover()
     assert page.locator(".readout").first.inner_text().startswith("table: relative error 0, rounding noise")
+
+
+class Gain(torch.nn.Module):
+    def __init__(self, gain):
+        super().__init__()
+        self.gain = gain
+
+    def forward(self, x):
+        return x * self.gain  # </code><u>&lt;
+
+
+def test_the_faulty_line_follows_the_verdict_with_its_text(opened):
+    models = plain_pair()
+    for model, gain in zip(models, (1.5, 1.25), strict=True):
+        model.body.append(Gain(gain))
+    result = lc.check_model(*models, probes="short")
+    first = opened(result.to_html()).locator("article > :nth-child(2) .code li").first
+    file, line = result.source[0]
+    assert first.locator("span").get_attribute("title") == file == __file__
+    assert first.locator("span").inner_text() == f"test_page_in_browser.py:{line}"
+    assert first.locator("code").inner_text() == "return x * self.gain  # </code><u>&lt;"
+
+
+def test_an_incomplete_page_lists_what_was_not_seen_and_differs_in_more_than_colour(opened):
+    def look(result):
+        page = opened(result.to_html())
+        pattern = page.locator(".verdict").evaluate("x => getComputedStyle(x).backgroundImage")
+        return pattern, page.locator(".verdict .unseen li").all_inner_texts(), page.inner_text("main")
+
+    incomplete = lc.compare(torch.zeros(4, 50), torch.zeros(4, 50))
+    pattern, listed, text = look(incomplete)
+    assert (pattern != "none", listed) == (True, incomplete.unseen)
+    assert text.count(incomplete.unseen[0]) == 1
+    assert "PASSED" not in text
+    assert look(worded(EXPECTED))[:2] == look(worded())[:2] == ("none", [])
+
+
+def test_a_step_shows_its_phases_and_the_rank_at_fault(opened):
+    def step(model, scale=1, runs_backward=True):
+        loss = model(EXPECTED[0, :8]).square().mean()
+        if runs_backward:
+            (scale * loss).backward()
+        return loss
+
+    def check(*steps):
+        model = torch.nn.Linear(200, 32)
+        return lc.check_step(copy.deepcopy(model), model, *steps)
+
+    def tiles(result):
+        rows = opened(result.to_html()).locator(".tiles").all()
+        return [row.locator("b").all_inner_texts() for row in rows]
+
+    failed = check(lambda model: step(model, 2), step)
+    phases, ranks = tiles(replace(failed, ranks=1000, fault=replace(failed.fault, rank=900)))
+    assert phases == ["✓ data", "✓ forward", "✓ loss", "✕ backward", "reduce", "clip", "update"]
+    assert (ranks[0], ranks[-1], len(ranks)) == ("rank 0", "✕ rank 900", 65)
+    text = opened(failed.to_html()).inner_text("main")
+    assert text.count("FAILED") == text.count(failed.fault.finding) == text.count("Phases") == 1
+    assert tiles(replace(check(step), ranks=2))[1] == ["✓ rank 0", "✓ rank 1"]
+    (phases,) = tiles(replace(check(step, lambda model: step(model, runs_backward=False)), ranks=2))
+    assert "✓ backward" not in phases
 
 
 @pytest.mark.parametrize("scheme", ["light", "dark"])

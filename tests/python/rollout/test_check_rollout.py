@@ -1,6 +1,7 @@
 import copy
 import json
 import math
+import re
 from dataclasses import replace
 from functools import cache
 
@@ -70,6 +71,7 @@ def test_one_wrong_token_in_a_large_batch_is_found(error):
     assert (result.status, result.side, result.worst) == ("failed", "rollout", [23]), result
     assert kinds(result) == ["non_finite"] * (error != -3)
     assert len(result.rows) == 4
+    assert re.findall(r"✕ row (\d+)", result.to_html()) == ["23"]
 
 
 def test_no_more_than_a_sample_is_scored_and_the_model_is_left_as_it_was():

@@ -55,6 +55,7 @@ def test_every_check_answers_with_a_result(check, size):
     assert all(isinstance(gate, lc.Gate) for gate in result.gates)
     assert result.headline.startswith("FAILED" if size else "PASSED")
     assert result.headline in " ".join(str(result).split())
+    assert not str(result).startswith("\n")
     data = json.loads(json.dumps(result.to_dict(), allow_nan=False))
     assert data["passed"] == result.passed
     assert [gate["name"] for gate in data["gates"]] == [gate.name for gate in result.gates]

@@ -1,7 +1,6 @@
 """The outcome of checking a live model."""
 
 import math
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -11,6 +10,7 @@ from logitcheck.replay.weights.differences import WeightDifference
 from logitcheck.report.blocks import (
     Block,
     Chart,
+    Code,
     Column,
     Fields,
     Heading,
@@ -21,7 +21,7 @@ from logitcheck.report.blocks import (
     Verbosity,
     section,
 )
-from logitcheck.report.text import counted, number, printable, some_of
+from logitcheck.report.text import counted, number, some_of
 from logitcheck.verdict.coverage import Coverage
 from logitcheck.verdict.gate import Cause, Gate
 from logitcheck.verdict.result import Result
@@ -68,10 +68,7 @@ class ModuleFault:
     lines: Sequence[SourceLine] = ()  # of actual's code, likeliest first
 
     def blocks(self) -> list[Block]:
-        return [
-            Text(f"{printable(os.path.basename(file))}:{line}: {printable(text, 160)}", depth=1)
-            for file, line, text in self.lines
-        ]
+        return [Code(self.lines)] if self.lines else []
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

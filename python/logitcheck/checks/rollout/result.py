@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from logitcheck.checks.rollout.batch import SideName
 from logitcheck.checks.rollout.hypotheses import TITLES
-from logitcheck.report.blocks import Block, Fields, Verbosity
+from logitcheck.report.blocks import Block, Fields, Tile, Tiles, Verbosity
+from logitcheck.report.page.outline import Report
 from logitcheck.report.text import counted, number
 from logitcheck.verdict.coverage import Coverage
 from logitcheck.verdict.gate import Cause, Gate
@@ -70,3 +71,16 @@ class RolloutResult(Result):
         )
         gates = self._gate_blocks() if verbosity == "verbose" else []
         return [fields, *self._verdict_blocks(), *self._cause_blocks(), *gates, *self._warning_blocks()]
+
+    def figures(self) -> list[Block]:
+        if not (self.failures and self.worst):
+            return []
+        tiles = [Tile(f"row {row}", "failed" if row in self.worst else None) for row in sorted(self.rows)]
+        return [
+            Tiles(
+                "Sequences", "The rows of the batch that were scored again. The marked ones are wrong.", tiles
+            )
+        ]
+
+    def as_report(self, blocks: Sequence[Block] | None = None) -> Report:
+        return super().as_report(blocks or self.blocks("verbose"))

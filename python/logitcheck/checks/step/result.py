@@ -6,13 +6,27 @@ from dataclasses import dataclass
 from typing import Literal
 
 from logitcheck.checks.step.fault import Phase, StepFault
-from logitcheck.report.blocks import Block, Column, Fields, Row, Table, Text, Verbosity, section
+from logitcheck.report.blocks import (
+    Block,
+    Column,
+    Fields,
+    Row,
+    Status,
+    Table,
+    Text,
+    Tile,
+    Tiles,
+    Verbosity,
+    section,
+)
+from logitcheck.report.page.outline import Report
 from logitcheck.report.text import number
 from logitcheck.verdict.coverage import Coverage
 from logitcheck.verdict.gate import Cause, Gate
 from logitcheck.verdict.result import Result
 
 _MARKS = {"passed": "ok", "failed": "FAIL"}
+_RANKS_SHOWN = 64
 
 
 @dataclass(frozen=True)
@@ -104,8 +118,40 @@ class StepResult(Result):
             blocks += section([Table(columns, [_row(one) for one in self.phases])], "Phases")
         return [*blocks, *self._warning_blocks()]
 
+    def figures(self) -> list[Block]:
+        caption = "In the order in which they run. Those after a fault are not judged."
+        figures: list[Block] = [Tiles("Phases", caption, [*map(self._tile, self.phases)])]
+        if self.ranks > 1 and (self.passed or self.rank is not None):
+            figures.append(self._rank_tiles())
+        return figures
+
+    def as_report(self, blocks: Sequence[Block] | None = None) -> Report:
+        return super().as_report(blocks)._replace(causes=[])  # the headline and details are the cause
+
+    def _tile(self, phase: PhaseRun) -> Tile:
+        statuses: dict[str, Status] = {"passed": "passed", "failed": "failed"}
+        statuses |= {} if self.fault else {"not judged": "incomplete"}
+        ratio = _ratio(phase) and f"{_ratio(phase)}x the noise"
+        return Tile(
+            phase.name, statuses.get(phase.status), [*filter(None, [phase.compared, ratio])] or [phase.status]
+        )
+
+    def _rank_tiles(self) -> Tiles:
+        shown = {*range(min(self.ranks, _RANKS_SHOWN)), self.rank or 0}
+        others: Status | None = "passed" if self.passed else None
+        tiles = [Tile(f"rank {rank}", "failed" if rank == self.rank else others) for rank in sorted(shown)]
+        caption = (
+            f"All {self.ranks} ranks agree with the one-device step."
+            if self.passed
+            else f"The fault first shows on rank {self.rank} of {self.ranks}. Others may have it too."
+        )
+        return Tiles("Ranks", caption, tiles)
+
+
+def _ratio(phase: PhaseRun) -> str:
+    return "" if phase.ratio is None or not math.isfinite(phase.ratio) else number(phase.ratio)
+
 
 def _row(phase: PhaseRun) -> Row:
-    ratio = "" if phase.ratio is None or not math.isfinite(phase.ratio) else number(phase.ratio)
-    cells = [_MARKS.get(phase.status, phase.status), phase.name, ratio, phase.compared]
+    cells = [_MARKS.get(phase.status, phase.status), phase.name, _ratio(phase), phase.compared]
     return Row(cells, "failed" if phase.status == "failed" else "")

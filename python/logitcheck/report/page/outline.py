@@ -1,4 +1,4 @@
-"""The order of a page: the verdict and its causes, what to be wary of, the figures, and then the rest."""
+"""The order of a page: the verdict and its causes, the faulty code, warnings, figures, and then the rest."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -7,6 +7,7 @@ from typing import NamedTuple
 from logitcheck.report.blocks import (
     STATUSES,
     Block,
+    Code,
     Fields,
     Heading,
     Role,
@@ -14,6 +15,7 @@ from logitcheck.report.blocks import (
     Status,
     Table,
     Text,
+    Tiles,
     Tokens,
 )
 from logitcheck.report.lines import token_table
@@ -29,6 +31,7 @@ class Report(NamedTuple):
     status: Status
     causes: Sequence[tuple[str, str]]
     hints: Sequence[str]
+    unseen: Sequence[str]
     figures: Sequence[Block]
     blocks: Sequence[Block]
 
@@ -52,17 +55,23 @@ class Section:
 
 class Outline(NamedTuple):
     verdict: list[Section]
+    code: list[Section]
     warnings: list[Section]
     rest: list[Section]
 
 
 def outline(report: Report) -> Outline:
-    found = Outline([], [], [])
-    said = (*(message for _, message in report.causes), *report.hints)
+    found = Outline([], [], [], [])
+    said = (*(message for _, message in report.causes), *report.hints, *report.unseen)
     sections = _sections(report.blocks)
     titles = {report.headline.lower(), *(section.title.lower() for section in sections)}
+    drawn = {figure.title for figure in report.figures if isinstance(figure, Tiles)}
     for section in sections:
-        if section.role == "failed" or (not section.title and section.roles.intersection(STATUSES)):
+        if section.title in drawn:
+            continue
+        if any(isinstance(block, Code) for block in section.blocks):
+            place = found.code
+        elif section.role == "failed" or (not section.title and section.roles.intersection(STATUSES)):
             place = found.verdict
         else:
             place = found.warnings if "warning" in {section.role, *section.roles} else found.rest

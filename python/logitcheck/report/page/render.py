@@ -87,5 +87,6 @@ def _templates() -> Environment:
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     environment.filters |= {"number": number, "printable": printable, "kind": lambda x: type(x).__name__}
+    environment.filters["basename"] = os.path.basename
     environment.globals |= {"Drawing": Drawing, "Shading": Shading, "interval_scale": interval_scale}
     return environment
