@@ -1,5 +1,5 @@
-"""See logitcheck at work: a model's bfloat16 copy passes, and planted bugs are caught and explained.
-Without --model it trains a tiny transformer, which needs no download."""
+"""See logitcheck at work: a model's bfloat16 copy passes, and three planted bugs are caught. The last is
+traced to its line of code. Without --model it trains a tiny transformer, which needs no download."""
 
 import argparse
 

@@ -5,8 +5,7 @@ import random
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
-from unittest.mock import patch
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,7 +14,7 @@ from logitcheck.demo import tiny_model
 from logitcheck.logits.comparison import compare
 from logitcheck.logits.result import Comparison
 from logitcheck.ops import build_info
-from logitcheck.report.blocks import Block, Heading, Text
+from logitcheck.report.blocks import Block, Code, Heading, Text
 from logitcheck.report.plot import plot_blocks
 from logitcheck.report.terminal import print_report, progress_bar
 from logitcheck.runners.models.calling import call_for_logits, context_length
@@ -30,6 +29,12 @@ _SCALE_ERROR = 1.02
 Judge = Callable[[torch.Tensor], Comparison]
 
 
+class _PlantedBug(NamedTuple):
+    port: Any
+    module: str
+    description: str
+
+
 @dataclass(frozen=True)
 class Subject:
     description: str
@@ -38,6 +43,7 @@ class Subject:
     port: Any  # in bfloat16, with fused attention
     baseline: torch.Tensor  # the logits in bfloat16, with plain attention
     decode: Callable[[int], str]
+    plant_bug: Callable[[Any], _PlantedBug | None]  # inside one module of the port
 
 
 def tiny_subject() -> Subject:
@@ -53,7 +59,7 @@ def tiny_subject() -> Subject:
         f'"{sample.split(".")[0]}."'
     )
     baseline = _logits(copy.deepcopy(model).bfloat16(), tokens)
-    return Subject(description, tokens, model, port, baseline, words.__getitem__)
+    return Subject(description, tokens, model, port, baseline, words.__getitem__, _miscopy_attention)
 
 
 def pretrained_subject(name: str, *, trust_remote_code: bool = False) -> Subject:
@@ -64,32 +70,45 @@ def pretrained_subject(name: str, *, trust_remote_code: bool = False) -> Subject
     baseline = _logits(model, tokens)
     del model
     reference, port = load(attention="eager"), load(dtype="bfloat16")
-    return Subject(name, tokens, reference, port, baseline, token_decoder(tokenizer))
+    return Subject(name, tokens, reference, port, baseline, token_decoder(tokenizer), _scale_attention)
 
 
 def _logits(model: torch.nn.Module, tokens: torch.Tensor) -> torch.Tensor:
     return torch.cat([call_for_logits(model, sequence.tolist()) for sequence in tokens])
 
 
-def _faulty_module(subject: Subject, judge: Judge) -> tuple[list[Block], bool]:
-    """A bug too small to show in the logits."""
-    scaled = [
-        (name, module)
-        for name, module in subject.port.named_modules()
-        if type(getattr(module, "scaling", 0)) is float
-    ]
+def _miscopy_attention(port: Any) -> _PlantedBug:
+    port = copy.deepcopy(port)
+    port.blocks[1].attention.__class__ = tiny_model.MiscopiedAttention
+    return _PlantedBug(port, "blocks.1.attention", "one line of a rewritten attention is wrong")
+
+
+def _scale_attention(port: Any) -> _PlantedBug | None:
+    """In place, since a pretrained model may be too large to copy."""
+    scaled = [one for one in port.named_modules() if type(getattr(one[1], "scaling", 0)) is float]
     if not scaled:
-        return [Heading("4. Left out: this model's attention has no scale to plant a bug in")], True
+        return None
     name, attention = scaled[len(scaled) // 2]
-    with patch.object(attention, "scaling", attention.scaling * _SCALE_ERROR):
-        logits = judge(_logits(subject.port, subject.tokens))
-        result = check_model(subject.port, subject.reference, inputs=subject.tokens, probes=[])
+    attention.scaling *= _SCALE_ERROR
+    return _PlantedBug(port, name, f"one layer's attention scale is {_SCALE_ERROR - 1:.0%} too large")
+
+
+def _look_inside(subject: Subject, judge: Judge) -> tuple[list[Block], list[Block] | None]:
+    """The report on a bug inside one module, and the line to end with. None if the bug was not placed."""
+    if (bug := subject.plant_bug(subject.port)) is None:
+        return [Heading("4. Left out: this model's attention has no scale to plant a bug in")], []
+    logits = judge(_logits(bug.port, subject.tokens))
+    result = check_model(bug.port, subject.reference, inputs=subject.tokens, probes=[])
+    told = "The logits hide it." if logits else "The logits cannot say where."
     blocks: list[Block] = [
-        Heading(f"4. Planted bug: one layer's attention scale is {_SCALE_ERROR - 1:.0%} too large"),
-        Text(f"The logits {'hide' if logits else 'show'} it. check_model(port, reference) looks inside:"),
-        *result.blocks("minimal")[2:],
+        Heading(f"4. Planted bug: {bug.description}"),
+        Text(f"{told} lc.check_model(port, reference) looks inside:"),
+        Text(result.headline, result.status),
+        *(Text(detail, depth=1) for detail in result.details),
     ]
-    return blocks, result.module == name
+    if result.module != bug.module or not result.source:
+        return blocks, None
+    return blocks, [Text("The last one comes from this line:", "cause"), Code(result.faults[0].lines[:1])]
 
 
 def _distance_from_float64(comparison: Comparison, actual: torch.Tensor, expected: torch.Tensor) -> float:
@@ -117,6 +136,7 @@ def run_demo(model: str | None, *, trust_remote_code: bool = False, plot: str | 
         "Model": subject.description,
         "Reference": f"its float32 logits, {list(expected.shape)}",
         "Baseline": "a trusted bfloat16 run, to learn how much error is only rounding",
+        "Check": "lc.compare(logits, reference_logits, baseline=...)",
         "Kernels": f"CPU, {build_info()['cpu_isa']}",
     }
     report: list[Block] = [Text(text, label=f"{name:<11}") for name, text in setting.items()]
@@ -125,30 +145,22 @@ def run_demo(model: str | None, *, trust_remote_code: bool = False, plot: str | 
     faithful = judge(logits)
     error = _distance_from_float64(faithful, logits, expected)
     report += _in_brief("1. A faithful port: bfloat16, with fused attention", faithful)
-    report.append(Text(f"At every position the KL is within {error:.0e} of float64's, relative."))
+    report.append(Text(f"Each token's KL agrees with float64 arithmetic to a relative {error:.0e}."))
 
     tempered = judge(logits.float() / _LEFTOVER_TEMPERATURE)
     report += _in_brief(f"2. Planted bug: a temperature of {_LEFTOVER_TEMPERATURE} is left in", tempered)
 
     cut = tokens.shape[-1] * 2 // 3
     forgetful = judge(torch.cat([logits[:, :cut], _logits(subject.port, tokens[:, cut:])], dim=1))
-    report += [Heading(f"3. Planted bug: the KV cache is lost at position {cut}"), *forgetful.blocks()[1:]]
+    report += _in_brief(f"3. Planted bug: the KV cache is lost at position {cut}", forgetful)
 
-    blocks, is_named = _faulty_module(subject, judge)
-    report += blocks
-
-    as_it_should = faithful.passed and tempered.status == forgetful.status == "failed" and is_named
-    ending: list[Block] = [
-        Heading("The faithful port passed and every bug was caught. Now with your own:"),
-        Text("logitcheck.assert_models_close(port, reference)    # in Python", depth=1),
-        Text("logitcheck.assert_logits_close(actual, expected)", depth=1),
-        Text("logitcheck models ACTUAL EXPECTED                  # in a shell", depth=1),
-        Text("logitcheck compare actual.safetensors expected.safetensors", depth=1),
-    ]
-    mishap = Heading(
-        "The demo went wrong: 1 should have passed, and the others should have failed.", "failed"
-    )
-    print_report([*report, *(ending if as_it_should else [mishap])])
+    blocks, faulty_line = _look_inside(subject, judge)
+    are_right = faithful.passed and tempered.status == forgetful.status == "failed"
+    if as_it_should := are_right and faulty_line is not None:
+        ending = [Heading("The faithful port passed and every bug was caught."), *(faulty_line or [])]
+    else:
+        ending = [Heading("The demo went wrong: 1 should pass, and the others should fail.", "failed")]
+    print_report([*report, *blocks, *ending])
     if plot is not None:
         plot_blocks(forgetful.blocks("verbose"), plot)
     return as_it_should

@@ -74,6 +74,19 @@ class _Attention(nn.Module):
         return self.mix(attended.transpose(1, 2).flatten(2))
 
 
+class MiscopiedAttention(_Attention):
+    """A port's own attention, with the bug that the demo finds: its scale should have no `+ 1`."""
+
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        heads = self.project(hidden).unflatten(-1, (3, _HEADS, -1))
+        query, key, value = heads.permute(2, 0, 3, 1, 4)
+        length, head_size = query.shape[-2:]
+        scores = query @ key.mT / math.sqrt(head_size + 1)
+        future = torch.ones(length, length, dtype=torch.bool).triu(1)
+        attended = scores.masked_fill(future, -math.inf).softmax(-1) @ value
+        return self.mix(attended.transpose(1, 2).flatten(2))
+
+
 class _Block(nn.Module):
     def __init__(self) -> None:
         super().__init__()

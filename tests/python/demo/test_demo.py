@@ -1,4 +1,5 @@
 import copy
+import inspect
 import math
 import re
 from dataclasses import replace
@@ -31,7 +32,10 @@ def test_the_demo_passes_the_port_and_names_the_bugs(tiny, monkeypatch):
     assert "FAILED: blocks.1.attention is wrong" in outcome.words
     temperature = re.search(r"expected at temperature ([\d.]+)", outcome.words)[1]
     assert float(temperature) == pytest.approx(0.7, abs=0.01)
-    assert "Likely cause (position)" in outcome.words
+    assert "the error starts at position 32" in outcome.words
+    source = inspect.getsource(tiny_model).splitlines()
+    ((number, line),) = ((at, line) for at, line in enumerate(source, 1) if "head_size + 1" in line)
+    assert outcome.words.strip().endswith(" ".join(f"tiny_model.py:{number}: {line}".split()))
     assert max(map(len, outcome.out.splitlines())) <= 80
 
 
@@ -60,7 +64,7 @@ def test_the_demo_fails_when_a_verdict_is_wrong(tiny, monkeypatch, fault):
             demo, "compare", lambda logits, expected, **_: lc.compare(logits, expected, max_kl=1e3)
         )
     else:
-        monkeypatch.setattr(demo, "_SCALE_ERROR", 1.0)
+        monkeypatch.delattr(tiny_model.MiscopiedAttention, "forward")
     monkeypatch.setattr(demo, "tiny_subject", lambda: tiny)
     assert run("demo").status == 1
 
