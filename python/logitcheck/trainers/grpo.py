@@ -60,7 +60,7 @@ class GrpoWatcher(TrainerCallback):
 
     @property
     def _is_stale(self) -> bool:
-        """Before the first update no weights can be."""
+        """Before the first update, no weights can be stale."""
         return self._may_be_stale and self._generated_at > 0
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -83,7 +83,7 @@ class GrpoWatcher(TrainerCallback):
             rank = out_of_sync[0]
         report = self._report(step, result, batches) if group is None or dist.get_rank() == rank else None
         self.reports[step] = report = _from_all(report, group)[rank]
-        self._alarms.settle(report)
+        self._alarms.note_report(report)
         control.should_training_stop |= self._stops and report.status == "failed"
 
     def _generate(self, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -92,7 +92,7 @@ class GrpoWatcher(TrainerCallback):
             return run(*args, **kwargs)
         with ExitStack() as undo:
             if self._engine is None and self._generated_at < 0 and not trainer.use_vllm:
-                undo.enter_context(nn.modules.module.register_module_forward_hook(self._notice))
+                undo.enter_context(nn.modules.module.register_module_forward_hook(self._find_engine))
             batch = run(*args, **kwargs)
         if "sampling_per_token_logps" not in batch:
             raise InputError("the rollout_func returned no logprobs, so there is nothing to watch")
@@ -101,7 +101,7 @@ class GrpoWatcher(TrainerCallback):
             self._is_out_of_sync = self._sketches.add(self._generated_at, trainer.model, self._engine)
         return batch
 
-    def _notice(self, module: nn.Module, args: Any, output: Any) -> None:
+    def _find_engine(self, module: nn.Module, args: Any, output: Any) -> None:
         """The engine is the first model of the trainer's kind to give logits, if that is not its own."""
         own = self._trainer.model
         if self._engine is None and hasattr(output, "logits") and isinstance(own, type(module)):
@@ -136,18 +136,19 @@ class GrpoWatcher(TrainerCallback):
         return loss
 
     def _report(self, step: int, alarm: Result, batches: list[dict[str, Tensor]]) -> Result:
-        result, why_not = (
-            alarm,
-            "the model is sharded" * (not self._is_whole) or "the prompts have images" * self._has_images,
-        )
+        result, why_not = alarm, ""
+        if not self._is_whole:
+            why_not = "the model is sharded"
+        elif self._has_images:
+            why_not = "the prompts have images"
         if not (why_not or self._is_stale):
             try:
                 result = self._check(batches)
             except Exception as error:  # training must go on
                 why_not = described(error)
-        text = f"step {step}: {summary(result)}" + f"\n  check_rollout could not run: {why_not}" * bool(
-            why_not
-        )
+        text = f"step {step}: {summary(result)}"
+        if why_not:
+            text += f"\n  check_rollout could not run: {why_not}"
         _LOG.log(logging.INFO if result.passed else logging.WARNING, "%s", text)
         try:
             if not result.passed:
@@ -163,6 +164,7 @@ class GrpoWatcher(TrainerCallback):
         )
 
         def joined(name: str, prompt: str | None = None) -> Tensor:
+            """The micro-batches as one, with prompts padded on the left and completions on the right."""
             rows = (torch.cat([one[prompt], one[name]], 1) if prompt else one[name] for one in batches)
             ends = (length - one[name].shape[1] for one in batches)
             return torch.cat(

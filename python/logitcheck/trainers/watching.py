@@ -1,4 +1,4 @@
-"""`watch`."""
+"""`watch`: the way in to the hooks for each trainer."""
 
 import os
 from typing import TYPE_CHECKING, Any
@@ -20,21 +20,28 @@ def watch(
     folder: str | os.PathLike[str] | None = None,
     **limits: Any,
 ) -> "GrpoWatcher":
-    """Hold a trainer's logprobs against its rollout engine's while it trains. See docs/rollouts.md.
+    """Compare a trainer's logprobs with its rollout engine's while it trains.
 
-    The metrics go to the trainer's logger. On an alarm `check_rollout` runs once, and its report is logged
-    and written. What is returned keeps those results in `reports`, by step.
-
-    >>> watcher = lc.watch(trainer)  # doctest: +SKIP
+    The mismatch metrics go to the trainer's logger. When they pass their limits, `check_rollout` runs once,
+    and its report is logged and written to a file.
 
     Args:
-        trainer: TRL's `GRPOTrainer`, with vLLM or a `rollout_func`.
-        engine: the module that generates. By default it is found, if it is in this process.
-        stale: the rollouts are stale on purpose, so after the first step only a bias, or a value that is no
-            logprob, is an alarm.
-        stop: end the training when a fault is shown.
-        folder: for the reports; by default "logitcheck" in the trainer's `output_dir`.
-        limits: those of `MismatchMonitor.result`.
+        trainer: TRL's `GRPOTrainer`, with `use_vllm` or a `rollout_func`.
+        engine: The module that generates. By default it is found, if it is in this process.
+        stale: Whether the rollouts are stale on purpose. The first step is then checked in full. After it,
+            only a bias, or a value that is no logprob, raises an alarm.
+        stop: Whether to end the training once a fault is shown.
+        folder: Where the reports go. By default it is "logitcheck" in the trainer's `output_dir`.
+        **limits: Those of `MismatchMonitor.result`.
+
+    Returns:
+        The callback that was added to the trainer. Its `reports` maps each alarm's step to its result.
+
+    Raises:
+        InputError: If the trainer has no rollout engine, or is already watched.
+
+    Examples:
+        >>> watcher = lc.watch(trainer)  # doctest: +SKIP
     """
     if not any(kind.__name__ == "GRPOTrainer" for kind in type(trainer).__mro__):
         raise TypeError(

@@ -8,7 +8,7 @@ from functools import cache
 import pytest
 import torch
 from benchmarks.ports.torch_bugs import tiny
-from benchmarks.rollouts.cases import CASES, FAULTS, arguments_of, outcome
+from benchmarks.rollouts.cases import CASES, FAULTS, Case, arguments_of, outcome
 from benchmarks.rollouts.real_vllm import results
 from benchmarks.rollouts.sides import Sampler, cast, score
 from torch import nn
@@ -19,6 +19,7 @@ from logitcheck.checks.rollout.routers import NearTies
 from logitcheck.checks.rollout.scoring import scores_of
 from support.model_like import kinds, model_like
 
+FLOAT32 = (torch.float32, torch.float32)
 QUICK = ("bfloat16", "top_p_0.9", "attends_to_padding", "stale_mlp")
 
 
@@ -168,6 +169,15 @@ def test_zeros_for_a_tools_tokens_are_named(columns):
 def test_a_greedy_samplers_zeros_are_a_filter():
     case = replace(CASES["greedy"], reported=None)
     assert kinds(lc.check_rollout(**arguments_of(case, model_of(), None, 0, 4, 32))) == ["filter"]
+
+
+@pytest.mark.parametrize(("drawn", "kind"), [(Sampler(top_k=1), ["filter"]), (Sampler(0.4, top_k=50), [])])
+def test_tokens_from_another_sampler_fail_under_a_declared_filter(drawn, kind):
+    declared = Sampler(top_k=50)
+    case = Case(engine=drawn, reported=declared, trainer=declared, declared={"top_k": 50}, dtypes=FLOAT32)
+    result = lc.check_rollout(**arguments_of(case, model_of(), None, 0, 6, 32))
+    assert (result.side, kinds(result)) == ("rollout", kind), result
+    assert "were not drawn from them" in result.headline
 
 
 @pytest.mark.slow

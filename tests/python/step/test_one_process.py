@@ -97,6 +97,16 @@ def with_masters(model, max_norm=0.01):
     return loss
 
 
+@pytest.mark.parametrize(("max_norm", "phase"), [(0.01, None), (0.01015, "clip")])
+def test_a_clipping_norm_that_is_slightly_off_shows_in_bfloat16(max_norm, phase):
+    def step(model, max_norm=0.01):
+        model(BATCH.bfloat16()).float().square().mean().backward()
+        nn.utils.clip_grad_norm_(model.parameters(), max_norm)
+
+    result = check(lambda one: step(one, max_norm), step, lambda: model().bfloat16())
+    assert (result.phase, result.passed) == (phase, phase is None), result
+
+
 @pytest.mark.slow
 def test_clipping_is_followed_to_master_weights():
     assert check(with_masters).passed

@@ -12,14 +12,14 @@ from logitcheck.verdict.result import Result
 
 _QUIET_STEPS = 20  # after which an alarm is a new one
 _GROWTH = 1.5  # of a gap that was found to be rounding, before it is looked at again
-_OF_ANY_WEIGHTS = {"floor_ratio": math.inf, "rollout_probs_diff_mean": 0.5}
+_STALE_LIMITS = {"floor_ratio": math.inf, "rollout_probs_diff_mean": 0.5}
 
 
 class Alarms:
     def __init__(self, limits: Mapping[str, Any]) -> None:
         self.monitor = MismatchMonitor()
         self._limits = Limits.given(LIMITS, None, **limits)
-        self._stale_limits = Limits.given(LIMITS, None, **_OF_ANY_WEIGHTS | dict(limits))
+        self._stale_limits = Limits.given(LIMITS, None, **_STALE_LIMITS | dict(limits))
         metric_limits(self._limits)  # refused now, and not at the first step
         self._raised: set[str] = set()
         self._gap, self._quiet, self._was_rounding = 0.0, 0, False
@@ -31,11 +31,9 @@ class Alarms:
         result = self.monitor.step_result(group, self._stale_limits if is_stale else self._limits)
         if result is None:
             return None, False
-        raised = (
-            {gate.name for gate in result.failures}
-            | set(result.unseen[:1])
-            | ({"weights"} if is_out_of_sync else set())
-        )
+        raised = {gate.name for gate in result.failures} | set(result.unseen[:1])
+        if is_out_of_sync:
+            raised.add("weights")
         self._quiet = 0 if raised else self._quiet + 1
         if self._quiet >= _QUIET_STEPS:
             self._raised = set()
@@ -45,11 +43,14 @@ class Alarms:
             self._raised, self._gap = self._raised | raised, gap
         return result, is_new
 
-    def settle(self, report: Result) -> None:
+    def note_report(self, report: Result) -> None:
+        """An alarm that was only rounding is raised again if it grows."""
         self._was_rounding = report.status != "failed"
 
 
 def summary(result: Result) -> str:
-    is_judged = isinstance(result, RolloutResult) and result.status != "incomplete"
+    headline = result.headline
+    if isinstance(result, RolloutResult) and result.status != "incomplete":
+        headline = result.finding
     lines = [f"{cause.kind}: {cause.message}" for cause in result.causes] or result.hints
-    return "\n  ".join([result.finding if is_judged else result.headline, *lines])  # type: ignore[attr-defined]
+    return "\n  ".join([headline, *lines])

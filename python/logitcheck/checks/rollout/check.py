@@ -1,9 +1,8 @@
-"""`check_rollout`."""
+"""`check_rollout`: do a trainer and its rollout engine agree?"""
 
 import math
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,12 +16,10 @@ from logitcheck.checks.rollout.batch import (
     spread,
     with_experts,
 )
-from logitcheck.checks.rollout.floors import LogprobFloors
-from logitcheck.checks.rollout.hypotheses import CleanPass
+from logitcheck.checks.rollout.clean_pass import run_clean_pass
 from logitcheck.checks.rollout.prediction import NO_FILTER
 from logitcheck.checks.rollout.result import RolloutResult
-from logitcheck.checks.rollout.sampler import RowCollector, head_advice
-from logitcheck.checks.rollout.scoring import LISTED, Scorer, alone
+from logitcheck.checks.rollout.scoring import Scorer, alone
 from logitcheck.checks.rollout.sides import examine_sides
 from logitcheck.checks.rollout.stale import changed_weights
 from logitcheck.checks.rollout.verdict import judged
@@ -34,7 +31,8 @@ from logitcheck.replay.precision import parsed_dtype
 from logitcheck.verdict.noise import NOISE_FACTOR
 from logitcheck.verdict.skip import Skip, checked_skip
 
-_SCREENED = 4  # times as many sequences as are kept, where the trainer's logprobs are not given
+_SCREENED = 4  # without the trainer's logprobs, the sample is picked from so many times its size
+_SHARED_PREVIOUS = "previous equals the model's weights. A state_dict() shares them: clone it."
 
 
 def check_rollout(
@@ -62,34 +60,49 @@ def check_rollout(
 ) -> RolloutResult:
     """Tell whether a trainer and its rollout engine differ by rounding alone, or which is wrong and why.
 
-    A few sequences are scored a third time: alone, unpadded and in float32. See docs/rollouts.md.
-
-    >>> model = torch.nn.Sequential(torch.nn.Embedding(50, 16), torch.nn.Linear(16, 50))
-    >>> ids, mask = torch.randint(50, (4, 32)), (torch.arange(32) >= 8).expand(4, 32)
-    >>> logprobs = lc.logprobs(lc.Logits(model(ids).roll(1, 1), temperature=0.7), ids)
-    >>> result = lc.check_rollout(model, ids, logprobs, mask)
-    >>> result.side, result.causes[0].message
-    ('rollout', 'the rollout engine gives logprobs at temperature 0.7, and not 1.')
+    A few sequences are scored a third time in a clean pass: one at a time, unpadded and in float32. The side
+    that is further from that than rounding explains is wrong.
 
     Args:
-        model: the trainer's, with the weights that `trainer_logprobs` came from. It is left as it was.
-        input_ids: prompts and completions, `[batch, length]` like the next four.
-        rollout_logprobs: the engine's. Entry j is the logprob of token j.
+        model: The trainer's model, whole and with the weights that `trainer_logprobs` came from. It is left
+            as it was.
+        input_ids: The prompts and their completions, `[batch, length]`. The other tensors have this shape.
+        rollout_logprobs: The engine's logprobs. Entry j is the logprob of token j.
         mask: True or 1 for the sampled tokens.
-        trainer_logprobs: by default the model scores the padded rows, in eval mode.
+        trainer_logprobs: The trainer's logprobs. Without them, faults in the trainer's own code are not seen.
         attention_mask: False or 0 for padding.
-        temperature, top_p, top_k, min_p, filter_order: the sampler's, as in `Logits`. Both sides' logprobs
-            must include them. A temperature of 0 is greedy decoding, with the model's plain logprobs.
-        previous: earlier weights, as a module, a state dict or a checkpoint. They are tried as a cause.
-        stale: the rollouts may come from `previous` on purpose.
-        experts: those that the engine chose, `[batch, length, layers, k]`. They are tried as a cause.
-        tokenizer: lets it prove that a completion's text was encoded again.
-        precision: the coarser of the two sides' dtypes. By default it is the model's, and beside a float32
-            model a side may be in 16 bits if its errors bear that out.
-        sequences: how many to score again.
-        noise_factor: how many times the floor an error may be.
-        call: `call(model, input_ids, ...)` stands in for a model with another signature.
+        temperature: The sampler's temperature, which both sides' logprobs must include. 0 stands for greedy
+            decoding, with the model's plain logprobs.
+        top_p: The sampler's top-p, which both sides' logprobs must include.
+        top_k: The sampler's top-k, likewise.
+        min_p: The sampler's min-p, likewise.
+        filter_order: The order in which those filters are applied, as in `Logits`.
+        previous: Earlier weights under the model's names, as a module, a state dict or a checkpoint. With
+            them, the check can tell that the engine's weights are stale, and in which modules.
+        stale: Whether the rollouts may come from `previous` on purpose.
+        experts: The experts that the engine chose, `[batch, length, layers, k]`. With them, the check can
+            tell that the engine routes tokens differently.
+        tokenizer: With it, the check can prove that a completion was decoded and encoded again.
+        precision: The coarser of the two sides' dtypes. By default it is the model's. Beside a float32
+            model, a side may then compute in 16 bits, unless its errors show that it does not.
+        sequences: How many sequences to score again.
+        noise_factor: How many times the noise floor an error may be.
+        call: For a model with another signature, a function `call(model, input_ids, ...)` that runs it.
         skip: "sampling" leaves out the test that the tokens were drawn from the engine's logprobs.
+
+    Returns:
+        The verdict, with the side that is wrong and the causes that were proven.
+
+    Raises:
+        InputError: If the tensors do not fit each other or the model, or if the model is sharded.
+
+    Examples:
+        >>> model = torch.nn.Sequential(torch.nn.Embedding(50, 16), torch.nn.Linear(16, 50))
+        >>> ids, mask = torch.randint(50, (4, 32)), (torch.arange(32) >= 8).expand(4, 32)
+        >>> logprobs = lc.logprobs(lc.Logits(model(ids).roll(1, 1), temperature=0.7), ids)
+        >>> result = lc.check_rollout(model, ids, logprobs, mask)
+        >>> result.side, result.causes[0].message
+        ('rollout', 'the rollout engine gives logprobs at temperature 0.7, and not 1.')
     """
     if not (0 <= temperature < math.inf and 1 <= noise_factor < math.inf and sequences >= 1):
         raise InputError("temperature must be 0 or more, and noise_factor and sequences 1 or more")
@@ -101,37 +114,22 @@ def check_rollout(
     with as_input_error():
         declared = make_filter(top_k, top_p, min_p, filter_order, vocabulary) or NO_FILTER
     given: dict[SideName, Any] = {"rollout": rollout_logprobs}
-    given |= {} if trainer_logprobs is None else {"trainer": trainer_logprobs}
+    if trainer_logprobs is not None:
+        given["trainer"] = trainer_logprobs
     dtype = None if precision is None else parsed_dtype(precision)
     with ExitStack() as cleanup, torch.no_grad():
-        cleanup.enter_context(
-            torch.device("cpu") if torch.get_default_device().type != "cpu" else ExitStack()
-        )
+        if torch.get_default_device().type != "cpu":
+            cleanup.enter_context(torch.device("cpu"))
         batch = read_batch(input_ids, mask, attention_mask, given, vocabulary)
         batch = batch if experts is None else with_experts(batch, experts)
         changed = {} if previous is None else changed_weights(scorer, previous, cleanup)
         cleanup.enter_context(scorer.started())
-        sample = _sample(batch, scorer, sequences)
-        collector = RowCollector(sample)
-        scores = scorer.score(
-            [alone(one) for one in sample.rollouts], max(LISTED, 2 * declared.top_k), keep=collector
-        )
-        if scores.logprob.isnan().any():
-            raise InputError("model gives NaN in a clean pass, so neither side can be judged")
-        clean = CleanPass(
-            scorer, sample, scores, declared, LogprobFloors(scorer, sample, scores, dtype, noise_factor)
-        )
-        warnings = ["previous equals the model's weights. A state_dict() shares them: clone it."] * (
-            previous is not None and not changed
-        )
-        rows, monitor = collector.rows(), _monitor(batch)
-        sides = list(examine_sides(clean, rows, monitor, changed, stale, tokenizer))
-        result = judged(
-            clean, sides, monitor.compute() if "trainer" in given else {}, tests_sampling, warnings
-        )
-        return (
-            result if result.failures else replace(result, hints=[*result.hints, *head_advice(clean, rows)])
-        )
+        clean = run_clean_pass(scorer, _sample(batch, scorer, sequences), declared, dtype, noise_factor)
+        monitor = _monitor(batch)
+        sides = list(examine_sides(clean, monitor, changed, stale, tokenizer))
+        metrics = monitor.compute() if "trainer" in given else {}
+        warnings = [_SHARED_PREVIOUS] if previous is not None and not changed else []
+        return judged(clean, sides, metrics, tests_sampling, warnings)
 
 
 def assert_rollouts_close(
@@ -139,9 +137,18 @@ def assert_rollouts_close(
 ) -> None:
     """Raise an AssertionError with the report unless `check_rollout` passes.
 
-    >>> model = torch.nn.Sequential(torch.nn.Embedding(50, 16), torch.nn.Linear(16, 50))
-    >>> ids, mask = torch.randint(50, (4, 32)), (torch.arange(32) >= 8).expand(4, 32)
-    >>> lc.assert_rollouts_close(model, ids, lc.logprobs(model(ids).roll(1, 1), ids), mask, skip="sampling")
+    Args:
+        model: The trainer's model.
+        input_ids: The prompts and their completions, `[batch, length]`.
+        rollout_logprobs: The engine's logprobs. Entry j is the logprob of token j.
+        mask: True or 1 for the sampled tokens.
+        **options: Those of `check_rollout`.
+
+    Examples:
+        >>> model = torch.nn.Sequential(torch.nn.Embedding(50, 16), torch.nn.Linear(16, 50))
+        >>> ids, mask = torch.randint(50, (4, 32)), (torch.arange(32) >= 8).expand(4, 32)
+        >>> logprobs = lc.logprobs(model(ids).roll(1, 1), ids)
+        >>> lc.assert_rollouts_close(model, ids, logprobs, mask, skip="sampling")
     """
     __tracebackhide__ = True
     result = check_rollout(model, input_ids, rollout_logprobs, mask, **options)
@@ -150,6 +157,7 @@ def assert_rollouts_close(
 
 
 def _sample(batch: RolloutBatch, scorer: Scorer, count: int) -> RolloutSample:
+    """Without the trainer's logprobs, a quick pass of the model shows which sequences are worst."""
     rows, gaps = batch.rows, batch.gaps()
     if "trainer" not in batch.logprobs and len(rows) > count:
         means = (batch.logprobs["rollout"].sum(1) / batch.is_sampled.sum(1))[rows].argsort().tolist()

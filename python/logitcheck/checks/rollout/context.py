@@ -1,7 +1,6 @@
-"""Guesses about what a side fed the model: other labels, tokens or experts, padding, or other sequences."""
+"""Hypotheses about a side's input: other labels, tokens or experts, padding, or other sequences."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -47,18 +46,12 @@ class ContextHypotheses:
         for experiment in self._experiments():
             sequences = self._side.suspects
             # Only the start of a pack is sure to be among the few rows before a sequence.
-            sequences = (
-                sorted(one for one in sequences if self._clean.sample.rollouts[one].row)
-                if experiment.kind == "packing"
-                else sequences
-            )
+            if experiment.kind == "packing":
+                sequences = sorted(one for one in sequences if self._clean.sample.rollouts[one].row)
             if predictions := self._tried(experiment, sequences[:_TRIED]):
+                joined = Prediction(*(torch.cat(one) for one in zip(*predictions, strict=True)))
                 cause = Cause(experiment.kind, experiment.words)
-                yield Hypothesis(
-                    [cause],
-                    Prediction(*(torch.cat(one) for one in zip(*predictions, strict=True))),
-                    at_fault=experiment.at_fault,
-                )
+                yield Hypothesis([cause], joined, at_fault=experiment.at_fault)
 
     def _experiments(self) -> Iterator[Experiment]:
         side = f"the {self._side.title}"
@@ -94,7 +87,7 @@ class ContextHypotheses:
                 "input_padding",
                 "the trainer attends to the padding on the left. Give the model, and this check, the "
                 "attention mask.",
-                _without_lead,
+                _without_left_padding,
                 "trainer",
             )
         yield Experiment("tokenization", f"{side} saw a BOS token that input_ids lack.", self._with_bos)
@@ -115,30 +108,31 @@ class ContextHypotheses:
             yield Experiment("tokenization", words, variants, "trainer")
 
     def _tried(self, experiment: Experiment, sequences: Sequence[int]) -> list[Prediction]:
+        """The predictions that fit, if most of the sequences have one."""
         found, missed = list[Prediction](), 0
         for sequence in sequences:
-            rollout, tokens = self._clean.sample.rollouts[sequence], self._clean.sample.tokens_of([sequence])
-            for query, places in experiment.variants(rollout):
-                own = tokens[torch.isin(rollout.places, places)]
-                if len(own) < min(_FEWEST_TOKENS, len(tokens)) or len(query.ids) > max(
-                    self._longest, len(rollout.ids)
-                ):
-                    continue
-                with suppress(InputError):  # the model cannot be called so, and then neither did the side
-                    prediction = self._clean.predict(
-                        self._clean.scorer.score([query], self._clean.listed), own
-                    )
-                    left = size_of(prediction.errors(self._side.logprobs))
-                    if left < _MOST_LEFT * size_of(self._side.errors[own]) and self._side.reaches_floor(
-                        prediction
-                    ):
-                        found.append(prediction)
-                        break
+            variants = experiment.variants(self._clean.sample.rollouts[sequence])
+            if fitting := next(filter(None, (self._fitting(one, sequence) for one in variants)), None):
+                found.append(fitting)
             else:
                 missed += 1
             if missed > len(sequences) / 2:
                 return []
         return found
+
+    def _fitting(self, variant: Variant, sequence: int) -> Prediction | None:
+        side, clean = self._side, self._clean
+        rollout, tokens = clean.sample.rollouts[sequence], clean.sample.tokens_of([sequence])
+        own = tokens[torch.isin(rollout.places, variant.places)]
+        is_too_long = len(variant.query.ids) > max(self._longest, len(rollout.ids))
+        if is_too_long or len(own) < min(_FEWEST_TOKENS, len(tokens)):
+            return None
+        try:
+            prediction = clean.predict(clean.scorer.score([variant.query], clean.listed), own)
+            is_nearer = size_of(prediction.errors(side.logprobs)) < _MOST_LEFT * size_of(side.errors[own])
+            return prediction if is_nearer and side.reaches_floor(prediction) else None
+        except InputError:  # the model cannot be called so, and then neither did the side
+            return None
 
     def _padded(self, rollout: Rollout, is_masked: bool, with_positions: Sequence[bool]) -> list[Variant]:
         query: Any = padded(self._batch, rollout)
@@ -212,12 +206,13 @@ def _shifted(rollout: Rollout, rows_by: int, targets_by: int) -> list[Variant]:
 
 
 def _after(rollout: Rollout, prefix: Tensor, dropped: int = 0) -> list[Variant]:
+    """With `prefix` in place of its first `dropped` tokens."""
     query = alone(rollout)
     ids, rows = torch.cat([prefix, rollout.ids[dropped:]]), query.rows + len(prefix) - dropped
     return [Variant(query._replace(ids=ids, rows=rows), rollout.places)] if dropped < rollout.first else []
 
 
-def _without_lead(rollout: Rollout) -> list[Variant]:
+def _without_left_padding(rollout: Rollout) -> list[Variant]:
     """A run of one id at the start may be padding whose mask was not given."""
     run = int((rollout.ids == rollout.ids[0]).cumprod(0).sum())
     return [

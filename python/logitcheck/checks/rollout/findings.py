@@ -1,4 +1,4 @@
-"""All that can be said of one side."""
+"""Trying the hypotheses on one side, the cheapest first, and naming the one that is proven."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -10,13 +10,13 @@ from torch import Tensor
 from logitcheck.checks.rollout.batch import SideName
 from logitcheck.checks.rollout.context import ContextHypotheses, routing_hypotheses
 from logitcheck.checks.rollout.hypotheses import SIGMAS, Hypothesis, HypothesisFit, SideErrors, likeliest
-from logitcheck.checks.rollout.patterns import fill_hypotheses, leads, onset, slipped
-from logitcheck.checks.rollout.sampler import LogitRows, SamplerHypotheses
+from logitcheck.checks.rollout.patterns import fill_hypotheses, onset, slipped, unproven_hints
+from logitcheck.checks.rollout.sampler import SamplerHypotheses
 from logitcheck.checks.rollout.stale import stale_hypotheses
 from logitcheck.report.text import number
 from logitcheck.verdict.gate import Cause, Gate
 
-_WORTH_A_HINT = 0.5  # of the squared error that a guess leaves
+_WORTH_A_HINT = 0.5  # of the squared error that a hypothesis leaves
 
 
 @dataclass
@@ -32,7 +32,7 @@ class SideFindings:
         return not all(gate.passed for gate in self.gates)
 
 
-def examine(side: SideErrors, rows: LogitRows, changed: Mapping[str, Tensor], tokenizer: Any) -> SideFindings:
+def examine(side: SideErrors, changed: Mapping[str, Tensor], tokenizer: Any) -> SideFindings:
     role, fits = side.role, list[HypothesisFit]()
 
     def weigh(hypotheses: Iterable[Hypothesis]) -> None:
@@ -41,7 +41,7 @@ def examine(side: SideErrors, rows: LogitRows, changed: Mapping[str, Tensor], to
     def is_proven() -> bool:
         return any(one.is_proven for one in fits)
 
-    sampler = SamplerHypotheses(side, rows)
+    sampler = SamplerHypotheses(side)
     weigh(sampler.single())
     is_exact = any(one.is_proven and one.measured.ratio < 1.5 and one.left < 0.01 for one in fits)
     if not is_exact:
@@ -62,7 +62,7 @@ def examine(side: SideErrors, rows: LogitRows, changed: Mapping[str, Tensor], to
     if not found.is_wrong:
         return found
     if is_proven():
-        _name(found, likeliest([one for one in fits if one.is_proven]))
+        _name_cause(found, likeliest([one for one in fits if one.is_proven]))
         return found
     best = min(fits, key=lambda one: one.left)
     if side.is_wrong and (cause := slipped(side)):
@@ -70,16 +70,17 @@ def examine(side: SideErrors, rows: LogitRows, changed: Mapping[str, Tensor], to
     elif best.left < _WORTH_A_HINT or not side.is_wrong:
         best = best if side.is_wrong else max(fits, key=lambda one: one.sigmas)
         found.hints = [
-            f"Not proven, since undoing it leaves {best.left:.0%} of the squared error: {_words(best)}"
+            f"Not proven, since allowing for it leaves {best.left:.0%} of the squared error: {_words(best)}"
         ]
     elif cause := onset(side):
         found.causes = [cause]
     if not found.causes:
-        found.hints += leads(side, bool(changed))
+        found.hints += unproven_hints(side, bool(changed))
     return found
 
 
-def _name(found: SideFindings, fits: list[HypothesisFit]) -> None:
+def _name_cause(found: SideFindings, fits: list[HypothesisFit]) -> None:
+    """The first of `fits` is the cause, unless another of a different kind fits as well."""
     best, *others = fits
     kinds = {cause.kind for cause in best.hypothesis.causes}
     rivals = {
@@ -89,7 +90,7 @@ def _name(found: SideFindings, fits: list[HypothesisFit]) -> None:
     }
     if rivals:
         found.hints = [
-            f"{'Another' if at else 'One'} reading that fits: {_words(one)}"
+            f"{'Another' if at else 'One'} explanation that fits: {_words(one)}"
             for at, one in enumerate([best, *rivals.values()])
         ]
         return
@@ -101,7 +102,8 @@ def _name(found: SideFindings, fits: list[HypothesisFit]) -> None:
     }
     found.causes = [replace(cause, evidence=cause.evidence | evidence) for cause in best.hypothesis.causes]
     found.at_fault = best.hypothesis.at_fault or found.at_fault
-    found.hints = [f"With that undone, the error is {number(best.measured.ratio)} times the floor."]
+    ratio = number(best.measured.ratio)
+    found.hints = [f"Once that is allowed for, the error is {ratio} times the noise floor."]
 
 
 def _words(fit: HypothesisFit) -> str:

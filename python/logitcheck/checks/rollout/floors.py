@@ -27,19 +27,20 @@ _UNFORESEEN = 0.02  # of as many tokens, whose tie the measurement misses
 class Rerouting(NamedTuple):
     """What rounding may do in a mixture of experts, by sending tokens elsewhere."""
 
-    share: float
-    largest: float  # error
+    share: float  # of the tokens
+    largest: float  # of their errors
     is_near_tie: Tensor | None  # for each token of the sample; None if other weights or ids decide that
 
 
 class LogprobFloor(NamedTuple):
     dtype: torch.dtype
-    errors: Tensor  # of each token of the sample
-    least: float
+    errors: Tensor  # of each token of the sample, over its sensitivity
+    least: float  # that any token's floor is taken to be
     typical: float
     rerouting: Rerouting | None = None
 
     def without_rerouted(self, sizes: Tensor, tokens: Tensor, factor: float) -> Tensor:
+        """With the largest errors that rerouting can explain set to a typical one."""
         if self.rerouting is None:
             return sizes
         share, largest, is_near_tie = self.rerouting
@@ -49,8 +50,8 @@ class LogprobFloor(NamedTuple):
             if is_near_tie is None
             else [(is_near_tie[tokens], share), (anywhere, share * _UNFORESEEN)]
         )
-        for is_open, allowed in allowances:
-            is_possible = (sizes > factor * self.typical) & (sizes <= largest) & is_open
+        for is_eligible, allowed in allowances:
+            is_possible = (sizes > factor * self.typical) & (sizes <= largest) & is_eligible
             worst = (sizes * is_possible).argsort(descending=True)[: math.ceil(allowed * len(sizes))]
             sizes = sizes.index_fill(0, worst[is_possible[worst]], self.typical)
         return sizes
@@ -74,10 +75,8 @@ class LogprobFloors:
     ) -> None:
         self._scorer, self._sample, self._clean, self.factor = scorer, sample, clean, factor
         self._queries = [alone(one) for one in sample.rollouts]
-        self._precision, self._is_open = (
-            precision or scorer.dtype,
-            precision is None and scorer.dtype == torch.float32,
-        )
+        self._precision = precision or scorer.dtype
+        self._may_be_coarser = precision is None and scorer.dtype == torch.float32
         self._measured: dict[torch.dtype, LogprobFloor] = {}
         self._rounded_weights: dict[torch.dtype, Tensor] = {}
         self.coarse = self.of(torch.float16 if self._precision == torch.float16 else torch.bfloat16)
@@ -97,8 +96,8 @@ class LogprobFloors:
 
     def judge(self, prediction: Prediction, logprobs: Tensor, *, is_clean: bool = False) -> ErrorRatio:
         """Against the finest floor that explains the errors, or else the coarsest that could."""
-        errors, is_open = prediction.errors(logprobs), prediction.logprob < _UNCERTAIN
-        uncertain = prediction.at(is_open)
+        errors, is_uncertain = prediction.errors(logprobs), prediction.logprob < _UNCERTAIN
+        uncertain = prediction.at(is_uncertain)
         misfits = uncertain.misfits(logprobs) / uncertain.noise
         doubts = (uncertain.doubt + storage_errors(logprobs)[uncertain.tokens]) / uncertain.noise
 
@@ -142,12 +141,12 @@ class LogprobFloors:
         return float(ratio)
 
     def _coarser(self) -> Iterator[LogprobFloor]:
-        if self._is_open:
+        if self._may_be_coarser:
             yield self.coarse
             yield self.of(torch.float16)  # which has the digits of TF32
 
     def _is_refuted(self, errors: Tensor, tokens: Tensor, floor: LogprobFloor) -> bool:
-        """An engine of that precision has rounded the weights, and what that does is part of its errors."""
+        """Whether the errors lack the effect of rounding the weights, which a side in that dtype has."""
         if floor.dtype not in self._rounded_weights:
             rounded = self._scorer.score(self._queries, 1, through=floor.dtype)
             self._rounded_weights[floor.dtype] = self._errors(rounded)

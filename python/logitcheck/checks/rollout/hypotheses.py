@@ -1,22 +1,20 @@
-"""Weighing a guess: does undoing it take a side's error to the floor?"""
+"""Weighing a hypothesis about a fault: does allowing for it take a side's error to the noise floor?"""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from logitcheck.checks.rollout.batch import RolloutSample, SideName
-from logitcheck.checks.rollout.floors import ErrorRatio, LogprobFloors
-from logitcheck.checks.rollout.prediction import NO_FILTER, Prediction, predicted
-from logitcheck.checks.rollout.scoring import LISTED, Scorer, TokenScores
-from logitcheck.ops.filters import Filter
+from logitcheck.checks.rollout.batch import SideName
+from logitcheck.checks.rollout.clean_pass import CleanPass
+from logitcheck.checks.rollout.floors import ErrorRatio
+from logitcheck.checks.rollout.prediction import Prediction
 from logitcheck.verdict.gate import Cause
 
-SIGMAS = 5.0
+SIGMAS = 5.0  # standard errors, from which a bias is no chance
 TITLES: dict[SideName, str] = {"trainer": "trainer", "rollout": "rollout engine"}
 
 _CLEARLY_BETTER = 3.0  # standard errors
@@ -29,41 +27,19 @@ _AT_THE_FLOOR, _MOST_LEFT = 1.5, 0.25
 class Hypothesis(NamedTuple):
     causes: list[Cause]
     prediction: Prediction
-    # As a share of the logits. Rounding the weights can stretch those by about one unit in the last place.
+    # How far it changes the logits, as a share of them. Rounding the weights can do so by a last digit.
     stretch: float = math.inf
     at_fault: SideName | None = None  # if that is not the side whose logprobs it predicts
 
 
 class HypothesisFit(NamedTuple):
     hypothesis: Hypothesis
-    misfits: Tensor  # each token's, with the guess applied to the sequences that it helps
+    misfits: Tensor  # each token's, with the hypothesis applied to the sequences that it helps
     sigmas: float  # by how many standard errors it fits better than the clean pass
     left: float  # the share of the squared error that remains
     measured: ErrorRatio  # on what remains
     sequences: list[int]  # the sequences that it was applied to
     is_proven: bool
-
-
-@dataclass(frozen=True)
-class CleanPass:
-    """All that is known before a side is looked at."""
-
-    scorer: Scorer
-    sample: RolloutSample
-    scores: TokenScores  # of the clean pass
-    declared: Filter
-    floors: LogprobFloors
-
-    @cached_property
-    def prediction(self) -> Prediction:
-        return self.predict(self.scores, self.sample.tokens)
-
-    @property
-    def listed(self) -> int:
-        return max(LISTED, 2 * self.declared.top_k) if self.declared != NO_FILTER else 1
-
-    def predict(self, scores: TokenScores, tokens: Tensor) -> Prediction:
-        return predicted(scores, tokens, self.declared, self.floors.width)
 
 
 class SideErrors:
@@ -90,11 +66,9 @@ class SideErrors:
         """The sequences that are wrong by themselves, the worst first."""
         sample, floors = self.clean.sample, self.clean.floors
         floor = self.measured.floor
-        parts = (
-            [sample.tokens_of([sequence]) for sequence in range(len(sample.rollouts))]
-            if self.is_wrong
-            else []
-        )
+        if not self.is_wrong:
+            return []
+        parts = [sample.tokens_of([sequence]) for sequence in range(len(sample.rollouts))]
         wrong = [
             at for at, own in enumerate(parts) if floors.ratio(self.errors[own], own, floor) > floors.factor
         ]
@@ -121,14 +95,13 @@ class SideErrors:
         measured = self.clean.floors.judge(new.where(is_helped, old), self.logprobs)
         left = float(_squares(misfits) / _squares(before).clamp(min=1e-30))
         sigmas = sigmas_of(gains[is_helped])
-        if sigmas_of(gains) > 1:  # the errors' lean towards the guess is the keener test
-            lean = before.clamp(-2 * scale, 2 * scale) * (before - after).nan_to_num(0, 0, 0).clamp(
-                -4 * scale, 4 * scale
-            )
-            sigmas = max(sigmas, sigmas_of(lean))
-        sigmas *= hypothesis.stretch > max(2 * torch.finfo(measured.floor.dtype).eps, _LEAST_STRETCH)
+        if sigmas_of(gains) > 1:  # the errors' correlation with the predicted change is the keener test
+            change = (before - after).nan_to_num(0, 0, 0).clamp(-4 * scale, 4 * scale)
+            sigmas = max(sigmas, sigmas_of(before.clamp(-2 * scale, 2 * scale) * change))
         is_relevant = hypothesis.causes[0].kind != "precision" or measured.floor.dtype == torch.float32
-        sigmas *= is_relevant
+        is_over_rounding = hypothesis.stretch > max(2 * torch.finfo(measured.floor.dtype).eps, _LEAST_STRETCH)
+        if not (is_relevant and is_over_rounding):
+            sigmas = 0.0
         is_clear = (self.is_wrong and left < _MOST_LEFT) or (
             sigmas > SIGMAS and (measured.ratio < _AT_THE_FLOOR or left < _MOST_LEFT)
         )
@@ -139,6 +112,7 @@ class SideErrors:
 
 
 def size_of(errors: Tensor) -> float:
+    """A mean that no single token can dominate."""
     return float(errors.abs().clamp(max=10).mean())
 
 
@@ -161,13 +135,16 @@ def likeliest(fits: Sequence[HypothesisFit]) -> list[HypothesisFit]:
 def _beats(one: HypothesisFit, other: HypothesisFit) -> bool:
     if torch.finfo(one.measured.floor.dtype).eps < torch.finfo(other.measured.floor.dtype).eps:
         return True
-    ours, theirs = one.hypothesis.prediction.tokens, other.hypothesis.prediction.tokens
-    ours, theirs = (
-        fit.misfits[torch.isin(own, others)][own[torch.isin(own, others)].argsort()]
-        for fit, own, others in ((one, ours, theirs), (other, theirs, ours))
-    )
+    ours, theirs = _shared_misfits(one, other), _shared_misfits(other, one)
     scale = _scale(ours, theirs) if len(ours) else 1
     return sigmas_of(loss(theirs, scale) - loss(ours, scale)) > _CLEARLY_BETTER
+
+
+def _shared_misfits(fit: HypothesisFit, other: HypothesisFit) -> Tensor:
+    """Those of `fit` on the tokens that both predict, in the sample's order."""
+    tokens = fit.hypothesis.prediction.tokens
+    is_shared = torch.isin(tokens, other.hypothesis.prediction.tokens)
+    return fit.misfits[is_shared][tokens[is_shared].argsort()]
 
 
 def _scale(one: Tensor, other: Tensor) -> float:

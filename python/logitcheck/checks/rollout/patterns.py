@@ -94,8 +94,8 @@ def _contrast(side: SideErrors, places: Tensor, start: int) -> float:
     return float(loud.median()) / quiet if is_quiet and is_common and is_lasting else 0
 
 
-def leads(side: SideErrors, has_previous: bool) -> Iterator[str]:
-    """For an error that has no proven cause."""
+def unproven_hints(side: SideErrors, has_previous: bool) -> Iterator[str]:
+    """Where to look next, for an error that has no proven cause."""
     clean, model = side.clean, side.clean.scorer.model
     is_padded = [one.is_padded for one in clean.sample.rollouts]
     is_wrong = [at in side.wrong_sequences for at in range(len(is_padded))]
@@ -132,6 +132,6 @@ def leads(side: SideErrors, has_previous: bool) -> Iterator[str]:
             "To test for stale weights, give the earlier ones as previous=, or use logitcheck.check_weights."
         )
     yield (
-        "The clean pass runs the model's own code. If the engine computes another function, "
+        "The check scores with the trainer's own model code. If the engine computes another function, "
         "logitcheck.check_model names the module."
     )

@@ -18,9 +18,12 @@ from logitcheck.verdict.result import Result
 class RolloutResult(Result):
     """Whether a trainer's and a rollout engine's logprobs differ by rounding alone.
 
-    `side` is the one that is wrong: "trainer" or "rollout", or None if neither is or both are. `rows` are the
-    sequences that were scored again, `worst` those of them that are wrong, and `metrics` are a
-    `MismatchMonitor`'s on the whole batch, if it has both sides.
+    Attributes:
+        side: The side that is wrong, "trainer" or "rollout". None if neither is, or both are.
+        rows: The rows of the batch that were scored again.
+        worst: Those of them that are wrong by themselves, the worst first.
+        tokens: How many tokens were scored again.
+        metrics: A `MismatchMonitor`'s metrics of the whole batch. Empty without the trainer's logprobs.
     """
 
     side: SideName | None
@@ -46,20 +49,23 @@ class RolloutResult(Result):
             largest = max(gate.value for gate in self.gates if gate.name.endswith("_error"))
             return (
                 f"the sides differ by rounding alone. Over {counted(self.tokens, 'token')}, their error is "
-                f"at most {number(largest)} times the floor."
+                f"at most {number(largest)} times the noise floor."
             )
-        who, whose = (
-            (f"the {TITLES[self.side]} is wrong", "Its") if self.side else ("both sides are wrong", "Their")
-        )
+        who = f"the {TITLES[self.side]} is wrong" if self.side else "both sides are wrong"
+        logprobs = "Its logprobs" if self.side else "Their logprobs"
         ratio = max((gate.value for gate in self.failures if gate.name.endswith("_error")), default=0)
         if ratio == math.inf:
-            return f"{who}. {whose} logprobs cannot be those of a clean pass."
+            return f"{who}. {logprobs} cannot be those of this model."
         if ratio:
             return (
-                f"{who}. {whose} logprobs are {number(ratio)} times further from a clean pass than rounding "
-                "explains."
+                f"{who}. {logprobs} are {number(ratio)} times further from a clean float32 pass than "
+                "rounding explains."
             )
-        return f"{who}. {whose} logprobs are near a clean pass, but lean one way, as rounding does not."
+        if self.failures[0].name == "sampler_evidence":
+            return f"{who}. {logprobs} are the model's, but its tokens were not drawn from them."
+        return (
+            f"{who}. {logprobs} are near a clean float32 pass, but have a bias that rounding does not give."
+        )
 
     @property
     def headline(self) -> str:

@@ -1,29 +1,28 @@
-"""Guesses about what a side does to its logits: a temperature, a softcap, a filter or a penalty."""
+"""Hypotheses about what a side does to its logits: a temperature, a softcap, a filter or a penalty."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from logitcheck.checks.rollout.batch import RolloutSample
-from logitcheck.checks.rollout.hypotheses import SIGMAS, CleanPass, Hypothesis, SideErrors, sigmas_of
+from logitcheck.checks.rollout.clean_pass import LogitRows
+from logitcheck.checks.rollout.hypotheses import SIGMAS, Hypothesis, SideErrors, sigmas_of
 from logitcheck.checks.rollout.prediction import (
     NO_FILTER,
     Prediction,
     in_words,
     kept_mass,
     predicted,
-    sensitivity,
 )
 from logitcheck.checks.rollout.scoring import LISTED, TokenScores, scores_of
 from logitcheck.ops.filters import Filter
 from logitcheck.traces.facts import name_of
 from logitcheck.verdict.gate import Cause
 
-_KEPT_LOGITS, _FITTED_LOGITS, _FITTED_ROWS = 1 << 25, 1 << 22, 256
+_FITTED_LOGITS, _FITTED_ROWS = 1 << 22, 256
 _LEAST_DROPPED = 1e-3  # of the mass, on average
 _USUAL_KS = (5, 10, 20, 30, 40, 50, 64, 100)
 _USUAL_PS = (0.5, 0.6, 0.7, 0.75, 0.8, 0.85, 0.9, 0.95, 0.98, 0.99)
@@ -40,45 +39,20 @@ _FILTERS = [
 ]
 
 
-class LogitRows(NamedTuple):
-    """The clean logits of some of the sample's tokens."""
-
-    logits: Tensor
-    tokens: Tensor
-
-
-class RowCollector:
-    """Keeps evenly spaced rows of a pass, up to a fixed size."""
-
-    def __init__(self, sample: RolloutSample) -> None:
-        self._count, self._seen, self._rows = len(sample.tokens), 0, list[LogitRows]()
-
-    def __call__(self, logits: Tensor) -> None:
-        stride = math.ceil(self._count * logits.shape[-1] / _KEPT_LOGITS)
-        own = torch.arange(len(logits))[-self._seen % stride :: stride]
-        self._rows.append(LogitRows(logits[own.to(logits.device)].float(), own + self._seen))
-        self._seen += len(logits)
-
-    def rows(self) -> LogitRows:
-        parts, self._rows = self._rows, []
-        return LogitRows(*(torch.cat(column) for column in zip(*parts, strict=True)))
-
-
 # From rows and a parameter: other logits, options for `Logits`, and what multiplies the noise.
 Change = Callable[[LogitRows, float], tuple[Tensor, dict[str, Any], Tensor | float]]
 
 
 class SamplerHypotheses:
-    def __init__(self, side: SideErrors, rows: LogitRows) -> None:
-        self._side, self._clean, self._rows = side, side.clean, rows
-        sample = self._clean.sample
-        self._targets = sample.targets
-        self._temperature = self._clean.scorer.temperature
-        is_wrong = torch.isin(sample.sequences[rows.tokens], torch.tensor(side.wrong_sequences))
+    def __init__(self, side: SideErrors) -> None:
+        self._side, self._clean = side, side.clean
+        self._rows = rows = side.clean.rows
+        self._targets, self._temperature = side.clean.sample.targets, side.clean.scorer.temperature
+        # Parameters are fitted on a few rows, from the wrong sequences if there are any.
+        is_wrong = torch.isin(side.clean.sample.sequences[rows.tokens], torch.tensor(side.wrong_sequences))
         pool = is_wrong.nonzero()[:, 0] if is_wrong.any() else torch.arange(len(rows.tokens))
-        pool = pool[
-            :: math.ceil(len(pool) / min(_FITTED_ROWS, max(_FITTED_LOGITS // rows.logits.shape[1], 32)))
-        ]
+        count = min(_FITTED_ROWS, max(_FITTED_LOGITS // rows.logits.shape[1], 32))
+        pool = pool[:: math.ceil(len(pool) / count)]
         self._fitted = LogitRows(rows.logits[pool.to(rows.logits.device)], rows.tokens[pool])
 
     def single(self) -> Iterator[Hypothesis]:
@@ -119,11 +93,9 @@ class SamplerHypotheses:
     def _filtered(
         self, scores: TokenScores, tokens: Tensor, temperature: float, filters: Sequence[Filter]
     ) -> Iterator[Hypothesis]:
-        own, width, declared = (
-            self._side.logprobs[tokens, None],
-            self._clean.floors.width,
-            self._clean.declared,
-        )
+        """The filter that fits best, unless that is the declared one or changes next to nothing."""
+        own = self._side.logprobs[tokens, None]
+        width, declared = self._clean.floors.width, self._clean.declared
         if not any(one[:3] == declared[:3] for one in filters):
             filters = [declared._replace(order=NO_FILTER.order), *filters]
         (mass, _), (_, most), (_, fewest) = (kept_mass(scores, filters, by * width) for by in (0, 1, -1))
@@ -136,19 +108,17 @@ class SamplerHypotheses:
             at = plain
         expected_mass = kept_mass(scores, [declared], 0)[0][:, 0]
         # Noise alone lifts the logprobs of sampled tokens by half its variance.
-        variance = (
-            0 if self._side.is_wrong else (self._side.errors * self._side.expected.noise).square().mean()
-        )
-        if filters[at][:3] == declared[:3] or (mass[:, at] - expected_mass).abs().mean() < max(
-            _LEAST_DROPPED, variance
-        ):
-            return
+        variance = (self._side.errors * self._side.expected.noise).square().mean()
+        least_change = _LEAST_DROPPED if self._side.is_wrong else max(_LEAST_DROPPED, float(variance))
         chosen = filters[at]
+        if chosen[:3] == declared[:3] or (mass[:, at] - expected_mass).abs().mean() < least_change:
+            return
         words = f"applies {in_words(chosen)} to its logprobs, where {in_words(declared)} was declared"
         if chosen == NO_FILTER:
             words = f"gives its logprobs from before {in_words(declared)}"
         causes = [self._cause("filter", words, **dict(zip(chosen._fields[:3], chosen, strict=False)))]
-        causes += [self._scale_cause(temperature)] * (temperature != self._temperature)
+        if temperature != self._temperature:
+            causes.append(self._scale_cause(temperature))
         yield Hypothesis(
             causes, predicted(scores, tokens, chosen, width, max(self._temperature / temperature, 1))
         )
@@ -172,12 +142,10 @@ class SamplerHypotheses:
             found = []
             for at, token in enumerate(rows.tokens.tolist()):
                 rollout = sample.rollouts[int(sample.sequences[token])]
-                ids, times = rollout.ids[
-                    0 if name == "repetition" else rollout.first : int(sample.places[token])
-                ].unique(return_counts=True)
-                found.append(
-                    torch.stack([torch.full_like(ids, at), ids, times])[:, ids < rows.logits.shape[1]]
-                )
+                start = 0 if name == "repetition" else rollout.first
+                ids, times = rollout.ids[start : int(sample.places[token])].unique(return_counts=True)
+                is_known = ids < rows.logits.shape[1]
+                found.append(torch.stack([torch.full_like(ids, at), ids, times])[:, is_known])
             return torch.cat(found, 1).to(rows.logits.device)
 
         def change(rows: LogitRows, size: float) -> tuple[Tensor, dict[str, Any], float]:
@@ -204,15 +172,14 @@ class SamplerHypotheses:
         return predicted(scores, rows.tokens, self._clean.declared, self._clean.floors.width, gain)
 
     def _hypothesis(self, change: Change, parameter: float, causes: list[Cause]) -> Hypothesis:
-        prediction, scores = (
-            self._predict(change, self._rows, parameter),
-            self._clean.scores.at(self._rows.tokens),
-        )
+        prediction = self._predict(change, self._rows, parameter)
+        scores = self._clean.scores.at(self._rows.tokens)
         moved = (prediction.logprob - self._clean.prediction.logprob[self._rows.tokens]).nan_to_num(0, 0, 0)
         stretch = moved.norm() / (scores.logprob + scores.entropy).nan_to_num(0, 0, 0).norm().clamp(min=1e-30)
         return Hypothesis(causes, prediction, math.inf if causes[0].kind == "precision" else float(stretch))
 
     def _fit(self, change: Change, low: float, high: float, origin: float = 0) -> float:
+        """The parameter that fits best, or a rounder number that fits nearly as well."""
         noise = self._side.expected.noise[self._fitted.tokens]
 
         def misfit(parameter: float) -> float:
@@ -220,7 +187,7 @@ class SamplerHypotheses:
             return float((misfits / noise).abs().clamp(max=30).mean())
 
         best = origin + math.exp(
-            _least(lambda log: misfit(origin + math.exp(log)), math.log(low), math.log(high))
+            _minimiser(lambda log: misfit(origin + math.exp(log)), math.log(low), math.log(high))
         )
         enough = 1.02 * misfit(best) + 1e-6
         rounded = (float(f"{best:.{digits}g}") for digits in (1, 2, 3))
@@ -237,26 +204,8 @@ class SamplerHypotheses:
         return Cause(kind, f"the {self._side.title} {words}.", evidence)
 
 
-def head_advice(clean: CleanPass, rows: LogitRows) -> Iterator[str]:
-    """If rounding the logits alone makes most of the floor."""
-    floor, sample = clean.floors.own, clean.sample
-    if floor.dtype == torch.float32:
-        return
-    rounded = scores_of(
-        rows.logits.to(floor.dtype), sample.targets[rows.tokens], 1, temperature=clean.scorer.temperature
-    )
-    exact = clean.scores.logprob[rows.tokens]
-    errors = ((rounded.logprob - exact) / sensitivity(exact)).nan_to_num(0, 0, 0)
-    share = float(errors.square().sum() / floor.errors[rows.tokens].square().sum().clamp(min=1e-30))
-    if share > 0.5:
-        yield (
-            f"Rounding the logits makes {min(share, 1):.0%} of the noise's variance. An LM head in float32 "
-            "on both sides would remove that."
-        )
-
-
-def _least(function: Callable[[float], float], low: float, high: float) -> float:
-    """By golden sections."""
+def _minimiser(function: Callable[[float], float], low: float, high: float) -> float:
+    """Where a function with one minimum has it, by golden-section search."""
     share = (math.sqrt(5) - 1) / 2
     near, far = high - share * (high - low), low + share * (high - low)
     at_near, at_far = function(near), function(far)

@@ -34,7 +34,7 @@ class Query(NamedTuple):
 
 
 class TokenScores(NamedTuple):
-    """Before any filter, on the CPU."""
+    """For each token, before any filter. They are on the CPU."""
 
     logprob: Tensor
     entropy: Tensor
@@ -88,9 +88,8 @@ class Scorer:
     def started(self) -> Iterator[None]:
         with ExitStack() as undo:
             own = vars(self.model)
-            if (
-                "_original_forward" in own and "forward" in own
-            ):  # accelerate's autocast, which no context turns off
+            # accelerate wraps the forward pass in an autocast, which no context turns off.
+            if "_original_forward" in own and "forward" in own:
                 undo.callback(own.__setitem__, "forward", own["forward"])
                 own["forward"] = own["_original_forward"]
             undo.enter_context(self.runner.started())
@@ -104,19 +103,19 @@ class Scorer:
         dtype: torch.dtype | None = torch.float32,
         through: torch.dtype | None = None,
         weights: Mapping[str, Tensor] | None = None,
-        keep: Callable[[Tensor], None] | None = None,
+        on_logits: Callable[[Tensor], None] | None = None,
     ) -> TokenScores:
         """With the weights rounded to `through` and held in `dtype`; with no dtype, as the model stands.
 
-        `weights` stand in for the model's own, and `keep` is shown each question's rows of logits.
+        `weights` stand in for the model's own, and `on_logits` is shown each query's rows of logits.
         """
         parts = list[TokenScores]()
 
         def read(outputs: Outputs) -> None:
             query = queries[len(parts)]
             logits = self._rows(outputs, query)
-            if keep:
-                keep(logits)
+            if on_logits:
+                on_logits(logits)
             parts.append(scores_of(logits, query.targets, listed, temperature=self.temperature))
 
         casts = self._casts(dtype, through or dtype, weights or {}) if dtype else {}

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from logitcheck.checks.rollout.batch import RolloutBatch
+from logitcheck.checks.rollout.clean_pass import CleanPass
 from logitcheck.checks.rollout.findings import SideFindings, examine
-from logitcheck.checks.rollout.hypotheses import TITLES, CleanPass, SideErrors
+from logitcheck.checks.rollout.hypotheses import TITLES, SideErrors
 from logitcheck.checks.rollout.prediction import Prediction
-from logitcheck.checks.rollout.sampler import LogitRows
 from logitcheck.checks.rollout.scoring import padded
 from logitcheck.checks.rollout.stale import with_weights
 from logitcheck.logits.monitor import MismatchMonitor
@@ -23,7 +23,6 @@ from logitcheck.verdict.gate import Cause, Gate
 
 def examine_sides(
     clean: CleanPass,
-    rows: LogitRows,
     monitor: MismatchMonitor,
     changed: Mapping[str, Tensor],
     is_stale: bool,
@@ -31,18 +30,15 @@ def examine_sides(
 ) -> Iterator[SideFindings]:
     sample = clean.sample
     logprobs = dict(sample.logprobs)
-    if (
-        "trainer" not in logprobs
-        and any(one.is_padded for one in sample.rollouts)
-        and clean.scorer.runner.takes("attention_mask")
-    ):
+    is_padded = any(one.is_padded for one in sample.rollouts)
+    if "trainer" not in logprobs and is_padded and clean.scorer.runner.takes("attention_mask"):
+        # The model on the padded rows stands in for the trainer.
         queries = [padded(sample.batch, one) for one in sample.rollouts]
-        logprobs["trainer"] = clean.predict(
-            clean.scorer.score(queries, clean.listed, dtype=None), sample.tokens
-        ).logprob
+        scores = clean.scorer.score(queries, clean.listed, dtype=None)
+        logprobs["trainer"] = clean.predict(scores, sample.tokens).logprob
     wrong_values = _wrong_values(sample.batch, monitor)
     for role, own in logprobs.items():
-        expected = _either(clean, own, changed) if is_stale and role == "rollout" else clean.prediction
+        expected = _old_then_new(clean, own, changed) if is_stale and role == "rollout" else clean.prediction
         side = SideErrors(clean, role, own, expected)
         # A sampler that keeps one token rightly gives it 0.
         is_greedy = bool((own == 0).any()) and (clean.scores.rank[own == 0] == 1).double().mean() > 0.9
@@ -55,13 +51,13 @@ def examine_sides(
         elif expected is not clean.prediction:
             gate = Gate(f"{role}_error", side.measured.ratio, clean.floors.factor)
             yield SideFindings(
-                side, role, [gate], hints=["For a cause, check a model that has the rollouts' weights."]
+                side, role, [gate], hints=["To find the cause, give a model that has the rollouts' weights."]
             )
         else:
-            yield examine(side, rows, changed, tokenizer)
+            yield examine(side, changed, tokenizer)
 
 
-def _either(clean: CleanPass, logprobs: Tensor, changed: Mapping[str, Tensor]) -> Prediction:
+def _old_then_new(clean: CleanPass, logprobs: Tensor, changed: Mapping[str, Tensor]) -> Prediction:
     """For each sequence, the earlier weights up to some token and today's from there on."""
     old, new = with_weights(clean, changed, range(len(clean.sample.rollouts))), clean.prediction
     losses = old.errors(logprobs).abs().clamp(max=10) - new.errors(logprobs).abs().clamp(max=10)
@@ -73,7 +69,7 @@ def _either(clean: CleanPass, logprobs: Tensor, changed: Mapping[str, Tensor]) -
 
 
 def _wrong_values(batch: RolloutBatch, monitor: MismatchMonitor) -> list[Cause]:
-    """Of the whole batch."""
+    """Values that are no logprobs, anywhere in the batch."""
     causes = []
     for role, values in batch.logprobs.items():
         is_dropped = (values == -torch.inf) & (role == "trainer")

@@ -1,6 +1,9 @@
-"""Which weights the engine still has old. Each group is put back in turn, and the effects are fitted."""
+"""Finding the weights that are stale in the engine.
 
-import re
+The model is scored with the earlier values of one group of weights at a time. A least-squares fit of those
+effects to the engine's errors picks the groups, which are then split further.
+"""
+
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -8,10 +11,11 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor
 
-from logitcheck.checks.rollout.hypotheses import CleanPass, Hypothesis, SideErrors, sigmas_of
+from logitcheck.checks.rollout.clean_pass import CleanPass
+from logitcheck.checks.rollout.hypotheses import Hypothesis, SideErrors, sigmas_of
 from logitcheck.checks.rollout.prediction import Prediction
 from logitcheck.checks.rollout.scoring import Scorer, alone
-from logitcheck.checks.weights.naming import covering
+from logitcheck.checks.weights.naming import covering, layer_in
 from logitcheck.checks.weights.sides import Weights, named_tensors
 from logitcheck.errors import InputError
 from logitcheck.report.text import printable, some_of
@@ -21,7 +25,6 @@ Group = tuple[str, ...]
 
 _SEARCHED_TOKENS, _MOST_PASSES, _FEW_GROUPS = 256, 200, 4
 _INVOLVED = 0.1  # of a group's effect, in the error
-_LAYER = re.compile(r"(.*?\.\d+)\.(.*)")
 
 
 def changed_weights(scorer: Scorer, previous: Weights, cleanup: ExitStack) -> dict[str, Tensor]:
@@ -53,37 +56,30 @@ def stale_hypotheses(side: SideErrors, changed: Mapping[str, Tensor]) -> Iterato
     whole = with_weights(clean, changed, everyone)
     effect, bound = _effect(whole, side.expected), 2 * side.measured.floor.typical
     most = float(effect.abs().quantile(0.75))
-    lean = sigmas_of(effect.clamp(-most, most) * side.errors.clamp(-bound, bound))
-    if not side.is_raised and lean < 4:  # the search takes a pass for each layer
+    sigmas = sigmas_of(effect.clamp(-most, most) * side.errors.clamp(-bound, bound))
+    if not side.is_raised and sigmas < 4:  # the search takes a pass for each layer
         return
-    stale, unsure = _Search(side, changed).run()
+    stale, unsure = _StaleSearch(side, changed).run()
     if not stale:
         return
     # Vectors often stay as they were, as a step is too small for their dtype.
     others = {name for name, one in clean.scorer.runner.weights.items() if name in changed or one.ndim > 1}
     places = covering(stale, fresh) if (fresh := others - set(stale) - unsure) else []
-    whose = f" of {some_of(list(map(printable, places)))}" * bool(places)
+    whose = f" of {some_of(list(map(printable, places)))}" if places else ""
     words, places = f"the {side.title} still has the previous weights{whose}.", places or [""]
     is_whole = len(stale) + len(unsure) == len(changed)
     prediction = whole if is_whole else with_weights(clean, {name: changed[name] for name in stale}, everyone)
     yield Hypothesis([Cause("stale_weights", words, {"modules": places, "weights": list(stale)})], prediction)
 
 
-class _Search:
+class _StaleSearch:
     def __init__(self, side: SideErrors, changed: Mapping[str, Tensor]) -> None:
         self._side, self._changed, sample = side, changed, side.clean.sample
-        sequences = side.suspects
-        sizes = torch.tensor([len(sample.rollouts[one].places) for one in sequences]).cumsum(0)
-        self._sequences = (
-            sequences[
-                : int(
-                    (sizes < _SEARCHED_TOKENS / min(side.measured.ratio / side.clean.floors.factor, 3)).sum()
-                )
-                + 1
-            ]
-            if side.is_wrong
-            else sequences
-        )
+        self._sequences = side.suspects
+        if side.is_wrong:  # the larger the error, the fewer tokens it takes to place it
+            enough = _SEARCHED_TOKENS / min(side.measured.ratio / side.clean.floors.factor, 3)
+            sizes = torch.tensor([len(sample.rollouts[one].places) for one in side.suspects]).cumsum(0)
+            self._sequences = side.suspects[: int((sizes < enough).sum()) + 1]
         self._clean = side.expected.at(sample.tokens_of(self._sequences))
         self._errors = (self._clean.misfits(side.logprobs) / self._clean.noise).nan_to_num(0, 0, 0)
         self._tried = {frozenset[str](): self._clean}
@@ -97,14 +93,14 @@ class _Search:
             best = self._narrowed(_by_layer(alike), min(best, tuple(alike), key=self._misfit))
         noise = self._misfit(best)
         for names in self._tried:
-            if self._of(names).norm() < 6 * noise:
+            if self._effect_of(names).norm() < 6 * noise:
                 unsure |= names
         sure = [name for name in best if name not in unsure]
         return (sure, unsure - set(sure)) if sure else (list(best), set())
 
     def _narrowed(self, groups: list[Group], best: Group) -> Group:
         while len(self._tried) + len(groups) < _MOST_PASSES:
-            effects = torch.stack([self._of(one) for one in groups], 1)
+            effects = torch.stack([self._effect_of(one) for one in groups], 1)
             shares = dict(zip(groups, _fitted(effects, self._errors), strict=True))
             nearest = min(groups, key=self._misfit)
             likely = tuple(name for one in groups if shares[one] > 0.5 for name in one)
@@ -116,7 +112,7 @@ class _Search:
             groups = finer
         return best
 
-    def _of(self, names: Collection[str]) -> Tensor:
+    def _effect_of(self, names: Collection[str]) -> Tensor:
         return _effect(self._predicted(frozenset(names)), self._clean)
 
     def _predicted(self, names: frozenset[str]) -> Prediction:
@@ -127,7 +123,7 @@ class _Search:
         return self._tried[names]
 
     def _misfit(self, names: Collection[str]) -> float:
-        return float((self._errors - self._of(names)).abs().mean())
+        return float((self._errors - self._effect_of(names)).abs().mean())
 
     def _is_at_floor(self, names: Collection[str]) -> bool:
         return self._side.reaches_floor(self._predicted(frozenset(names)))
@@ -151,13 +147,13 @@ def _fitted(effects: Tensor, errors: Tensor) -> list[float]:
 
 
 def _role(name: str) -> str:
-    return found[2] if (found := _LAYER.fullmatch(name)) else name
+    return layer.rest if (layer := layer_in(name)) else name
 
 
 def _by_layer(names: Collection[str]) -> list[Group]:
     groups = defaultdict(list)
     for name in names:
-        groups[found[1] if (found := _LAYER.fullmatch(name)) else name].append(name)
+        groups[layer.prefix if (layer := layer_in(name)) else name].append(name)
     return list(map(tuple, groups.values()))
 
 

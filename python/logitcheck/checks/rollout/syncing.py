@@ -1,4 +1,4 @@
-"""Telling of which step an engine's weights are, from a few elements of each that were kept at every step."""
+"""Which step an engine's weights are from. A sketch, a few elements of each, is stored at every step."""
 
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -10,8 +10,7 @@ from torch import Tensor, nn
 
 from logitcheck.checks.rollout.check import check_rollout
 from logitcheck.checks.rollout.result import RolloutResult
-from logitcheck.checks.weights.lookup import layer_of
-from logitcheck.checks.weights.naming import covering
+from logitcheck.checks.weights.naming import covering, layer_of
 from logitcheck.replay.precision import coarsest
 from logitcheck.report.text import printable, some_of
 from logitcheck.traces.visibility import weights_of
@@ -29,7 +28,7 @@ class WeightSketches:
 
     @torch.no_grad()
     def add(self, step: int, model: nn.Module, engine: nn.Module | None) -> bool:
-        """At the second call and some later ones, it tells if the engine's namesakes show other values."""
+        """Stores a sketch. At the second call and some later ones, it tells if the engine is out of sync."""
         ours = weights_of(model)
         sketch = _sketch(ours)
         (self._recent if self._first else self._first).append((step, sketch))
@@ -129,10 +128,8 @@ def _are_alike(ours: Tensor, theirs: Tensor, dtype: torch.dtype) -> bool:
 def _dated(cause: Cause, held: Mapping[str, tuple[Tensor, int | None]], places: list[str]) -> Cause:
     """Names every module that is out of sync, also one whose effect is too small to show in the logprobs."""
     steps = {step for _, step in held.values() if step is not None}
-    whose, evidence = (
-        some_of(list(map(printable, places))) or "the whole model",
-        cause.evidence | {"modules": places or [""]},
-    )
+    whose = some_of(list(map(printable, places))) or "the whole model"
+    evidence = cause.evidence | {"modules": places or [""]}
     if not steps:
         return Cause(
             "weights",

@@ -1,7 +1,7 @@
 """The forward and backward phases: from a tensor that fails, or from the end, back to where the fault began.
 
-A tensor that is far off may be a fault, or a quantity that the ranks lay out in an unknown way. It is the
-fault if what follows agrees once the one-device step is given it.
+A tensor that is far off may be a fault, or a quantity that the ranks lay out in an unknown way. To tell, the
+one-device step is patched with it. If what is computed from it then agrees with the ranks', it is the fault.
 """
 
 import math
@@ -11,10 +11,7 @@ from itertools import islice
 
 import numpy as np
 
-from logitcheck.checks.step.fault import (
-    Phase,
-    StepFault,
-)
+from logitcheck.checks.step.fault import Phase, StepFault
 from logitcheck.checks.step.loss import LossComparison
 from logitcheck.checks.step.state import OtherBuffer, other_buffers
 from logitcheck.checks.step.tensor_faults import not_summed, scaled_gradient, wrong_tensor
@@ -32,7 +29,7 @@ class ActivationBlame:
     def __init__(self, replayer: StepReplayer, replay: StepReplay) -> None:
         self._replayer, self._replay, self._sharding = replayer, replay, replayer.sharding
         self._order = {one: at for at, one in enumerate(replay.boundaries)}
-        self._excused: set[Boundary] = set()  # all is right again behind them
+        self._excused: set[Boundary] = set()  # what is computed from them agrees
         for one in reversed(replay.boundaries):
             users = [(user, replay.agreement(user)) for user in replay.users[one]]
             if any(how == "right" or (how != "wrong" and user in self._excused) for user, how in users):
@@ -107,7 +104,7 @@ class ActivationBlame:
         return nearest(self._replay.sources[boundary], self._replay.sources, self._is_right)
 
     def _origin(self, starts: Sequence[Boundary]) -> tuple[Boundary, bool] | None:
-        """With whether that is certain."""
+        """The first wrong tensor that these are computed from, and whether it is certainly the fault."""
         replay = self._replay
         region = {one.first or one for one in reached(starts, replay.sources, self._is_right)}
         wrong = [one for one in starts if replay.agreement(one) == "wrong"]
@@ -131,7 +128,7 @@ class ActivationBlame:
         patched = tried.run.boundaries.get(suspect.key)
         later = patched and (tried.next_compared(patched) or list(filter(None, [tried.gradient_of(patched)])))
         later = [one for one in later or () if tried.agreement(one) != "unseen" and not one.target.is_shared]
-        # The same fault may well be in the next module too, but it leaves that near.
+        # The next module may have the same fault. It is then wrong, but no longer far off.
         return bool(later) and all(
             tried.agreement(one) == "right" or (one in tried.scores and self._was_apart(one)) for one in later
         )
@@ -149,24 +146,23 @@ class ActivationBlame:
         )
 
     def _plain_fault(self, phase: Phase, origin: Boundary, is_certain: bool) -> StepFault:
-        """What made a tensor that nothing vouches for may as well be at fault."""
+        """The module that is named also spans those before it whose tensors were not compared."""
         sources = self._replay.sources
         unseen = (one for one in reached(sources[origin], sources, self._is_right) if not self._is_right(one))
         maker = common_owner(
             [origin.maker, *(one.maker for one in unseen if not (one.first or one.target.is_shared))]
         )
+        remark = ""
         if not is_certain:
-            remark = "This is the first tensor that differs; the fault may lie behind it."
-        else:
-            remark = (
-                "What it is computed from agrees." if maker == origin.maker and self._entering(origin) else ""
-            )
+            remark = "This is the first tensor that differs, but the fault may come after it."
+        elif maker == origin.maker and self._entering(origin):
+            remark = "What it is computed from agrees."
         return wrong_tensor(self._sharding, phase, origin, maker, self._score(origin), remark)
 
     def _unsummed_fault(
         self, phase: Phase, origin: Boundary, entering: Sequence[Boundary]
     ) -> StepFault | None:
-        """The join made a sum. If one rank's part alone leads to what it has next, the job made none."""
+        """An input agrees only as a sum of parts. If one part alone explains `origin`, none is made."""
         sums = [own for one in entering if (own := one.first or one).join and own.join.is_sum]
         if not sums or origin.join is None:
             return None

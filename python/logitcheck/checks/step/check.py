@@ -40,36 +40,48 @@ def check_step(
     limits: Limits | None = None,
     **named_limits: Any,
 ) -> StepResult:
-    """Judge one training step of a sharded model, and name the first wrong phase, its module and its rank.
+    """Compare one training step of a sharded model with the same step on one device.
 
-    Every rank calls it, and gets the result. The step really happens, once, as it would unwatched.
-
-    >>> import copy
-    >>> reference = nn.Sequential(nn.Linear(8, 32), nn.GELU(), nn.Linear(32, 8))
-    >>> batch = torch.randn(6, 8)
-    >>> def one_device_step(model):
-    ...     loss = model(batch).square().mean()
-    ...     loss.backward()
-    ...     return loss
-    >>> def accumulating_step(model):
-    ...     losses = [model(part).square().mean() / 2 for part in batch.split([2, 4])]
-    ...     for loss in losses:
-    ...         loss.backward()
-    ...     return sum(losses)
-    >>> print(check_step(copy.deepcopy(reference), reference, accumulating_step, one_device_step).headline)
-    FAILED (loss): the loss is a mean of means.
+    Every rank calls it, and gets the result. The step really happens, once, with the same bits as without
+    the check. An exception on one rank is raised on all.
 
     Args:
-        actual: this rank's model, sharded in any way; or a `Trace` of a step, which one process can check.
-        expected: the whole model with the same weights, on the first rank only. It is left as it was.
-        step: `step(actual)` runs one training step, as far as it likes, and returns the loss or None.
-        step_expected: the same step on the whole batch, with no collective; by default, `step`. It is run a
-            few times on copies of expected, so it must make its optimizer from the model that it is given.
-        group: the process group whose ranks all call; by default, the world.
-        skip: patterns, as in a shell, for the phases, modules and weights to leave out on purpose.
-        activation_memory: how many bytes of activations stay in memory. The rest go to a temporary file.
-        activation_limit: the most bytes of activations that a rank keeps. Past it, the check raises.
-        limits: a `Limits`, whose names are also taken as keywords. It measures `noise_factor`.
+        actual: This rank's model, sharded in any way. Or a `Trace` of a step, which one process can check.
+        expected: The whole model, with the same weights. Only the first rank needs it. It is left as it was.
+        step: `step(actual)` runs one training step, and returns the loss or None. It may stop after the
+            forward or the backward pass. For a trace it is None.
+        step_expected: The same step on the whole batch, with no collective. By default it is `step`. It runs
+            a few times on copies of `expected`, so it must make its optimizer from the model that it is
+            given, and use the same batch each time.
+        group: The process group whose ranks all make the call. By default it is the world.
+        skip: The phases to leave out on purpose, and shell patterns for modules and weights.
+        activation_memory: How many bytes of recorded tensors stay in memory. The rest go to a temporary file.
+        activation_limit: The most bytes of activations that a rank records. Past it, the check raises.
+        limits: A `Limits`. This check uses only its `noise_factor`.
+        **named_limits: `noise_factor`, which is how many times its rounding noise an error may be.
+
+    Returns:
+        The verdict, with the first wrong phase, and the module and rank in which it shows.
+
+    Raises:
+        InputError: If `expected` is sharded or shares weights with `actual`, or if the one-device step breaks
+            one of its rules.
+
+    Examples:
+        >>> import copy
+        >>> reference = torch.nn.Sequential(torch.nn.Linear(8, 32), torch.nn.GELU(), torch.nn.Linear(32, 8))
+        >>> batch = torch.randn(6, 8)
+        >>> def one_device_step(model):
+        ...     loss = model(batch).square().mean()
+        ...     loss.backward()
+        ...     return loss
+        >>> def accumulating_step(model):
+        ...     losses = [model(part).square().mean() / 2 for part in batch.split([2, 4])]
+        ...     for loss in losses:
+        ...         loss.backward()
+        ...     return sum(losses)
+        >>> lc.check_step(copy.deepcopy(reference), reference, accumulating_step, one_device_step).headline
+        'FAILED (loss): the loss is a mean of means.'
     """
     given = Limits.given(["noise_factor"], limits, **named_limits)
     if not (step_expected is None or callable(step_expected)):
@@ -97,12 +109,20 @@ def assert_steps_close(
 ) -> None:
     """Raise an AssertionError with the report, on every rank, unless `check_step` passes.
 
-    >>> import copy
-    >>> reference, batch = nn.Sequential(nn.Linear(8, 32), nn.GELU(), nn.Linear(32, 8)), torch.randn(6, 8)
-    >>> def step(model):
-    ...     model(batch).square().mean().backward()
-    ...     torch.optim.AdamW(model.parameters()).step()
-    >>> assert_steps_close(copy.deepcopy(reference), reference, step)
+    Args:
+        actual: This rank's model, or a `Trace` of a step.
+        expected: The whole model, with the same weights, on the first rank.
+        step: Runs one training step on `actual`.
+        step_expected: Runs the same step on one device. By default it is `step`.
+        **options: Those of `check_step`.
+
+    Examples:
+        >>> import copy
+        >>> reference, batch = torch.nn.Linear(8, 32), torch.randn(6, 8)
+        >>> def step(model):
+        ...     model(batch).square().mean().backward()
+        ...     torch.optim.AdamW(model.parameters()).step()
+        >>> lc.assert_steps_close(copy.deepcopy(reference), reference, step)
     """
     __tracebackhide__ = True
     result = check_step(actual, expected, step, step_expected, **options)
@@ -148,8 +168,8 @@ class _LiveStep:
         """None on all ranks but the first."""
         if self._expected is None or self._tracer.watcher is None:
             return None
-        spared = [*self._actual.parameters(), *self._tracer.watcher.optimizers]
-        reference = StepReference(self._expected, step_expected or self._step, self._state, memory, spared)
+        protected = [*self._actual.parameters(), *self._tracer.watcher.optimizers]
+        reference = StepReference(self._expected, step_expected or self._step, self._state, memory, protected)
         return judge(Trace.load(self.folder).steps, reference)
 
 

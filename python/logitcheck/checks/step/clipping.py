@@ -5,28 +5,23 @@ from collections import defaultdict
 
 from logitcheck.checks.step.fault import StepFault, error_words, is_about
 from logitcheck.checks.step.gradients import GradientJudge
-from logitcheck.replay.ranks.deviation import Deviation, squared_norm
-from logitcheck.replay.tensors.matching import RADIUS
+from logitcheck.replay.ranks.deviation import slope_between, squared_norm
+from logitcheck.replay.tensors.matching import RADIUS, row_errors
 from logitcheck.report.text import number, printable
 from logitcheck.traces.step import RankStep, WeightHistory
 
 
 def clip_factor(history: WeightHistory) -> float | None:
-    """What the gradient was multiplied by. None if it was changed otherwise."""
-    if (
-        history.unclipped is None
-        or history.gradient is None
-        or history.unclipped.shape != history.gradient.shape
-    ):
-        return 1.0 if history.unclipped is None else None
+    """What the gradient was multiplied by. None if it was changed in another way."""
+    if history.unclipped is None:
+        return 1.0
+    if history.gradient is None or history.unclipped.shape != history.gradient.shape:
+        return None
     before, after = (one.load().reshape(1, -1) for one in (history.unclipped, history.gradient))
-    if not before.numel() or not (slope := Deviation.of(after, before, is_gradient=True).slope):
-        return None if before.numel() else 1.0
-    return (
-        slope
-        if Deviation.of(after.float() / slope, before, is_gradient=False).errors[0] < RADIUS / 8
-        else None
-    )
+    if not before.numel():
+        return 1.0
+    slope = slope_between(after, before)
+    return slope if slope and row_errors(after.float() / slope, before)[0] < RADIUS / 8 else None
 
 
 def has_clipped(step: RankStep) -> bool:
@@ -45,25 +40,17 @@ def early_clip_fault(judge: GradientJudge) -> StepFault | None:
 def clip_fault(before: GradientJudge, after: GradientJudge) -> StepFault:
     first = after.failures[0]
     rank, wanted = first.placement.rank, clip_factor(after.replay.reference.weights[first.name])
-    factors = defaultdict(list)
-    for one in after.pieces:
-        if one.is_informative:
-            factors[one.placement.rank].append(clip_factor(one.placement.history))
     factor = clip_factor(first.placement.history)
-    if not (factor and wanted and all(one and is_about(one, factor) for one in factors[rank])):
-        name = printable(first.placement.name)
-        finding = (
-            f"the gradient of {name} is {'not clipped' if factor == 1 else 'clipped otherwise than expected'}"
-        )
+    on_rank = (one.placement for one in after.pieces if one.is_informative and one.placement.rank == rank)
+    if not (factor and wanted and all(is_about(clip_factor(one.history) or 0, factor) for one in on_rank)):
+        how = "not clipped" if factor == 1 else "clipped differently from expected's"
+        finding = f"the gradient of {printable(first.placement.name)} is {how}"
         return first.fault("clip", finding, [error_words(first.score, rank)])
     details = [f"Rank {rank} multiplies them by {factor:.4g}, and the one-device step by {wanted:.4g}."]
-    if factor == 1 or wanted == 1:
-        finding = (
-            "the gradients are not clipped"
-            if factor == 1
-            else "the gradients are clipped, and expected's are not"
-        )
-        return first.common_fault("clip", finding, details)
+    if factor == 1:
+        return first.common_fault("clip", "the gradients are not clipped", details)
+    if wanted == 1:
+        return first.common_fault("clip", "the gradients are clipped, and expected's are not", details)
     squares: dict[int, float] = defaultdict(float)
     for placement in before.sharding.placements:
         if held := before.ours(placement.history):

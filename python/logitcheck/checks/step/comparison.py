@@ -24,18 +24,18 @@ class StepComparison:
         self.skipped = {phase for phase in PHASES if phase in skips.patterns}
         self.sharding = sharding = Sharding(steps, reference.survey)
         self.replayer = StepReplayer(reference, sharding, factor, self._is_skipped)
-        # Where the ranks' last gradients are not seen, the one-device step updates by its own.
+        # If the ranks' gradients are not judged, the one-device step must update by its own.
         self.replayer.values.takes_gradients &= not self.skipped & {"backward", "reduce", "clip"}
-        self.replay = replay = self.replayer.settled()
+        self.replay = replay = self.replayer.replay()
         self.has_backward = bool(replay.reference.backward_passes)
         self.loss = None if "loss" in self.skipped else compare_loss(sharding, replay)
         self.clips = has_clipped(replay.reference)
-        self.final = GradientJudge(sharding, replay, skips, final, final, not self.clips)
+        self.final = GradientJudge(sharding, replay, skips, final, final, is_clipped=self.clips)
         self.reduced = GradientJudge(sharding, replay, skips, unclipped, unclipped)
 
     @cached_property
     def clips_unseen(self) -> bool:
-        """As in a flat copy of the gradients, or in a kernel that is not torch's."""
+        """Whether gradients are clipped out of sight: in a flat copy, or by a kernel that is not torch's."""
         if any(step.clips_elsewhere for step in [*self.steps, self.replay.reference]):
             return True
         is_done_at_once = self.clips and self.reduced.failures and not self.final.failures
@@ -43,7 +43,7 @@ class StepComparison:
 
     @cached_property
     def gradients(self) -> GradientJudge | None:
-        """As the reductions leave them."""
+        """The gradients as the reductions leave them. None if they are not to be judged."""
         if not self.has_backward or self.skipped & {"backward", "reduce"}:
             return None
         if self.clips:
@@ -57,8 +57,8 @@ class StepComparison:
     @cached_property
     def updates(self) -> list[UpdatedPiece]:
         values = self.replayer.values
-        is_spoilt = values.takes_gradients and self.clips_unseen
-        if "update" in self.skipped or not self.replay.reference.has_updated or is_spoilt:
+        has_wrong_gradients = values.takes_gradients and self.clips_unseen
+        if "update" in self.skipped or not self.replay.reference.has_updated or has_wrong_gradients:
             return []
         names = [name for name in self.final.names[::-1] if name not in values.unmatched_state]
         return list(compare_updates(self.sharding, self.replay, names, is_patched=values.takes_gradients))

@@ -1,7 +1,6 @@
 """The data phase: did the ranks together train on the one-device step's batch?
 
-A difference here is the explanation of a later one, and no failure by itself: a job may well add rows that
-count for nothing.
+A difference here fails only if a later phase differs too, since a job may add rows that count for nothing.
 """
 
 from collections import defaultdict
@@ -16,46 +15,36 @@ from logitcheck.report.text import counted, printable
 
 def data_fault(sharding: Sharding) -> StepFault | None:
     index, unit = sharding.tokens, "token" if sharding.is_text else "row"
-    if is_only_rearranged(sharding):
+    if _is_only_rearranged(sharding):
         return None
     uses = index.uses[index.is_needed]
-    missing = [f"No rank trains on {(uses == 0).sum():,} of that step's {counted(len(uses), unit)}."]
+    missing = []
+    if count := int((uses == 0).sum()):
+        missing.append(f"No rank trains on {count:,} of the one-device step's {counted(len(uses), unit)}.")
     for batch, unknown in _unknown_tokens(sharding):
         finding = (
             f"rank {batch.rank} trains on {counted(unknown, unit)} that the one-device step does not have"
         )
-        return StepFault("data", finding, missing * bool((uses == 0).any()), "other_batch", batch.rank)
-    if len(uses) and uses.min() != uses.max():
-        token = int(np.flatnonzero(index.is_needed & (index.uses == uses.max()))[0])
-        ranks = [one.rank for one in sharding.batches if one.given and token in one.tokens]  # type: ignore[operator]
-        row, times = index.sequence_of(token), counted(len(ranks), "time")
-        sequence = f"Its row {row} is given {times}, on {rank_words(ranks)}"
-        if not uses.min():
-            details = missing + [f"{sequence}."] * (len(ranks) > 1)
-            return StepFault(
-                "data",
-                "a part of the one-device step's batch reaches no rank",
-                details,
-                "missing_rows",
-                ranks[-1],
-            )
-        details = [f"{sequence}, and another only {counted(int(uses.min()), 'time')}."]
-        return StepFault(
-            "data",
-            "a part of the batch is trained on more often than the rest",
-            details,
-            "repeated_rows",
-            ranks[-1],
-        )
-    return None
+        return StepFault("data", finding, missing, "other_batch", batch.rank)
+    if not len(uses) or uses.min() == uses.max():
+        return None
+    token = int(np.flatnonzero(index.is_needed & (index.uses == uses.max()))[0])
+    ranks = [one.rank for one in sharding.batches if one.given and token in one.tokens]  # type: ignore[operator]
+    row, times = index.sequence_of(token), counted(len(ranks), "time")
+    repeated = f"Row {row} of the batch is used {times}, on {rank_words(ranks)}"
+    if missing:
+        details = [*missing, f"{repeated}."] if len(ranks) > 1 else missing
+        finding = "a part of the one-device step's batch reaches no rank"
+        return StepFault("data", finding, details, "missing_rows", ranks[-1])
+    details = [f"{repeated}, and another row only {counted(int(uses.min()), 'time')}."]
+    finding = "a part of the batch is trained on more often than the rest"
+    return StepFault("data", finding, details, "repeated_rows", ranks[-1])
 
 
 def split_batch_fault(sharding: Sharding) -> StepFault | None:
     """Ranks that compute one product together, each with a part of the matrix, need the same sequences."""
-    starts, sequences = (
-        np.cumsum([len(ids) for ids, _ in sharding.tokens.rows]),
-        defaultdict[int, tuple[int, ...]](tuple),
-    )
+    starts = np.cumsum([len(ids) for ids, _ in sharding.tokens.rows])
+    sequences = defaultdict[int, tuple[int, ...]](tuple)  # by rank
     for batch in sharding.batches:
         if batch.tokens is not None:
             tokens = batch.tokens[batch.tokens >= 0]
@@ -90,8 +79,9 @@ def data_gaps(sharding: Sharding) -> Iterator[str]:
         return
     stages: dict[tuple[float, float], list[MicroBatch]] = defaultdict(list)
     for batch in sharding.batches:
-        stages[batch.span] += [batch] * (not batch.recording.is_partial)
-    for batches in filter(None, stages.values()):
+        if not batch.recording.is_partial:
+            stages[batch.span].append(batch)
+    for batches in stages.values():
         found = np.concatenate([[-1], *(one.tokens.ravel() for one in batches if one.tokens is not None)])
         lost = [one.rank for one in batches if one.tokens is None]
         if lost and not np.isin(np.flatnonzero(index.is_needed), found).all():
@@ -101,8 +91,8 @@ def data_gaps(sharding: Sharding) -> Iterator[str]:
             )
 
 
-def is_only_rearranged(sharding: Sharding) -> bool:
-    """The ranks have the right ids, in an order that could not be followed."""
+def _is_only_rearranged(sharding: Sharding) -> bool:
+    """The ranks have the right ids, in an order that could not be matched."""
     given = [batch.given for batch in sharding.batches if batch.given]
     return not given or (any(_unknown_tokens(sharding)) and sharding.tokens.holds_the_same_ids(given))
 

@@ -17,15 +17,15 @@ from logitcheck.checks.step.loss import padding_fault, weighting_fault
 from logitcheck.checks.step.reduction import common_factor, gradient_fault, mishap_fault, scale_fault
 from logitcheck.checks.step.result import StepResult
 from logitcheck.checks.step.state import buffer_update_fault, weight_fault
-from logitcheck.checks.step.summary import result_of
+from logitcheck.checks.step.summary import Obstacle, result_of
 from logitcheck.checks.step.update import compare_updates, update_fault
 from logitcheck.replay.ranks.reference import StepReference
 from logitcheck.traces.step import RankStep
 
 _MOSTLY_ALIKE = 0.5  # a relative error; an update from a part of the gradient has about 1
 _RANDOM = (
-    "The steps differ, but a model draws random numbers, as dropout does, and no rank draws the one-device "
-    "step's. Turn dropout off on both sides for this step."
+    "The steps differ, but that may be because a model draws random numbers, as dropout does. "
+    "Turn dropout off on both sides for this step."
 )
 _ELSEWHERE = (
     "The gradients are reduced where that cannot be seen, as by a sharded optimizer, so their scale was not "
@@ -42,9 +42,9 @@ def judge_steps(
         if (fault := search.first_fault()) is None:
             return result_of(comparison, None)
         if search.is_by_chance(fault):
-            return result_of(comparison, None, (_RANDOM, "forward"))
+            return result_of(comparison, Obstacle("forward", _RANDOM))
         if search.is_reduced_elsewhere(fault):
-            return result_of(comparison, None, (_ELSEWHERE, "reduce"))
+            return result_of(comparison, Obstacle("reduce", _ELSEWHERE))
         return result_of(comparison, fault)
 
 
@@ -65,6 +65,7 @@ class _FaultSearch:
         return fault or self._after_the_reduction()
 
     def is_by_chance(self, fault: StepFault) -> bool:
+        """Whether random numbers, which differ between the two steps, could explain it."""
         sharding, replay = self._sharding, self._replay
         is_random = sharding.survey.is_random or any(one.recording.is_random for one in sharding.batches)
         is_apart = any(
@@ -74,7 +75,7 @@ class _FaultSearch:
         return is_random and is_early and fault.cause != "weights"
 
     def is_reduced_elsewhere(self, fault: StepFault) -> bool:
-        """Then the ranks end with the weights that the one-device step reaches by its own gradients."""
+        """Whether the gradients only look unreduced, since the update is that of the right ones."""
         comparison = self._comparison
         is_unreduced = fault.phase == "reduce" and (fault.cause or "").startswith("not_")
         if not (is_unreduced and self._replay.reference.has_updated):
@@ -91,21 +92,20 @@ class _FaultSearch:
         return ActivationBlame(self._comparison.replayer, self._replay)
 
     def _up_to_the_reduction(self) -> StepFault | None:
+        """If anything is wrong by then, each phase in turn is asked whether the fault is its own."""
         judge, loss = self._comparison.gradients, self._comparison.loss
         phases = {"backward" if one.site.is_gradient else "forward" for one in self._replay.failures}
         has_wrong_tensor = bool(phases - self._skipped)
         is_loss_right = loss is None or loss.score.ratio <= self._factor
         failures, padding = judge.failures if judge else [], judge and padding_fault(judge)
-        is_judged = "forward" not in self._skipped
+        judges_forward = "forward" not in self._skipped
         if not (has_wrong_tensor or failures or padding) and is_loss_right:
-            return (
-                self._blame.unsummed_end_fault(loss)
-                if is_judged and loss and loss.differs_in_a_group
-                else None
-            )
-        if is_judged and (fault := self._blame.forward_fault(is_loss_right=is_loss_right)):
+            if judges_forward and loss and loss.differs_in_a_group:
+                return self._blame.unsummed_end_fault(loss)
+            return None
+        if judges_forward and (fault := self._blame.forward_fault(is_loss_right=is_loss_right)):
             return fault
-        if is_judged and loss and (fault := self._blame.unsummed_end_fault(loss)):
+        if judges_forward and loss and (fault := self._blame.unsummed_end_fault(loss)):
             return fault
         is_weighted = failures and self._blame.starts_rightly()
         if fault := padding or (weighting_fault(self._sharding, self._replay) if is_weighted else None):

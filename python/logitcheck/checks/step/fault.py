@@ -64,7 +64,7 @@ def is_about(value: float, wanted: float) -> bool:
 
 
 def count_behind(factor: float, sharding: Sharding) -> str | None:
-    """What a factor, or one over it, is the number of."""
+    """The count in the job, such as the world size, that equals this factor or its reciprocal."""
     size = max(factor, 1 / factor) if factor > 0 else 0
     ranks, batches = sharding.ranks, max(step.backward_passes for step in sharding.steps)
     counts = {

@@ -1,8 +1,8 @@
-"""Setting each rank's piece of a weight's gradient beside the one-device step's."""
+"""Comparing each rank's piece of a weight's gradient with the one-device step's."""
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -27,6 +27,7 @@ from logitcheck.traces.step import WeightHistory
 
 _STRETCHES, _NARROWEST_STRETCH = 6, 8
 _SUMMANDS_IN_THE_FLOOR = 4  # a sum of more 16-bit gradients is rounded more often than a floor allows for
+_ROUNDINGS_OF_A_CLIP = 3  # the norm, its reciprocal, and that times the limit
 
 
 def unclipped(history: WeightHistory) -> Held | None:
@@ -45,22 +46,21 @@ class GradientPiece:
     placement: Placement
     overlap: Overlap
     score: Score
-    factor: (
-        float | None
-    )  # of which it is the right one's multiple, if it is one; None for a zero gradient too
+    factor: float | None  # if it is the right gradient times this
     is_missing: bool
-    is_informative: bool  # it fails, or is more than noise
+    is_informative: bool  # it fails, or the right gradient is more than noise
+    squares: tuple[float, ...]  # if clipped, the squared norms of it, the reference's and the baseline's
 
     def fault(
         self, phase: Phase, finding: str, details: Sequence[str] = (), cause: str | None = None
     ) -> StepFault:
-        """One of this weight's own."""
+        """A fault of this weight."""
         return at_weight(self.common_fault(phase, finding, details, cause), self.placement, self.name)
 
     def common_fault(
         self, phase: Phase, finding: str, details: Sequence[str] = (), cause: str | None = None
     ) -> StepFault:
-        """One of the whole step's, which first shows here."""
+        """A fault of the whole step, which first shows here."""
         return StepFault(phase, finding, details, cause, self.placement.rank, ratio=self.score.ratio)
 
 
@@ -73,7 +73,7 @@ class GradientJudge:
     skips: Skips
     ours: Pick
     theirs: Pick
-    judges_scale: bool = True  # not after clipping, whose factor is itself rounded
+    is_clipped: bool = False  # then all share a factor that is itself rounded, and is judged once for all
 
     @cached_property
     def names(self) -> list[str]:
@@ -84,7 +84,16 @@ class GradientJudge:
 
     @cached_property
     def pieces(self) -> list[GradientPiece]:
-        return [piece for name in self.names for piece in self._compare(name)]
+        pieces = [piece for name in self.names for piece in self._compare(name)]
+        if not self.is_clipped or not pieces or any(one.score.ratio > self.replay.factor for one in pieces):
+            return pieces
+        ratio = self._clipped_norm_ratio(pieces)
+        return [
+            replace(one, score=one.score._replace(ratio=ratio))
+            if one.is_informative and ratio > one.score.ratio
+            else one
+            for one in pieces
+        ]
 
     @cached_property
     def failures(self) -> list[GradientPiece]:
@@ -118,7 +127,7 @@ class GradientJudge:
         return first, second
 
     def factor_of_sum(self, name: str) -> float | None:
-        """The multiple of the right gradient that the sum of all ranks' pieces is, if it is one."""
+        """If the sum of all ranks' pieces is a multiple of the right gradient, that multiple."""
         wanted, baseline = self.both_runs(name)
         total = torch.zeros_like(wanted, dtype=torch.float32)
         for _, overlap, values in pieces_of(self.sharding, name, self.ours):
@@ -127,7 +136,7 @@ class GradientJudge:
         return self._factor(*(Region().of(one) for one in (total, wanted, baseline)))
 
     def is_computed_rightly(self, placement: Placement) -> bool:
-        """Whether what the backward passes gave this piece, on all its ranks, adds up to a multiple."""
+        """Whether this piece's gradients before any reduction add up to a multiple of the right one."""
         history, alike = placement.history, self._used_alike(placement)
         overlaps = placement.overlaps_after(history.cuts_in_use, self.sharding.survey.weights)
         if not overlaps or not (sketches := [one.computed.load() for one in alike if one.computed]):
@@ -145,7 +154,7 @@ class GradientJudge:
         )
 
     def padding_shares(self) -> Iterator[tuple[Placement, float]]:
-        """The size of the gradient in the lines of a piece that expected lacks, over that in the others."""
+        """For each piece, the size of the gradient in its padding over that in its other lines."""
         for one in self.sharding.placements:
             held = self.ours(one.history)
             if held and one.overlaps and all(own.lines is not None for _, own, _ in one.overlaps):
@@ -157,45 +166,45 @@ class GradientJudge:
                     yield one, math.sqrt(squared_norm(rest) / real) if real else 0.0
 
     def _compare(self, name: str) -> Iterator[GradientPiece]:
-        wanted, baseline = self.both_runs(name)
+        runs = self.both_runs(name)
         for placement, overlap, values in pieces_of(self.sharding, name, self.ours):
-            sides = [overlap.theirs.of(one) for one in (wanted, baseline)]
-            own = torch.zeros_like(sides[0]) if values is None else values
+            wanted, baseline = (overlap.theirs.of(one) for one in runs)
+            own = torch.zeros_like(wanted) if values is None else values
             least = self._least * self._cancellation(placement)
-            score = max(self._scores(own, sides[0], sides[1], least), key=lambda one: one.ratio)
-            is_informative = not self._is_nothing(sides[0]) and least < RADIUS / self.replay.factor
-            factor = (
-                (1.0 if score.ratio <= self.replay.factor else self._factor(own, *sides))
-                if is_informative
-                else None
-            )
+            score = max(self._scores(own, wanted, baseline, least), key=lambda one: one.ratio)
+            fails, factor = score.ratio > self.replay.factor, None
+            is_over_noise = not self._is_nothing(wanted) and least < RADIUS / self.replay.factor
+            if is_over_noise:
+                factor = self._factor(own, wanted, baseline) if fails else 1.0
+            squares = tuple(map(squared_norm, (own, wanted, baseline))) if self.is_clipped else ()
             yield GradientPiece(
-                name,
-                placement,
-                overlap,
-                score,
-                factor,
-                values is None,
-                is_informative or score.ratio > self.replay.factor,
+                name, placement, overlap, score, factor, values is None, is_over_noise or fails, squares
             )
 
+    def _clipped_norm_ratio(self, pieces: Sequence[GradientPiece]) -> float:
+        """The error in the norm of all gradients together, over what rounding the clipping factor gives."""
+        own, wanted, baseline = np.sqrt(np.sum([one.squares for one in pieces], 0)).tolist()
+        if not (wanted and math.isfinite(own + wanted + baseline)):
+            return 0.0  # the pieces show that by themselves
+        floor = max(abs(baseline / wanted - 1), math.sqrt(_ROUNDINGS_OF_A_CLIP) * self.replay.least)
+        return abs(own / wanted - 1) / floor
+
     def _scores(self, values: Tensor, wanted: Tensor, baseline: Tensor, least: float) -> Iterator[Score]:
-        """Of all, and of each stretch that counts for little in that, as a fused weight's q beside v."""
+        """Of the whole, and of each stretch that is too small to show in it, as a fused q is beside v."""
         yield self._score(values, wanted, baseline, least)
         size = _typical(wanted)
         for axis in (0, 1) if min(wanted.shape) >= _NARROWEST_STRETCH else ():
-            parts = [
-                one.tensor_split(min(_STRETCHES, one.shape[axis] // _NARROWEST_STRETCH), axis)
-                for one in (values, wanted, baseline)
-            ]
-            for stretch in zip(*parts, strict=True):
-                if _typical(stretch[1]) < size / 2:
-                    yield self._score(*stretch, least)  # type: ignore[call-arg]
+            count = min(_STRETCHES, wanted.shape[axis] // _NARROWEST_STRETCH)
+            parts = (one.tensor_split(count, axis) for one in (values, wanted, baseline))
+            for ours, theirs, trusted in zip(*parts, strict=True):
+                if _typical(theirs) < size / 2:
+                    yield self._score(ours, theirs, trusted, least)
 
     def _cancellation(self, placement: Placement) -> float:
         """How much larger than their sum the parts of a gradient are. Each is rounded at its own size."""
-        alike = [one for one in self._used_alike(placement) if one.computed]
-        total = squared_norm(sum((one.computed.load() for one in alike), torch.zeros(()))) if alike else 0  # type: ignore[union-attr]
+        alike = self._used_alike(placement)
+        sketches = [one.computed.load() for one in alike if one.computed]
+        total = squared_norm(torch.stack(sketches).sum(0)) if sketches else 0
         ratio = math.sqrt(sum(one.computed_squares for one in alike) / total) if total else 1
         return max(ratio, 1) if math.isfinite(ratio) else 1
 
@@ -218,7 +227,7 @@ class GradientJudge:
         return slope if is_multiple else None
 
     def _score(self, values: Tensor, wanted: Tensor, baseline: Tensor, least: float) -> Score:
-        if self._is_nothing(wanted):  # as a key's bias's gradient is: all that any run has there is noise
+        if self._is_nothing(wanted):  # as for the keys' bias, where any run has only noise
             size, floor = _typical(values), max(_typical(baseline), self._least * self._typical_element)
             ratio = (size / floor if floor else math.inf) if size else 0.0
             return Score(
@@ -231,7 +240,7 @@ class GradientJudge:
         if not (is_used := rows[0].any(1) | rows[1].any(1)).all():  # most rows of an embedding are not
             rows = [one[is_used] for one in rows]
         deviation = Deviation.of(rows[0], rows[1], is_gradient=True)
-        deviation = deviation if self.judges_scale else deviation._replace(slope=1.0)
+        deviation = deviation._replace(slope=1.0) if self.is_clipped else deviation
         return deviation.score(row_errors(rows[2], rows[1], pooled=True), least, self.replay.factor)
 
     def _is_nothing(self, gradient: Tensor) -> bool:
@@ -249,5 +258,7 @@ class GradientJudge:
 
 
 def _typical(tensor: Tensor) -> float:
+    """The root mean square."""
     size = math.sqrt(squared_norm(tensor) / max(tensor.numel(), 1))
-    return size if tensor.isfinite().all() else math.inf
+    is_finite = not tensor.numel() or all(map(math.isfinite, tensor.aminmax()))
+    return size if is_finite else math.inf

@@ -50,24 +50,27 @@ class Job:
         if len(self.ranks) == 1:
             return work()
         turn = self._store.add(f"turns/{self.rank}", 1)
-        stage = _Stage(dist.PrefixStore(str(turn), self._store), self.rank, self.ranks)
+        coordinator = _Coordinator(dist.PrefixStore(str(turn), self._store), self.rank, self.ranks)
         try:
-            with collectives_intercepted(stage.intercept), register_optimizer_step_pre_hook(stage.check):
+            with (
+                collectives_intercepted(coordinator.intercept),
+                register_optimizer_step_pre_hook(coordinator.check),
+            ):
                 outcome = work()
         except BaseException as error:
-            is_first = stage.fail(error)
+            is_first = coordinator.fail(error)
             if not isinstance(error, KeyboardInterrupt | SystemExit):
-                stage.end()
+                coordinator.end()
             if is_first:
                 raise
-            raise stage.failure() from None
-        stage.end()
-        if stage.has_failed:
-            raise stage.failure()
+            raise coordinator.failure() from None
+        coordinator.end()
+        if coordinator.has_failed:
+            raise coordinator.failure()
         return outcome
 
     def shared(self, value: Outcome) -> Outcome:
-        """The first rank's."""
+        """The first rank's `value`, on every rank."""
         if len(self.ranks) == 1:
             return value
         values = [value]
@@ -75,7 +78,9 @@ class Job:
         return values[0]
 
 
-class _Stage:
+class _Coordinator:
+    """One rank's part in one call of `Job.together`."""
+
     def __init__(self, store: Any, rank: int, ranks: list[int]) -> None:
         self._store, self._rank, self._ranks = store, rank, ranks
         self._counts: Counter[Any] = Counter()

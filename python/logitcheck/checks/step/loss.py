@@ -16,16 +16,16 @@ from logitcheck.replay.ranks.deviation import Deviation
 from logitcheck.replay.ranks.outcome import StepReplay
 from logitcheck.replay.ranks.sharding import Sharding
 from logitcheck.replay.ranks.tokens import divisors
-from logitcheck.report.text import number, printable, some_of
+from logitcheck.report.text import counted, number, printable, some_of
 
 
 class LossComparison(NamedTuple):
     score: Score
     losses: dict[int, float]  # by rank
-    joined: float  # in the way that comes nearest
+    joined: float  # the sum or mean of those that comes nearest to `expected`
     expected: float
-    is_returned: bool  # or else it was differentiated, and its scale is not known
-    differs_in_a_group: bool  # of ranks that hold the same tokens
+    is_returned: bool  # or else it is what `backward` was called on, which may be scaled
+    differs_in_a_group: bool  # ranks that hold the same tokens have different losses
 
     @property
     def is_exact(self) -> bool:
@@ -64,7 +64,7 @@ def compare_loss(sharding: Sharding, replay: StepReplay) -> LossComparison | Non
         if not losses or not replay.reference.differentiated:
             return None
     groups = _by_tokens(losses, sharding)
-    joined = min(_joins(groups, replay), key=lambda one: _distance(one, wanted))
+    joined = min(_combinations(groups, replay), key=lambda one: _distance(one, wanted))
     errors = np.array([_distance(joined, wanted)])
     score = Deviation(errors, 1).score(np.array([_distance(baseline, wanted)]), replay.least, replay.factor)
     return LossComparison(
@@ -79,7 +79,7 @@ def weighting_fault(sharding: Sharding, replay: StepReplay) -> StepFault | None:
         return None
     heavy, light = max(scales, key=scales.__getitem__), min(scales, key=scales.__getitem__)
     ranks = {batch.key: batch.rank for batch in reversed(sharding.batches)}
-    sizes = [f"{counts[key]:,} counted tokens on rank {ranks[key]}" for key in (heavy, light)]
+    sizes = [f"{counted(counts[key], 'token')} on rank {ranks[key]}" for key in (heavy, light)]
     details = [
         f"A token weighs {number(scales[heavy] / scales[light])} times as much in a micro-batch of "
         f"{sizes[0]} as in one of {sizes[1]}."
@@ -90,9 +90,7 @@ def weighting_fault(sharding: Sharding, replay: StepReplay) -> StepFault | None:
     for groups in ([[key] for key in scales], by_rank.values()):
         weights = [scales[key] * sum(counts[one] for one in group) for group in groups for key in group]
         if all(is_about(one, weights[0]) for one in weights):
-            details.append(
-                "Each divides by its own count of tokens. Divide all by the count of the whole batch."
-            )
+            details.append("Each divides by its own number of tokens. Divide all by that of the whole batch.")
             return StepFault("loss", "the loss is a mean of means", details, "mean_of_means", ranks[heavy])
     return StepFault(
         "loss", "the loss weighs its micro-batches unevenly", details, "uneven_weights", ranks[heavy]
@@ -120,8 +118,11 @@ def _by_tokens(losses: dict[int, float], sharding: Sharding) -> dict[frozenset[b
     return groups
 
 
-def _joins(groups: dict[frozenset[bytes], list[float]], replay: StepReplay) -> Iterator[float]:
-    """Equal losses are replicas, whose sum would be right by accident. In 16 bits they may be chance."""
+def _combinations(groups: dict[frozenset[bytes], list[float]], replay: StepReplay) -> Iterator[float]:
+    """The sums and means that the ranks' losses may stand for.
+
+    Equal losses count once, as replicas, unless they have only 16 bits and may be equal by chance.
+    """
     shares = [loss for own in groups.values() for loss in own]
     is_narrow = any(
         float(torch.tensor(shares[0], dtype=dtype)) == shares[0] for dtype in (torch.bfloat16, torch.float16)

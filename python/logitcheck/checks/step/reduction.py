@@ -35,13 +35,13 @@ _MOST_EXPLAINED = 16  # each takes another read of a weight
 
 
 def mishap_fault(judge: GradientJudge) -> StepFault | None:
-    """What was seen to befall a gradient that fails, and not the one-device step's."""
+    """A failing gradient was left over, zeroed or clipped too early, and the one-device step's was not."""
     for one in judge.failures:
         for mishap in one.placement.history.mishaps:
             if mishap not in judge.replay.reference.weights[one.name].mishaps:
                 phase, finding = _MISHAPS[mishap]
                 details = [
-                    f"This was seen of {printable(one.placement.name)}.",
+                    f"This happens to the gradient of {printable(one.placement.name)}.",
                     error_words(one.score, one.placement.rank),
                 ]
                 return one.common_fault(phase, finding, details, f"{mishap}_gradients")
@@ -49,7 +49,7 @@ def mishap_fault(judge: GradientJudge) -> StepFault | None:
 
 
 def common_factor(judge: GradientJudge) -> float | None:
-    """Of which all gradients are the same multiple of the right ones."""
+    """If all gradients are the right ones times one factor, that factor."""
     factors = [one.factor or 0.0 for one in judge.pieces if one.is_informative]
     factor = statistics.median([one.factor or 0.0 for one in judge.failures] or [0.0])
     return factor if factor and all(is_about(one, factor) for one in factors) else None
@@ -87,6 +87,7 @@ def gradient_fault(judge: GradientJudge, blame: ActivationBlame) -> StepFault:
 
 
 def _unreduced(judge: GradientJudge, first: GradientPiece) -> StepFault | None:
+    """The ranks hold different parts, whose sum or mean is the right gradient."""
     everyone, key = list(pieces_of(judge.sharding, first.name, judge.ours)), first.overlap.theirs.key
     pieces = [one for one in everyone if one[1].theirs.key == key]
     if len(pieces) == 1:  # the ranks may still share some lines, as they do a replicated head's
@@ -120,12 +121,12 @@ def _of_one_weight(judge: GradientJudge, one: GradientPiece) -> StepFault:
     # FSDP may round all gradients for their reduction before any hook sees them.
     dtype, is_common = _rounded_to(judge, one), 2 * len(judge.failures) > len(judge.pieces) > 2
     if dtype and judge.sharding.ranks > 1 and (is_common or is_computed_rightly):
-        details = [f"It has no more digits than that holds. {error}"]
+        details = [f"It has only the digits that this dtype holds. {error}"]
         return one.fault("reduce", f"{gradient} is reduced in {name_of(dtype)}", details, "precision")
     if not is_computed_rightly:
         finding = f"the backward pass gives {name} {'no' if one.is_missing else 'a wrong'} gradient"
         return one.fault("backward", finding, [error] * (not one.is_missing))
-    right = "What the backward passes gave it adds up to expected's."
+    right = "Before the reduction, the ranks' gradients add up to expected's."
     if one.is_missing:
         finding = f"{gradient} is never reduced, so rank {rank} is left with none"
         return one.fault("reduce", finding, [right], "not_reduced")
@@ -133,6 +134,7 @@ def _of_one_weight(judge: GradientJudge, one: GradientPiece) -> StepFault:
 
 
 def _rounded_to(judge: GradientJudge, one: GradientPiece) -> torch.dtype | None:
+    """The 16-bit dtype that a wider gradient has passed through, if its digits show one."""
     if (held := judge.ours(one.placement.history)) is None or held.dtype.itemsize == 2:
         return None
     for dtype, count in product((torch.bfloat16, torch.float16), divisors(judge.sharding.ranks)):

@@ -14,7 +14,7 @@ from logitcheck.replay.ranks.outcome import StepReplay
 from logitcheck.replay.ranks.placement import RankWeights
 from logitcheck.replay.ranks.sharding import Sharding
 from logitcheck.replay.tensors.matching import row_errors
-from logitcheck.report.text import printable, some_of
+from logitcheck.report.text import counted, printable, some_of
 from logitcheck.traces.names import owner_of
 
 
@@ -25,10 +25,8 @@ class OtherBuffer(NamedTuple):
     values: Tensor
 
     def fault(self) -> StepFault:
-        state, details = (
-            "differs from expected's",
-            ["With those values the one-device step goes wrong alike."],
-        )
+        state = "differs from expected's"
+        details = ["Given those values, the one-device step goes wrong in the same way."]
         if not self.values.any():
             state = "is all zeros"
             details.append("to_empty() leaves a buffer unset, and loading fills only the persistent ones.")
@@ -43,9 +41,9 @@ def weight_fault(sharding: Sharding, skips: Skips) -> StepFault | None:
     if not found:
         return None
     first, others = found[0], len({one.name for one in found}) - 1
-    is_most = 2 * len(found) > len(sharding.placements)
-    details = [f"So do {others:,} other weights."] * bool(others)
-    details += ["Give expected the weights that the job has before this step."] * is_most
+    details = [f"The same is true of {counted(others, 'other weight')}."] if others else []
+    if 2 * len(found) > len(sharding.placements):
+        details.append("Give expected the weights that the job has before this step.")
     finding = f"{printable(first.name)} differs from expected's on rank {first.rank}, before the step begins"
     return at_weight(StepFault("forward", finding, details, "weights"), first)
 
@@ -54,7 +52,7 @@ def other_buffers(sharding: Sharding, expected: nn.Module) -> Iterator[OtherBuff
     buffers = dict(expected.named_buffers())
     for weights in sharding.weights:
         for name, held in weights.step.buffers.items():
-            for theirs in _namesakes(weights, name):
+            for theirs in _in_expected(weights, name):
                 if theirs in buffers and buffers[theirs].shape == held.shape and buffers[theirs].numel():
                     rows = [one.reshape(1, -1).float() for one in (held.load(), buffers[theirs])]
                     if row_errors(*rows)[0] > LEAST_FLOORS[torch.float32]:
@@ -62,39 +60,29 @@ def other_buffers(sharding: Sharding, expected: nn.Module) -> Iterator[OtherBuff
 
 
 def buffer_update_fault(sharding: Sharding, replay: StepReplay, skips: Skips) -> StepFault | None:
-    """Such as running statistics, or a count of each expert's tokens."""
+    """In a buffer that the step changes, such as running statistics or a count of each expert's tokens."""
     runs = [one.buffers | one.buffers_after for one in (replay.reference, replay.baseline)]
     for weights in sharding.weights:
         step = weights.step
         for name, held in (step.buffers | step.buffers_after).items():
-            for theirs in _namesakes(weights, name):
+            for theirs in _in_expected(weights, name):
                 is_changed = name in step.buffers_after or theirs in replay.reference.buffers_after
-                is_alike = (
-                    theirs in runs[0]
-                    and runs[0][theirs].shape == runs[1].get(theirs, held).shape == held.shape
-                )
-                if not (is_changed and is_alike and held.dtype.is_floating_point) or skips.cover(
-                    name, theirs
-                ):
+                is_judged = is_changed and held.dtype.is_floating_point and not skips.cover(name, theirs)
+                sides = [held, *(run[theirs] for run in runs if theirs in run)]
+                if not is_judged or [one.shape for one in sides] != [held.shape] * 3:
                     continue
-                ours, wanted, baseline = (
-                    one.load().cpu().reshape(1, -1) for one in (held, runs[0][theirs], runs[1][theirs])
-                )
+                ours, wanted, baseline = (one.load().cpu().reshape(1, -1) for one in sides)
                 deviation = Deviation.of(ours, wanted, is_gradient=False)
-                if (
-                    score := deviation.score(row_errors(baseline, wanted), replay.least, replay.factor)
-                ).ratio > replay.factor:
-                    finding = (
-                        f"the step leaves the buffer {printable(name)} otherwise than the one-device step"
-                    )
+                score = deviation.score(row_errors(baseline, wanted), replay.least, replay.factor)
+                if score.ratio > replay.factor:
+                    finding = f"the buffer {printable(name)} differs from expected's after the step"
+                    details = [error_words(score, step.rank)]
                     places = step.rank, owner_of(name), owner_of(theirs)
-                    return StepFault(
-                        "update", finding, [error_words(score, step.rank)], None, *places, ratio=score.ratio
-                    )
+                    return StepFault("update", finding, details, None, *places, ratio=score.ratio)
     return None
 
 
-def _namesakes(weights: RankWeights, buffer: str) -> list[str]:
+def _in_expected(weights: RankWeights, buffer: str) -> list[str]:
     module, _, last = buffer.rpartition(".")
     return [f"{one}.{last}".lstrip(".") for one in weights.counterparts.get(module, ())]
 

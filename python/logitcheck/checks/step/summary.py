@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from logitcheck.checks.step.comparison import StepComparison
 from logitcheck.checks.step.data import data_gaps
@@ -13,19 +14,22 @@ from logitcheck.traces.facts import name_of
 from logitcheck.verdict.gate import Gate
 
 
-def result_of(
-    comparison: StepComparison, fault: StepFault | None, obstacle: tuple[str, Phase] | None = None
-) -> StepResult:
-    """`obstacle` is a gap, with the phase from which on nothing could be judged."""
-    end = PHASES.index(fault.phase if fault else obstacle[1]) if fault or obstacle else len(PHASES)  # type: ignore[index]
-    phases = [
-        _phase(comparison, name) if at < end else PhaseRun(name, "not judged")
-        for at, name in enumerate(PHASES)
-    ]
+class Obstacle(NamedTuple):
+    """A gap, with the phase from which on nothing could be judged."""
+
+    phase: Phase
+    gap: str
+
+
+def result_of(comparison: StepComparison, end: StepFault | Obstacle | None) -> StepResult:
+    fault = end if isinstance(end, StepFault) else None
+    count = PHASES.index(end.phase) if end else len(PHASES)
+    phases = [_phase(comparison, name) for name in PHASES[:count]]
+    phases += [PhaseRun(name, "not judged") for name in PHASES[count:]]
     if fault:
-        phases[end] = PhaseRun(
-            fault.phase, "failed", "", fault.ratio if fault.ratio > comparison.factor else math.inf
-        )
+        ratio = fault.ratio if fault.ratio > comparison.factor else math.inf
+        phases[count] = PhaseRun(fault.phase, "failed", "", ratio)
+    gaps = [end.gap] if isinstance(end, Obstacle) else []
     gates = [
         Gate(f"{one.name}_noise_ratio", one.ratio, comparison.factor)
         for one in phases
@@ -33,7 +37,7 @@ def result_of(
     ]
     return StepResult(
         gates=gates or [Gate("data_noise_ratio", 0.0, comparison.factor)],
-        gaps=[*(obstacle or ())[:1], *_gaps(comparison)],
+        gaps=[*gaps, *_gaps(comparison)],
         resolution=list(_resolution(comparison)),
         hints=list(weight_gaps(comparison.sharding, comparison.skips)) if fault else [],
         fault=fault,
@@ -44,38 +48,43 @@ def result_of(
 
 
 def _phase(comparison: StepComparison, name: Phase) -> PhaseRun:
-    sharding, judge = comparison.sharding, comparison.gradients
+    sharding = comparison.sharding
     if name in comparison.skipped:
         return PhaseRun(name, "skipped")
     if name == "data":
         found = counted(int((sharding.tokens.uses > 0).sum()), "token" if sharding.is_text else "row")
         return PhaseRun(name, "not judged" if any(data_gaps(sharding)) else "passed", found)
-    noun = {"forward": "tensor", "backward": "tensor", "loss": "value"}.get(name, "piece")
-    if noun == "tensor":
-        ratios = [
-            comparison.replay.scores[one].ratio for one in comparison.agreeing(is_gradient=name == "backward")
-        ]
-    elif name == "loss":
-        ratios = [comparison.loss.score.ratio] if comparison.loss else []
-    elif name == "update":
-        ratios = [one.ratio for one in comparison.updates]
-    else:
-        judge = judge if name == "reduce" else comparison.final if judge and comparison.clips else None
-        ratios = [one.score.ratio for one in judge.pieces] if judge else []
+    ratios = _ratios(comparison, name)
     is_hidden = name in ("clip", "update") and comparison.clips_unseen
     if ratios and max(ratios) <= comparison.factor and not (is_hidden and name == "clip"):
+        noun = {"forward": "tensor", "backward": "tensor", "loss": "value"}.get(name, "piece")
         return PhaseRun(name, "passed", counted(len(ratios), noun), max(ratios))
     is_absent = not ratios and not is_hidden and (name in ("clip", "update") or not comparison.has_backward)
     return PhaseRun(name, "not run" if is_absent else "not judged")
 
 
+def _ratios(comparison: StepComparison, name: Phase) -> list[float]:
+    """Of each error that was measured in a phase to its noise."""
+    if name in ("forward", "backward"):
+        agreeing = comparison.agreeing(is_gradient=name == "backward")
+        return [comparison.replay.scores[one].ratio for one in agreeing]
+    if name == "loss":
+        return [comparison.loss.score.ratio] if comparison.loss else []
+    if name == "update":
+        return [one.ratio for one in comparison.updates]
+    if comparison.gradients is None or (name == "clip" and not comparison.clips):
+        return []
+    return [one.score.ratio for one in (comparison.final if name == "clip" else comparison.gradients).pieces]
+
+
 def _gaps(comparison: StepComparison) -> Iterator[str]:
     reference, skipped, steps = comparison.replay.reference, comparison.skipped, comparison.steps
     yield from weight_gaps(comparison.sharding, comparison.skips)
-    yield from () if "data" in skipped else data_gaps(comparison.sharding)
+    if "data" not in skipped:
+        yield from data_gaps(comparison.sharding)
     is_joined = any(one.site.is_result for one in comparison.agreeing(is_gradient=False))
     if not is_joined and not skipped & {"data", "forward"}:
-        yield 'No activation of the ranks could be joined. skip="forward" accepts that.'
+        yield 'No activation could be matched with the one-device step. skip="forward" accepts that.'
     if comparison.gradients and (names := comparison.gradients.uncovered()):
         yield (
             f"No rank was found to hold all of {some_of(list(map(printable, names)), 3)}, so a gradient was "
@@ -114,7 +123,7 @@ def _resolution(comparison: StepComparison) -> Iterator[str]:
     yield f"In {dtype}, a relative error below {size} in one module would not show."
     apart = [one for one in replay.boundaries if replay.agreement(one) == "apart" and not one.first]
     if modules := list(dict.fromkeys(module_words(one.site.module) for one in apart)):
-        yield f"Tensors of {some_of(modules, 3)} could not be joined, and were judged by what follows them."
+        yield f"Tensors of {some_of(modules, 3)} were judged only by what is computed from them."
     if not comparison.clips and any(one.unclipped for one in replay.reference.weights.values()):
         yield "Clipping changes nothing in this step, so a fault in it would not show. Lower its limit."
     if any(step.has_later_steps for step in comparison.steps):

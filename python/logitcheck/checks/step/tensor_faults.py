@@ -24,7 +24,7 @@ from logitcheck.verdict.noise import rms
 def wrong_tensor(
     sharding: Sharding, phase: Phase, origin: Boundary, maker: str, score: Score, remark: str
 ) -> StepFault:
-    """`maker` is expected's module that answers for it."""
+    """`maker` is expected's module that computed it."""
     site, fragment = origin.site, origin.fragment
     rank = fragment.batch.rank if fragment else sharding.steps[0].rank
     place = fragment.entry.site.module if fragment else sharding.own_name(site.module, rank)
@@ -74,11 +74,10 @@ def _bias_words(sharding: Sharding, origin: Boundary, maker: str) -> str | None:
     if (offset := origin.offset) is None:
         return None
     for name, bias in sharding.survey.weights.items():
-        for times in (
-            range(1, sharding.ranks) if is_within(name, maker) and bias.shape == offset.shape else ()
-        ):
-            if bias.any() and row_errors(offset[None] / times, bias.detach()[None])[0] < RADIUS:
-                return f"It holds {printable(name)} {times + 1} times: each rank adds it before the sum."
+        if is_within(name, maker) and bias.shape == offset.shape and bias.any():
+            for times in range(1, sharding.ranks):
+                if row_errors(offset[None] / times, bias.detach()[None])[0] < RADIUS:
+                    return f"It holds {printable(name)} {times + 1} times: each rank adds it before the sum."
     return None
 
 

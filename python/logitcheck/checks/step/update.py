@@ -34,7 +34,7 @@ class UpdatedPiece(NamedTuple):
     placement: Placement
     ratio: float
     error: float  # relative to the right change
-    factor: float | None  # of which the change is the right one's multiple
+    factor: float | None  # if the change is the right one times this
     replica: int | None  # a rank that had the same piece and gradient, and has another piece now
     is_informative: bool  # the right change is not lost in rounding
 
@@ -65,21 +65,14 @@ def compare_updates(
                 # Adam turns the rounding of a gradient near 0 into a whole step.
                 is_known = torch.isclose(gradient, given, replay.least, 0)
                 values = values.where(is_known, wanted.to(values.dtype))
-            compared = _compare(
-                values, before, wanted, floor if floor.dtype == values.dtype else wanted, replay.factor
-            )
-            has_drifted = (
-                (is_alike or not is_patched) and first.dtype == values.dtype and not same_bits(first, values)
-            )
-            ratio = math.inf if has_drifted and compared[0] <= replay.factor else compared[0]
-            yield UpdatedPiece(
-                name,
-                placement,
-                ratio,
-                *compared[1:],
-                rank if has_drifted else None,
-                bool((before != wanted.to(values.dtype)).any()),
-            )
+            floor = floor if floor.dtype == values.dtype else wanted
+            ratio, error, factor = _compare(values, before, wanted, floor, replay.factor)
+            is_comparable = (is_alike or not is_patched) and first.dtype == values.dtype
+            replica = rank if is_comparable and not same_bits(first, values) else None
+            if replica is not None and ratio <= replay.factor:
+                ratio = math.inf
+            is_informative = bool((before != wanted.to(values.dtype)).any())
+            yield UpdatedPiece(name, placement, ratio, error, factor, replica, is_informative)
 
 
 def update_fault(
@@ -94,7 +87,7 @@ def update_fault(
         )
 
     others = len({one.name for one in failures}) - 1
-    also = [f"The updates of {counted(others, 'other weight')} fail too."] * bool(others)
+    also = [f"The updates of {counted(others, 'other weight')} fail too."] if others else []
     drifted = [one for one in pieces if one.name == first.name and one.replica is not None]
     if not any(step.has_updated for step in sharding.steps):
         details = ['The one-device step changes them. skip="update" accepts a step that stops before that.']
@@ -121,6 +114,7 @@ def update_fault(
 def _compare(
     values: Tensor, before: Tensor, wanted: Tensor, baseline: Tensor, factor: float
 ) -> tuple[float, float, float | None]:
+    """An `UpdatedPiece`'s ratio, error and factor."""
     dtype = coarsest([values.dtype])
     values, before, wanted, baseline = (
         plain_layout(one.shape).rows(one) for one in (values, before, wanted, baseline)

@@ -1,14 +1,14 @@
-"""`check_weights`."""
+"""`check_weights`: do two sides hold the same weights?"""
 
 import os
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack
-from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from logitcheck.checks.model.skips import Skips
 from logitcheck.checks.weights.matcher import WeightMatcher
 from logitcheck.checks.weights.result import WeightsResult
 from logitcheck.checks.weights.sides import Weights, named_tensors
@@ -27,29 +27,35 @@ def check_weights(
     previous: Weights | None = None,
     skip: str | Collection[str] | None = None,
 ) -> WeightsResult:
-    """Tell whether two sides hold the same weights, as after a sync or a conversion. See docs/rollouts.md.
+    """Tell whether two sides hold the same weights, as after a sync or a conversion.
 
     Tensors are paired by value, so they may be renamed, fused, split, transposed or rounded to 16 bits.
-
-    >>> q, k = torch.randn(8, 16), torch.randn(8, 16)
-    >>> lc.check_weights({"qk": torch.cat([q, k]).bfloat16()}, {"q": q, "k": k}).passed
-    True
-    >>> lc.check_weights({"q": q, "k": k}, {"q": q, "k": k + 1}, previous={"q": q, "k": k}).stale
-    ['k']
+    Beyond that rounding, every element must be equal.
 
     Args:
-        actual: a module, a state dict, a checkpoint's file or folder, or pairs of a name and a tensor. Pairs
-            are read one at a time, and may repeat a name for each rank's shard.
-        expected: the same kinds, with each weight whole.
-        previous: expected's earlier weights. A tensor that holds those is called stale.
-        skip: patterns such as "*.inv_freq", for the names to leave out on both sides.
+        actual: The weights under test: a module, a state dict, a checkpoint's file or folder, or pairs of a
+            name and a tensor. Pairs are read one at a time, and may repeat a name for each rank's shard.
+        expected: The reference, in any of the same forms, with each weight whole.
+        previous: The reference's earlier weights. A tensor that holds those is called stale.
+        skip: Shell patterns such as "*.inv_freq", for the weights and modules to leave out on both sides.
+
+    Returns:
+        The verdict, with the names of the weights that are missing, stale or different.
+
+    Raises:
+        InputError: If a side has no tensors, or a checkpoint cannot be read.
+
+    Examples:
+        >>> q, k = torch.randn(8, 16), torch.randn(8, 16)
+        >>> lc.check_weights({"qk": torch.cat([q, k]).bfloat16()}, {"q": q, "k": k}).passed
+        True
+        >>> lc.check_weights({"q": q, "k": k}, {"q": q, "k": k + 1}, previous={"q": q, "k": k}).stale
+        ['k']
     """
-    patterns = [skip] if isinstance(skip, str) else list(skip or ())
+    skips = Skips(skip)
 
     def tensors(side: Weights, title: str) -> Iterator[tuple[str, Tensor]]:
-        for name, tensor in named_tensors(side, title, cleanup):
-            if not any(fnmatchcase(name, one) or fnmatchcase(name, f"{one}.*") for one in patterns):
-                yield name, tensor
+        return (pair for pair in named_tensors(side, title, cleanup) if not skips.cover(pair[0]))
 
     def whole(side: Weights, title: str) -> dict[str, Tensor]:
         if len(found := dict(pairs := list(tensors(side, title)))) < len(pairs):
@@ -71,24 +77,30 @@ def check_weights(
     gaps = {
         "Actual's {} is quantised. check_model compares such weights": matcher.quantised,
         "Expected has nothing for actual's {}": [] if matcher.quantised else extra,
-        "Only 16 bits of {} agree, unlike other tensors. It may be stale": matcher.coarser,
+        "{} agrees only to 16 bits, unlike other tensors. It may be stale": matcher.coarser,
         "Actual holds only a part of {}. Give the other ranks' shards too": partial,
-        "The lines of {} are reordered. Only check_model can tell if that is right": matcher.reordered,
+        "The rows or columns of {} are reordered. Only check_model can tell if that is right": matcher.reordered,
     }
     return WeightsResult(
         faults=faults,
         count=matcher.count,
         gates=[Gate("wrong_weights", len(faults), 0, faults[0].name if faults else None)],
         gaps=[_gap(words, names) for words, names in gaps.items() if names] + [SAME_FILE] * is_one_file,
-        resolution=list(_resolution(matcher, patterns)),
+        resolution=list(_resolution(matcher, skips.patterns)),
     )
 
 
 def assert_weights_close(actual: Weights, expected: Weights, **options: Any) -> None:
     """Raise an AssertionError with the report unless `check_weights` passes.
 
-    >>> model = torch.nn.Linear(8, 8)
-    >>> lc.assert_weights_close({name: one.half() for name, one in model.named_parameters()}, model)
+    Args:
+        actual: The weights under test.
+        expected: The reference.
+        **options: Those of `check_weights`.
+
+    Examples:
+        >>> model = torch.nn.Linear(8, 8)
+        >>> lc.assert_weights_close({name: one.half() for name, one in model.named_parameters()}, model)
     """
     __tracebackhide__ = True
     result = check_weights(actual, expected, **options)

@@ -1,12 +1,12 @@
 """Finding a tensor's values among one side's weights, whatever it is called and however it is cut."""
 
-import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from logitcheck.checks.weights.naming import layer_of
 from logitcheck.replay.ranks.lines import LineIndex
 from logitcheck.replay.ranks.regions import Overlap, Region, matrix_of
 
@@ -29,7 +29,7 @@ class WeightIndex:
         self._uses = dict.fromkeys(weights, 0)
 
     def find(self, name: str, tensor: Tensor) -> WeightMatch:
-        """Of several equal weights, it takes the namesake, or one of the same layer that is not yet taken."""
+        """Of several equal weights, it takes the one of this name, or else the least used, in its layer."""
         found = WeightMatch([], False, tensor.dtype)
         namesake = self.weights.get(name)
         for dtype in self._precisions(tensor, namesake):
@@ -62,12 +62,12 @@ class WeightIndex:
         )
 
     def _by_value(self, name: str, tensor: Tensor, dtype: torch.dtype) -> list[Overlap]:
-        def rank_of(other: str) -> tuple[bool, int, bool]:
+        def preference(other: str) -> tuple[bool, int, bool]:
             return other != name, self._uses[other], layer_of(other) != layer_of(name)
 
         if tensor.ndim > 1:
-            return self._matrices.find(tensor, dtype, rank_of)
-        vectors = {one: self._vectors[one].to(dtype) for one in sorted(self._vectors, key=rank_of)}
+            return self._matrices.find(tensor, dtype, preference)
+        vectors = {one: self._vectors[one].to(dtype) for one in sorted(self._vectors, key=preference)}
         values = tensor.flatten().to(dtype)
         runs = list(_runs(values, vectors))
         # What follows a part that is not found is looked up from the end.
@@ -76,11 +76,6 @@ class WeightIndex:
         for other, own, theirs in _runs(rest.flip(0), mirrored):
             runs.append((other, len(values) - 1 - own.flip(0), len(vectors[other]) - 1 - theirs.flip(0)))
         return [Overlap(other, Region(False, own), Region(False, theirs)) for other, own, theirs in runs]
-
-
-def layer_of(name: str) -> int | None:
-    found = re.search(r"(?:^|[./_])(?:layers?|blocks?|blk|h)[./_]?(\d+)(?![a-zA-Z\d])", name)
-    return int(found[1]) if found else None
 
 
 def _runs(values: Tensor, vectors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor, Tensor]]:

@@ -1,4 +1,4 @@
-"""Keeping account of which of expected's values actual holds, and of what else it holds."""
+"""Matching actual's tensors, one at a time, with expected's, and telling what is wrong with the rest."""
 
 import math
 from collections import Counter, defaultdict
@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from logitcheck.checks.weights.lookup import NARROW, WeightIndex, WeightMatch, layer_of
+from logitcheck.checks.weights.lookup import NARROW, WeightIndex, WeightMatch
+from logitcheck.checks.weights.naming import layer_of
 from logitcheck.checks.weights.result import WeightFault
 from logitcheck.replay.ranks.regions import Overlap, matrix_of
 from logitcheck.replay.tensors.matching import row_errors
@@ -30,8 +31,8 @@ class _Unmatched(NamedTuple):
 
 class WeightMatcher:
     def __init__(self, expected: Mapping[str, Tensor], previous: Mapping[str, Tensor] | None) -> None:
-        self._expected, self._now = expected, WeightIndex(expected)
-        self._before = WeightIndex(previous) if previous else None
+        self._expected, self._current = expected, WeightIndex(expected)
+        self._previous = WeightIndex(previous) if previous else None
         self._seen: dict[tuple[str, bool], Tensor] = {}  # which of a weight's rows, or columns
         self._sources: dict[str, list[str]] = {}
         self._unmatched: list[_Unmatched] = []
@@ -49,9 +50,9 @@ class WeightMatcher:
         if is_coded and tensor.ndim > 1 and (namesake is None or namesake.dtype != tensor.dtype):
             self.quantised.append(name)
             return
-        found = self._now.find(name, tensor)
+        found = self._current.find(name, tensor)
         for overlap in found.overlaps:
-            self._note(overlap)
+            self._mark_seen(overlap)
         is_alike = namesake is not None and namesake.shape == tensor.shape
         if not found.is_whole:
             self._add_unmatched(name, tensor, found, namesake if is_alike else None)
@@ -72,12 +73,13 @@ class WeightMatcher:
                 WeightFault(name, name, "misplaced", f"holds the values of expected's {sources[0]}")
             )
         elif is_alike and not is_plain:
-            words = "with its lines in another order" if is_reordered else "transposed"
+            words = "with its rows or columns in another order" if is_reordered else "transposed"
             self._faults.append(WeightFault(name, name, "different", f"is expected's, {words}"))
         elif not is_plain:
-            # Fresh gains are all alike, and so could be any layer's.
-            self.is_rearranged, self._sources[name] = True, sources * bool(tensor.min() != tensor.max())
-            self.reordered += [name] * is_reordered
+            # A constant tensor, such as an untrained norm's, could be any layer's.
+            self.is_rearranged, self._sources[name] = True, sources if tensor.min() != tensor.max() else []
+            if is_reordered:
+                self.reordered.append(name)
 
     @property
     def coarser(self) -> list[str]:
@@ -85,6 +87,7 @@ class WeightMatcher:
         return self._widened if self._has_all_digits else []
 
     def _note_digits(self, name: str, tensor: Tensor, dtype: torch.dtype, sources: list[str]) -> None:
+        """Equality in 16 bits may hide an overflow, or a float32 weight that is stale."""
         if (
             dtype == torch.float16
             and tensor.isinf().any()
@@ -102,8 +105,8 @@ class WeightMatcher:
                 torch.equal(tensor.to(one).to(tensor.dtype), tensor) for one in NARROW
             )
         elif (
-            self._before
-            and (earlier := self._before.find(name, tensor)).is_whole
+            self._previous
+            and (earlier := self._previous.find(name, tensor)).is_whole
             and earlier.dtype.itemsize > 2
         ):
             self._faults.append(WeightFault(name, sources[0], "stale", "still has the previous values"))
@@ -111,7 +114,7 @@ class WeightMatcher:
             self._widened.append(name)
 
     def faults(self) -> tuple[list[WeightFault], list[str], list[str]]:
-        """With actual's tensors that stand for none of expected's, and expected's that were seen in part."""
+        """The faults, actual's tensors that match nothing, and expected's that were seen only in part."""
         shares, extra = self._shares(), []
         faults = [*self._faults, *self._in_other_layers()]
         lacking = {name: one for name, one in self._expected.items() if shares[name] < 1}
@@ -138,8 +141,8 @@ class WeightMatcher:
         # A few of a vector's elements are equal by chance, so its other parts are left out of the search.
         rest = tensor.flatten()[is_new.to(tensor.device)] if tensor.ndim == 1 else tensor
         earlier = (
-            self._before.find(name, rest)
-            if self._before and rest.numel()
+            self._previous.find(name, rest)
+            if self._previous and rest.numel()
             else WeightMatch([], False, tensor.dtype)
         )
         is_stale = earlier.is_whole or (
@@ -196,7 +199,7 @@ class WeightMatcher:
             if offset != (usual if is_stage or len(counts) == 1 else 0):
                 yield WeightFault(name, source, "misplaced", f"holds the values of expected's {source}")
 
-    def _note(self, overlap: Overlap) -> None:
+    def _mark_seen(self, overlap: Overlap) -> None:
         name, _, (is_transposed, lines, _) = overlap
         weight = self._expected[name]
         count = len(matrix_of(torch.empty_like(weight, device="meta"), is_transposed))
@@ -204,7 +207,7 @@ class WeightMatcher:
         seen[slice(None) if lines is None else lines] = True
 
     def _shares(self) -> dict[str, float]:
-        """Of each of expected's weights. One that is tied counts as seen with its twin."""
+        """Of each of expected's weights. One that is tied counts as seen if its other name is."""
         by_place: dict[tuple[object, ...], float] = defaultdict(float)
         for (name, _), seen in self._seen.items():
             place = _place(self._expected[name])

@@ -25,14 +25,20 @@ class WeightFault(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class WeightsResult(Result):
-    """Whether two sides hold the same weights. `faults` has each that does not agree, with its kind.
+    """Whether two sides hold the same weights.
 
-    >>> lc.check_weights({"gain": torch.ones(8)}, {"gain": torch.ones(8), "bias": torch.zeros(8)}).missing
-    ['bias']
+    Attributes:
+        faults: Each weight that does not agree, with its `name`, its `expected_name`, the `words` of the
+            report, and a `kind`: "missing", "stale", "misplaced" or "different".
+        count: How many of actual's tensors were compared.
+
+    Examples:
+        >>> lc.check_weights({"gain": torch.ones(8)}, {"gain": torch.ones(8), "bias": torch.zeros(8)}).missing
+        ['bias']
     """
 
     faults: Sequence[WeightFault]
-    count: int  # of actual's tensors
+    count: int
     gates: Sequence[Gate]
     gaps: Sequence[str]
     resolution: Sequence[str]

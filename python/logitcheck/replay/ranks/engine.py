@@ -1,4 +1,4 @@
-"""Replaying a step: follow the ranks, measure the floors, and set aside what only looks like a fault."""
+"""Replaying a step: patch it with the ranks' values, measure the floors, and set false alarms aside."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -30,45 +30,42 @@ class StepReplayer:
     def __init__(
         self, reference: StepReference, sharding: Sharding, factor: float, is_skipped: Callable[[str], bool]
     ) -> None:
-        self.reference, self.sharding, self._factor, self._is_skipped = (
-            reference,
-            sharding,
-            factor,
-            is_skipped,
-        )
+        self.reference, self.sharding = reference, sharding
+        self._factor, self._is_skipped = factor, is_skipped
         has_updated = any(step.has_updated for step in sharding.steps)
         self.values, self._joiner = RankValues(sharding, has_updated), Joiner(sharding)
         longest = max((one.shape[1] for one in sharding.tokens.numbers), default=0)
         self.least = max(sharding.least_floor, float(float32_floor(np.array(longest))))
-        self.remarks: dict[str, None] = {}
+        self.remarks: list[str] = []
         self._exact = Arithmetic(torch.float32, None, True)
         is_stored_wide = sharding.autocast and sharding.steps[0].facts.dtype == torch.float32
         self._as_actual = Arithmetic(
             torch.float32 if is_stored_wide else sharding.computed_dtype, sharding.autocast
         )
 
-    def settled(self) -> StepReplay:
-        """The replay whose failures are faults."""
+    def replay(self) -> StepReplay:
+        """The replay whose failures are faults. A tensor that only resembles expected's is left unpatched."""
         replay = self.measured(Intervention())
         for _ in range(_MOST_ROUNDS):
-            if not (suspects := {one.key for one in replay.failures if not one.selection}):
+            suspects = {one.key for one in replay.failures if not one.selection}
+            if not suspects:
                 break
             unpatched = self.experiment(Intervention(unpatched=replay.harmless | suspects), replay)
-            if not (
-                harmless := {key for key in suspects if unpatched and _is_harmless(key, replay, unpatched)}
-            ):
+            harmless = {key for key in suspects if unpatched and _is_harmless(key, replay, unpatched)}
+            if not harmless:
                 break
             replay = self.measured(Intervention(unpatched=replay.harmless | harmless))
         return replay
 
     def measured(self, intervention: Intervention, values: RankValues | None = None) -> StepReplay:
+        """A replay in float32, with noise floors from another at the ranks' precision."""
         values = values or self.values
         run = StepPatcher(self.sharding, self._joiner, intervention, Store(self.reference.memory))
         may_fail = self._exact.dtype is not None and self.reference.survey.dtype != torch.float32
         if (reference := self._run(self._exact, run, values, may_fail=may_fail)) is None:
             self._exact = Arithmetic()
-            self.remarks["The one-device step does not run in float32, so its rounding counts as noise."] = (
-                None
+            self.remarks.append(
+                "The one-device step does not run in float32, so its rounding counts as noise."
             )
             return self.measured(intervention, values)
         baseline, floors = self._baseline(run, values)
@@ -91,7 +88,7 @@ class StepReplayer:
         if step := self._run(self._as_actual, watcher, values, may_fail=self._as_actual != self._exact):
             return step, watcher.floors
         name, self._as_actual = name_of(self.sharding.dtype), self._exact
-        self.remarks[f"The one-device step does not run in {name}, so the noise of that is assumed."] = None
+        self.remarks.append(f"The one-device step does not run in {name}, so that dtype's noise is assumed.")
         return self._baseline(run, values)
 
     def _run(
@@ -108,7 +105,7 @@ class StepReplayer:
 
 
 def _is_harmless(key: Key, patched: StepReplay, unpatched: StepReplay) -> bool:
-    """With a fault, what follows was made from the wrong value. Otherwise it fits better without it."""
+    """Whether the ranks' later tensors fit better without this patch. After a real fault they fit worse."""
     boundary = unpatched.run.boundaries.get(key)
     if boundary is None or unpatched.agreement(boundary) == "right":
         return False

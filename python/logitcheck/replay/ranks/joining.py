@@ -1,4 +1,4 @@
-"""Joining the ranks' fragments into one of the one-device step's tensors, by trial against its values.
+"""Joining the ranks' fragments into one of the one-device step's tensors, by comparing their values.
 
 Each fragment takes the view that fits it best. Fragments that land on the same elements are replicas, which
 must each agree, or partial sums. A gradient may be any multiple of the one-device step's, since a job scales
@@ -61,9 +61,7 @@ class Join:
     parts: Sequence[Fitted]
     is_sum: bool = False
     bias: Tensor | None = None  # that the ranks leave for later, so as not to add it on each
-    extra_scale: float = (
-        1.0  # a further multiple that a gradient has here, which is a number of ranks or one over it
-    )
+    extra_scale: float = 1.0  # of a gradient, beyond its micro-batch's: a number of ranks, or one over it
 
     @property
     def rows(self) -> np.ndarray:
@@ -202,9 +200,8 @@ class Joiner:
         fragment = Fragment(batch, entry)
         if shape_of(fragment) != shape_of(part.fragment):
             return None
-        is_known = ~self._sharding.tokens.is_ambiguous[
-            part.rows.tokens[part.own_rows]
-        ]  # its label may differ
+        # The copies of a sequence that is in the batch twice may have different labels.
+        is_known = ~self._sharding.tokens.is_ambiguous[part.rows.tokens[part.own_rows]]
         rows = part.own_rows[is_known], part.their_rows[is_known]
         return Fitted(fragment, part.rows, part.columns, *rows) if is_known.any() else None
 
@@ -281,6 +278,7 @@ def _sampled_error(fitted: Fitted, piece: Tensor, own: Tensor) -> float:
 
 
 def _new_scales(join: Join, own: Tensor, known: Scales) -> Scales:
+    """For each micro-batch that is not yet `known`, the multiple of `own` that its gradient is."""
     groups = defaultdict(list)
     for part in join.parts:
         if (key := part.fragment.batch.key) not in known:

@@ -34,7 +34,9 @@ class _HashTable:
         self._order = np.argsort(self.hashes, kind="stable")
         self._sorted = self.hashes[self._order]
 
-    def places_of(self, hashes: np.ndarray, is_flat: np.ndarray, rank_of: Callable[[str], Any]) -> np.ndarray:
+    def places_of(
+        self, hashes: np.ndarray, is_flat: np.ndarray, preference: Callable[[str], Any]
+    ) -> np.ndarray:
         """-1 for a line that is not here. One that is here several times goes where its neighbours lead."""
         first, end = (np.searchsorted(self._sorted, hashes, side) for side in ("left", "right"))  # type: ignore[call-overload]
         is_sure = (end - first == 1) & ~is_flat
@@ -54,7 +56,7 @@ class _HashTable:
                 place_beside(line, 1)
                 if may_choose and places[line] < 0 and not is_flat[line]:
                     equal = self._order[first[line] : end[line]]
-                    places[line] = min(equal, key=lambda at: rank_of(self.stretches[self.owners[at]].name))
+                    places[line] = min(equal, key=lambda at: preference(self.stretches[self.owners[at]].name))
             for line in reversed(unsure):
                 place_beside(line, -1)
         return places
@@ -66,10 +68,10 @@ class LineIndex:
         self._ranks = ranks
         self._tables: dict[tuple[int, torch.dtype, bool], _HashTable] = {}
 
-    def find(self, piece: Tensor, dtype: torch.dtype, rank_of: Callable[[str], Any]) -> list[Overlap]:
-        """Lines are equal if they are so in `dtype`. Of equal weights, the one of least rank is taken."""
+    def find(self, piece: Tensor, dtype: torch.dtype, preference: Callable[[str], Any]) -> list[Overlap]:
+        """Lines are compared in `dtype`. Of equal weights, that of least `preference` is taken."""
         for is_cut_twice in (False, True):
-            found = [self._found(piece, way, dtype, is_cut_twice, rank_of) for way in (False, True)]
+            found = [self._found(piece, way, dtype, is_cut_twice, preference) for way in (False, True)]
             if best := max(found, key=lambda overlaps: _share(overlaps, piece)):
                 return best
         return []
@@ -80,14 +82,14 @@ class LineIndex:
         is_transposed: bool,
         dtype: torch.dtype,
         is_cut_twice: bool,
-        rank_of: Callable[[str], Any],
+        preference: Callable[[str], Any],
     ) -> list[Overlap]:
         lines = matrix_of(piece, is_transposed).to(dtype)
         if lines.shape[1] < _SHORTEST_LINE:
             return []
         table = self._table(lines.shape[1], dtype, is_cut_twice)
         is_flat = (lines == lines[:, :1]).all(1).numpy()
-        places = table.places_of(line_hashes(lines).numpy(), is_flat, rank_of)
+        places = table.places_of(line_hashes(lines).numpy(), is_flat, preference)
         own, overlaps = np.flatnonzero(places >= 0), []
         owners = table.owners[places[own]]
         for owner in dict.fromkeys(owners.tolist()):

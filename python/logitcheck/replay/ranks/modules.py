@@ -22,9 +22,8 @@ def counterparts_of(
     for module in modules:
         own, last = list(owners.get(module, ())), module.rpartition(".")[2]
         held = inside[module].union(own)
-        named = [f"{parent}.{last}".lstrip(".") for parent in found.get(owner_of(module), ())] or [""] * (
-            not module
-        )
+        parents = found.get(owner_of(module), ())
+        named = [f"{parent}.{last}".lstrip(".") for parent in parents] if module else [""]
         named = [name for name in named if name in expected and all(is_within(one, name) for one in held)]
         by_weights = [common_owner(held)] if inside[module] else own
         is_named_container = named and module and inside[module]

@@ -18,7 +18,7 @@ from logitcheck.verdict.noise import rms
 Agreement = Literal["right", "wrong", "apart", "unseen"]
 Edges = Mapping[Boundary, list[Boundary]]
 
-_ASSUMED_FLOOR = 4  # times the least, in a trial, which has no baseline of its own
+_ASSUMED_FLOOR = 4  # times the least, in an experiment, which has no baseline of its own
 
 
 @dataclass(eq=False)

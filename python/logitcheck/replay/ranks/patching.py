@@ -37,18 +37,20 @@ class Boundary:
     """One of the one-device step's tensors, or its gradient, where it enters or leaves a module."""
 
     key: Key
-    maker: str  # expected's module that answers for it
+    maker: str  # expected's module that computed it
     target: Target
     sources: list["Boundary"] = field(default_factory=list)  # the nearest that it is computed from
     is_paired: bool = False  # some rank has a tensor here
     join: Join | None = None
     deviation: Deviation | None = None
-    culprit: Fragment | None = None  # the one that is furthest off
+    culprit: Fragment | None = None  # the fragment that is furthest off
     offset: Tensor | None = None  # the mean row of the difference
     is_patched: bool = False
-    own: Callable[[], Tensor] | None = None  # the rows that were compared, before the patch
+    own: Callable[[], Tensor] | None = (
+        None  # loads the rows that were compared, as they were before the patch
+    )
     first: "Boundary | None" = None  # where this very tensor was seen before
-    selection: Selection | None = None  # with the choice that it went on with
+    selection: Selection | None = None  # for a router's top-k, with the choice that the step went on with
 
     @property
     def site(self) -> Site:
@@ -56,7 +58,7 @@ class Boundary:
 
     @property
     def fragment(self) -> Fragment | None:
-        """The one to speak of."""
+        """The one that a report names."""
         return self.culprit or (self.join.parts[0].fragment if self.join else None)
 
     @property
@@ -132,7 +134,7 @@ class StepPatcher(_WholeTensorPatcher):
         return result
 
     def compares_again(self, site: Site, call: Call, first: Site) -> bool:
-        """Where the ranks have summed or gathered in between, they hold other tensors."""
+        """Whether a tensor that was seen at `first` must be joined again, as after an all-reduce."""
         earlier, key = self.boundaries.get((self.index, first)), (self.index, site)
         if earlier is None or earlier.join is None or key in self.intervention.patched:
             return True

@@ -81,9 +81,8 @@ class RankWeights:
             if not one.overlaps and not name.endswith("bias")
         }
         for name, placement in self.placements.items():
-            placement.overlaps = (
-                [] if owner_of(name) in lost and not name.endswith("bias") else placement.overlaps
-            )
+            if owner_of(name) in lost and not name.endswith("bias"):
+                placement.overlaps = []
 
     @cached_property
     def distinct_axis_maps(self) -> list[AxisMap]:
@@ -102,7 +101,7 @@ class RankWeights:
         piece, namesake = placement.history.before.load(), self._namesake(placement)
         if piece.ndim < 2 or (piece == piece.flatten()[0]).all():
             return
-        named = self._as_it_says(placement, namesake)
+        named = self._by_own_shape(placement, namesake)
         if self._holds(piece, named):
             self._take(placement, named)
             return
@@ -141,11 +140,11 @@ class RankWeights:
                 return
 
     def _place_by_name(self, placement: Placement) -> None:
-        """Its values are not expected's."""
+        """For a weight whose values were found nowhere."""
         module, _, last = placement.name.rpartition(".")
         names = [f"{owner}.{last}".lstrip(".") for owner in self.counterparts.get(module, ())]
         name = self._survey.first_names.get(names[0]) if len(names) == 1 else self._namesake(placement)
-        if found := self._as_it_says(placement, name):
+        if found := self._by_own_shape(placement, name):
             placement.is_equal = False
             self._take(placement, found)
 
@@ -166,11 +165,12 @@ class RankWeights:
         is_alike = len(history.shape) == weight.ndim > 0 and history.shape[1:] == weight.shape[1:]
         siblings = [one for one in self.axis_maps[owner_of(placement.name)] if one.owner == owner_of(name)]
         yield from along(siblings * is_alike)
-        yield self._as_it_says(placement, name)
+        yield self._by_own_shape(placement, name)
         if is_alike and history.shape != weight.shape:
             yield from along([one for maps in self.axis_maps.values() for one in maps])
 
-    def _as_it_says(self, placement: Placement, name: str | None) -> list[Overlap]:
+    def _by_own_shape(self, placement: Placement, name: str | None) -> list[Overlap]:
+        """The whole of expected's weight, or the part of it that a DTensor says it holds."""
         history = placement.history
         if name is None or self._expected[name].shape != history.shape:
             return []
@@ -214,12 +214,10 @@ class RankWeights:
         for module in ours:
             is_table = "Embed" in self.step.facts.classes.get(module, "")
             named = self._renaming.to_expected.get(module)
-            yield (
-                module,
-                min(
-                    theirs, key=lambda one: (one != named, is_table != ("Embed" in self._survey.modules[one]))
-                ),
-            )
+            preferences = {
+                one: (one != named, is_table != ("Embed" in self._survey.modules[one])) for one in theirs
+            }
+            yield module, min(theirs, key=preferences.__getitem__)
 
     def _counterparts(self) -> dict[str, list[str]]:
         owners: dict[str, dict[str, None]] = defaultdict(dict)
@@ -231,7 +229,7 @@ class RankWeights:
 
 
 def in_order_of_use(weights: Mapping[str, object], modules: Mapping[str, int] | list[str]) -> list[str]:
-    """One whose module is never called stays behind the weight that was registered before it."""
+    """A weight whose module is never called comes right after the one that was registered before it."""
     order, keys, last = {name: at for at, name in enumerate(modules)}, {}, 0
     for name in weights:
         called = next((outer for outer in outwards(owner_of(name)) if outer in order), "")

@@ -97,7 +97,7 @@ class Survey:
 class StepReference:
     """Each run draws the random numbers that follow `state`, and then puts the generators back.
 
-    `spared` are actual's weights and optimizers. No run may touch those, or expected's own weights.
+    `protected` are actual's weights and optimizers. No run may touch those, or expected's own weights.
     """
 
     def __init__(
@@ -106,9 +106,9 @@ class StepReference:
         step: TrainingStep,
         state: RandomState,
         memory: int,
-        spared: Sequence[Any] = (),
+        protected: Sequence[Any] = (),
     ) -> None:
-        self.spared = [*expected.parameters(), *spared]
+        self.protected = [*expected.parameters(), *protected]
         self.expected, self._step, self._state, self.memory = expected, step, state, memory
         self.facts, weights, names = facts_of(expected), weights_of(expected), defaultdict(list)
         for name, weight in expected.named_parameters(remove_duplicate=False):
@@ -168,20 +168,20 @@ class StepReference:
 
     @contextmanager
     def _leaving_expected_alone(self) -> Iterator[None]:
-        spared = {id(one) for one in self.spared}
+        protected = {id(one) for one in self.protected}
 
         def refuse(_: Tensor) -> None:
             raise InputError(_NOT_ITS_COPY)
 
         def check(optimizer: torch.optim.Optimizer, *_: Any) -> None:
             stepped = (one for group in optimizer.param_groups for one in group["params"])
-            if not spared.isdisjoint(map(id, (optimizer, *stepped))):
+            if not protected.isdisjoint(map(id, (optimizer, *stepped))):
                 raise InputError(_NOT_ITS_COPY)
 
         with ExitStack() as context:
             context.enter_context(Snapshot(self.expected).restoring())
             context.enter_context(register_optimizer_step_pre_hook(check))
-            for weight in self.spared:
+            for weight in self.protected:
                 if isinstance(weight, Tensor) and weight.requires_grad:
                     context.enter_context(weight.register_hook(refuse))
             yield
@@ -200,7 +200,7 @@ def checked_reference(expected: object) -> nn.Module:
 
 
 def loss_in(returned: Any, subject: str) -> float | None:
-    """It may be first in a tuple, or named `loss`. This starts no collective."""
+    """The loss in what a step returns: itself, a tuple's first item, or a field named `loss`."""
     loss = (
         returned[0]
         if isinstance(returned, tuple) and returned and not hasattr(returned, "loss")
@@ -267,7 +267,7 @@ class _Calls:
 
 
 class _Updater(WeightWatcher):
-    """Once a gradient is final it is kept, and actual's takes its place. So the update is judged alone."""
+    """Once a gradient is final it is recorded, and actual's takes its place, to judge the update alone."""
 
     def __init__(
         self, model: nn.Module, reference: StepReference, calls: _Calls, substitutes: Substitutes | None
@@ -276,12 +276,12 @@ class _Updater(WeightWatcher):
         super().__init__(model, RankStep(0, reference.facts), store, lambda: calls.is_inside)
         self.own_gradients: dict[str, Any] = {}
         self._survey, self._substitutes = reference.survey, substitutes
-        self._spared = Addresses()
-        for number, one in enumerate(reference.spared):
-            self._spared.put(str(number), one if isinstance(one, Tensor) else None)
+        self._protected = Addresses()
+        for number, one in enumerate(reference.protected):
+            self._protected.put(str(number), one if isinstance(one, Tensor) else None)
 
     def _before(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[str]:
-        if self._spared.names_in(written_by(function, args, kwargs)):
+        if self._protected.names_in(written_by(function, args, kwargs)):
             raise InputError(_NOT_ITS_COPY)
         return super()._before(function, args, kwargs)
 

@@ -90,7 +90,7 @@ class Sharding:
                     yield Fragment(batch, entry)
 
     def runs_weight(self, placement: Placement) -> bool:
-        """A stage of a pipeline may hold the whole model, and run a part."""
+        """Whether the rank uses it. A stage of a pipeline may hold the whole model, and run a part."""
         owners = [owner_of(name) for one in placement.overlaps for name in self.survey.names[one.name]]
         places = [self.survey.order[owner] for owner in owners if owner in self.survey.order]
         spans = self._spans[placement.rank]
@@ -117,7 +117,7 @@ class Sharding:
         return reach
 
     def _batches_of(self, own: RankWeights) -> Iterator[MicroBatch]:
-        """Not the calls that no gradient reached, as when a pipeline tries its shapes out."""
+        """Calls that no gradient reached are left out: a pipeline makes some to learn its shapes."""
         recordings = own.step.recordings
         trained = [one for one in recordings if any(site.is_gradient for site in one.entries)]
         owners = {owner_of(name) for one in own.placements.values() for name in one.history.names}

@@ -38,7 +38,7 @@ def pieces_of(
 
 
 def write_pieces(sharding: Sharding, name: str, pick: Pick, tensor: Tensor) -> None:
-    """Of replicas, the first rank's stays."""
+    """Of replicas, the first rank's is written."""
     written = set()
     for _, overlap, values in pieces_of(sharding, name, pick):
         if values is not None and overlap.theirs.key not in written:
@@ -54,7 +54,7 @@ class RankValues:
     unmatched_state: set[str] = field(default_factory=set)  # the weights whose optimizers could not be alike
 
     def put_weights(self, model: nn.Module) -> None:
-        """They equal expected's in the coarser of two dtypes."""
+        """Those that the ranks hold in another dtype, since they equal expected's only after rounding."""
         for name, holders in self.sharding.holders.items():
             dtype = self.sharding.survey.weights[name].dtype
             if any(one.history.before.dtype != dtype for one in holders) and all(
@@ -69,14 +69,12 @@ class RankValues:
             write_pieces(self.sharding, name, lambda one: one.gradient, gradient)
 
     def put_state(self, name: str, weight: Tensor, optimizer: torch.optim.Optimizer) -> None:
-        """In a step of a real run, the ranks' optimizer has a past that a new one lacks."""
+        """In a step of a real run, the ranks' optimizer has a state that a new one lacks."""
         holders = [one for one in self.sharding.holders.get(name, ()) if one.history.state]
         if not holders or optimizer.state.get(weight):
             return
-        history, kinds = (
-            holders[0].history,
-            {step.optimizer for step in self.sharding.steps if step.optimizer},
-        )
+        history = holders[0].history
+        kinds = {step.optimizer for step in self.sharding.steps if step.optimizer}
         is_elementwise = all(one.shape in ((), history.before.shape) for one in history.state.values())
         if kinds != {type(optimizer).__name__} or not is_elementwise:
             self.unmatched_state.add(name)

@@ -29,7 +29,7 @@ class CallInput(NamedTuple):
 
     @property
     def is_needed(self) -> np.ndarray:
-        """Not the run of one id that ends a row: it may be padding, or a label that one side cuts off."""
+        """The real tokens, but for a row's last run of one id, which may be padding or only a label."""
         if not self.is_text or self.ids.shape[1] == 1:
             return self.is_real
         differs = self.ids != self.ids[:, -1:]
@@ -43,7 +43,7 @@ def main_input(arguments: Mapping[Any, Any]) -> Tensor | None:
 
 
 def input_of(arguments: Mapping[Any, Any], dtype: torch.dtype) -> CallInput | None:
-    """Floats are equal if they are so in `dtype`."""
+    """Float inputs get their ids from their values, rounded to `dtype`."""
     if (tensor := main_input(arguments)) is None:
         return None
     tensor, is_text = tensor.detach().cpu(), not tensor.is_floating_point() and tensor.ndim <= 2
