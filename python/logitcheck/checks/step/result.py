@@ -32,7 +32,6 @@ _RANKS_SHOWN = 64
 @dataclass(frozen=True)
 class PhaseRun:
     name: Phase
-    # "not judged": it comes after the fault, or could not be seen. "not run": neither step has it.
     status: Literal["passed", "failed", "not judged", "not run", "skipped"]
     compared: str = ""
     ratio: float | None = None  # the largest of an error to its rounding noise
@@ -42,13 +41,22 @@ class PhaseRun:
 class StepResult(Result):
     """Whether a training step equals the one-device step, and if not, where it first departs.
 
-    >>> import copy
-    >>> reference, batch = torch.nn.Linear(8, 32), torch.randn(4, 8)
-    >>> def step(model):
-    ...     model(batch).sum().backward()
-    >>> result = lc.check_step(copy.deepcopy(reference), reference, step)
-    >>> result.phase, [phase.name for phase in result.phases if phase.status == "passed"]
-    (None, ['data', 'forward', 'loss', 'backward', 'reduce'])
+    Attributes:
+        phases: Each of the seven phases, with its `name`, its `status`, what was `compared`, and the largest
+            `ratio` of an error to its rounding noise. The status is "passed", "failed", "skipped", "not run"
+            if neither step has the phase, or "not judged" if it follows the fault or could not be seen.
+        fault: What is wrong, with the report's `finding` and `details`. None if nothing is.
+        ranks: How many ranks took part.
+        tensors: How many tensors were compared.
+
+    Examples:
+        >>> import copy
+        >>> reference, batch = torch.nn.Linear(8, 32), torch.randn(4, 8)
+        >>> def step(model):
+        ...     model(batch).sum().backward()
+        >>> result = lc.check_step(copy.deepcopy(reference), reference, step)
+        >>> result.phase, [phase.name for phase in result.phases if phase.status == "passed"]
+        (None, ['data', 'forward', 'loss', 'backward', 'reduce'])
     """
 
     gates: Sequence[Gate]
@@ -59,40 +67,38 @@ class StepResult(Result):
     fault: StepFault | None
     phases: Sequence[PhaseRun]
     ranks: int
-    tensors: int  # that were compared
+    tensors: int
 
     @property
     def phase(self) -> Phase | None:
-        """The first that is wrong: "data", "forward", "loss", "backward", "reduce", "clip" or "update"."""
+        """The first wrong phase: "data", "forward", "loss", "backward", "reduce", "clip" or "update"."""
         return self.fault.phase if self.fault else None
 
     @property
     def module(self) -> str | None:
-        """Its dotted name on that rank. None for a fault that is no one module's."""
+        """The faulty module, by its name on that rank. None if the fault belongs to no one module."""
         return self.fault.module if self.fault else None
 
     @property
     def expected_module(self) -> str | None:
+        """That module's counterpart in `expected`."""
         return self.fault.expected_module if self.fault else None
 
     @property
     def weight(self) -> str | None:
-        """The one whose value, gradient or update is wrong."""
+        """The weight whose value, gradient or update is wrong."""
         return self.fault.weight if self.fault else None
 
     @property
     def rank(self) -> int | None:
-        """The first on which the fault shows."""
+        """The first rank on which the fault shows."""
         return self.fault.rank if self.fault else None
 
     @property
     def causes(self) -> list[Cause]:  # type: ignore[override]
-        fault = self.fault
-        return (
-            [Cause(fault.cause, " ".join([f"{fault.finding}.", *fault.details]))]
-            if fault and fault.cause
-            else []
-        )
+        if not (self.fault and self.fault.cause):
+            return []
+        return [Cause(self.fault.cause, " ".join([f"{self.fault.finding}.", *self.fault.details]))]
 
     @property
     def coverage(self) -> Coverage:

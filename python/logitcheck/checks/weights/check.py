@@ -77,7 +77,7 @@ def check_weights(
     gaps = {
         "Actual's {} is quantised. check_model compares such weights": matcher.quantised,
         "Expected has nothing for actual's {}": [] if matcher.quantised else extra,
-        "{} agrees only to 16 bits, unlike other tensors. It may be stale": matcher.coarser,
+        "Actual's {} agrees only to 16 bits, unlike the rest. It may be stale": matcher.coarser,
         "Actual holds only a part of {}. Give the other ranks' shards too": partial,
         "The rows or columns of {} are reordered. Only check_model can tell if that is right": matcher.reordered,
     }
