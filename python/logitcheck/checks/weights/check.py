@@ -79,7 +79,7 @@ def check_weights(
         "Expected has nothing for actual's {}": [] if matcher.quantised else extra,
         "Actual's {} agrees only to 16 bits, unlike the rest. It may be stale": matcher.coarser,
         "Actual holds only a part of {}. Give the other ranks' shards too": partial,
-        "The rows or columns of {} are reordered. Only check_model can tell if that is right": matcher.reordered,
+        "The rows or columns of {} are reordered, which only check_model can judge": matcher.reordered,
     }
     return WeightsResult(
         faults=faults,
