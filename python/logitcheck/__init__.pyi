@@ -1,14 +1,14 @@
 from logitcheck.checks.convergence.check import assert_converges_alike as assert_converges_alike
 from logitcheck.checks.convergence.check import check_convergence as check_convergence
-from logitcheck.checks.dumps.dumper import Dumper as Dumper
-from logitcheck.checks.dumps.pipeline import compare_dumps as compare_dumps
+from logitcheck.checks.dumps.check import compare_dumps as compare_dumps
 from logitcheck.checks.dumps.result import DumpComparison as DumpComparison
+from logitcheck.checks.dumps.write.dumper import Dumper as Dumper
 from logitcheck.checks.generation.check import check_generation as check_generation
 from logitcheck.checks.generation.noise import NoiseFloor as NoiseFloor
 from logitcheck.checks.generation.noise import measure_noise as measure_noise
 from logitcheck.checks.generation.result import GenerationResult as GenerationResult
 from logitcheck.checks.golden.check import check_golden as check_golden
-from logitcheck.checks.golden.record import record_golden as record_golden
+from logitcheck.checks.golden.recording import record_golden as record_golden
 from logitcheck.checks.golden.result import GoldenResult as GoldenResult
 from logitcheck.checks.model.check import assert_models_close as assert_models_close
 from logitcheck.checks.model.check import check_model as check_model

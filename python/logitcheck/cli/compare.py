@@ -30,9 +30,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("expected", metavar="EXPECTED", help="the reference")
     parser.add_argument("--baseline", metavar="SIDE", help="a trusted run at ACTUAL's precision")
     parser.add_argument("--key", help="the tensor to take from each side that names none")
-    parser.add_argument("--mask", metavar="FILE[:KEY]", help="true or 1 for the positions that count")
+    parser.add_argument(
+        "--mask",
+        metavar="FILE[:KEY]",
+        help="true or 1 for the positions that count; the default key is mask or attention_mask",
+    )
     parser.add_argument("--targets", metavar="FILE[:KEY]", help="a token id for each position; never shifted")
-    parser.add_argument("--input-ids", metavar="FILE[:KEY]", help="the tokens read, as the text of --html")
+    parser.add_argument(
+        "--input-ids", metavar="FILE[:KEY]", help="the input tokens, which --html shows as text"
+    )
 
     reading = parser.add_argument_group(
         "reading the logits",
@@ -72,7 +78,7 @@ def run(args: argparse.Namespace) -> Result:
     from logitcheck.checks.files.comparison import compare_files
     from logitcheck.formats.locations import locate
     from logitcheck.report.terminal import progress_bar
-    from logitcheck.runners.models.loading import load_tokenizer, token_decoder
+    from logitcheck.runners.models.loading import load_tokenizer
 
     if args.baseline is None and any(
         getattr(args, f"baseline_{name}") is not None for name in _READING_OPTIONS
@@ -89,7 +95,6 @@ def run(args: argparse.Namespace) -> Result:
         result, preface = compare_files(
             files,
             {side: _reading(args, side) for side in _SIDES},
-            decode=None if tokenizer is None else token_decoder(tokenizer),
             tokenizer=tokenizer,
             progress=progress,
             top_k=args.top_k,

@@ -20,6 +20,7 @@ from logitcheck.verdict.result import Result
 SUMMARY = "find the first layer at which two directories of tensor dumps diverge"
 
 _REPORT_NAME = "comparator_report.jsonl"
+_START_HELP = "the first step to compare (default 0); of runs with unlike steps, only the target is cut"
 _PRESETS_HELP = "sglang_dev joins ranks, sglang_megatron ranks and steps, raw neither; later flags win"
 
 
@@ -34,23 +35,46 @@ class _Preset(argparse.Action):
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("what to compare").add_argument
-    add("--baseline-path", required=True, metavar="DIR", help="the dumps of the trusted run")
+    add(
+        "--baseline-path",
+        required=True,
+        metavar="DIR",
+        help="the dumps of the trusted run, or a directory with one subdirectory of dumps",
+    )
     add("--target-path", required=True, metavar="DIR", help="the dumps of the run under test")
-    add("--start-step", type=int, metavar="N", help="the first step to compare (default 0)")
+    add("--start-step", type=int, metavar="N", help=_START_HELP)
     add("--end-step", type=int, metavar="N", help="the last step to compare (default 1000000)")
-    add("--filter", metavar="REGEX", help="only target files in whose file name this is found")
+    add("--filter", metavar="REGEX", help="compare only the target files whose file name contains this")
     add("--match-by-value", action="store_true", help="pair tensors whose names differ by what they hold")
     add("--trust-pickle", action="store_true", help="let the files run code while they load")
     add("--device", help="where to compute the differences: cpu (default) or cuda")
 
     add = parser.add_argument_group("how files make tensors").add_argument
     add("--grouping", choices=GROUPINGS, help="logical (default) joins ranks and steps; raw does not")
-    add("--grouping-skip-keys", nargs="*", metavar="KEY", help="the tags that may differ within a bundle")
+    add(
+        "--grouping-skip-keys",
+        nargs="*",
+        metavar="KEY",
+        help="the tags that may differ within a bundle (default: rank, step and recompute_status)",
+    )
     add("--preset", choices=PRESETS, action=_Preset, help=_PRESETS_HELP)
-    add("--token-aligner", choices=TOKEN_ALIGNERS, help="concat_steps (default), or smart to pair by id")
+    add(
+        "--token-aligner",
+        choices=TOKEN_ALIGNERS,
+        help="concat_steps (default) joins each run's steps; smart pairs tokens by their dumped input_ids",
+    )
     for side, whose in ("", "both sides'"), ("-baseline", "the baseline's"), ("-target", "the target's"):
-        add(f"--override{side}-dims", action="append", metavar="REGEX:DIMS", help=f"replace {whose} dims")
-    add("--override-config", metavar="YAML", help="a file of such rules, of at most 1 MiB")
+        add(
+            f"--override{side}-dims",
+            action="append",
+            metavar="REGEX:DIMS",
+            help=f"replace {whose} dims for the names that contain REGEX; the first rule that applies wins",
+        )
+    add(
+        "--override-config",
+        metavar="YAML",
+        help="a file of such rules, of at most 1 MiB, which apply after the flags",
+    )
 
     add = parser.add_argument_group("what passes").add_argument
     add(
@@ -64,19 +88,41 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--logits", metavar="REGEX", help="names that hold logits, besides tensors with the dim v")
     add("--max-kl", type=float, metavar="KL", help="judge logits by their largest KL instead of rel_diff")
     add(
-        "--noise-path", metavar="DIR", help="a third, trusted run at the target's precision, as a noise floor"
+        "--noise-path",
+        metavar="DIR",
+        help="a third, trusted run at the target's precision, whose errors set the limits",
     )
     add("--noise-factor", type=float, metavar="X", help="how many times that run's errors pass (default 3)")
-    add("--compared-values", type=float, metavar="SHARE", help="leave out a part, if this much is compared")
-    add("--strict", action="store_true", help="fail on any gap or warning, such as cut tokens")
-    add("--allow-skipped-pattern", "--allow-skip-pattern", metavar="REGEX", help="names that may be skipped")
+    add(
+        "--compared-values",
+        type=float,
+        metavar="SHARE",
+        help="accept missing values and tokens, if this share is compared on each side: of all values, of "
+        "the float tensors, of the gradients, and of the outputs",
+    )
+    add("--strict", action="store_true", help="fail on anything that was not seen, warned of or excused")
+    add(
+        "--allow-skipped-pattern",
+        "--allow-skip-pattern",
+        metavar="REGEX",
+        help="whole names to leave out; any other target value that is skipped then fails the run",
+    )
     add("--allow-failed-pattern", metavar="REGEX", help="whole names that may fail")
 
     add_html(output := parser.add_argument_group("output"))
     add = output.add_argument
     add("--output-format", choices=("text", "json"), default="text", help="json prints one record a line")
-    add("--verbosity", choices=("minimal", "normal", "verbose"), default="normal", help="of the text")
-    add("--report-path", metavar="FILE", help=f"JSON Lines (default TARGET/{_REPORT_NAME}; '' for none)")
+    add(
+        "--verbosity",
+        choices=("minimal", "normal", "verbose"),
+        default="normal",
+        help="how much the text report shows",
+    )
+    add(
+        "--report-path",
+        metavar="FILE",
+        help=f"where to write the records as JSON Lines (default TARGET/{_REPORT_NAME}; '' for nowhere)",
+    )
     add("--tokenizer", metavar="NAME", help="a Hugging Face tokenizer, to show the input ids as text")
     add("--viz-bundle-details", action="store_true", help="draw a picture of each bundle")
     add("--viz-output-dir", metavar="DIR", help="where those go (default /tmp/comparator_viz/)")
@@ -84,8 +130,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Result:
+    from logitcheck.checks.dumps.check import compare_directories
     from logitcheck.checks.dumps.options import Options
-    from logitcheck.checks.dumps.pipeline import run_pipeline
     from logitcheck.report.strict_json import to_json
     from logitcheck.report.terminal import print_report, progress_bar
 
@@ -96,7 +142,7 @@ def run(args: argparse.Namespace) -> Result:
     refuse_overwrite(args.report_path or None, [args.override_config])
     refuse_overwrite(args.html, [args.override_config])
     with progress_bar("Comparing") as progress:
-        result = run_pipeline(args.baseline_path, args.target_path, options, progress)
+        result = compare_directories(args.baseline_path, args.target_path, options, progress)
 
     records = result.records()
     records[0]["config"] |= {

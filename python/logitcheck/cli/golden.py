@@ -57,7 +57,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     limits.add_argument("--max-kl-div", **number, help="KL(golden || actual) is below X at every position")
     limits.add_argument("--atol", **number, help="every logit is within atol + rtol * |golden|")
     limits.add_argument("--rtol", **number, help="goes with --atol (default: 1e-5)")
-    limits.add_argument("--clip-logits-epsilon", **number, help="floor the probabilities at X before the KL")
+    limits.add_argument(
+        "--clip-logits-epsilon", **number, help="raise smaller probabilities to X on both sides before the KL"
+    )
     options.add_profile(limits)
     options.add_limits(limits, _SHARED_LIMITS)
     options.add_gap_options(limits, "baseline", "ids", "filters", "window")
@@ -105,7 +107,6 @@ def _candidate(args: argparse.Namespace, tokenizer: Any) -> Any:
 def run(args: argparse.Namespace) -> Result:
     from logitcheck.checks.golden.check import check_golden
     from logitcheck.report.terminal import progress_bar
-    from logitcheck.runners.models.loading import token_decoder
 
     ways = [args.actual, args.callable, args.model if args.server is None else args.server]
     if sum(way is not None for way in ways) != 1:
@@ -127,7 +128,6 @@ def run(args: argparse.Namespace) -> Result:
             result = check_golden(
                 args.golden_logits_path,
                 candidate,
-                decode=None if tokenizer is None else token_decoder(tokenizer),
                 tokenizer=tokenizer,
                 progress=progress,
                 baseline=args.baseline,

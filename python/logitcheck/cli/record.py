@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> bool:
     from rich.filesize import decimal
 
-    from logitcheck.checks.golden.record import record_golden, writes_fingerprints
+    from logitcheck.checks.golden.recording import record_golden, writes_fingerprints
     from logitcheck.formats.atomic import refuse_overwrite
     from logitcheck.logits.comparison import WeakCheckWarning
     from logitcheck.report.terminal import progress_bar

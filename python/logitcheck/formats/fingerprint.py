@@ -37,19 +37,32 @@ def range_edges(vocab_size: int, count: int) -> list[int]:
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Fingerprint:
-    """What a comparison needs of some logits, in under a kilobyte a token. Made by `fingerprint`.
+    """What a comparison needs of some logits, in under a kilobyte a token. `fingerprint` makes one.
 
-    The tensors are on the CPU and start with the logits' leading shape. `range_logprobs` holds the log
-    of the mass in each of up to 128 equal ranges of ids, which shows damage outside the top tokens.
-    `tokens` (the model's input ids) and `metadata` are the caller's, set with `dataclasses.replace`.
-    A top token's logit is its logprob plus `logsumexp`.
+    It can stand in for logits on any side of `compare`. Its tensors are on the CPU, and start with the shape
+    of the logits without their last axis. Indexing it selects rows.
 
-    >>> lc.fingerprint(torch.randn(2, 5, 2000)).save("logits.safetensors")
-    >>> taken = lc.Fingerprint.load("logits.safetensors")
-    >>> taken[:, :-1].flatten()
-    Fingerprint(shape=[8, 2000], dtype=float32, top_k=20)
-    >>> taken[0, 0].nbytes
-    760
+    Attributes:
+        vocab_size: How many logits each row had.
+        dtype: The dtype of the logits, which picks the default limits.
+        logsumexp: Of each whole row. A top token's raw logit is its logprob plus this.
+        entropy: Of each whole row, in nats.
+        top_ids: The likeliest tokens, in falling order.
+        top_logprobs: Their logprobs.
+        range_logprobs: The log of the probability in each of up to 128 equal ranges of ids, which shows
+            damage outside the top tokens.
+        targets: The id that each row should predict, if those were given.
+        target_logprobs: Their logprobs.
+        tokens: The model's input ids, if you set them with `dataclasses.replace`.
+        metadata: Any strings of your own, set in the same way.
+
+    Examples:
+        >>> lc.fingerprint(torch.randn(2, 5, 2000)).save("logits.safetensors")
+        >>> taken = lc.Fingerprint.load("logits.safetensors")
+        >>> taken[:, :-1].flatten()
+        Fingerprint(shape=[8, 2000], dtype=float32, top_k=20)
+        >>> taken[0, 0].nbytes
+        760
     """
 
     vocab_size: int
@@ -134,7 +147,11 @@ class Fingerprint:
 
     @staticmethod
     def concat(parts: Sequence["Fingerprint"]) -> "Fingerprint":
-        """Join along the first axis, keeping the first part's metadata."""
+        """Join fingerprints along their first axis.
+
+        Args:
+            parts: Fingerprints of one vocabulary, dtype and `top_k`. The first one's metadata is kept.
+        """
         if not parts:
             raise ValueError("there are no fingerprints to join")
         tensors = [part._tensors() for part in parts]
@@ -149,7 +166,11 @@ class Fingerprint:
         return replace(parts[0], **joined)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a safetensors file, which appears whole or not at all."""
+        """Write a safetensors file, which appears whole or not at all.
+
+        Args:
+            path: The file to write or replace. Missing folders are made.
+        """
         header = {
             "vocab_size": str(self.vocab_size),
             "dtype": dtype_name(self.dtype),
@@ -159,7 +180,14 @@ class Fingerprint:
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Fingerprint":
-        """Read what `save` wrote. A damaged, newer or foreign file is a ValueError that says which."""
+        """Read what `save` wrote.
+
+        Args:
+            path: The file to read.
+
+        Raises:
+            InputError: The file is damaged, is from a newer release, or is not a fingerprint.
+        """
 
         def build(header: Mapping[str, str], **tensors: Any) -> Fingerprint:
             return Fingerprint(

@@ -2,6 +2,7 @@
 
 import io
 import os
+import pickle
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack
 from itertools import count
@@ -41,10 +42,15 @@ from logitcheck.formats.responses.chunks import looks_like_events, streamed_resp
 from logitcheck.formats.responses.reply import OTHER_FORMATS
 from logitcheck.formats.responses.shapes import looks_like_response
 from logitcheck.formats.safe_pickle import PickledArray, load_pickles
-from logitcheck.formats.streams import as_text, looks_like_safetensors, mappable_path, open_bytes
+from logitcheck.formats.streams import (
+    NPY_MAGIC,
+    ZIP_MAGIC,
+    as_text,
+    looks_like_safetensors,
+    mappable_path,
+    open_bytes,
+)
 
-_PICKLE_MAGIC = b"\x80"
-_TENSOR_FILE_MAGICS = (b"PK\x03\x04", b"\x93NUMPY")
 _SMALL_KEYS = ("prompt", "formatted_prompt", "dtype")
 
 
@@ -69,10 +75,10 @@ def read_golden(
         if looks_like_safetensors(head) or head.startswith(BASE_MAGIC) or is_raw_logits(path, head):
             yield from _mapped_records(mappable_path(path, cleanup), name, head, find_bos)
             return
-        if head.startswith(_TENSOR_FILE_MAGICS):
+        if head.startswith((ZIP_MAGIC, NPY_MAGIC)):
             raise InputError(f"{name}: a tensor file has no token ids; check it with logitcheck compare")
         cursor = None
-        if head.startswith(_PICKLE_MAGIC):
+        if head.startswith(pickle.PROTO):
             fields = _pickled_fields(stream, live_key)
         elif looks_like_events(head):
             text = cleanup.enter_context(as_text(stream))
@@ -150,7 +156,7 @@ def _make_record(fields: dict[str, Any], live_key: str) -> GoldenRecord:
         tokens,
         restore_dtype(logits, fields.get("dtype")),
         narrowed,
-        is_one_of_two="logits" not in fields,
+        holds_both_sides="logits" not in fields,
     )
 
 

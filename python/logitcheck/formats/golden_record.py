@@ -25,8 +25,8 @@ class GoldenRecord:
     tokens: list[int] | None  # MaxText's live mode stores none, and not every response has them
     logits: StoredRows  # one row for each of `positions`
     narrowed: bool = False  # it came as float64
-    is_one_of_two: bool = False  # MaxText's live mode stores both sides in one record
-    first: int = 0
+    holds_both_sides: bool = False  # it is one half of a record from MaxText's live mode
+    first: int = 0  # the position of the first row
     mask: torch.Tensor | None = None  # the rows that count, where the file says
     note: str | None = None  # for the report
 
@@ -36,7 +36,7 @@ class GoldenRecord:
 
     @property
     def length(self) -> int:
-        """Of the sequence. A list's last row is that of the token before the last."""
+        """How many tokens the sequence has. A list of logprobs has no row for the last one."""
         return len(self.tokens) if self.tokens else self.positions.stop + isinstance(self.logits, TopLogprobs)
 
     def at(self, positions: range) -> StoredRows:

@@ -66,11 +66,6 @@ class JsonStream:
             for index, row in self.rows():
                 yield (position, *index), row
 
-    def skip(self) -> None:
-        """Pass over the value at the cursor, which may be a large array."""
-        for _ in self.rows():
-            pass
-
     def value(self) -> Any:
         """The whole value at the cursor."""
         self.peek()

@@ -11,19 +11,19 @@ from torch import Tensor
 
 from logitcheck.errors import InputError
 from logitcheck.formats.responses.chunks import looks_like_events
-from logitcheck.formats.streams import looks_like_safetensors
+from logitcheck.formats.streams import NPY_MAGIC, ZIP_MAGIC, looks_like_safetensors
 
 BASE_MAGIC = b"_logits_"
 FLOOR_NOTE = "a base file keeps no logprob more than 16 below a row's largest, so the KL is a lower bound"
 
 # The codes, and for each row its step, its floor, and whether code 0 hides lower values.
-StoredRows = tuple[Tensor, Tensor, Tensor, Tensor]
+CodedRows = tuple[Tensor, Tensor, Tensor, Tensor]
 
 _HEADER = struct.Struct("=8s3i")
 _ROW_HEADER = 4  # two float32, counted in codes
 _LARGEST_CODE = 65535
 _DEPTH = 16.0  # nats below the likeliest token, where the codes end
-_OTHER_MAGICS = (b"PK\x03\x04", b"\x93NUMPY", b"\x80\x02\x8a\x0a", BASE_MAGIC)
+_OTHER_MAGICS = (ZIP_MAGIC, NPY_MAGIC, b"\x80\x02\x8a\x0a", BASE_MAGIC)  # the third is torch's before 1.6
 
 
 @dataclass(frozen=True)
@@ -56,14 +56,14 @@ class BaseFile:
 
     @property
     def scored(self) -> int:
-        """Rows a chunk."""
+        """How many rows each chunk has."""
         return self.context - 1 - self.first
 
     def tokens(self, chunk: int) -> list[int]:
         return np.fromfile(self.path, np.int32, self.context, offset=self._token_offset(chunk)).tolist()
 
     def rows(self, start: int, stop: int) -> "BaseRows":
-        """Of all chunks' rows, end to end."""
+        """The rows of all chunks are numbered end to end."""
         return BaseRows(self, range(start, stop))
 
     def targets(self, rows: range) -> Tensor:
@@ -71,7 +71,7 @@ class BaseFile:
         following = [token for chunk in chunks for token in self.tokens(chunk)[self.first + 1 :]]
         return torch.tensor(following[rows.start % self.scored :][: len(rows)])
 
-    def read(self, rows: range) -> StoredRows:
+    def read(self, rows: range) -> CodedRows:
         words = np.fromfile(
             self.path, np.uint16, len(rows) * self._row_words, offset=self._row_offset(rows.start)
         )
@@ -107,7 +107,7 @@ class BaseRows:
     def __getitem__(self, rows: slice) -> "BaseRows":
         return replace(self, rows=self.rows[rows])
 
-    def read(self) -> StoredRows:
+    def read(self) -> CodedRows:
         return self.file.read(self.rows)
 
     def targets(self) -> Tensor:

@@ -14,6 +14,7 @@ from typing import IO, cast
 from logitcheck.errors import InputError, reason
 
 _GZIP_MAGIC = b"\x1f\x8b"
+ZIP_MAGIC, NPY_MAGIC = b"PK\x03\x04", b"\x93NUMPY"  # .pt and .npz files are zip archives
 LFS_POINTER = b"version https://git-lfs"
 _QUOTED_BYTES = 20
 

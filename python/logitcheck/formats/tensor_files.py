@@ -17,7 +17,7 @@ from numpy.lib import format as npy
 
 from logitcheck.errors import InputError, reason
 from logitcheck.formats.arrays import as_tensor, from_numpy
-from logitcheck.formats.streams import looks_like_safetensors, spill
+from logitcheck.formats.streams import NPY_MAGIC, looks_like_safetensors, spill
 from logitcheck.formats.torch_file import load_torch_file
 
 # Each call maps the tensor afresh.
@@ -43,7 +43,7 @@ def list_tensors(path: str, cleanup: ExitStack) -> dict[str, _Entry]:
     with open(path, "rb") as file:
         head = file.read(16)
         file.seek(0)
-        if head.startswith(b"\x93NUMPY"):
+        if head.startswith(NPY_MAGIC):
             return {"": partial(_npy, path, 0)}
         if looks_like_safetensors(head):
             return _list_safetensors(path, file)
@@ -79,7 +79,7 @@ def _raw(path: str, offset: int, dtype: np.dtype[Any], shape: tuple[int, ...], o
         raise InputError(f"the tensor has shape {list(shape)}, so there is nothing to compare")
     _require_size(path, offset + math.prod(shape) * dtype.itemsize)
 
-    # Read-only: the kernel refuses a private writable mapping that is larger than memory.
+    # Read-only: the operating system refuses a private writable mapping that is larger than memory.
     def mapper() -> torch.Tensor:
         return from_numpy(np.memmap(path, dtype, "r", offset, shape, order))
 
@@ -164,9 +164,9 @@ def _list_torch(path: str) -> dict[str, _Entry]:
     return {key: partial(prepare, key, value) for key, value in load().items()}
 
 
-def _walk(value: Any, trail: tuple[Any, ...]) -> Iterator[tuple[str, torch.Tensor | np.ndarray]]:
+def _walk(value: Any, keys: tuple[Any, ...]) -> Iterator[tuple[str, torch.Tensor | np.ndarray]]:
     if isinstance(value, torch.Tensor | np.ndarray):
-        yield ".".join(map(str, trail)), value
-    elif isinstance(value, Mapping | list | tuple) and len(trail) < _MAX_NESTING:
+        yield ".".join(map(str, keys)), value
+    elif isinstance(value, Mapping | list | tuple) and len(keys) < _MAX_NESTING:
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _walk(item, (*trail, key))
+            yield from _walk(item, (*keys, key))

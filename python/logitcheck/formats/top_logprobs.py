@@ -25,23 +25,29 @@ _SERVED_MASS_ERROR = 1e-3
 
 
 class TopLogprobs:
-    """The likeliest tokens of each row of logits, or the chosen ones, or both, as a side of any check.
+    """The few logprobs that a server gives for each row, which can stand in for logits in `compare`.
 
-    >>> top = lc.TopLogprobs([[2, 0]], torch.tensor([[0.6, 0.3]]).log())
-    >>> result = lc.compare(top, torch.tensor([[0.3, 0.1, 0.6]]).log())
-    >>> result.passed, result.is_lower_bound, round(result.covered_mass, 3)
-    (True, True, 0.9)
-    >>> chosen_only = lc.TopLogprobs(None, None, targets=[2], target_logprobs=[-0.51])
+    They are those of the likeliest tokens, or of the chosen ones, or both. A finite logprob of -9999 or less
+    is how servers write "unknown", and is left out. Indexing selects rows.
 
     Args:
-        ids, logprobs: `[..., k]`, normalised over the whole vocabulary. The id -1 is no entry. No id outside
-            a list is likelier than those in it, unless the list has a -1. The target may be added to it.
-        targets, target_logprobs: `[...]`, a token for each row and its logprob. A negative target is none.
-        dtype: the precision that the model computed in, which picks the default limits. By default, that
-            of the logprobs.
+        ids: The likeliest tokens of each row, `[..., k]`, or None. No token outside a list may be likelier
+            than those in it, but the chosen token may be added to it. The id -1 marks a missing entry.
+        logprobs: Their logprobs, normalised over the whole vocabulary.
+        targets: The chosen token of each row, `[...]`. A negative id means that the row has none.
+        target_logprobs: Their logprobs.
+        dtype: The precision that the model computed in, which picks the default limits. By default it is
+            the dtype of the logprobs.
 
-    A finite logprob of -9999 or less is a server's sentinel: it becomes no entry, or for a target NaN with
-    `target_known` false.
+    Attributes:
+        target_known: For each row, whether its chosen token has a logprob. If not, that logprob is NaN.
+
+    Examples:
+        >>> top = lc.TopLogprobs([[2, 0]], torch.tensor([[0.6, 0.3]]).log())
+        >>> result = lc.compare(top, torch.tensor([[0.3, 0.1, 0.6]]).log())
+        >>> result.passed, result.is_lower_bound, round(result.covered_mass, 3)
+        (True, True, 0.9)
+        >>> chosen_only = lc.TopLogprobs(None, None, targets=[2], target_logprobs=[-0.51])
     """
 
     vocab_size = whole = tokens = None
@@ -96,15 +102,17 @@ class TopLogprobs:
         """Read a response of OpenAI, vLLM, SGLang, llama.cpp, TGI or Ollama.
 
         Args:
-            response: parsed JSON, the engine's own object, or the text of a saved stream.
-            part: "prompt", the default where it was scored, or "generated". A prompt of T tokens gives
-                T - 1 rows, which line up with `logits[:-1]`.
-            tokenizer: needed where tokens are named by text or bytes, and not by id.
-            choice: which sequence, where the response has several.
+            response: Parsed JSON, the engine's own object, or the text of a saved stream.
+            part: "prompt" or "generated". The default is the prompt if it was scored. A prompt of T tokens
+                gives T - 1 rows, which line up with `logits[:-1]`.
+            tokenizer: Needed if the response names tokens by their text or bytes, and not by id.
+            choice: The number of the sequence to read, if the response has several.
+            dtype: The precision that the server computed in, which picks the default limits.
 
-        >>> steps = {"output_token_logprobs": [[-0.5, 7, None]]}  # as SGLang has them
-        >>> lc.TopLogprobs.from_response({"meta_info": steps}).targets.tolist()
-        [7]
+        Examples:
+            >>> steps = {"output_token_logprobs": [[-0.5, 7, None]]}  # as SGLang has them
+            >>> lc.TopLogprobs.from_response({"meta_info": steps}).targets.tolist()
+            [7]
         """
         replies = read_replies(response)
         if (len(replies) > 1) if choice is None else (choice not in range(len(replies))):
@@ -126,7 +134,11 @@ class TopLogprobs:
 
     @staticmethod
     def concat(parts: Sequence["TopLogprobs"]) -> "TopLogprobs":
-        """Join along the first axis. Shorter lists are padded."""
+        """Join lists along their first axis.
+
+        Args:
+            parts: Lists of one dtype, all with targets or all without. Shorter ones are padded.
+        """
         if len({(part.dtype, part.targets is None, part.leading[1:]) for part in parts}) != 1:
             raise InputError("the parts must have one dtype and inner shape, and all have targets or none")
         width = max(part.top_k for part in parts)

@@ -12,8 +12,7 @@ import torch
 
 from logitcheck.errors import InputError, prefixed, reason
 from logitcheck.formats.repetition import refuse_repetition
-
-_ZIP_MAGIC = b"PK\x03\x04"
+from logitcheck.formats.streams import ZIP_MAGIC
 
 
 def _numpy_globals() -> list[Any]:
@@ -22,7 +21,7 @@ def _numpy_globals() -> list[Any]:
         np.ndarray,
         np.dtype,
         *{type(np.dtype(code)) for code in "?bBhHiIlLqQefdFDSU"},
-        # NumPy 2 renamed the module, and files of both ages are about.
+        # NumPy 2 renamed the module, and files from before and after are both in use.
         *(
             (builder, f"numpy.{core}.multiarray.{name}")
             for name, builder in builders.items()
@@ -46,7 +45,7 @@ def load_torch_file(path: str | os.PathLike[str], *, trust_pickle: bool = False)
     """
     try:
         with open(path, "rb") as file:
-            magic = file.read(len(_ZIP_MAGIC))
+            magic = file.read(len(ZIP_MAGIC))
     except OSError as error:
         raise InputError(f"{path}: {reason(error)}") from error
     if not magic:
@@ -58,7 +57,7 @@ def load_torch_file(path: str | os.PathLike[str], *, trust_pickle: bool = False)
     try:
         with _numpy_allowed():
             loaded = torch.load(
-                os.fspath(path), map_location="cpu", weights_only=not trust_pickle, mmap=magic == _ZIP_MAGIC
+                os.fspath(path), map_location="cpu", weights_only=not trust_pickle, mmap=magic == ZIP_MAGIC
             )
     except Exception as error:  # a damaged pickle can raise nearly anything
         if isinstance(error, pickle.UnpicklingError) and not trust_pickle:

@@ -60,7 +60,7 @@ def test_values_without_a_match_are_covered_by_the_outputs(runs):
     port(runs, [STREAM[0]] + [None] * 5)
     result = runs.compare(match_by_value=True)
     assert (result.status, result.summary["total"]) == ("passed", 2)
-    assert "10 values could be judged only by what follows" in result.resolution[-1]
+    assert "10 values could be judged only through later tensors" in result.resolution[-1]
 
 
 def test_the_noise_run_may_have_the_baselines_names(runs, tmp_path):

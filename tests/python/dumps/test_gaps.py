@@ -184,3 +184,11 @@ def test_a_llama_passes_under_two_releases_of_transformers(tmp_path):
         result = lc.compare_dumps(*(tmp_path / side for side in sides), strict=True)
         assert result.passed, str(result)
         assert "rotary_emb" in result.resolution[-1]
+
+
+@pytest.mark.parametrize("options", [{}, {"diff_threshold": 1e-3}, {"compared_values": 0}])
+def test_one_directory_on_both_sides_shows_nothing(runs, options):
+    runs.baseline.dump("h", torch.ones(4, 8))
+    result = lc.compare_dumps(runs.baseline.path, runs.target.path / ".." / "baseline", **options)
+    assert result.status == "incomplete"
+    assert "one directory" in result.unseen[0]

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import torch
 
-from logitcheck.checks.dumps import sides
+from logitcheck.checks.dumps import run as dumped_run
 from logitcheck.report.terminal import print_report
 from support.dump_runs import rel_diff, said
 from support.model_like import noise
@@ -186,7 +186,7 @@ def test_a_bare_value_needs_no_meta(runs):
 def test_one_bundle_is_held_at_a_time(runs, monkeypatch):
     for name in "abc":
         runs.both(name, noise(4, 4))
-    loaded, load = [], sides.load_dump
+    loaded, load = [], dumped_run.load_dump
 
     def recording(file, **options):
         assert {name for name, value in loaded if value() is not None} <= {file.name}
@@ -194,7 +194,7 @@ def test_one_bundle_is_held_at_a_time(runs, monkeypatch):
         loaded.append((file.name, weakref.ref(dump.value)))
         return dump
 
-    monkeypatch.setattr(sides, "load_dump", recording)
+    monkeypatch.setattr(dumped_run, "load_dump", recording)
     assert runs.compare()
     assert [name for name, _ in loaded] == list("aabbcc")
 

@@ -64,3 +64,9 @@ def test_one_record_of_each_file_is_in_memory_at_a_time(tmp_path, monkeypatch):
     path = write_json_lines(tmp_path / "golden.jsonl", golden_records())
     assert lc.check_golden(path, write_json_lines(tmp_path / "actual.jsonl", golden_records()), atol=0)
     assert alive == [0, 1] * 3
+
+
+def test_a_tokenizer_shows_the_tokens_as_text(golden):
+    tokenizer = SimpleNamespace(decode=lambda ids: f"word{ids[0]}")
+    top = lc.check_golden(golden, TABLE.__getitem__, tokenizer=tokenizer).records[0].top_tokens.golden[0]
+    assert top.text == f"word{top.id}"

@@ -1,4 +1,13 @@
-"""How the error grows along the execution order, and how far rounding alone may take it."""
+"""The default limit on `rel_diff`, which lets rounding grow along the execution order.
+
+In float32 the limit is multiplied by (1 + tokens / 256)^2, and may rise to 16 times the worst `rel_diff` so
+far. Between two values of one MLP it starts from 2e-11, which shows a tanh GELU in place of the exact one.
+
+In 16 bits, an error over the limit but at most 4 times the worst so far is a gap, not a failure. So is one
+within the limit that leaps 16-fold inside a layer. A noise floor decides both.
+
+Growth never excuses more than 100 times the fixed limit in float32, or 10 times in 16 bits.
+"""
 
 import math
 import re
@@ -6,7 +15,6 @@ from dataclasses import replace
 
 import torch
 
-from logitcheck.checks.dumps.order import is_gradient, layer_of
 from logitcheck.checks.dumps.records import BundleResult
 from logitcheck.replay.tensors.rule import Rule
 from logitcheck.verdict.limits import DEFAULT_REL_DIFF
@@ -21,7 +29,7 @@ _MLP = re.compile(r"(?!grad__)(.*\.(?:mlp|ffn|feed_forward))\..*", re.DOTALL)
 _POSITIONS_PER_LIMIT = 256
 _MOST_GROWTH = {"float32": 100.0, "float16": 10.0, "bfloat16": 10.0}  # with depth, of the fixed limit
 
-# Ratios of one rel_diff to the worst before it. Rounding stays within the first.
+# Ratios of a rel_diff to the worst before it: what rounding can do, what is suspect, and what is plain.
 CREEP, _LEAP, JUMP = 4.0, 16.0, 1000.0
 # Below this lies float32 rounding, whose growth means nothing.
 FLOAT32_ROUNDING = 1e-10
@@ -35,36 +43,39 @@ class Growth:
         self._length, self._worst, self._has_leapt = length, 0.0, False
         self._last: BundleResult | None = None
 
-    def reach(self, length: int) -> float:
-        """How many times its least the `rel_diff` of float32 rounding may be, after so many tokens."""
+    def length_factor(self, length: int) -> float:
+        """The factor by which the `rel_diff` of float32 rounding may have grown after so many tokens."""
         return (1 + max(length, self._length) / _POSITIONS_PER_LIMIT) ** 2
 
     def rule(self, bundle: BundleResult, length: int) -> Rule:
         fixed = FIXED_LIMITS[bundle.precision]
         if bundle.precision == "float32":
-            fixed = min(fixed * self.reach(length), FIXED_LIMITS["float16"])
+            fixed = min(fixed * self.length_factor(length), FIXED_LIMITS["float16"])
             mlp = _MLP.fullmatch(bundle.name)
-            follows = mlp and self._last and self._last.name.startswith(f"{mlp[1]}.")
-            limit = max(_WITHIN_AN_MLP if follows else fixed, _LEAP * self._worst)
+            is_within_mlp = mlp and self._last and self._last.name.startswith(f"{mlp[1]}.")
+            limit = max(_WITHIN_AN_MLP if is_within_mlp else fixed, _LEAP * self._worst)
         else:
             limit = max(fixed, 0 if self._has_leapt else CREEP * self._worst)
         limit = float(f"{min(limit, _MOST_GROWTH[bundle.precision] * fixed):.2g}")
-        # The core of a nearly constant slice is only rounding, in any precision.
+        # Without its offset, a nearly constant token or channel is all rounding, in any precision.
         return replace(Rule.at_most(limit), least_for_slices=(fixed, DEFAULT_REL_DIFF))
 
     def add(self, bundle: BundleResult, rule: Rule | None) -> None:
-        """`rule` is this one's own, if it judged alone. In 16 bits it may then be unable to tell."""
+        """Take in a judged bundle. `rule` is the default that judged it, or None if something else did."""
         if bundle.notes.errors or bundle.rel_diff is None or not bundle.is_float or bundle.excused_tokens:
             return
         if rule and bundle.precision != "float32":
-            is_adjacent = self._last and layer_of(self._last) == layer_of(bundle) is not None
+            is_adjacent = self._last and self._last.layer == bundle.layer is not None
             has_leapt = bundle.rel_diff > max(_LEAP * self._worst, rounding_of(bundle))
-            if is_adjacent and has_leapt and not is_gradient(bundle):
+            if is_adjacent and has_leapt and not bundle.is_gradient:
                 self._has_leapt = True
                 leap = f"rel_diff leaps from {self._worst:.2g} to {bundle.rel_diff:.2g}"
                 bundle.notes.gap("leap", f"{leap}, within the limit; {_TO_TELL}")
             elif _is_beyond_fixed(bundle, rule):
-                bundle.notes.gap("creep", f"the error creeps past the limit, without a leap; {_TO_TELL}")
+                bundle.notes.gap(
+                    "creep",
+                    f"the error creeps past the limit a little at a time, as rounding can; {_TO_TELL}",
+                )
         self._worst, self._last = max(self._worst, bundle.rel_diff), bundle
 
 

@@ -11,8 +11,14 @@ from typing import Any
 import torch
 
 from logitcheck.checks.dumps.presets import GROUPINGS, PRECISIONS, PRESETS, TOKEN_ALIGNERS
+from logitcheck.checks.dumps.read.dims import Axes, find_axis
 from logitcheck.checks.dumps.read.index import DumpFile
-from logitcheck.checks.dumps.read.names import compile_pattern, matches_whole
+from logitcheck.checks.dumps.read.names import (
+    GRADIENT_PREFIX,
+    PARAMETER_PREFIX,
+    compile_pattern,
+    matches_whole,
+)
 from logitcheck.checks.dumps.read.overrides import parse_override, read_override_config
 from logitcheck.checks.dumps.thresholds import parse_rules
 from logitcheck.errors import InputError
@@ -20,7 +26,7 @@ from logitcheck.formats.arrays import dtype_name
 from logitcheck.verdict.limits import COVERAGE_DEFAULTS, LOGIT_LIMITS, STATISTICS, Limits
 
 LIMITS = ("rel_diff", *LOGIT_LIMITS)
-_OF_THE_RUN = ("noise_factor", "compared_values")
+_NOT_ONLY_ON_LOGITS = ("noise_factor", "compared_values")
 # The least that logits must meet where nothing else sets limits on them.
 _LOOSEST_LOGITS = Limits(profile="bfloat16")
 _NOTHING = re.compile("(?!)")
@@ -75,7 +81,7 @@ class Options:
         if self.start_step > self.end_step:
             raise InputError(f"--start-step {self.start_step} is after --end-step {self.end_step}")
         self.given = self._checked_limits()
-        on_logits = [name for name in self.given if name in LOGIT_LIMITS and name not in _OF_THE_RUN]
+        on_logits = [name for name in self.given if name in LOGIT_LIMITS and name not in _NOT_ONLY_ON_LOGITS]
         self.kl_limits = Limits(**{name: self.given[name] for name in on_logits})
         self.aligner, self.skipped_keys = self._resolve_grouping()
         if "name" in self.skipped_keys:
@@ -104,7 +110,7 @@ class Options:
 
     @property
     def least_share(self) -> float:
-        """Where a part is left out on purpose, how much must remain. Otherwise every gap counts."""
+        """The share that must be compared if the caller accepts gaps; 0 if each gap counts by itself."""
         default = 0 if self.diff_threshold is None else COVERAGE_DEFAULTS["compared_values"]
         return float(self.given.get("compared_values", default))
 
@@ -119,13 +125,23 @@ class Options:
     def filtered(self, files: list[DumpFile]) -> list[DumpFile]:
         return [file for file in files if self.file_filter.search(file.filename)]
 
+    def vocabulary_axis(self, name: str, axes: Axes | None) -> int | None:
+        """For logits: the axis `v`, or the last axis of a name that `--logits` selects."""
+        axis = axes.index(("v",)) if axes and ("v",) in axes else None
+        if self.logits_names.search(name):
+            return -1 if axis is None else axis
+        # An embedding matrix and a gradient have this axis too, but a softmax over it means nothing.
+        if name.startswith((GRADIENT_PREFIX, PARAMETER_PREFIX)) or find_axis(axes, "h") is not None:
+            return None
+        return axis
+
     def logit_limits(self, has_noise: bool) -> Limits:
         if has_noise:
             return Limits(**self.kl_limits, noise_factor=self.given.noise_factor)
         return self.kl_limits if self.kl_decides else Limits(**_LOOSEST_LOGITS | self.kl_limits)
 
     def to_dict(self) -> dict[str, Any]:
-        """The options as given, but with the grouping and the threshold that are in force."""
+        """The options as given, but with the grouping and the threshold that follow from them."""
         threshold = self.rules[0][1].threshold if self.rules else None
         return {field.name: getattr(self, field.name) for field in fields(self)} | {
             "grouping": self.grouping or ("logical" if "rank" in self.skipped_keys else "raw"),
@@ -135,7 +151,7 @@ class Options:
         }
 
     def _checked_limits(self) -> Limits:
-        numbers = {name: getattr(self, name) for name in ("max_kl", *_OF_THE_RUN)}
+        numbers = {name: getattr(self, name) for name in ("max_kl", *_NOT_ONLY_ON_LOGITS)}
         for name, value in numbers.items():
             if isinstance(value, int | float) and not 0 <= value < math.inf:
                 raise InputError(f"{_flag(name)} must be finite and 0 or more, not {value}")

@@ -1,20 +1,9 @@
 """Execution order: the order in which the target computed its values, across ranks and pipeline stages."""
 
 import heapq
-import re
 from collections import defaultdict
 
-from logitcheck.checks.dumps.read.names import GRADIENT_PREFIX, layer_in_name
 from logitcheck.checks.dumps.records import BundleResult
-
-
-def layer_of(bundle: BundleResult) -> int | None:
-    tag = str(bundle.first_file.tags.get("layer_id", ""))
-    return int(tag) if re.fullmatch(r"\d{1,6}", tag) else layer_in_name(bundle.name)
-
-
-def is_gradient(bundle: BundleResult) -> bool:
-    return bundle.name.startswith(GRADIENT_PREFIX)
 
 
 def execution_order(bundles: list[BundleResult]) -> list[BundleResult]:
@@ -27,7 +16,7 @@ def execution_order(bundles: list[BundleResult]) -> list[BundleResult]:
     for bundle in sorted(bundles, key=lambda bundle: (bundle.first_file.dump_index, bundle.first_file.rank)):
         rank = bundle.first_file.rank
         stage = stage_of_rank.get(rank, 0 if "rank" in bundle.tags else rank)
-        passes[bundle.steps[0], is_gradient(bundle)][stage].append(bundle)
+        passes[bundle.steps[0], bundle.is_gradient][stage].append(bundle)
     ordered = []
     for (_, backward), stages in sorted(passes.items()):
         streams = [_with_layers(stages[stage]) for stage in sorted(stages, reverse=backward)]
@@ -41,7 +30,7 @@ def execution_order(bundles: list[BundleResult]) -> list[BundleResult]:
 
 def _with_layers(bundles: list[BundleResult]) -> list[tuple[int, BundleResult]]:
     """Each bundle with the layer that its stage had reached; -1 throughout if no layer is named."""
-    layers = [layer_of(bundle) for bundle in bundles]
+    layers = [bundle.layer for bundle in bundles]
     reached = next((layer for layer in layers if layer is not None), -1)
     return [
         (reached := reached if layer is None else layer, bundle)

@@ -8,7 +8,7 @@ class Preset(NamedTuple):
     token_aligner: str
 
 
-PRECISIONS = ("float32", "float16", "bfloat16")  # from fine to coarse
+PRECISIONS = ("float32", "float16", "bfloat16")  # from the highest to the lowest
 GROUPINGS = ("logical", "raw")
 TOKEN_ALIGNERS = ("concat_steps", "smart", "none")
 PRESETS = {

@@ -1,15 +1,21 @@
 """What is found for one bundle, under SGLang's names, as the JSON report has it."""
 
 import math
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
 from logitcheck.checks.dumps.read.index import DumpFile
-from logitcheck.checks.dumps.read.names import layer_in_name, shown_name
+from logitcheck.checks.dumps.read.names import GRADIENT_PREFIX, layer_in_name, shown_name
 from logitcheck.logits.result import Comparison
 from logitcheck.replay.tensors.measure import Diff, Measurement, Stats
 from logitcheck.verdict.gate import Cause, Gate
 from logitcheck.verdict.notes import Note, Notes
+
+
+def format_number(value: complex) -> str:
+    """Integers whole, since their last digit matters."""
+    return str(value) if isinstance(value, int) else f"{value:.7g}"
 
 
 @dataclass
@@ -97,7 +103,17 @@ class BundleResult:
     undone_by: str | None = field(default=None, repr=False)  # a later value that the difference is gone from
     precision: str = field(default="float32", repr=False)  # the coarser of those that the runs computed it in
     excused_tokens: int = field(default=0, repr=False)  # left out, since they went to other experts
-    is_covered: bool = field(default=False, repr=False)  # it was not seen, but what follows from it was
+    is_covered: bool = field(default=False, repr=False)  # it was not compared, but a later tensor was
+
+    @property
+    def layer(self) -> int | None:
+        """Its `layer_id` tag, or else the number after `layers`, `blocks` or `h` in its name."""
+        tag = str(self.first_file.tags.get("layer_id", ""))
+        return int(tag) if re.fullmatch(r"\d{1,6}", tag) else layer_in_name(self.name)
+
+    @property
+    def is_gradient(self) -> bool:
+        return self.name.startswith(GRADIENT_PREFIX)
 
     @property
     def is_float(self) -> bool:

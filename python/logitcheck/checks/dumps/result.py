@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from logitcheck.checks.dumps.chart import bundle_chart
-from logitcheck.checks.dumps.gaps import Account
 from logitcheck.checks.dumps.options import Options
+from logitcheck.checks.dumps.output.chart import bundle_chart
+from logitcheck.checks.dumps.output.tables import InputTable
+from logitcheck.checks.dumps.output.wording import Wording
 from logitcheck.checks.dumps.read.index import DumpDirectory, grouped
 from logitcheck.checks.dumps.records import BundleResult
-from logitcheck.checks.dumps.tables import InputTable
-from logitcheck.checks.dumps.wording import Wording
+from logitcheck.checks.dumps.review.gaps import Omissions
 from logitcheck.report.blocks import Block, Fields, Text, Verbosity, section
 from logitcheck.report.strict_json import jsonable
 from logitcheck.report.text import counted
@@ -26,17 +26,28 @@ _VERDICTS = ("passed", "failed", "skipped", "errored")
 
 @dataclass(eq=False, repr=False)
 class DumpComparison(Result):
-    """The result of `compare_dumps`. `str()` gives the report.
+    """The result of `compare_dumps`. It is true if it passed, and prints as the report.
 
-    Each of `bundles` has `name`, `tags`, `verdict`, `rel_diff`, `messages`, `gates`, `causes`,
-    `baseline_name`, `paired_by`, `undone_by`, `precision`, `excused_tokens` and `logits` (a `Comparison` or
-    None). Its `verdict` is on what of it was compared, and the run's `unseen` has the rest. The run's
-    `causes` are those of the first divergence, and its `gates` name the bundle nearest to each limit.
+    Its `causes` are those of the first divergence, and its `gates` name the bundle nearest to each limit.
 
-    >>> with lc.Dumper(None, "run") as dumper:
-    ...     dumper.dump("hidden", torch.randn(4, 8))
-    >>> lc.compare_dumps("run", "run").summary
-    {'total': 1, 'passed': 1, 'failed': 0, 'skipped': 0, 'errored': 0}
+    Attributes:
+        bundles: One entry for each value of the target, in the order in which it was computed. Each has:
+
+            - `name` and `tags`, and the `baseline_name` that it was paired with;
+            - `paired_by`: "name", or with `match_by_value` also "value", "role" or "place";
+            - `verdict`: "passed", "failed", "skipped" or "errored", for the part of it that was compared;
+            - `rel_diff`, `gates`, `causes`, and `messages`, which say why it did not pass;
+            - `precision`: the lower of the two runs' precisions, which chose its limit;
+            - `logits`: for logits, the `Comparison` of their distributions, and otherwise None;
+            - `excused_tokens`: how many tokens were left out because they went to other experts;
+            - `undone_by`: the later value from which its difference is gone, if the model undoes it.
+
+    Examples:
+        >>> for directory in "reference", "port":
+        ...     with lc.Dumper(None, directory) as dumper:
+        ...         dumper.dump("hidden", torch.ones(4, 8))
+        >>> lc.compare_dumps("reference", "port").summary
+        {'total': 1, 'passed': 1, 'failed': 0, 'skipped': 0, 'errored': 0}
     """
 
     options: Options
@@ -44,15 +55,14 @@ class DumpComparison(Result):
     target: DumpDirectory
     noise: DumpDirectory | None
     tables: list[InputTable]
-    bundles: list[BundleResult]  # in execution order
-    account: Account
-    notes: Notes
-    """About the run as a whole. It fails if and only if there is an error here."""
+    bundles: list[BundleResult]
+    omissions: Omissions
+    notes: Notes  # on the comparison as a whole, which fails if and only if there is an error here
     other_inputs: Cause | None = None
 
     def __post_init__(self) -> None:
         self.given = self.options.given
-        self.gaps, self.resolution = [note.message for note in self.account.gaps], self.account.resolution
+        self.gaps, self.resolution = [note.message for note in self.omissions.gaps], self.omissions.resolution
         self._binding = [b for b in self.bundles if b.verdict == "passed" or not b.may_fail]
         self.gates = self._counting_gates() + self._tightest_gates()
         first = self.first_divergence
@@ -77,7 +87,7 @@ class DumpComparison(Result):
         limits = {gate.name for b in compared for gate in b.gates}
         has_equalities = any(b.kind == "non_tensor" for b in compared)
         return Coverage(
-            rows=len(compared), limits=len(limits) + has_equalities, values=self.account.share.value
+            rows=len(compared), limits=len(limits) + has_equalities, values=self.omissions.share.value
         )
 
     @property
@@ -87,12 +97,12 @@ class DumpComparison(Result):
 
     @property
     def unseen(self) -> list[str]:
-        """The gaps of its parts and of its coverage are among its own, under their bundles' names."""
+        # `gaps` already has those of the parts and of the coverage, under the names of their bundles.
         return list(self.gaps)
 
     @property
     def limits(self) -> Limits:
-        """What the caller could give to get this run. Limits that vary by bundle are in `gates`."""
+        """The limits that held for all bundles. Those that vary from bundle to bundle are in `gates`."""
         options, has_noise = self.options, self.noise is not None
         limits = (
             dict(options.logit_limits(has_noise)) if any(b.logits is not None for b in self.bundles) else {}
@@ -105,6 +115,7 @@ class DumpComparison(Result):
 
     @property
     def summary(self) -> dict[str, int]:
+        """The number of bundles in `total`, and how many `passed`, `failed`, `skipped`, `errored`."""
         counts = Counter(bundle.verdict for bundle in self.bundles)
         return {"total": len(self.bundles), **{verdict: counts[verdict] for verdict in _VERDICTS}}
 
@@ -129,7 +140,7 @@ class DumpComparison(Result):
         return f"{self.status.upper()}: {counted(total, 'bundle')}; {parts}"
 
     def records(self) -> list[dict[str, Any]]:
-        """The JSON Lines report: config, tables, bundles by the target's rank and dump_index, summary.
+        """The records of the JSON Lines report. Bundles are ordered by the target's rank and `dump_index`.
 
         Every record has `errors`, `gaps`, `resolutions`, `warnings` and `infos`, which are lists of
         `{kind, category, message}`, and a `type`:
@@ -193,7 +204,7 @@ class DumpComparison(Result):
         gates = [
             Gate("failed_bundles", verdicts["failed"], 0),
             Gate("errored_bundles", self.summary["errored"], 0),
-            Gate("compared_values", self.account.share.value, self.options.least_share, at_least=True),
+            Gate("compared_values", self.omissions.share.value, self.options.least_share, at_least=True),
         ]
         counted_above = "failed", "errored", "compared_values"
         return gates + [Gate(name, count, 0) for name, count in counts.items() if name not in counted_above]
@@ -220,10 +231,10 @@ class DumpComparison(Result):
             and 0 < (first.rel_diff or 0) < DEFAULT_REL_DIFF
         ):
             advice.append(
-                "the dumps show float32, so that sets the limit; if a run used 16 bits or TF32, give "
-                "--precision, or measure its rounding with --noise-path"
+                "this is the limit for float32, since the dumps show no lower precision; if a run used 16 "
+                "bits or TF32, give --precision, or measure its rounding with --noise-path"
             )
-        lone = {note.category for note in self.account.gaps + self.account.left_out}
+        lone = {note.category for note in self.omissions.gaps + self.omissions.left_out}
         if {"baseline_only", "not_in_baseline"} <= lone and not self.options.match_by_value:
             advice.append(
                 "each side has names that the other lacks; --match-by-value pairs tensors by what they hold"
@@ -264,11 +275,11 @@ class DumpComparison(Result):
         yield {
             "type": "summary",
             **self.summary,
-            "compared_values": self.account.share.value,
+            "compared_values": self.omissions.share.value,
             "verdict": self.status,
             "unseen": self.unseen,
             "resolution": self.resolution,
             "first_divergence": first
             and {"name": first.name, "tags": first.tags, "rel_diff": first.rel_diff},
-            **Notes(self.notes.errors, self.account.gaps).to_fields(),
+            **Notes(self.notes.errors, self.omissions.gaps).to_fields(),
         }

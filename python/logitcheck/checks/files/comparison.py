@@ -22,6 +22,7 @@ from logitcheck.logits.floors import comparable
 from logitcheck.logits.result import Comparison
 from logitcheck.memory import release_freed_memory
 from logitcheck.report.blocks import Block, Fields, Text
+from logitcheck.runners.models.loading import token_decoder
 from logitcheck.verdict.coverage import SAME_FILE
 
 _WINDOW_BYTES = 2**27
@@ -33,15 +34,14 @@ def compare_files(
     files: Mapping[str, Sequence[Location]],
     reading: Mapping[str, Mapping[str, Any]],
     *,
-    decode: Callable[[int], str] | None,
     progress: Callable[[int, int], None],
     tokenizer: Any = None,
     **settings: Any,
 ) -> tuple[Comparison, list[Block]]:
     """`files` has "actual" and "expected", and may have "baseline", "mask", "targets" and "input_ids".
 
-    `reading` has each side's `Logits` options; `settings` go to the comparison, and `tokenizer` reads
-    saved responses. The blocks say what was read.
+    `reading` has each side's `Logits` options; `settings` go to the comparison, and `tokenizer` shows
+    tokens as text and reads saved responses. The blocks say what was read.
     """
     with as_input_error():
         stream = ComparisonStream(**settings)
@@ -69,6 +69,7 @@ def compare_files(
                 layout["input_ids"] = stored_inputs(sides, layout)
             else:
                 layout["input_ids"] = input_ids.split(layout.get("lengths") or max(leading[-1:], default=1))
+            decode = None if tokenizer is None else token_decoder(tokenizer)
             comparison = stream.finish(**layout, decode=decode)
     inputs = {role: {"name": x.name, "type": x.kind, "shape": x.shape} for role, x in sides.items()}
     notes = [f"{role} was rounded from float64 to float32" for role, x in sides.items() if x.is_narrowed]

@@ -35,7 +35,7 @@ def stored_inputs(sides: Mapping[str, StoredSide], layout: Mapping[str, Any]) ->
     """Each sequence's tokens, from a side that has one for each row."""
     lengths = layout.get("lengths") or Layout(math.prod(layout["shape"]), layout["shape"]).lengths
     for side in sides.values():
-        if len(side.inputs) == len(lengths) and getattr(side, "starts_at_zero", True):
+        if len(side.inputs) == len(lengths) and side.starts_at_zero:
             pairs = zip(side.inputs, lengths, strict=True)
             if all(ids and len(ids) - length in (0, 1) for ids, length in pairs):
                 return side.inputs

@@ -11,11 +11,7 @@ from logitcheck.formats.arrays import dtype_name, narrow, require_float
 from logitcheck.formats.fingerprint import Fingerprint
 from logitcheck.formats.golden_fingerprints import table_of_contents
 from logitcheck.formats.golden_record import GoldenRecord
-from logitcheck.formats.llama_cpp import (
-    FLOOR_NOTE,
-    BaseFile,
-    BaseRows,
-)
+from logitcheck.formats.llama_cpp import FLOOR_NOTE, BaseFile, BaseRows
 from logitcheck.formats.stored_tensor import StoredTensor
 from logitcheck.formats.top_logprobs import TopLogprobs
 from logitcheck.logits.floors import BYTES_A_LOGIT
@@ -41,13 +37,14 @@ class StoredSide(ABC):
     inputs: Sequence[list[int] | None] = ()  # each sequence's tokens, where it has them
     mask: torch.Tensor | None = None
     notes: Sequence[str] = ()
-    is_narrowed = False
+    is_narrowed = False  # from float64
+    starts_at_zero = True  # each sequence's first row is that of its first token
 
     @abstractmethod
     def rows(self, start: int, stop: int) -> Any:
         """Rows [start, stop) of the flattened leading axes."""
 
-    def _refuse(self, name: str, reading: Mapping[str, Any], vocab_size: int | None) -> None:
+    def _refuse_options(self, name: str, reading: Mapping[str, Any], vocab_size: int | None) -> None:
         for key, value in reading.items():
             if (key, value) != ("vocab_size", vocab_size):
                 raise InputError(
@@ -87,7 +84,7 @@ class FingerprintSide(StoredSide):
     what = "a fingerprint"
 
     def __init__(self, fingerprint: Fingerprint, name: str, reading: Mapping[str, Any]) -> None:
-        self._refuse(name, reading, fingerprint.vocab_size)
+        self._refuse_options(name, reading, fingerprint.vocab_size)
         self._flat = fingerprint.flatten()
         self.name, self.kind = name, f"fingerprint of {dtype_name(fingerprint.dtype)}"
         self.shape, self.vocab_size = list(fingerprint.shape), fingerprint.vocab_size
@@ -106,22 +103,22 @@ class ListSide(StoredSide):
     mask: torch.Tensor
 
     def __init__(self, records: Iterable[GoldenRecord], name: str, reading: Mapping[str, Any]) -> None:
-        self._refuse(name, reading, reading.get("vocab_size"))
-        kept, parts = [], []
+        self._refuse_options(name, reading, reading.get("vocab_size"))
+        listed, parts = [], []
         for record in records:
             if not isinstance(record.logits, TopLogprobs):
                 raise InputError(f"{name}: this is a golden file of logits; check it with logitcheck golden")
-            kept.append(record)
+            listed.append(record)
             parts.append(record.logits)
         with prefixed(name):
             self._flat = TopLogprobs.concat(parts)
         self.name, self.lengths = name, [len(part) for part in parts]
         self.kind = f"top {self._flat.top_k} logprobs" if self._flat.top_k else "chosen tokens' logprobs"
         self.shape = [len(self._flat), self._flat.top_k]
-        self.mask = torch.cat([record.mask_at(record.positions) for record in kept])
-        self.notes = [record.note for record in kept if record.note]
-        self.inputs = [record.tokens for record in kept]
-        self.starts_at_zero = not any(record.first for record in kept)
+        self.mask = torch.cat([record.mask_at(record.positions) for record in listed])
+        self.notes = [record.note for record in listed if record.note]
+        self.inputs = [record.tokens for record in listed]
+        self.starts_at_zero = not any(record.first for record in listed)
 
     def add_last_rows(self) -> None:
         """Lengthen each sequence by a row that does not count."""
@@ -140,7 +137,7 @@ class BaseFileSide(StoredSide):
     what, kind = "a base file", "llama.cpp base file"
 
     def __init__(self, base: BaseFile, name: str, reading: Mapping[str, Any]) -> None:
-        self._refuse(name, reading, base.vocab_size)
+        self._refuse_options(name, reading, base.vocab_size)
         self._base = base
         self.name, self.vocab_size = name, base.vocab_size
         self.shape = [base.chunks, base.scored, base.vocab_size]

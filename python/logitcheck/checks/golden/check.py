@@ -1,19 +1,18 @@
 """Checking an implementation against a golden file, one record at a time."""
 
-import os
 from collections.abc import Callable, Collection
-from itertools import count
+from contextlib import closing
 from typing import Any
 
 from logitcheck.checks.golden.judge import RecordJudge
 from logitcheck.checks.golden.result import GoldenResult
 from logitcheck.checks.golden.rules import LIMITS, GoldenRules, golden_limits
 from logitcheck.checks.golden.sources import Path, Sources
-from logitcheck.errors import InputError, as_input_error, prefixed
+from logitcheck.errors import as_input_error, prefixed
 from logitcheck.logits.blind_spots import SKIPS
-from logitcheck.memory import release_freed_memory
+from logitcheck.runners.models.loading import token_decoder
 from logitcheck.runners.models.prompts import unreached_window
-from logitcheck.runners.models.scoring import Scorer, bos_token
+from logitcheck.runners.models.scoring import Scorer
 from logitcheck.runners.servers.server import Server
 from logitcheck.verdict.coverage import SAME_FILE
 from logitcheck.verdict.limits import Limits
@@ -46,64 +45,73 @@ def check_golden(
     bos_token_id: int | None = None,
     progress: Callable[[int, int], None] | None = None,
 ) -> GoldenResult:
-    """Check every record of the file `golden`. The result is true if it passed, and prints as the report.
+    """Check an implementation against every record of a golden file.
 
-    `actual` is another such file, a `torch.nn.Module` that takes ids of shape [1, positions], a function that
-    takes a list of ids, or a `Server`. `baseline` is a trusted run at `actual`'s precision, in any of those
-    forms, whose error sets the limits. `progress` is called with the rows that a server has scored of a
-    record, and their total. `skip` is as in `compare`, and may also be "window". The options are those of
-    `logitcheck golden`. Raises ValueError on bad input.
+    With no limits given, `baseline` sets them, or else the profile of the less precise side's dtype.
 
-    >>> from types import SimpleNamespace
-    >>> model, tokenizer = torch.nn.Embedding(256, 256), SimpleNamespace(encode=str.encode)
-    >>> _ = lc.record_golden("golden.jsonl", model, tokenizer, ["Hello, world"])
-    >>> lc.check_golden("golden.jsonl", model).passed
-    True
-    >>> lc.check_golden("golden.jsonl", lambda ids: model(torch.tensor(ids)) / 0.7).causes[0].kind
-    'scale'
+    Args:
+        golden: The golden file, from `record_golden`, MaxText, llama.cpp or a server.
+        actual: The implementation under test: a module that takes ids of shape `[1, positions]`, a function
+            from a list of ids to their logits, a `Server`, or the path of another golden file.
+        atol: Every raw logit must be within `atol + rtol * abs(golden)`. Both sides must have all logits.
+        rtol: The relative part of that limit, 1e-5 by default. It applies only together with `atol`.
+        max_kl_div: KL(golden || actual) must be strictly below this at every position.
+        profile: A named set of limits: "float32", "float16", "bfloat16" or "relaxed".
+        token_size: Compare only this many positions from the start of each record.
+        skip_first_token: Leave out position 0.
+        skip_token_ids: Leave out the positions whose input is one of these ids.
+        clip_logits_epsilon: Raise smaller probabilities to this on both sides, and normalise again, before
+            the KL is taken. Both sides must have all logits.
+        decode: A function from a token id to its text, for the report. By default `tokenizer` is used.
+        baseline: A trusted run at `actual`'s precision, in any of `actual`'s forms. Its distance from the
+            golden sets the limits.
+        skip: The gaps to accept on purpose: those of `compare`, or "window" for prompts that are shorter
+            than the model's sliding window.
+        limits: Any further limits, such as `noise_factor`, `cut_mass` or `compared_values`.
+        top_k: How many of the likeliest tokens to ask of a server.
+        tokenizer: Shows tokens as text, and reads saved responses that name their tokens by text.
+        bos_token_id: The BOS token that llama.cpp put first in each chunk of a base file. By default a
+            module or server is asked for it.
+        progress: Called with the number of a record's positions that a server has scored, and their total.
+
+    Returns:
+        The result, which is true if it passed and prints as the report.
+
+    Raises:
+        InputError: A file or an option cannot be used, or the options leave a record no position.
+
+    Examples:
+        >>> from types import SimpleNamespace
+        >>> model, tokenizer = torch.nn.Embedding(256, 256), SimpleNamespace(encode=str.encode)
+        >>> _ = lc.record_golden("golden.jsonl", model, tokenizer, ["Hello, world"])
+        >>> lc.check_golden("golden.jsonl", model).passed
+        True
+        >>> lc.check_golden("golden.jsonl", lambda ids: model(torch.tensor(ids)) / 0.7).causes[0].kind
+        'scale'
     """
     with as_input_error():
         limits = golden_limits(limits, profile, atol=atol, rtol=rtol, max_kl_div=max_kl_div)
     rules = GoldenRules(limits, token_size, skip_first_token, set(skip_token_ids), clip_logits_epsilon)
     skip = checked_skip(skip, (*SKIPS, "window"))
-    judge, longest, holds_both_sides = RecordJudge(rules, decode, skip.intersection(SKIPS)), 0, False
-    bos_answers: list[int | None] = []
-    worded: tuple[list[int], str] | None = None  # the first record that has both tokens and a prompt
+    if decode is None and hasattr(tokenizer, "decode"):
+        decode = token_decoder(tokenizer)
+    judge = RecordJudge(rules, decode, skip.intersection(SKIPS))
+    sources = Sources(golden, actual, baseline, tokenizer, bos_token_id, token_size, top_k, progress)
+    with closing(sources.records()) as records:
+        for sides in records:
+            with prefixed(f"{golden}: record {len(judge.records)}"), as_input_error():
+                judge.add(*sides)
+            del sides  # or they would stay in memory while the next are read
 
-    def find_bos() -> int | None:
-        bos_answers.append(bos_token(actual) if bos_token_id is None else bos_token_id)
-        return bos_answers[-1]
-
-    sources = Sources(golden, {"tokenizer": tokenizer, "find_bos": find_bos}, token_size, top_k, progress)
-    with sources.cleanup:
-        references, candidates = sources.read(golden), sources.open(actual, "the candidate")
-        floors = None if baseline is None else sources.open(baseline, "the baseline")
-        for index in count():
-            reference = next(references, None)
-            candidate = candidates(index, reference)
-            if reference is None and candidate is None:
-                break
-            floor = floors(index, reference) if floors else None
-            with prefixed(f"{golden}: record {index}"), as_input_error():
-                if floors and reference and not floor:
-                    raise InputError("the baseline lacks this record")
-                judge.add(reference, candidate, floor)
-            longest = max(longest, reference.positions.stop if reference else 0)
-            if reference and reference.tokens and reference.prompt:
-                worded = worded or (reference.tokens, reference.prompt)
-            holds_both_sides |= bool(reference and reference.is_one_of_two)
-            del reference, candidate, floor  # or they would stay in memory while the next are read
-            release_freed_memory()
-    unreached = [] if "window" in skip else unreached_window(actual, longest)
+    unreached = [] if "window" in skip else unreached_window(actual, sources.longest)
     gaps = [f'{reason} Record a longer prompt, or give skip="window".' for reason in unreached]
-    if isinstance(actual, str | os.PathLike) and os.path.samefile(golden, actual) and not holds_both_sides:
+    if sources.is_one_file:
         gaps.append(SAME_FILE)
     with as_input_error():
         result = judge.finish(gaps, limits.unmeasured(LIMITS))
-    if result.failures and isinstance(actual, Server) and worded:
-        actual.check_tokenizer(
-            *worded
-        )  # only now: a prompt may be a mere label, and a pass needs no such proof
-    if result.failures and bos_answers == [None] and callable(actual):
+    # Only after a failure, since a prompt may be a mere label that does not encode to its tokens.
+    if result.failures and isinstance(actual, Server) and sources.first_prompt:
+        actual.check_tokenizer(*sources.first_prompt)
+    if result.failures and sources.lacked_bos and callable(actual):
         result.notes.append(_UNKNOWN_BOS)
     return result

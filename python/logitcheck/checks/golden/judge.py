@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from logitcheck.checks.golden import maxtext
-from logitcheck.checks.golden.records import RecordResult, VocabularyCut, nan_first
+from logitcheck.checks.golden.record_result import RecordResult, VocabularyCut, nan_first
 from logitcheck.checks.golden.result import GoldenResult
 from logitcheck.checks.golden.rules import GoldenRules
 from logitcheck.errors import InputError
@@ -22,10 +22,10 @@ from logitcheck.verdict.gate import Gate
 from logitcheck.verdict.limits import LOGIT_LIMITS, Limits
 
 _ALLCLOSE_GATE = "logits_outside_atol"
-# The share of probability beyond which a floor changes the KL more than a little.
-_HEAVY_FLOOR = 0.1
+# If clipping can add this much probability to a row, it changes the KL more than a little.
+_HEAVY_CLIPPING = 0.1
 _DEFAULT_RTOL = 1e-5
-_LIST_WIDTHS = range(5, 4097)  # fewer values fall in order by chance, and nobody keeps more
+_LIST_WIDTHS = range(5, 4097)  # of top-k values: fewer fall in order by chance, and nobody keeps more
 
 
 class _Compared(NamedTuple):
@@ -40,11 +40,11 @@ class RecordJudge:
         self._rules, self._decode = rules, decode
         on_kl = Limits(**{name: limit for name, limit in rules.limits.items() if name in LOGIT_LIMITS})
         self._stream = ComparisonStream(limits=on_kl, skip=skip)
-        self._records: list[RecordResult] = []
+        self.records: list[RecordResult] = []
         self._compared: dict[int, _Compared] = {}  # by record
         self._notes: list[str] = []
         self._resolution: list[str] = []
-        self._lacking_rows = 0  # that the golden has, and another side could have
+        self._lacking_rows = 0  # rows that the golden has and another side lacks
         if "logit_rtol" in rules.limits and "logit_atol" not in rules.limits:
             self._notes.append("rtol has no effect without atol")
 
@@ -52,8 +52,8 @@ class RecordJudge:
         self, reference: GoldenRecord | None, candidate: GoldenRecord | None, baseline: GoldenRecord | None
     ) -> None:
         prompt = next((record.prompt for record in (reference, candidate) if record and record.prompt), "")
-        result = RecordResult(len(self._records), prompt)
-        self._records.append(result)
+        result = RecordResult(len(self.records), prompt)
+        self.records.append(result)
         if reference is None:
             result.problem = "only the actual file has this record"
         elif candidate is None:
@@ -82,15 +82,7 @@ class RecordJudge:
             result, {name: record.at(positions) for name, record in records.items()}, mask
         )
         golden, actual = sides["golden"], sides["actual"]
-        # A side that is one shard of the vocabulary shows it by its width, or by the ids that it was fed.
-        fed = (reference.tokens or [])[positions.start :]
-        ids = [token for token, counts in zip(fed, mask.tolist(), strict=False) if counts]
-        columns = max(max(ids, default=0) + 1, 1, *_widths(record.logits for record in records.values()))
-        if columns > (widest := max(_widths(record.logits for record in records.values()), default=columns)):
-            self._resolution.append(
-                f"The input has ids beyond the logits' {widest:,} columns, and no logit for those is offered."
-            )
-        share = min(row_share, min(_widths(sides.values()), default=columns) / columns)
+        share = min(row_share, self._share_of_columns(records, positions, mask))
         result.coverage = Coverage(int(mask.sum()), 1, share, result.cut.largest_mass if result.cut else 0.0)
         if isinstance(actual, torch.Tensor | Fingerprint) and isinstance(golden, torch.Tensor | Fingerprint):
             last = int(mask.nonzero()[-1])
@@ -99,41 +91,53 @@ class RecordJudge:
         self._compared[result.index] = _Compared(positions, reference.tokens)
 
         atol, epsilon = rules.limits.logit_atol, rules.clip_logits_epsilon
+        sides["expected"] = sides.pop("golden")  # as `ComparisonStream` calls it
         whole = {name: side for name, side in sides.items() if isinstance(side, torch.Tensor)}
-        if "golden" in whole and "actual" in whole:
+        if "expected" in whole and "actual" in whole:
             rtol = rules.limits.get("logit_rtol", _DEFAULT_RTOL)
-            result.gaps = maxtext.logit_gaps(whole["actual"], whole["golden"], mask, atol, rtol)
+            result.gaps = maxtext.logit_gaps(whole["actual"], whole["expected"], mask, atol, rtol)
         if (atol is not None and result.gaps is None) or (epsilon and len(whole) < len(sides)):
             raise InputError(
                 "atol and clip_logits_epsilon need all logits, which a fingerprint, list or base file lacks"
             )
         if epsilon:
-            self._add_floored(whole, mask, epsilon)
+            self._add_clipped(whole, mask, epsilon)
             return
-        for rows, window in in_windows(
-            {name.replace("golden", "expected"): side for name, side in sides.items()}
-        ):
+        for rows, window in in_windows(sides):
             self._stream.add(**window, mask=mask[rows])
 
-    def _add_floored(self, sides: Mapping[str, torch.Tensor], mask: torch.Tensor, epsilon: float) -> None:
-        if epsilon * (width := sides["golden"].shape[-1]) > _HEAVY_FLOOR:
+    def _share_of_columns(
+        self, records: Mapping[str, GoldenRecord], positions: range, mask: torch.Tensor
+    ) -> float:
+        """A side that is one shard of the vocabulary shows it by its width, or by the ids that it was fed."""
+        fed = (records["golden"].tokens or [])[positions.start :]
+        ids = [token for token, counts in zip(fed, mask.tolist(), strict=False) if counts]
+        widths = _widths(record.logits for record in records.values())
+        columns = max(max(ids, default=0) + 1, 1, *widths)
+        if columns > (widest := max(widths, default=columns)):
             self._resolution.append(
-                f"A floor of {epsilon:g} under {width:,} probabilities can add {epsilon * width:.2g} to "
+                f"The input has ids beyond the logits' {widest:,} columns, and no logit for those is offered."
+            )
+        return min(widths, default=columns) / columns
+
+    def _add_clipped(self, sides: Mapping[str, torch.Tensor], mask: torch.Tensor, epsilon: float) -> None:
+        if epsilon * (width := sides["expected"].shape[-1]) > _HEAVY_CLIPPING:
+            self._resolution.append(
+                f"Clipping {width:,} probabilities at {epsilon:g} can add {epsilon * width:.2g} to "
                 "their sum, and so hides much of any difference."
             )
-        # Flooring yields float32, which would pick that profile whatever the logits were.
-        dtypes = {name.replace("golden", "expected"): side.dtype for name, side in sides.items()}
+        # Clipping yields float32, which would pick that profile whatever the logits were.
+        dtypes = {name: side.dtype for name, side in sides.items()}
         for rows in maxtext.row_chunks(len(mask), width):
-            floored = {name: maxtext.floor_probabilities(side[rows], epsilon) for name, side in sides.items()}
-            actual, golden, baseline = map(floored.get, ("actual", "golden", "baseline"))
-            self._stream.add(actual, golden, mask=mask[rows], baseline=baseline, dtypes=dtypes)
+            clipped = {name: maxtext.clip_probabilities(side[rows], epsilon) for name, side in sides.items()}
+            self._stream.add(**clipped, mask=mask[rows], dtypes=dtypes)
 
     def finish(self, gaps: list[str], resolution: list[str]) -> GoldenResult:
         notes, limits = list(dict.fromkeys(self._notes)), self._rules.limits
         resolution = [*dict.fromkeys(self._resolution), *resolution]
         if not self._compared:
-            return GoldenResult(self._records, None, notes, limits, gaps, resolution)
-        records = self._records
+            return GoldenResult(self.records, None, notes, limits, gaps, resolution)
+        records = self.records
         # A record that could not be compared stays as an empty sequence, so that the numbers agree.
         spans = [
             self._compared[r.index].positions if r.index in self._compared else range(0) for r in records
@@ -200,7 +204,7 @@ def _shared_rows(
 
 
 def _widths(sides: Iterable[StoredRows]) -> list[int]:
-    """Of the vocabularies. A list does not know its own."""
+    """The sizes of the vocabularies. A list of logprobs does not know its own."""
     return [side.shape[-1] for side in sides if not isinstance(side, TopLogprobs)]
 
 
@@ -246,7 +250,7 @@ def _cut(side: StoredRows, name: str, width: int, mask: torch.Tensor) -> tuple[t
 
 
 def _is_blameless(record: RecordResult, logprob_gap: float, gates: list[Gate]) -> bool:
-    """The verdict is the whole file's. A record shares a failure unless its own figure clears that gate."""
+    """Limits apply to the whole file. A record fails with it, unless its own figures meet the failed ones."""
     is_broken = record.max_kl is None or not math.isfinite(record.max_kl)
     own = {
         "mean_kl": record.mean_kl,

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from logitcheck.checks.golden.records import LogitGap, LogitGaps, TopToken, TopTokens, nan_first
+from logitcheck.checks.golden.record_result import LogitGap, LogitGaps, TopToken, TopTokens, nan_first
 from logitcheck.formats.fingerprint import Fingerprint
 from logitcheck.ops import log_softmax, range_logprobs, topk_logprobs
 
@@ -19,14 +19,14 @@ def row_chunks(positions: int, width: int) -> Iterator[slice]:
     return (slice(start, start + step) for start in range(0, positions, step))
 
 
-def floor_probabilities(logits: torch.Tensor, epsilon: float) -> torch.Tensor:
-    """Logits whose softmax is that of `logits`, floored at `epsilon` and normalised again."""
+def clip_probabilities(logits: torch.Tensor, epsilon: float) -> torch.Tensor:
+    """Logits whose softmax is that of `logits`, raised to at least `epsilon` and normalised again."""
     return log_softmax(logits).clamp_(min=math.log(epsilon))
 
 
-def mass_beyond(logits: torch.Tensor, kept: int, mask: torch.Tensor) -> float:
-    """The most probability that a selected position has in the columns from `kept` on."""
-    return range_logprobs(logits, [0, kept, logits.shape[-1]])[:, 1][mask].max().exp().item()
+def mass_beyond(logits: torch.Tensor, width: int, mask: torch.Tensor) -> float:
+    """The most probability that a selected position has in the columns from `width` on."""
+    return range_logprobs(logits, [0, width, logits.shape[-1]])[:, 1][mask].max().exp().item()
 
 
 def logit_gaps(

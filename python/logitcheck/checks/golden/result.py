@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from logitcheck.checks.golden import wording
-from logitcheck.checks.golden.records import RecordResult, nan_first
+from logitcheck.checks.golden.record_result import RecordResult, nan_first
 from logitcheck.logits.result import Comparison
 from logitcheck.report.blocks import Block, Fields, Text, Verbosity, section
 from logitcheck.report.text import counted
@@ -15,15 +15,28 @@ from logitcheck.verdict.result import Result
 
 @dataclass(eq=False, repr=False)
 class GoldenResult(Result):
-    """The result of `check_golden`.
+    """The result of `check_golden`. It is true if it passed, and prints as the report.
 
-    `comparison` has a sequence for each record, empty if it has a problem; it is None if all have.
+    Attributes:
+        records: One entry for each record, with the same fields in the JSON:
 
-    >>> import json, pathlib
-    >>> _ = pathlib.Path("golden.json").write_text(json.dumps({"tokens": [1], "logits": [[0.0, 2.0]]}))
-    >>> [record] = lc.check_golden("golden.json", lambda ids: torch.tensor([[0.0, 3.0]])).records
-    >>> record.passed, record.worst_position
-    (False, 0)
+            - `index` and `prompt`; `status` and `passed`;
+            - `problem`: why it could not be compared, or None;
+            - `positions`: how many were compared, with their `mean_kl` and `max_kl`;
+            - `worst_position`, and the `worst_input_token` there;
+            - `top_tokens`: both sides' likeliest tokens at the last position that was compared;
+            - `gaps`: the largest absolute and relative differences between raw logits, if both have all;
+            - `cut`: the columns that were cut from a larger vocabulary, and `coverage`.
+        comparison: The `Comparison` of all positions, in which sequence n is record n. It is None if no
+            record could be compared.
+        notes: What reading the files changed, or could not check.
+
+    Examples:
+        >>> import json, pathlib
+        >>> _ = pathlib.Path("golden.json").write_text(json.dumps({"tokens": [1], "logits": [[0.0, 2.0]]}))
+        >>> [record] = lc.check_golden("golden.json", lambda ids: torch.tensor([[0.0, 3.0]])).records
+        >>> record.passed, record.worst_position
+        (False, 0)
     """
 
     records: list[RecordResult]

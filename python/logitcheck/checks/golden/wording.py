@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from logitcheck.checks.golden.records import LogitGaps, RecordResult, TopToken, TopTokens, nan_first
+from logitcheck.checks.golden.record_result import LogitGaps, RecordResult, TopToken, TopTokens, nan_first
 from logitcheck.report.blocks import Block, Column, Heading, Row, Table, Text
 from logitcheck.report.text import counted, printable
 from logitcheck.verdict.gate import Gate

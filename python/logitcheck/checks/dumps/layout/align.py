@@ -18,7 +18,7 @@ class Aligned:
     expected: Tensor  # it may still have more leading axes of size 1 than `actual`
     actual: Tensor
     axes: Axes | None  # actual's, where known
-    kept: tuple[float, float] = (1.0, 1.0)  # the share of each side's tokens
+    shares: tuple[float, float] = (1.0, 1.0)  # how much of each side's tokens they hold
 
 
 def extra_leading_axes(expected: Tensor, actual: Tensor) -> int:
@@ -53,13 +53,13 @@ def align_tokens(expected: Assembled, actual: Assembled, pairs: TokenPairs, note
     x_steps, y_steps = _by_token(expected, pairs.expected), _by_token(actual, pairs.actual)
     if x_steps is None or y_steps is None:
         return align_steps(expected, actual, notes, cut=False)
-    kept = pairs.expected.within(expected.steps) & pairs.actual.within(actual.steps)
-    x, y = pairs.expected.gather(x_steps[0], kept), pairs.actual.gather(y_steps[0], kept)
+    shared = pairs.expected.within(expected.steps) & pairs.actual.within(actual.steps)
+    x, y = pairs.expected.gather(x_steps[0], shared), pairs.actual.gather(y_steps[0], shared)
     x_total, y_total = (sum(map(len, steps.values())) for steps in (x_steps[0], y_steps[0]))
     shares = _report_dropped(len(x), x_total, y_total, "have no counterpart with the same ids", notes)
     aligned = _align_axes(x, x_steps[1], y, y_steps[1], notes)
     return replace(
-        aligned if aligned.axes else Aligned(x, y, (("t",), *[("_",)] * (y.ndim - 1))), kept=shares
+        aligned if aligned.axes else Aligned(x, y, (("t",), *[("_",)] * (y.ndim - 1))), shares=shares
     )
 
 
@@ -154,12 +154,14 @@ def _by_token(side: Assembled, rows: TokenRows) -> tuple[dict[int, Tensor], Axes
     return steps, axes
 
 
-def _report_dropped(kept: int, expected: int, actual: int, fate: str, notes: Notes) -> tuple[float, float]:
-    if kept == expected == actual:
+def _report_dropped(
+    compared: int, expected: int, actual: int, fate: str, notes: Notes
+) -> tuple[float, float]:
+    if compared == expected == actual:
         return 1.0, 1.0
     counts = f"of the baseline's {expected:,} tokens and the target's {actual:,}"
-    if kept:
-        notes.gap("dropped_tokens", f"compared {kept:,} {counts}; the rest {fate}")
+    if compared:
+        notes.gap("dropped_tokens", f"compared {compared:,} {counts}; the rest {fate}")
     else:
         notes.error("zero_tokens", f"compared none {counts}; all {fate}")
-    return kept / max(expected, 1), kept / max(actual, 1)
+    return compared / max(expected, 1), compared / max(actual, 1)

@@ -37,12 +37,12 @@ class TokenRows:
     def within(self, steps: Collection[int]) -> Tensor:
         return torch.isin(self.steps, self.steps.new_tensor(list(steps)))
 
-    def gather(self, tensors: dict[int, Tensor], kept: Tensor) -> Tensor:
-        """The `kept` tokens, from each step's tensor with a row for each token."""
+    def gather(self, tensors: dict[int, Tensor], chosen: Tensor) -> Tensor:
+        """The `chosen` tokens, from each step's tensor with a row for each token."""
         starts = self.steps.new_tensor([0, *accumulate(map(len, tensors.values()))])
-        which = torch.searchsorted(self.steps.new_tensor(list(tensors)), self.steps[kept])
+        which = torch.searchsorted(self.steps.new_tensor(list(tensors)), self.steps[chosen])
         return concatenate(list(tensors.values()), 0, "the steps").index_select(
-            0, starts[which] + self.rows[kept]
+            0, starts[which] + self.rows[chosen]
         )
 
 
@@ -60,10 +60,10 @@ def pair_tokens(expected: Auxiliary, actual: Auxiliary, duplicate: int) -> Token
         identical[_content(x)].append(index)
     pairs = []
     for y in ys:
-        twins = identical[_content(y)]
-        while twins and twins[0] not in unclaimed:
-            twins.popleft()
-        overlaps = {index: _overlap(unclaimed[index], y) for index in ([twins[0]] if twins else unclaimed)}
+        equals = identical[_content(y)]
+        while equals and equals[0] not in unclaimed:
+            equals.popleft()
+        overlaps = {index: _overlap(unclaimed[index], y) for index in ([equals[0]] if equals else unclaimed)}
         if any(overlaps.values()):
             x = unclaimed.pop(max(overlaps, key=overlaps.__getitem__))
             pairs += [(x[position], y[position]) for position in sorted(x.keys() & y.keys())]

@@ -30,7 +30,7 @@ class Assembled:
     lone_shard_of: str | None = None
     """The layout, such as "tp 4", where one rank's piece had to stand for the whole."""
     dropped: str | None = None  # why some steps could not be put together
-    kept: float = 1.0  # the share of the steps that could
+    share: float = 1.0  # of the steps, which were put together
 
 
 def unshard_side(
@@ -52,7 +52,7 @@ def unshard_side(
         parts = [_unshard(side, group, dims, lengths_of, notes) for group in groups]
         side.steps[step] = parts[0] if len(parts) == 1 else _join_batches(side, parts, groups, dims, notes)
     if dropped:
-        side.kept = len(side.steps) / (len(side.steps) + len(dropped))
+        side.share = len(side.steps) / (len(side.steps) + len(dropped))
         cause = "no parallel axis" if override or dropped[0][0].dims else "no dims"
         side.dropped = cause.replace(" ", "_")
         steps = some_of([str(members[0].file.step) for members in dropped])

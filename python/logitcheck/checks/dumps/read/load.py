@@ -19,7 +19,7 @@ from logitcheck.formats.torch_file import UnsafeFileError, load_torch_file
 FRAMEWORKS = ("sglang", "megatron")
 
 
-class Place(NamedTuple):
+class AxisRank(NamedTuple):
     rank: int
     size: int
 
@@ -29,7 +29,7 @@ class Dump:
     file: DumpFile
     value: Any
     meta: Mapping[str, Any]
-    places: dict[str, Place]  # this file's place on every parallel axis that its meta knows
+    places: dict[str, AxisRank]  # this file's place on every parallel axis that its meta knows
     ambiguous: bool  # two frameworks describe the layout, so `places` cannot be trusted
 
     @property
@@ -58,8 +58,8 @@ class Dump:
     def mesh_size(self) -> int:
         return math.prod(self.place(axis).size for axis in self.mesh)
 
-    def place(self, axis: str) -> Place:
-        return self.places.get(axis, Place(0, 1))
+    def place(self, axis: str) -> AxisRank:
+        return self.places.get(axis, AxisRank(0, 1))
 
 
 def load_dump(file: DumpFile, *, trust_pickle: bool) -> Dump:
@@ -90,13 +90,13 @@ def group_dumps(dumps: Iterable[Dump], key: Callable[[Dump], Any]) -> dict[Any, 
     return grouped(sorted(dumps, key=key), key)
 
 
-def _places(info: Mapping[str, Any]) -> dict[str, Place]:
+def _places(info: Mapping[str, Any]) -> dict[str, AxisRank]:
     axes = [
         key.removesuffix("_size") for key in map(str, info) if key.endswith("_size") and key != "world_size"
     ]
     pairs = {axis: (info.get(f"{axis}_rank"), info.get(f"{axis}_size")) for axis in axes}
     return {
-        axis: Place(int(rank), int(size))
+        axis: AxisRank(int(rank), int(size))
         for axis, (rank, size) in pairs.items()
         if isinstance(rank, numbers.Integral) and isinstance(size, numbers.Integral)
     }

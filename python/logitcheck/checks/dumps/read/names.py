@@ -8,7 +8,7 @@ HOOK_PREFIX = "non_intrusive__"
 GRADIENT_PREFIX = "grad__"
 PARAMETER_PREFIX = "param__"
 # What a Dumper adds to a meta.
-INPUTS_KEY, PRECISION_KEY, LENGTH_KEY = "input_ids", "precision", "context_length"
+INPUTS_KEY, PRECISION_KEY, LENGTH_KEY, LOGITS_KEY = "input_ids", "precision", "context_length", "is_logits"
 UNRECORDED_TAG = "unrecorded"  # of a file that stands for a value which could not be saved
 
 _FIRST_OUTPUT = re.compile(r"(.*\.output)(?:\.0)?", re.DOTALL)

@@ -1,5 +1,6 @@
 """The tables of ranks and of input tokens, made from the `input_ids` dumps."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -7,6 +8,7 @@ import torch
 
 from logitcheck.checks.dumps.layout.auxiliary import Auxiliary
 from logitcheck.checks.dumps.read.load import Dump
+from logitcheck.checks.dumps.run import DumpedRun
 from logitcheck.errors import InputError, reason
 from logitcheck.verdict.notes import Notes
 
@@ -17,9 +19,9 @@ class InputTable(NamedTuple):
     rows: list[dict[str, Any]]
 
 
-def make_tables(sides: tuple[Auxiliary, Auxiliary], tokenizer: Any) -> list[InputTable]:
+def make_tables(runs: Iterable[DumpedRun], tokenizer: Any) -> list[InputTable]:
     tables = []
-    for side in sides:
+    for side in (run.auxiliary for run in runs):
         if own := _readable_ids(side):
             by_rank = {dump.file.rank: dump for dump in own}
             ranks = [_rank_row(by_rank[rank]) for rank in sorted(by_rank)]
@@ -60,15 +62,15 @@ def _token_row(side: Auxiliary, dump: Dump, tokenizer: Any) -> dict[str, Any]:
     return row
 
 
-def find_tokenizer(given: str | None, sides: tuple[Auxiliary, Auxiliary], notes: Notes) -> Any:
-    dumps = (dump for side in sides for dump in _readable_ids(side))
+def find_tokenizer(given: str | None, runs: Iterable[DumpedRun], notes: Notes) -> Any:
+    dumps = (dump for run in runs for dump in _readable_ids(run.auxiliary))
     name = given or next(filter(None, (dump.meta.get("tokenizer_path") for dump in dumps)), None)
     if name is None:
         return None
     try:
         from transformers import AutoTokenizer
 
-        # A dump's own word is not enough to start a download.
+        # A name that only a dump gives must not start a download.
         return AutoTokenizer.from_pretrained(name, local_files_only=given is None, trust_remote_code=False)
     except Exception as error:
         notes.info("tokenizer", f"ids are not decoded: cannot load the tokenizer {name}: {reason(error)}")

@@ -5,28 +5,27 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from logitcheck.checks.dumps.options import Options
-from logitcheck.checks.dumps.read.index import DumpFile, grouped
-from logitcheck.checks.dumps.read.load import load_dump
+from logitcheck.checks.dumps.read.index import grouped
 from logitcheck.checks.dumps.read.names import HOOK_PREFIX, INPUTS_KEY
+from logitcheck.checks.dumps.run import DumpedRun
 from logitcheck.errors import InputError
 from logitcheck.verdict.gate import Cause
 
 
-class Inputs(NamedTuple):
+class InputIds(NamedTuple):
     ids: Tensor  # with the steps joined along the last axis
     steps: list[int]  # of each position
 
 
-def recorded_inputs(files: list[DumpFile], options: Options) -> Inputs | None:
+def recorded_inputs(run: DumpedRun) -> InputIds | None:
     """None unless every step has them, and the steps line up as the tensors' do."""
-    if options.aligner == "smart":
+    if run.options.aligner == "smart":
         return None
     parts = {}
-    hooked = (file for file in files if file.name.startswith(HOOK_PREFIX))
+    hooked = (file for file in run.files if file.name.startswith(HOOK_PREFIX))
     for step, own in grouped(hooked, lambda file: file.step).items():
         try:
-            ids = load_dump(own[0], trust_pickle=options.trust_pickle).meta.get(INPUTS_KEY)
+            ids = run.load(own[0]).meta.get(INPUTS_KEY)
         except InputError:  # its bundle reports that
             return None
         if not isinstance(ids, Tensor) or not ids.ndim or ids.dtype != torch.int64 or ids.is_meta:
@@ -35,11 +34,12 @@ def recorded_inputs(files: list[DumpFile], options: Options) -> Inputs | None:
     if len({ids.shape[:-1] for ids in parts.values()}) != 1:
         return None
     steps = [step for step, ids in parts.items() for _ in range(ids.shape[-1])]
-    return Inputs(torch.cat(list(parts.values()), -1), steps)
+    return InputIds(torch.cat(list(parts.values()), -1), steps)
 
 
-def other_inputs(baseline: Inputs | None, other: Inputs | None, label: str) -> Cause | None:
-    """Where `other` first read another token. One run may be longer."""
+def other_inputs(baseline: InputIds | None, run: DumpedRun) -> Cause | None:
+    """Where `run` first read another token than the baseline. Either may be the longer."""
+    other = recorded_inputs(run)
     if baseline is None or other is None or baseline.ids.shape[:-1] != other.ids.shape[:-1]:
         return None
     length = min(len(baseline.steps), len(other.steps))
@@ -53,7 +53,7 @@ def other_inputs(baseline: Inputs | None, other: Inputs | None, label: str) -> C
         remedy += f", or if they generated these, stop before with --end-step {step - 1}"
     return Cause(
         "inputs",
-        f"the {label} read other tokens than the baseline, first at {list(place)}: id {own} for {theirs}; "
-        + remedy,
+        f"the {run.label} read other tokens than the baseline, first at {list(place)}: "
+        f"id {own} for {theirs}; {remedy}",
         {"place": list(place), "baseline_id": theirs, "id": own, "step": step},
     )

@@ -6,10 +6,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from logitcheck.checks.dumps.coverage import Compared, Followers, Share, least_share
 from logitcheck.checks.dumps.options import Options
 from logitcheck.checks.dumps.read.index import DumpFile, grouped
 from logitcheck.checks.dumps.read.names import layer_in_name, shown_name
+from logitcheck.checks.dumps.review.coverage import Compared, LaterTensors, Share, least_share
+from logitcheck.checks.dumps.run import DumpedRun
 from logitcheck.replay.tensors.floor import distance_of
 from logitcheck.report.text import counted, printable, some_of
 from logitcheck.verdict.notes import Note, Notes
@@ -24,63 +25,69 @@ _COVERABLE = {"baseline_only", "not_in_baseline", "unrecorded", "within_experts"
 _SHOWN_NAMES = 3
 
 
-class _Item(NamedTuple):
+class _NamedNote(NamedTuple):
     name: str
     label: str
     note: Note
 
 
 @dataclass
-class Account:
-    share: Share
+class Omissions:
+    """What was not compared."""
+
+    share: Share  # the least that was
     gaps: list[Note] = field(default_factory=list)
     left_out: list[Note] = field(default_factory=list)  # gaps that the caller accepted, but not by name
     resolution: list[str] = field(default_factory=list)
 
 
-def take_account(
+def find_omissions(
     compared: Compared,
     expected_only: list[list[DumpFile]],
-    unrecorded: dict[str, list[DumpFile]],
-    options: Options,
+    baseline: DumpedRun,
+    target: DumpedRun,
     notes: Notes,
-) -> Account:
-    """Marks the bundles whose gaps are covered. `unrecorded` has each side's placeholders."""
-    followers = {label: Followers(compared, label) for label in ("baseline", "target")}
-    lone = Note("baseline_only", "only the baseline has this, and nothing that follows from it was compared")
+) -> Omissions:
+    """Also sets `is_covered` of the bundles for which a later tensor stands in."""
+    options = target.options
+    later = {label: LaterTensors(compared, label) for label in ("baseline", "target")}
+    lone = Note("baseline_only", "only the baseline has this, and no later tensor stands in for it")
     unread = [(files, "baseline", lone) for files in expected_only]
-    for label, files in unrecorded.items():
+    for run in baseline, target:
+        label, files = run.label, options.filtered(options.in_range(run.directory.unrecorded))
         note = Note("unrecorded", f"the {label}'s Dumper could not record this; save it with dump()")
         unread += [(own, label, note) for own in grouped(files, lambda file: file.name).values()]
-    unseen, covered, uncovered = list[_Item](), list[_Item](), []
+    unseen, covered, uncovered = list[_NamedNote](), list[_NamedNote](), []
     for files, label, note in unread:
-        is_covered = followers[label].cover(files)
-        (covered if is_covered else unseen).append(_Item(files[0].name, _label(files[0]), note))
+        is_covered = later[label].cover(files)
+        (covered if is_covered else unseen).append(_NamedNote(files[0].name, _label(files[0]), note))
         uncovered += [files] if note is lone and not is_covered else []
     for bundle, result in compared:
         gaps = [] if result.may_fail and result.kind != "skip" else result.notes.gaps
         is_coverable = {note.category for note in gaps} <= _COVERABLE
-        result.is_covered = bool(gaps) and is_coverable and followers["target"].cover(bundle.actual)
-        (covered if result.is_covered else unseen).extend(_Item(result.name, result.label, n) for n in gaps)
+        result.is_covered = bool(gaps) and is_coverable and later["target"].cover(bundle.actual)
+        (covered if result.is_covered else unseen).extend(
+            _NamedNote(result.name, result.label, n) for n in gaps
+        )
 
-    account = Account(least_share(compared, uncovered, options), list(notes.gaps))
-    account.resolution = [*_sensitivity(compared), *(note.message for note in notes.resolutions)]
+    omissions = Omissions(least_share(compared, uncovered, baseline, target), list(notes.gaps))
+    omissions.resolution = [*_sensitivity(compared), *(note.message for note in notes.resolutions)]
     for category, items in _by_category(item for item in unseen if not options.user_skips(item.name)).items():
         if _is_accepted(category, options):
-            account.left_out.append(Note(category, _sentence(items)))
+            omissions.left_out.append(Note(category, _sentence(items)))
         else:
-            account.gaps.append(Note(category, f"{_sentence(items)}; {_way_out(items, account.share)}"))
-    allowed = (_Item(own.name, own.label, note) for _, own in compared for note in own.notes.resolutions)
-    account.resolution += [*map(_sentence, _by_category(allowed).values())]
+            omissions.gaps.append(Note(category, f"{_sentence(items)}; {_way_out(items, omissions.share)}"))
+    allowed = (_NamedNote(own.name, own.label, note) for _, own in compared for note in own.notes.resolutions)
+    omissions.resolution += [*map(_sentence, _by_category(allowed).values())]
     logits = [(own.label, own.logits) for _, own in compared if own.logits is not None and options.kl_decides]
-    account.resolution += [f"{label}: {line}" for label, found in logits[-1:] for line in found.resolution]
-    account.resolution += [f"left out on purpose: {note.message}" for note in account.left_out]
+    omissions.resolution += [f"{label}: {line}" for label, found in logits[-1:] for line in found.resolution]
+    omissions.resolution += [f"left out on purpose: {note.message}" for note in omissions.left_out]
     if labels := [*dict.fromkeys(item.label for item in covered)]:
-        account.resolution.append(
-            f"{counted(len(labels), 'value')} could be judged only by what follows: "
+        omissions.resolution.append(
+            f"{counted(len(labels), 'value')} could be judged only through later tensors: "
             + some_of(labels, _SHOWN_NAMES)
         )
-    return account
+    return omissions
 
 
 def _is_accepted(category: str, options: Options) -> bool:
@@ -89,18 +96,22 @@ def _is_accepted(category: str, options: Options) -> bool:
     return options.diff_threshold is not None and category in _PASSED_BY_SGLANG
 
 
-def _by_category(items: Iterable[_Item]) -> dict[str, list[_Item]]:
+def _by_category(items: Iterable[_NamedNote]) -> dict[str, list[_NamedNote]]:
     return grouped(items, lambda item: item.note.category)
 
 
-def _sentence(items: list[_Item]) -> str:
+def _sentence(items: list[_NamedNote]) -> str:
     """The first one's message stands for all of its kind."""
     return f"{some_of([*dict.fromkeys(item.label for item in items)], _SHOWN_NAMES)}: {items[0].note.message}"
 
 
-def _way_out(items: list[_Item], share: Share) -> str:
+def _way_out(items: list[_NamedNote], share: Share) -> str:
     names = [*dict.fromkeys(shown_name(item.name) for item in items)]
-    pattern = f"'{printable('|'.join(map(re.escape, names)))}'" if len(names) <= _SHOWN_NAMES else "for these"
+    pattern = (
+        f"'{printable('|'.join(map(re.escape, names)))}'"
+        if len(names) <= _SHOWN_NAMES
+        else "with their names"
+    )
     ways = [f"--allow-skipped-pattern {pattern}"]
     if items[0].note.category in _PARTIAL:
         ways.append(f"--compared-values {min(math.floor(100 * share.value), 99) / 100:g}")
@@ -108,7 +119,7 @@ def _way_out(items: list[_Item], share: Share) -> str:
 
 
 def _sensitivity(compared: Compared) -> list[str]:
-    """The limits that held whole tensors, as the relative error that they let pass."""
+    """The limits on whole tensors, stated as the relative error that they let pass."""
     limits = [
         min(own)
         for _, result in compared

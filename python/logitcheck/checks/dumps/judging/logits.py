@@ -1,19 +1,12 @@
-"""Which tensors are logits, and the comparison of their distributions."""
+"""Comparing a bundle's tensors as distributions."""
 
-from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from logitcheck.checks.dumps.options import Options
 from logitcheck.checks.dumps.read.dims import TOKEN_NAMES, Axes, find_axis
-from logitcheck.checks.dumps.read.index import DumpFile
-from logitcheck.checks.dumps.read.load import load_dump
-from logitcheck.checks.dumps.read.names import GRADIENT_PREFIX, PARAMETER_PREFIX, is_named_logits
-from logitcheck.checks.dumps.sides import given_dims
-from logitcheck.errors import InputError, LayoutError
 from logitcheck.logits.comparison import compare
 from logitcheck.logits.result import Comparison
 from logitcheck.logits.top_tokens import Decode
@@ -21,31 +14,11 @@ from logitcheck.ops.arguments import FLOAT_DTYPES
 from logitcheck.verdict.limits import Limits
 
 
-class Words(NamedTuple):
+class InputText(NamedTuple):
     """What a report needs to show logits as text."""
 
     input_ids: Tensor | None
     decode: Decode | None
-
-
-def vocabulary_axis(name: str, axes: Axes | None, options: Options) -> int | None:
-    """The axis `v`, or the last axis of a name that `--logits` selects."""
-    axis = axes.index(("v",)) if axes and ("v",) in axes else None
-    if options.logits_names.search(name):
-        return -1 if axis is None else axis
-    # An embedding matrix and a gradient have this axis too, but a softmax over it means nothing.
-    if name.startswith((GRADIENT_PREFIX, PARAMETER_PREFIX)) or find_axis(axes, "h") is not None:
-        return None
-    return axis
-
-
-def holds_logits(file: DumpFile, label: str, options: Options) -> bool:
-    """By its name or its dims, for a file that was not compared."""
-    dims = given_dims(file, label, options)
-    with suppress(InputError, LayoutError):
-        dims = dims or load_dump(file, trust_pickle=options.trust_pickle).dims
-    axis = vocabulary_axis(file.name, dims.axes if dims else None, options)
-    return is_named_logits(file.name) or axis is not None
 
 
 class LogitSides:
@@ -58,14 +31,14 @@ class LogitSides:
         noise: Tensor | None,
         axis: int,
         axes: Axes | None,
-        words: Words,
+        text: InputText,
     ) -> None:
         axis, token = axis % actual.ndim, find_axis(axes, *TOKEN_NAMES)
         self._moved = [axis] if token in (None, axis) else [token, axis]
         self._sides = self._arranged(actual), self._arranged(expected)
         self._baseline = None if noise is None else self._arranged(noise)
-        fits = words.input_ids is not None and words.input_ids.shape == self._sides[0].shape[:-1]
-        self._words = words if fits else words._replace(input_ids=None)
+        fits = text.input_ids is not None and text.input_ids.shape == self._sides[0].shape[:-1]
+        self._text = text if fits else text._replace(input_ids=None)
 
     @staticmethod
     def fit(actual: Tensor, expected: Tensor, axis: int) -> bool:
@@ -74,8 +47,8 @@ class LogitSides:
         return has_columns and expected.is_floating_point() and actual.is_floating_point()
 
     def compare(self, limits: Limits, *, finite_rows_only: bool = False) -> Comparison:
-        # The run as a whole reviews its noise run, and dumps are compared column by column.
-        given: dict[str, Any] = {"skip": ("baseline", "ids"), **self._words._asdict()}
+        # `review_noise` checks the baseline, and a dump's columns are ids even if they happen to be sorted.
+        given: dict[str, Any] = {"skip": ("baseline", "ids"), **self._text._asdict()}
         run = partial(compare, *self._sides, baseline=self._baseline, limits=limits, **given)
         found = run()
         finite = ~found.kl.isnan()

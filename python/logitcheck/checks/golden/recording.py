@@ -22,7 +22,7 @@ from logitcheck.traces.facts import text_config
 
 _SURROGATE = re.compile("[\ud800-\udfff]")  # half of a character, which a JSON escape can spell
 _PAST_THE_WINDOW = 64
-# Of a default prompt: 4 GB in memory as float32, or a file of 3 GB.
+# The longest default prompt takes 4 GB of memory as float32, or a file of 3 GB as text.
 _MOST_LOGITS_TO_REDUCE, _MOST_LOGITS_AS_TEXT = 2**30, 2**28
 
 
@@ -43,19 +43,30 @@ def record_golden(
     top_k: int = 20,
     progress: Callable[[int, int], None] | None = None,
 ) -> list[int]:
-    """Store `model`'s logits for `prompts`, and return the number of tokens in each.
+    """Run a model on some prompts, and store its logits as a golden file for `check_golden`.
 
-    A name ending in .safetensors gets fingerprints; .jsonl or .jsonl.gz gets all logits in MaxText's
-    layout. `model` is a module or a function, as in `check_golden`. `tokenizer` needs only `encode`
-    and `decode`. `progress` is called with the tokens done and their total. If no prompt crosses
-    the attention window in the model's config, a `WeakCheckWarning` says so.
+    If no prompt is longer than the sliding window in the model's config, a `WeakCheckWarning` says so.
 
-    Of a `Server`, either format holds the `top_k` logprobs. With None for a tokenizer, it uses its own.
+    Args:
+        path: The file to write. A name that ends in `.safetensors` gets fingerprints, and one that ends in
+            `.jsonl` or `.jsonl.gz` gets every logit in MaxText's layout. Of a server, either gets logprobs.
+        model: A module that takes ids of shape `[1, positions]`, a function from a list of ids to their
+            logits, or a `Server`.
+        tokenizer: Anything with `encode` and `decode`. For a server, None means the server's own.
+        prompts: The texts to run. The default is three short ones and one of about 500 tokens. That one is
+            cut to the model's context, or repeated until it is 64 tokens longer than the sliding window, if
+            that takes at most 2^30 logits (2^28 for JSON).
+        top_k: How many of the likeliest tokens a fingerprint keeps, or a server is asked for.
+        progress: Called with the number of tokens done, and their total.
 
-    >>> from types import SimpleNamespace
-    >>> model, tokenizer = torch.nn.Embedding(256, 256), SimpleNamespace(encode=str.encode)
-    >>> lc.record_golden("golden.safetensors", model, tokenizer, ["Hello, world", "Bye"])
-    [12, 3]
+    Returns:
+        The number of tokens in each prompt.
+
+    Examples:
+        >>> from types import SimpleNamespace
+        >>> model, tokenizer = torch.nn.Embedding(256, 256), SimpleNamespace(encode=str.encode)
+        >>> lc.record_golden("golden.safetensors", model, tokenizer, ["Hello, world", "Bye"])
+        [12, 3]
     """
     as_fingerprints = writes_fingerprints(path)
     tokenizer = model if tokenizer is None and isinstance(model, Server) else tokenizer

@@ -8,12 +8,10 @@ from itertools import chain, groupby
 from typing import Any
 
 from logitcheck.checks.dumps.growth import find_onset, worst_rel_diff
-from logitcheck.checks.dumps.judge import format_number
-from logitcheck.checks.dumps.order import is_gradient, layer_of
+from logitcheck.checks.dumps.output.tables import InputTable
 from logitcheck.checks.dumps.read.index import DumpDirectory
 from logitcheck.checks.dumps.read.names import shown_name
-from logitcheck.checks.dumps.records import BundleResult, TensorComparison
-from logitcheck.checks.dumps.tables import InputTable
+from logitcheck.checks.dumps.records import BundleResult, TensorComparison, format_number
 from logitcheck.replay.tensors.measure import Stats
 from logitcheck.report.blocks import Block, Column, Heading, Role, Row, Table, Text, section
 from logitcheck.report.text import counted, printable, some_of
@@ -198,10 +196,10 @@ def _worth_showing(bundles: list[BundleResult]) -> list[BundleResult]:
 
 
 def _layer_label(bundle: BundleResult) -> str:
-    if (layer := layer_of(bundle)) is None:
+    if (layer := bundle.layer) is None:
         return bundle.label
     step = f" [step={bundle.tags['step']}]" if "step" in bundle.tags else ""
-    return f"layer {layer}{' backward' * is_gradient(bundle)}{step}"
+    return f"layer {layer}{' backward' * bundle.is_gradient}{step}"
 
 
 def _growth_row(bundles: list[BundleResult], bar: float | str) -> Row:

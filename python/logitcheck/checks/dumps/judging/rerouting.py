@@ -1,7 +1,13 @@
-"""Tokens that went to other experts, as the indices that the runs dumped show.
+"""Tokens that went to other experts, as the dumped indices of the routers show.
 
-Dumps cannot give what the baseline would have made of such a token. Where the noise run chose as the target
-did, the two are compared. Any other is set beside the noise run's own rerouted tokens, or is a gap.
+Dumps cannot tell what the baseline would have made of such a token, so:
+
+- The indices may differ if the routers' scores agree and each run took the best of its own.
+- Where the noise run rerouted a token as the target did, those two are compared with each other.
+- The other rerouted tokens may be `noise_factor` times as many as the noise run's, and as far off.
+- It is a gap if the scores are missing, if the noise run rerouted no token as the target did, or if later
+  tokens are off because they attended to a rerouted one.
+- Tensors inside the experts have no row for each token. Once a choice differs, later tensors stand in.
 """
 
 import math
@@ -14,7 +20,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from logitcheck.checks.dumps.order import layer_of
 from logitcheck.checks.dumps.read.names import PARAMETER_PREFIX, is_of_experts
 from logitcheck.checks.dumps.records import BundleResult
 from logitcheck.replay.tensors.floor import WILD, distance_of
@@ -88,7 +93,7 @@ class Routing:
         is_tie = any(_is_best(x, own.expected) and _is_best(y, own.actual) for own in self._scores)
         actual = _differs(x, y)
         seen = Routes(actual, _differs(x, z), _differs(y, z), actual & (not is_tie), np.zeros_like(actual))
-        known, self._layer = self._of(bundle), layer_of(bundle)
+        known, self._layer = self._of(bundle), bundle.layer
         known[len(x)] = Routes(*np.logical_or(seen, known.get(len(x), seen)))
         return is_tie
 
@@ -97,7 +102,7 @@ class Routing:
         known = {} if PARAMETER_PREFIX in bundle.name else self._of(bundle)
         if len(shape) == 3:
             self._lengths.setdefault(shape[0] * shape[1], shape[1])
-        for count, own in known.items() if layer_of(bundle) not in (None, self._layer) else ():
+        for count, own in known.items() if bundle.layer not in (None, self._layer) else ():
             sources = (own.actual & own.apart).reshape(-1, self._lengths.get(count, count))
             known[count] = own._replace(exposed=np.logical_or.accumulate(sources, 1).ravel())
         fitting = (known[count].along(shape[:-1], token_axis) for count in sorted(known, reverse=True))

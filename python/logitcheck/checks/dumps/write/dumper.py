@@ -14,8 +14,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from logitcheck.checks.dumps.capture import named_leaves, output_leaves, split_value
-from logitcheck.checks.dumps.precision import coarsest, precision_of
 from logitcheck.checks.dumps.read.dims import PARALLEL_AXES, parse_dims
 from logitcheck.checks.dumps.read.index import SEPARATOR, parse_tags
 from logitcheck.checks.dumps.read.meshes import local_piece
@@ -24,16 +22,20 @@ from logitcheck.checks.dumps.read.names import (
     HOOK_PREFIX,
     INPUTS_KEY,
     LENGTH_KEY,
+    LOGITS_KEY,
     PARAMETER_PREFIX,
     PRECISION_KEY,
     UNRECORDED_TAG,
     layer_in_name,
     shown_name,
 )
+from logitcheck.checks.dumps.read.precision import precision_of
+from logitcheck.checks.dumps.write.capture import named_leaves, output_leaves, split_value
 from logitcheck.errors import InputError, reason
 from logitcheck.logits.comparison import WeakCheckWarning
 from logitcheck.report.text import some_of
 from logitcheck.traces.tf32 import product_dtype
+from logitcheck.verdict.limits import least_precise
 
 _MAX_FILENAME_BYTES = 255
 _MAX_NAME_BYTES = 140
@@ -41,32 +43,42 @@ _RESERVED_TAGS = {"step", "rank", "dump_index", "name", "duplicate_index", "reco
 
 
 class Dumper:
-    """Saves the outputs of a model's modules while the `with` block runs, for `logitcheck dumps`.
+    """Saves the outputs of a model's modules while the `with` block runs, for `compare_dumps`.
 
-    Each call of `model` is one step. `directory` must hold no dumps from this rank yet. Without a
-    model, only what is given to `dump` is saved, and `step` starts the next step.
+    Each call of the model is one step. An output may be a tensor, an array, a container, a dataclass or an
+    object with public attributes. It is saved under SGLang's name for it, `non_intrusive__MODULE.output`.
 
-    Outputs may be tensors, arrays, containers, dataclasses or objects with public attributes. They get
-    SGLang's names, `non_intrusive__MODULE.output`. `unrecorded` lists what could not be looked into. For
-    anything there but a cache the block ends with a warning, and the comparison counts it as not seen. Of a
-    DTensor each rank saves its own piece, and where that belongs.
+    Of a DTensor, each rank saves its own piece and where that belongs, without communicating with the others.
+    The piece may be a shard, a replica, or a partial sum or mean.
 
     Args:
-        modules: a regex, searched in each module's dotted name; the model's own name is empty.
-        inputs: also save each module's tensor arguments.
-        gradients: also save the gradient of each saved tensor, if backward runs inside the block.
-        parameter_gradients: also save the `.grad` of those modules' parameters after each backward pass,
-            as `grad__param__NAME`; zeros for one that backward never reached.
-        dims: from a regex to a dims string; the first that is found in a value's name applies. Otherwise,
-            without `parallel`, an `output.logits` gets `b s v`, and a vector for each input id `b s h`.
-        parallel: this process's place in the layout, such as `{"tp": (rank, size)}`. All ranks write to one
-            directory.
+        model: The model to watch. With None, only what you give to `dump` is saved.
+        directory: Where to write. It must not hold dumps from this rank yet. All ranks share one directory.
+        modules: A regular expression. Only the modules in whose dotted name it is found are saved.
+        inputs: Also save each module's tensor arguments.
+        gradients: Also save the gradient of each saved tensor, if backward runs inside the block.
+        parameter_gradients: Also save the gradients of those modules' parameters after each backward pass,
+            as `grad__param__NAME`. A parameter that backward never reached gets zeros.
+        dims: Maps regular expressions to dims strings. The first that is found in a value's name applies.
+            Without `parallel`, logits get `b s v` by default, and a tensor with a vector for each input
+            id gets `b s h`.
+        parallel: This process's rank and the size of each parallel axis, such as `{"tp": (rank, size)}`.
+            DTensors need none, unless several meshes see different data: then give `"dp"`.
 
-    >>> model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU())
-    >>> with lc.Dumper(model, "run", modules="^0$") as dumper:
-    ...     dumper.dump("total", model(torch.ones(2, 4)).sum())
-    >>> [bundle.label for bundle in lc.compare_dumps("run", "run").bundles]
-    ['0.output', 'total']
+    Attributes:
+        unrecorded: The values that could not be saved, each with its class or the reason. Unless it is a
+            cache, the block ends with a warning, and the comparison counts the value as not seen.
+
+    Raises:
+        FileExistsError: The directory already holds dumps from this rank.
+
+    Examples:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU())
+        >>> for directory in "first", "second":
+        ...     with lc.Dumper(model, directory, modules="^0$") as dumper:
+        ...         dumper.dump("total", model(torch.ones(2, 4)).sum())
+        >>> [bundle.label for bundle in lc.compare_dumps("first", "second").bundles]
+        ['0.output', 'total']
     """
 
     def __init__(
@@ -93,7 +105,6 @@ class Dumper:
         self._vocab_size = None if model is None or parallel else _vocab_size(model)
         self._awaiting_gradient: dict[str, nn.Parameter] = {}
         self.unrecorded: dict[str, str] = {}
-        """What could not be saved, with its class or the reason."""
         self._inputs, self._gradients = inputs, gradients
         self._dims = [(re.compile(pattern), parse_dims(text).text) for pattern, text in (dims or {}).items()]
         distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
@@ -117,9 +128,12 @@ class Dumper:
         self._directory.mkdir(parents=True, exist_ok=True)
         ranks = (parse_tags(file.name).get("rank") for file in self._directory.glob("*.pt"))
         if not self._count and str(self._rank) in ranks:
-            raise FileExistsError(f"{self._directory} already holds dumps, which would mix with this run's")
+            raise FileExistsError(
+                f"{self._directory} already holds dumps, which would mix with this run's; delete them, or "
+                "name another directory"
+            )
         self._hooks = ExitStack()
-        # Hooks, since code that torch has compiled or fused never makes the calls that `intercepted` sees.
+        # Hooks, since they run even where torch has compiled or fused the modules' code.
         keep = self._hooks.enter_context
         if self._model is not None:
             keep(self._model.register_forward_pre_hook(self._start_step, with_kwargs=True))
@@ -143,13 +157,18 @@ class Dumper:
             self._warn_of_unrecorded()
 
     def step(self) -> None:
-        """Start the next step, where there is no model whose calls would."""
+        """Start the next step. This is needed only without a model, whose calls would do so."""
         self._calls = max(self._calls, 1) + 1
 
     def dump(self, name: str, value: Any, /, *, dims: str | None = None, **tags: str | int) -> None:
         """Save one more value, in the step of the model's latest call.
 
-        An array is saved as a tensor, and an output object as each of its tensors, under `name.field`.
+        Args:
+            name: The name by which it is paired with the other run's value.
+            value: A tensor, a NumPy or JAX array, or a plain Python value. Of an output object, each tensor
+                is saved as `name.field`.
+            dims: The names of its axes, and how ranks split them, such as `"b s h[tp]"`.
+            **tags: Further tags, such as `layer_id=3`, which keep values of one name apart.
         """
         if not self._hooks:
             raise RuntimeError("dump() belongs inside the Dumper's with block")
@@ -189,15 +208,15 @@ class Dumper:
             self._unsaved_ids = local_piece(ids)[0].to("cpu", torch.int64, copy=True)
 
     def _note_precision(self, *dtypes: torch.dtype) -> None:
-        """The coarsest so far, since a float32 tensor carries the rounding of what it was made from."""
+        """Keep the lowest so far, since a float32 tensor carries the rounding of what it was made from."""
         autocast = (
             torch.get_autocast_dtype(own) for own in ("cpu", "cuda") if torch.is_autocast_enabled(own)
         )
         seen = map(precision_of, (*dtypes, *autocast))
-        self._meta[PRECISION_KEY] = coarsest([self._meta.get(PRECISION_KEY, "float32"), *seen])
+        self._meta[PRECISION_KEY] = least_precise([self._meta.get(PRECISION_KEY, "float32"), *seen])
 
     def _note_unrecorded(self, name: str, why: str) -> None:
-        """A file stands for it, so that the comparison knows. A cache is state, which the next step shows."""
+        """Write a placeholder, so that the comparison knows. A cache needs none: the next step shows it."""
         self.unrecorded[shown_name(name)] = why
         if not why.endswith("Cache"):
             self._write(max(self._calls - 1, 0), name, None, {UNRECORDED_TAG: 1}, why)
@@ -271,9 +290,9 @@ class Dumper:
                 self._note_precision(value.dtype)
         meta: dict[str, Any] = tags | self._meta | placed | ({"dims": dims} if dims else {})
         if is_logits:
-            meta["is_logits"] = True  # not in the dims, which must fit those of dumps that lack this key
+            meta[LOGITS_KEY] = True  # not as the dim v, since the other run's dims may call that axis h
         if self._unsaved_ids is not None and name.startswith(HOOK_PREFIX) and UNRECORDED_TAG not in tags:
-            # Not a dump of their own, for which stored runs would have no partner.
+            # In the meta, since a dump of their own would need a partner in the other run.
             meta[INPUTS_KEY], self._unsaved_ids = self._unsaved_ids, None
         path = self._directory / filename
         with open(path, "xb") as file:

@@ -1,6 +1,5 @@
 """The precision that a run was computed in. A float32 tensor may well come from a 16-bit run."""
 
-from collections.abc import Iterable
 from contextlib import suppress
 
 import numpy as np
@@ -13,13 +12,10 @@ from logitcheck.checks.dumps.read.load import Dump, load_dump
 from logitcheck.checks.dumps.read.names import PARAMETER_PREFIX, PRECISION_KEY
 from logitcheck.errors import InputError
 from logitcheck.replay.tensors.measure import fitting_dtype, sample
+from logitcheck.verdict.limits import least_precise
 
 # Masks, constants and whole numbers fit any dtype, so it takes this many other values to tell.
 _TELLING_VALUES = 16
-
-
-def coarsest(precisions: Iterable[str]) -> str:
-    return max(precisions, key=PRECISIONS.index, default="float32")
 
 
 def precision_of(dtype: torch.dtype) -> str:
@@ -30,15 +26,16 @@ def precision_of(dtype: torch.dtype) -> str:
 
 
 def stated_precision(dump: Dump) -> str | None:
-    """The coarsest that its Dumper had seen by then."""
+    """The lowest precision that its Dumper had seen by then."""
     stated = dump.meta.get(PRECISION_KEY)
     return stated if isinstance(stated, str) and stated in PRECISIONS else None
 
 
 def shown_precision(files: list[DumpFile], *, trust_pickle: bool) -> str:
-    """That of a whole run: what its Dumper stated, else any 16-bit dtype, else what its values fit.
+    """The precision of a whole run: what its Dumper stated, else any 16-bit dtype, else what its values fit.
 
-    Embeddings of a 16-bit checkpoint fit 16 bits in a float32 run too. So the last value must, or most.
+    The embeddings of a 16-bit checkpoint fit 16 bits in a float32 run too. So a run counts as 16-bit only if
+    its last tensor fits 16 bits, or most of its tensors do.
     """
     fits = []
     for file in {(file.name, file.tags.get("layer_id")): file for file in reversed(files)}.values():
@@ -54,7 +51,7 @@ def shown_precision(files: list[DumpFile], *, trust_pickle: bool) -> str:
                 fits.append((file, fit))
     narrow = [fit for _, fit in fits if fit != "float32"]
     last = max(fits, key=lambda pair: (pair[0].step, pair[0].dump_index))[1] if fits else "float32"
-    return coarsest(narrow) if 2 * len(narrow) > len(fits) else last
+    return least_precise(narrow) if 2 * len(narrow) > len(fits) else last
 
 
 def _fit(tensor: Tensor) -> str | None:

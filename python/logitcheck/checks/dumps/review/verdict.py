@@ -2,18 +2,18 @@
 
 from collections.abc import Iterable
 
-from logitcheck.checks.dumps.gaps import Account
 from logitcheck.checks.dumps.options import LIMITS, Options
 from logitcheck.checks.dumps.read.index import DumpDirectory
 from logitcheck.checks.dumps.read.names import matches_whole
 from logitcheck.checks.dumps.records import BundleResult
+from logitcheck.checks.dumps.review.gaps import Omissions
 from logitcheck.errors import InputError
 from logitcheck.report.text import some_of
 from logitcheck.verdict.notes import Notes
 
 
 def check_patterns(expected: DumpDirectory, actual: DumpDirectory, options: Options, notes: Notes) -> None:
-    """Before the work. A rule that an earlier one shadows does match names, and is no mistake."""
+    """Refuse, or warn of, the caller's patterns that match no name, before any tensor is read."""
     names = {
         "baseline": {file.name for file in expected.files},
         "target": {file.name for file in actual.files},
@@ -29,20 +29,20 @@ def check_patterns(expected: DumpDirectory, actual: DumpDirectory, options: Opti
             notes.warn("unused_rule", f"--diff-threshold: {pattern.pattern!r} matches no whole name")
 
 
-def review_run(results: list[BundleResult], account: Account, options: Options, notes: Notes) -> None:
+def review_run(results: list[BundleResult], omissions: Omissions, options: Options, notes: Notes) -> None:
     def names(bundles: Iterable[BundleResult]) -> str:
         return some_of([*dict.fromkeys(result.name for result in bundles)])
 
     for warning in options.given.unmeasured(LIMITS):
         notes.warn("limits", warning)
     _require_logits(results, options, notes)
-    for note in [*notes.warnings, *account.gaps, *account.left_out] if options.strict else ():
+    for note in [*notes.warnings, *omissions.gaps, *omissions.left_out] if options.strict else ():
         notes.error("strict", f"--strict: {note.message}")
     if failed := [result for result in results if result.verdict == "failed" and not result.may_fail]:
         notes.error("failed", f"failed: {names(failed)}")
     if errored := [result for result in results if result.verdict == "errored"]:
         notes.error("errored", f"could not be compared: {names(errored)}")
-    # For SGLang the pattern forbids every other skip, also one that is covered.
+    # In SGLang the pattern forbids every other skip, even where a later tensor stands in.
     is_sglangs = options.diff_threshold is not None
     skipped = [own for own in results if own.verdict == "skipped" and (is_sglangs or not own.is_covered)]
     forbidden = [result for result in skipped if not options.user_skips(result.name)]
@@ -53,10 +53,10 @@ def review_run(results: list[BundleResult], account: Account, options: Options, 
         notes.error("nothing_compared", "nothing was compared: the filter and steps leave no target value")
     elif not (notes.errors or passed):
         notes.error("nothing_compared", "nothing passed: every bundle was skipped, empty or allowed to fail")
-    elif account.share.value < options.least_share:
+    elif omissions.share.value < options.least_share:
         notes.error(
             "compared_values",
-            f"only {account.share.value:.1%} of {account.share.of} found a partner, and "
+            f"only {omissions.share.value:.1%} of {omissions.share.of} found a partner, and "
             f"{options.least_share:.0%} must; to compare a part on purpose, give --allow-skipped-pattern or "
             "--compared-values",
         )
@@ -65,7 +65,7 @@ def review_run(results: list[BundleResult], account: Account, options: Options, 
 
 
 def _require_logits(results: list[BundleResult], options: Options, notes: Notes) -> None:
-    """A limit that reached nothing is refused, unless there is a failure to report, which may be why."""
+    """A limit on logits that reached no tensor is bad input, unless a failed bundle may be the reason."""
     judged = [result.name for result in results if result.logits is not None]
     if options.logits is not None and not any(map(options.logits_names.search, judged)):
         problem = f"--logits: no tensor with {options.logits!r} in its name was compared as logits"

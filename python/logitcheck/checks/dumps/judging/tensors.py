@@ -8,9 +8,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from logitcheck.checks.dumps.causes.reordering import find_reordering
 from logitcheck.checks.dumps.growth import FLOAT32_ROUNDING, Growth
+from logitcheck.checks.dumps.judging.logits import InputText, LogitSides
+from logitcheck.checks.dumps.judging.rerouting import Remainder, Routing, Sides, without_rerouting
 from logitcheck.checks.dumps.layout.align import Aligned, extra_leading_axes
-from logitcheck.checks.dumps.logits import LogitSides, Words, vocabulary_axis
 from logitcheck.checks.dumps.options import Options
 from logitcheck.checks.dumps.read.dims import TOKEN_NAMES, find_axis
 from logitcheck.checks.dumps.read.names import is_named_ids
@@ -21,9 +23,8 @@ from logitcheck.checks.dumps.records import (
     TensorComparison,
     TensorInfo,
     diff_record,
+    format_number,
 )
-from logitcheck.checks.dumps.reordering import find_reordering
-from logitcheck.checks.dumps.rerouting import Remainder, Routing, Sides, without_rerouting
 from logitcheck.checks.dumps.thresholds import rule_for
 from logitcheck.replay.tensors.floor import WILD, distance_of
 from logitcheck.replay.tensors.judge import Judgement, judge
@@ -34,16 +35,16 @@ from logitcheck.verdict.limits import DEFAULT_REL_DIFF, Limits
 from logitcheck.verdict.noise import NOISE_FACTOR
 from logitcheck.verdict.notes import Notes
 
-_SAMPLE_ABOVE = 1e-3
-_CORNER = 5
+# A record shows the first rows and columns of tensors whose largest gap is above this, as in SGLang.
+_SAMPLE_ABOVE, _CORNER = 1e-3, 5
 
 
 @dataclass(frozen=True)
 class TensorJudge:
-    """Takes the bundles of a run in order, since each may go by what the earlier ones showed."""
+    """Takes the bundles in order, since a bundle's limit and routing depend on the earlier ones."""
 
     options: Options
-    words: Words
+    text: InputText
     growth: Growth
     routing: Routing = field(default_factory=Routing)
 
@@ -74,7 +75,7 @@ class TensorJudge:
             y,
             rule=rule if has_rule else None,
             noise_factor=factor,
-            least=FLOAT32_ROUNDING * self.growth.reach(length),
+            least=FLOAT32_ROUNDING * self.growth.length_factor(length),
             computed_in=getattr(torch, result.precision),
             token_axis=token_axis,
             exact=is_named_ids(result.name),
@@ -83,16 +84,16 @@ class TensorJudge:
         )
         verdict = judged(x, baseline=sides.noise)
         record = result.tensors = _record(aligned.expected, x, y, verdict, rule, options)
-        axis = vocabulary_axis(result.name, aligned.axes, options)
+        axis = options.vocabulary_axis(result.name, aligned.axes)
 
         def with_logits(verdict: Judgement, sides: Sides) -> Judgement:
             if axis is not None and LogitSides.fit(y, x, axis):
                 trusted = sides.noise if verdict.floor and verdict.floor.typical <= WILD else None
-                logits = LogitSides(y, sides.expected, trusted, axis, aligned.axes, self.words)
+                logits = LogitSides(y, sides.expected, trusted, axis, aligned.axes, self.text)
                 _judge_logits(logits, record, verdict, options)
             return verdict
 
-        remainders = self._follow_routing(result, sides, verdict, rule)
+        remainders = self._apply_routing(result, sides, verdict, rule)
         verdict = with_logits(verdict, sides)
         for rest, left_out, notes in remainders:
             verdict = with_logits(judged(rest.expected, baseline=rest.noise), rest)
@@ -113,12 +114,12 @@ class TensorJudge:
             reordering = find_reordering(result.name, y, x, aligned.axes, verdict.found, rule)
             result.causes = reordering or verdict.causes
 
-    def _follow_routing(
+    def _apply_routing(
         self, result: BundleResult, sides: Sides, verdict: Judgement, rule: Rule
     ) -> Iterable[Remainder]:
-        """Indices tell which tokens were rerouted. Of later floats, gives what is left without those."""
+        """Learn from a router's indices which tokens were rerouted; of a later tensor, leave those out."""
         found, token_axis = verdict.found, verdict.found.folding.token_axis
-        # A given threshold is SGLang's, and holds for every token.
+        # A threshold that the caller gave holds for every token, as in SGLang.
         may_reroute = not self.options.has_threshold or (sides.noise is not None and rule.holds(found.diff))
         if found.is_of_integers or is_named_ids(result.name):
             if self.routing.add_choices(result, sides, token_axis) and may_reroute:
@@ -142,7 +143,7 @@ def _allow_ties(verdict: Judgement) -> None:
 
 
 def _excused(rule: Rule, options: Options) -> tuple[str, ...]:
-    """A given threshold says which scale errors to allow. SGLang's own, spelled out, asks for its verdict."""
+    """A caller's threshold decides on scale errors too. One of 1e-3 asks for SGLang's verdict on all."""
     if options.diff_threshold is None:
         return ()
     return ("scale", "offset", "mask") if rule.threshold == DEFAULT_REL_DIFF else ("scale",)
@@ -153,7 +154,7 @@ def _judge_logits(sides: LogitSides, record: TensorComparison, verdict: Judgemen
     has_noise = verdict.floor is not None
     if options.kl_decides:
         verdict.gates, verdict.notes = [], Notes(gaps=verdict.notes.gaps)
-    # Rows that are broken alike on both sides are padding, which the tensors' own judge has noted.
+    # Rows with NaN on both sides are padding, and the judge of the tensors has already noted them.
     is_alike = not options.kl_decides and not verdict.found.diff.num_non_finite_mismatches
     limits = options.logit_limits(has_noise)
     if options.diff_threshold is not None:  # it says which scale errors to allow
@@ -199,11 +200,6 @@ def _ruled(found: Measurement, rule: Rule) -> DiffRecord:
 
 def _info(tensor: Tensor, stats: Stats) -> TensorInfo:
     return TensorInfo(list(tensor.shape), str(tensor.dtype), stats)
-
-
-def format_number(value: complex) -> str:
-    """Integers whole, since their last digit matters."""
-    return str(value) if isinstance(value, int) else f"{value:.7g}"
 
 
 def _corner(tensor: Tensor) -> str:

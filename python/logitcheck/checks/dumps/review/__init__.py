@@ -1,0 +1,1 @@
+"""What holds for the comparison as a whole, once every bundle has its verdict."""
