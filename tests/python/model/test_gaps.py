@@ -179,7 +179,7 @@ def test_a_pass_states_its_resolution():
     expected = tiny_model("llama")
     result = lc.check_model(cast(expected, torch.bfloat16), expected, probes="short")
     assert (result.status, result.unseen, list(result.warnings)) == ("passed", [], [])
-    assert "An error shows from 7.8e-6 of an output's size in most modules" in result.resolution[0]
+    assert "could show is 7.8e-6 of an output's size in most modules" in result.resolution[0]
 
 
 def test_a_skipped_child_hides_no_fault_of_its_parent():

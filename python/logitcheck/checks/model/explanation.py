@@ -25,8 +25,8 @@ _EVENTS = {
     "overwrites": "overwrites its argument, which its caller goes on to use",
     "detaches": "returns a tensor that is cut off from the gradient",
     "routing": "picks other indices than the reference does, by more than rounding of the scores explains",
-    "dropout": "varies more or less from run to run than expected's, as with another rate of dropout",
-    "bias": "draws random numbers, and has another mean over many runs than expected's",
+    "dropout": "varies from run to run by another amount than expected's, as with another dropout rate",
+    "bias": "draws random numbers, and its mean over many runs differs from expected's",
     "mask": "lets a gradient through where its forward pass dropped the value",
 }
 _OPTIONAL_USES = {"training": "is never trained", "packed": "is never given packed documents"}
@@ -195,17 +195,18 @@ def _measure(fault: Fault, words: ModuleFault, models: ModelPair) -> list[str]:
             if fault.call.module in models.reference.quantisation.modules
             else precision.name
         )
-        is_widened = precision.dtype != models.reference.precision.dtype
         sentences.append(
             f"{_tensor(fault)} is off by {number(score.error)} of its size, where rounding in "
-            f"{kind}{' (actual was widened)' * is_widened} gives {number(score.floor)}."
+            f"{kind} gives {number(score.floor)}."
         )
+        if precision.dtype != models.reference.precision.dtype:
+            sentences.append("To measure this, actual was run in float32.")
     if words.expected_module and words.expected_module != words.module:
         sentences.append(f"Its counterpart in expected is {printable(words.expected_module)}.")
     if fault.unchecked:
         names = some_of([_argument(slot) for slot in fault.unchecked], 4)
         sentences.append(
-            f"The reference has no counterpart for what it was given as {names}, so that may be the cause."
+            f"What it was given as {names} has no counterpart in expected, so the cause may lie there."
         )
     return sentences
 

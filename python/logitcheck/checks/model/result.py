@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 from logitcheck.logits.result import Comparison
 from logitcheck.replay.source import SourceLine
@@ -136,8 +137,10 @@ class ModelResult(Result):
         blocks += self._cause_blocks()
         for fault in self.faults[:1]:
             blocks += section(fault.blocks(), "Lines that made it, likeliest first")
-        for fault in self.faults[1:]:
-            blocks += [Heading(f"Another fault: {fault.finding}", "failed"), *fault.blocks()]
+        for earlier, fault in pairwise(self.faults):
+            is_repeated = fault.lines and fault.lines == earlier.lines  # as in each layer of a model
+            blocks.append(Heading(f"Another fault: {fault.finding}", "failed"))
+            blocks += [Text("The same lines made it.", depth=1)] if is_repeated else fault.blocks()
         if verbosity != "minimal":
             shown = None if verbosity == "verbose" else _ROWS_SHOWN
             blocks += [*self._module_blocks(shown), *self._weight_blocks(shown), *self._probe_blocks()]

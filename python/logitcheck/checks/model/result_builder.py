@@ -55,6 +55,8 @@ class ResultBuilder:
             self.seen.add(probe, replay)
             self._note_replay(replay, probe)
         for fault, _, _ in outcome.findings:
+            if fault.score.ratio > self._noise_factor and fault.score.floor < math.inf:
+                self._modules.pop(fault.call.module, None)  # so that the table has the headline's figures
             self._note(fault.call.module, fault.score, probe, fault.replay.noise.precision.name)
         if probe.is_thinned:
             self._resolution.append(
@@ -63,8 +65,8 @@ class ResultBuilder:
             )
         if outcome.random_sides:
             self._resolution.append(
-                "The sides draw other random numbers, so dropout was judged by its mean and its spread. "
-                f"There a wrong scale shows from {number(outcome.spread)}, and a wrong pattern does not."
+                "The two sides draw different dropout masks, so dropout was judged by its mean and spread. "
+                f"A scale that is off by {number(outcome.spread)} would show, but a wrong pattern would not."
             )
         if probe.backward and not all(one.has_weight_gradients for one in _recordings(outcome)):
             self._gaps.append(

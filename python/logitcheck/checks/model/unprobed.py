@@ -35,7 +35,7 @@ class Unprobed:
         if self.never_run and models.takes_inputs:
             yield _gap("No probe ran {}", self.never_run, f"Give {inputs}= that reach it")
         if self._doubtful:
-            yield _gap("Some of {} differs where no probe used it", self._doubtful, f"Give {inputs}= that do")
+            yield _gap("{} differs in a part that no probe used", self._doubtful, f"Give {inputs}= that use it")
         if shared := self._not_skipped(models.shared):
             words = "Both sides hold the very same object for {}, so a change to it is made to both"
             yield _gap(words, shared, "Build actual from a copy.deepcopy")
@@ -46,7 +46,7 @@ class Unprobed:
             one for one in foreign if owner_of(one) not in self._seen.finest_floors
         ):
             yield _gap(
-                "Expected has nothing like the quantised {}, nor like its output", names, "Convert it again"
+                "Neither the quantised {} nor its output matches anything in expected", names, "Convert it again"
             )
         facts = models.actual.facts, models.expected.facts
         latent = latent_differences(*facts)
@@ -66,7 +66,7 @@ class Unprobed:
             yield _gap("Only one side has {}, so training would differ", names, remedy)
         if names := self._not_skipped(self._outnumbered()):
             yield _gap(
-                "Actual has fewer weights that equal {} than expected, so training would differ",
+                "Several of expected's weights equal {}, and actual has fewer such, so training would differ",
                 names,
                 remedy,
             )
@@ -80,7 +80,7 @@ class Unprobed:
             yield _gap("Only one side trains {}", names, "Give both the same requires_grad")
         if names := self._not_skipped(models.fresh.stuck):
             yield _gap(
-                "No gradient was compared before {}, which is all zeros", names, "Give it other values"
+                "{} is all zeros, so no gradient gets past it to be compared", names, "Give it other values"
             )
 
     def _lone_weights(self) -> Iterator[str]:
