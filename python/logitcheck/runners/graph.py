@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from logitcheck.runners.models.convention import arguments_taken
 from logitcheck.runners.runner import LONGEST_ELSEWHERE, Request, Runner, UnsupportedError
 from logitcheck.traces.facts import Facts, name_of
 from logitcheck.traces.layout import Layout, layout_of, plain_layout
@@ -21,20 +22,22 @@ from logitcheck.traces.recording import Call, Entry, Recording, Site, Step, Valu
 from logitcheck.traces.store import Store
 from logitcheck.traces.trace import Trace
 
-# A model without these has its own default for them.
-_OPTIONAL = ("position_ids", "labels", "token_type_ids")
-
 
 class Graph:
-    """One call of a model. `arguments` are its inputs by name, as CPU tensors.
+    """One call of a model in another framework. A `GraphRunner` reads its inputs, and adds its tensors.
 
-    >>> class Doubling(lc.GraphRunner):
-    ...     takes = ("x",)
-    ...     def run(self, graph):
-    ...         graph.add("doubled", doubled := 2 * graph.arguments["x"])
-    ...         return doubled
-    >>> lc.check_model(Doubling(), lambda x: x + x, inputs={"x": torch.randn(4, 64)}).passed
-    True
+    Attributes:
+        arguments: The inputs of the call by name, as CPU tensors.
+        step: The call. `step.is_continued` says whether it goes on from the cache of the call before.
+
+    Examples:
+        >>> class Doubling(lc.GraphRunner):
+        ...     takes = ("x",)
+        ...     def run(self, graph):
+        ...         graph.add("doubled", doubled := 2 * graph.arguments["x"])
+        ...         return doubled
+        >>> lc.check_model(Doubling(), lambda x: x + x, inputs={"x": torch.randn(4, 64)}).passed
+        True
     """
 
     def __init__(self, step: Step, arguments: dict[Any, Any], request: Request, store: Store) -> None:
@@ -46,10 +49,16 @@ class Graph:
             self.put(Site("", 0, "input", slot), tensor)
 
     def add(self, name: str, tensor: Any, operation: int | None = None) -> Entry | None:
-        """Report a tensor, or any array that DLPack reads, in the order of the run. It is copied.
+        """Report a tensor that the model has computed. Call it in the order of the run.
 
-        One that has no row for each token is left out. The inputs and outputs of the products with weights,
-        and the residual stream, are enough to place a fault.
+        The residual stream, and the inputs and outputs of the products with weights, are enough to place a
+        fault.
+
+        Args:
+            name: What the report is to call the tensor.
+            tensor: A torch tensor, or any array that DLPack reads. It is copied. If it does not have a row
+                for each token, it is left out.
+            operation: For the built-in runners: the index of the logged operation that made it.
         """
         tensor, grid = as_tensor(tensor), self.step.grid
         layout = layout_of(tensor.shape, grid)
@@ -76,18 +85,23 @@ class Graph:
 
 
 class GraphRunner(Runner):
-    """The base of a runner for another framework. docs/runners.md shows one.
+    """The base class for running a model of any other framework under `check_model`. Override `run`.
 
-    >>> class Table(lc.GraphRunner):
-    ...     def run(self, graph):
-    ...         return reference.weight.detach().numpy()[graph.arguments["input_ids"]]
-    >>> reference = torch.nn.Embedding(50, 50)
-    >>> lc.check_model(Table(), reference).passed
-    True
+    Attributes:
+        takes: The names of the arguments that the model takes. A probe that needs another is not run.
+        has_cache: Whether the model can go on from its call before, when `graph.step.is_continued` asks.
+
+    Examples:
+        >>> class Table(lc.GraphRunner):
+        ...     def run(self, graph):
+        ...         return reference.weight.detach().numpy()[graph.arguments["input_ids"]]
+        >>> reference = torch.nn.Embedding(50, 50)
+        >>> lc.check_model(Table(), reference).passed
+        True
     """
 
-    takes: Collection[str] = ("input_ids",)  # the arguments; a probe that needs another is not offered
-    has_cache = False  # if so, `graph.step.is_continued` asks to go on from the call before
+    takes: Collection[str] = ("input_ids",)
+    has_cache = False
     has_gradients = False
     why_not_widened = "it runs in one precision"
     longest_whole = LONGEST_ELSEWHERE
@@ -95,7 +109,11 @@ class GraphRunner(Runner):
 
     @abstractmethod
     def run(self, graph: Graph) -> Any:
-        """Call the model on `graph.arguments`, give `graph.add` its tensors, and return its output."""
+        """Call the model on `graph.arguments`, give `graph.add` its tensors, and return its output.
+
+        Args:
+            graph: The call to make.
+        """
 
     def has_parameter(self, name: str) -> bool:
         return name in self.takes
@@ -115,16 +133,9 @@ class GraphRunner(Runner):
         return Trace([graph.recording for graph in graphs], self.facts, sources, [])
 
     def _arguments(self, step: Step) -> dict[Any, Any]:
-        if step.needs_positions and "position_ids" not in self.takes:
-            raise UnsupportedError("takes no position_ids")
         if step.use_cache and not self.has_cache:
             raise UnsupportedError("takes no cache")
-        arguments = {
-            key: one for key, one in step.arguments.items() if key not in _OPTIONAL or key in self.takes
-        }
-        has_mask = "attention_mask" in arguments and "attention_mask" not in self.takes
-        if has_mask and not arguments.pop("attention_mask").all():
-            raise UnsupportedError("takes no attention_mask")
+        arguments = arguments_taken(step, step.arguments, self.has_parameter)
         if unknown := [key for key in arguments if isinstance(key, str) and key not in self.takes]:
             raise UnsupportedError(f"takes no {unknown[0]}", is_offered=True)
         return arguments
@@ -142,7 +153,7 @@ def outputs_in(returned: Any) -> dict[str, Tensor]:
 
 
 def facts_of_weights(weights: Mapping[str, tuple[torch.dtype, Any]], **more: Any) -> Facts:
-    """Each is named after the node that uses it, with ".weight" or ".bias"."""
+    """`weights` has each one's dtype and shape, under its node's name with ".weight" or ".bias"."""
     described = {name: (name_of(dtype), list(shape)) for name, (dtype, shape) in weights.items()}
     return replace(GraphRunner.facts, weights=described, **more)
 

@@ -74,6 +74,7 @@ class ModuleRunner(Runner):
         if not callable(model):
             raise TypeError(f"{name} must be a torch.nn.Module or a function, not {type(model).__name__}")
         self.name, self.model = name, model if isinstance(model, nn.Module) else _Function(model)
+        self.is_function = self.model is not model
         tensors = [*self.model.parameters(), *self.model.buffers()]
         if any(tensor.is_meta for tensor in tensors):
             raise InputError(f"{name} has weights on the meta device, which hold no values")
@@ -111,7 +112,7 @@ class ModuleRunner(Runner):
         return self._caller.takes(argument)
 
     def has_parameter(self, name: str) -> bool:
-        return self._caller.names(name)
+        return name in self._caller.parameters
 
     def tensors(self) -> Mapping[str, Tensor]:
         return {name: one for name, one in self.model.named_buffers() if is_plain(one)} | self.weights

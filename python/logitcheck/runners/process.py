@@ -106,7 +106,7 @@ class ProcessRunner(Runner):
         return self._ask("call a module", "call", name, argument)
 
     def _spawned(self, channel: int, log: IO[bytes]) -> subprocess.Popen[bytes]:
-        environment = dict(os.environ, TMPDIR=str(self._folder))  # what it leaves there goes with it
+        environment = dict(os.environ, TMPDIR=str(self._folder))  # so that its temporary files are deleted
         if self._python != sys.executable:  # these describe our own environment
             environment = {
                 name: value for name, value in environment.items() if name not in ("PYTHONPATH", "PYTHONHOME")
@@ -126,7 +126,7 @@ class ProcessRunner(Runner):
             if not self._connection.poll(self._timeout):
                 raise InputError(
                     f"{self._title} did not {purpose} within {self._timeout:g} s, and was stopped; "
-                    f"timeout= gives it longer{self._last_words()}"
+                    f"timeout= gives it longer{self._last_output()}"
                 )
             answer = receive(self._connection)
         except (EOFError, ConnectionError) as error:
@@ -138,14 +138,14 @@ class ProcessRunner(Runner):
                 if status < 0
                 else f"ended with status {status}"
             )
-            raise InputError(f"{self._title} {end} when it was to {purpose}{self._last_words()}") from error
+            raise InputError(f"{self._title} {end} when it was to {purpose}{self._last_output()}") from error
         if isinstance(answer, WorkerError):
-            raise InputError(f"{self._title} could not {purpose}: {answer}{self._last_words()}")
+            raise InputError(f"{self._title} could not {purpose}: {answer}{self._last_output()}")
         if isinstance(answer, BaseException):
             raise answer
         return answer
 
-    def _last_words(self) -> str:
+    def _last_output(self) -> str:
         size = os.fstat(self._log.fileno()).st_size
         lines = os.pread(self._log.fileno(), 4096, max(size - 4096, 0)).decode(errors="replace").split("\n")
         last = [printable(line.strip(), 300) for line in lines if line.strip()][-_LAST_LINES:]
@@ -158,21 +158,32 @@ class ProcessRunner(Runner):
 
 
 class Subprocess(ProcessRunner):
-    """A model for `check_model` that runs in a process of its own, with every probe.
+    """A torch model that runs in a process of its own, and so in any environment. Give it as `actual`.
 
-    >>> _ = open("port.py", "w").write("import torch\\ndef build(): return torch.nn.GELU('tanh')")
-    >>> port = lc.Subprocess("port.py:build")
-    >>> lc.check_model(port, torch.nn.GELU(), inputs=(torch.randn(4, 64),)).passed
-    False
-
-    The process lives for one check. If it dies or stops answering, the check raises an `InputError`.
+    The process lives for one check, or for the whole of a `with` block. If it dies or stops answering, the
+    check raises an `InputError` with its last output.
 
     Args:
-        model: a Hugging Face name or folder, or `file.py:function` for a function that returns a module.
-        python: the other environment's interpreter; by default this one. It needs torch, and nothing of ours.
-        dtype, device, attn_implementation, trust_remote_code: how the model is set up.
-        call: `file.py:function`, for a model with another signature; as `check_model`'s `call`.
-        timeout: the seconds that loading the model, and each run of a probe, may take.
+        model: A Hugging Face name or folder; or `file.py:function` or `module:function`, for a function that
+            takes no arguments and returns a torch module.
+        python: The other environment's interpreter, and by default this one. It needs Python 3.10 or later,
+            torch, and whatever the model imports. It does not need logitcheck.
+        dtype: `"float32"`, `"bfloat16"` or `"float16"`. By default a Hugging Face model is loaded in float32,
+            and a function's model stays as it is returned.
+        device: Where the model runs, such as `"cuda"`.
+        attn_implementation: The attention of a Hugging Face model, such as `"eager"` or `"sdpa"`.
+        trust_remote_code: Whether to run code that comes with a Hugging Face model.
+        call: `file.py:function`, for a model with another signature. See `call` of `check_model`.
+        timeout: How many seconds loading the model, and each run of a probe, may take.
+
+    Raises:
+        InputError: If `python` is not a program, or `dtype` or `timeout` cannot be used.
+
+    Examples:
+        >>> _ = open("port.py", "w").write("import torch\\ndef build(): return torch.nn.GELU('tanh')")
+        >>> port = lc.Subprocess("port.py:build")
+        >>> lc.check_model(port, torch.nn.GELU(), inputs=(torch.randn(4, 64),)).passed
+        False
     """
 
     def __init__(

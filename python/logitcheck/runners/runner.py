@@ -44,9 +44,7 @@ class Variation(NamedTuple):
 
     seed: int = 0
     factor: float = 1.0  # on every weight and every float argument
-    moved: Collection[
-        str
-    ] = ()  # fresh weights, all zeros or all ones, that get values as if trained a little
+    moved: Collection[str] = ()  # weights of all zeros or all ones, that get values as if trained a little
     is_patterned: bool = False  # their elements move by different amounts
 
 
@@ -64,8 +62,8 @@ class Request(NamedTuple):
 
 class Runner(ABC):
     facts: Facts
-    why_not_widened = ""  # if it cannot run a 16-bit model in float32
-    is_exported = False  # so it offers only the inputs that it was exported with
+    why_not_widened = ""  # why it cannot run a 16-bit model in float32, if it cannot
+    is_exported = False  # if so, it takes only the inputs that it was exported with
     max_tokens: float = math.inf  # in one sequence
     longest_whole: float = math.inf  # of a sequence that is run only to reach a far position
 

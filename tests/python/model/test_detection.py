@@ -52,7 +52,7 @@ def test_a_window_is_placed_and_its_setting_named():
     result = lc.check_model(*changed("port", "window_too_short"), probes="long")
     assert (result.module, result.probe, result.position) == ("blocks.1.mixer", "long", 47)
     assert result.headline.startswith("FAILED: blocks.1.mixer is wrong from position 47 on: error ")
-    assert "expected's config has sliding_window=48." in result.details[0]
+    assert "Expected's config has sliding_window=48." in result.details[0]
     failed = [module for module in result.modules if not module.passed]
     assert failed[0].name == "blocks.1.mixer"
     assert failed[0].error > 3 * failed[0].floor > 0

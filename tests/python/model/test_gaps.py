@@ -170,6 +170,11 @@ def test_a_skipped_module_may_be_wrong_and_hides_no_other(family, fault):
     assert lc.check_model(actual, expected, skip=f"{body}.1").module == "head"
 
 
+def test_the_report_names_a_probe_that_a_pattern_has_skipped():
+    result = lc.check_model(*plain_pair(), probes=["short", "repeated"], skip="*call")
+    assert "Not run, since skip leaves it out: second call." in result.resolution
+
+
 def test_a_skip_that_leaves_nothing_is_refused():
     with pytest.raises(lc.InputError, match="nothing was compared"):
         lc.check_model(*plain_pair(), skip="*")

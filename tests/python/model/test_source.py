@@ -8,6 +8,7 @@ from benchmarks.models.families import FAMILIES, on_output
 from torch import nn
 
 import logitcheck as lc
+from logitcheck.report.text import number
 from support.live_models import plain_pair
 from support.slow import mostly_slow
 
@@ -75,6 +76,18 @@ def test_a_second_fault_is_found_behind_the_first(family, first):
     assert [fault.module for fault in result.faults] == names, str(result)
     assert f"Another fault: {names[1]} is wrong" in str(result)
     assert result.expected_module == "model.layers.0.mlp"
+
+
+def test_a_fault_of_every_layer_shows_its_lines_once_and_the_table_has_its_figures():
+    parts, expected = FAMILIES["llama"].pair(torch.float32)
+    for layer in parts.model.model.layers:
+        on_output(layer.mlp, lambda y: y.flip(-1))
+    result = lc.check_model(parts.model, expected, probes="short")
+    first, second, *_ = result.faults
+    assert first.lines == second.lines != []
+    assert str(result).count(f".py:{first.lines[0].line}:") == 1
+    row = next(module for module in result.modules if module.name == result.module)
+    assert f"gives {number(row.floor)}." in result.details[0]
 
 
 def test_an_activation_before_a_layer_of_zeros_is_blamed_and_not_that_layer():

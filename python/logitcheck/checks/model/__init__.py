@@ -1,1 +1,1 @@
-"""Checking a model module by module. docs/models.md describes the method."""
+"""Checking a model module by module. docs/method.md describes how."""

@@ -1,7 +1,7 @@
-"""Judging a training step in which the two sides draw other random numbers.
+"""Judging a training step in which the two sides draw different random numbers.
 
-The reference is given actual's value at each boundary, however far off that is. A module that draws nothing
-is then judged as ever. One that does must have the mean and the spread of the reference's, over several runs.
+The reference is patched with actual's value at each boundary, however far off that is. A module that draws no
+random numbers is then judged as usual. One that does must have the reference's mean and spread over ten runs.
 """
 
 import math
@@ -25,7 +25,7 @@ from logitcheck.verdict.noise import rms
 
 _RUNS = 10
 _SIGMAS = 6.0
-_RANDOM = 20  # least floors: a module that varies by more draws random numbers
+_RANDOM = 20  # a module that varies by more than so many least floors draws random numbers
 _OTHER_SEEDS = 100
 _CPU, _NONE = torch.device("cpu"), np.zeros(0, bool)
 
@@ -92,7 +92,7 @@ def _plan(replays: ProbeReplayer, training: Recorded, in_eval: Replay) -> Plan:
     sites = _boundaries(in_eval.points)
     replayer = replays.replayer(training)
     unpatched = replayer.run_reference(Plan(never_patched=sites), stores=False).points
-    # The reference's tensors that its dropout changes on their way, and that are handed on in eval mode.
+    # The reference's tensors that are handed on unchanged in eval mode, but meet a dropout in training.
     dropped = {
         point.first.site
         for point in in_eval.points
@@ -117,7 +117,7 @@ def _boundaries(points: Iterable[Point]) -> set[Site]:
 
 
 def _certain_links(in_eval: Replay, training: Recording, dropped: Set[Site]) -> Iterator[tuple[Site, Link]]:
-    """Without a namesake, it is open whether a tensor stands before a dropout or behind it."""
+    """The counterparts in eval mode that hold in training too: there a dropout's input equals its output."""
     search = in_eval.run.searches[0]
     for point in in_eval.points:
         if point.counterpart is None or point.is_final or point.kind in ("indices", "choice"):
@@ -140,10 +140,7 @@ def _certain_links(in_eval: Replay, training: Recording, dropped: Set[Site]) -> 
 def _samples(
     replays: ProbeReplayer, training: Recorded, plan: Plan, keys: Set[Key]
 ) -> dict[Key, list[np.ndarray]]:
-    """For each run, `[3, rows]`. Actual and the reference have one seed, in case that gives equal masks.
-
-    Both are held against a third run: how far their difference points its way, and their squared distances.
-    """
+    """The `_statistics` of each run. Both sides have one seed, in case that gives equal masks."""
     samples, path = defaultdict(list), [call.module for call in training.trace.recordings[0].calls]
     for seed in range(1, _RUNS + 1):
         run = replays.again(training, variation=training.request.variation._replace(seed=seed))
@@ -164,6 +161,7 @@ def _samples(
 
 
 def _statistics(actual: Tensor, reference: Tensor, third: Tensor) -> np.ndarray:
+    """`[3, rows]`: the two sides' difference along a third run, and each side's squared distance from it."""
     if actual.isnan().any():  # below, NaN is only what a masked logit gives
         return np.full((3, len(actual)), np.nan)
     size = third.square().sum(1).mean().clamp(min=1e-30)

@@ -25,7 +25,7 @@ from logitcheck.verdict.limits import PROFILES, Limits
 from logitcheck.verdict.noise import against_floor
 
 _ALWAYS = ("non_finite_rows", "infinite_kl_rows")
-_SPREAD = 8  # KL over the square of the logits' relative error, for a trained model
+_KL_PER_SQUARED_ERROR = 8  # for the relative error of a trained model's logits
 
 
 class EndToEnd(NamedTuple):
@@ -34,7 +34,7 @@ class EndToEnd(NamedTuple):
 
 
 class LogitJudge:
-    """With the user's `limits` it judges every probe. Without, it holds the first to the baseline's KL."""
+    """Holds every probe's logits to the user's `limits`, or without any, the first's to the baseline's KL."""
 
     def __init__(self, limits: Limits, noise_factor: float, decode: Callable[[int], str] | None) -> None:
         self._limits, self._decode = limits, decode
@@ -50,7 +50,7 @@ class LogitJudge:
         ):
             return None
         self.has_judged, reference = True, replayer.reference
-        # Without limits the reference makes actual's choices, which the replay has judged.
+        # Without limits, the reference takes actual's choices of experts, which the replay has judged.
         run = partial(
             _plain_logits, probe, replayer, points, {} if self._limits or has_failed else replay.run.points
         )
@@ -86,7 +86,10 @@ class LogitJudge:
         precision = replay.noise.precision
         if precision.coarsest_floor > LEAST_FLOORS[precision.dtype]:
             floors = [precision.least_floor, *precision.tensor_floors.values()]
-            return max(PROFILES["relaxed"]["mean_kl"], self._factor * _SPREAD * sum(one**2 for one in floors))
+            return max(
+                PROFILES["relaxed"]["mean_kl"],
+                self._factor * _KL_PER_SQUARED_ERROR * sum(one**2 for one in floors),
+            )
         growth = (
             max(float32_floor(positions).max() for positions in replay.noise.positions)
             / LEAST_FLOORS[torch.float32]
@@ -111,7 +114,7 @@ class LogitJudge:
 
 
 def widened(logits: Tensor, width: int, device: torch.device) -> Tensor:
-    """A padded vocabulary is harmless only if the padding has no mass."""
+    """Padded with -inf to `width`, so that any mass on the other side's further columns shows."""
     logits = logits.to(device, torch.float32 if logits.dtype == torch.float64 else logits.dtype)
     missing = width - logits.shape[-1]
     return torch.nn.functional.pad(logits, (0, missing), value=-math.inf) if missing else logits

@@ -64,14 +64,14 @@ def explanation_of(outcome: ProbeOutcome, models: ModelPair) -> Explanation:
 
     faults = [_module_fault(finding, outcome, models) for finding in outcome.findings]
     first, fault = faults[0], outcome.findings[0].fault
-    marks = [
-        mark
-        for mark in models.lengths
-        if first.position is not None and abs(mark.position - first.position) <= 1
+    near = [
+        one
+        for one in models.lengths
+        if first.position is not None and abs(one.position - first.position) <= 1
     ]
     details = [
         *_agreeing(fault),
-        *(f"{mark.side}'s config has {mark.setting}={mark.position}." for mark in marks[-1:]),
+        *(f"{one.side.title()}'s config has {one.setting}={one.position}." for one in near[-1:]),
     ]
     details += _measure(fault, first, models)
     causes, guesses = _causes(outcome, models)
@@ -132,7 +132,7 @@ def _expected_module(fault: Fault, models: ModelPair) -> str | None:
     if (namesake := models.pairing.renaming.to_expected.get(fault.call.module)) is not None:
         return namesake
     if fault.point.site.edge == "weight":
-        # Of weights with equal values, the one whose module gives this one's output.
+        # Several weights may have these values. Take the one whose module gives the faulty module's output.
         owners = [owner_of(one[0].name) for one in models.pairing.pairs[fault.point.site.module].origins]
         makers = (
             one.maker.module
@@ -140,14 +140,14 @@ def _expected_module(fault: Fault, models: ModelPair) -> str | None:
             if one.entry and one.entry.maker.module == fault.call.module and not one.site.is_gradient
         )
         return next((one for one in makers if one in owners), owners[fault.point.origin])
-    # As many calls outwards as the blame went on actual's side.
+    # Go as many callers up in expected as the blame went up in actual.
     steps = list(fault.entry.maker.outwards()) if fault.entry else []
     theirs = list(fault.point.maker.outwards())
     return theirs[min(steps.index(fault.call), len(theirs) - 1)].module if fault.call in steps else None
 
 
 def _maker_in_expected(fault: Fault, models: ModelPair) -> str:
-    """A graph's nodes have no nesting, so the place is told by what expected computed since all was right."""
+    """A graph's nodes are not nested, so take what expected computed since the last tensor that agreed."""
     replay, point = fault.replay, fault.replay.run.points[fault.point.key]
     earlier = reversed(replay.points[: replay.index[point]])
     since = takewhile(

@@ -1,4 +1,4 @@
-"""Everything that is done with one probe."""
+"""Judging one probe: record actual, replay the reference, and trace each failure to its source."""
 
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -31,8 +31,10 @@ class ProbeOutcome:
     end_to_end: EndToEnd | None = None
     replays: list[Replay] = field(default_factory=list)
     findings: list[TracedFault] = field(default_factory=list)
-    random_sides: list[str] = field(default_factory=list)  # if their random numbers did not coincide
-    spread: float = 0.0  # the error that then shows in a module that draws
+    random_sides: list[str] = field(
+        default_factory=list
+    )  # the sides that draw random numbers, if those differ
+    spread: float = 0.0  # the smallest error that could then show in a module that draws
 
     @property
     def failed(self) -> bool:
@@ -70,7 +72,7 @@ class ProbeJudge:
         except (UnsupportedError, CrashError) as error:
             return self._unfinished(probe, None, error)
         failures = (one.replay.failures[0] for one in runs if one.replay.failures)
-        # If the forward pass agrees, both sides have drawn the same, and a wrong gradient is simply wrong.
+        # If the forward pass agrees, both sides drew the same dropout masks, and only gradients can be wrong.
         if probe.is_training and not all(point.site.is_gradient for point in failures):
             sides = random_sides(self._replays, runs[-1].recorded)
             outcome = self._by_spread(runs[-1]) if len(sides) == 2 else self._blamed(runs)
@@ -80,8 +82,10 @@ class ProbeJudge:
     def _blamed(self, runs: list[Replayed]) -> ProbeOutcome:
         probe = runs[0].recorded.probe
         outcome = ProbeOutcome(probe, replays=[one.replay for one in runs])
-        # The earliest failure; and for the same one, the finer pass, whose trials are the more telling.
-        for chosen in sorted((one for one in runs[::-1] if one.replay.failures), key=lambda one: one.place):
+        # Take the earliest failure. If both precisions show it, float32 locates it better.
+        for chosen in sorted(
+            (one for one in runs[::-1] if one.replay.failures), key=lambda one: one.first_failure
+        ):
             faults, furthest = find_faults(chosen.replayer, chosen.replay)
             outcome.replays, outcome.findings = [furthest], self._findings(faults, chosen)
             if faults:  # or else they were all in skipped modules

@@ -1,4 +1,4 @@
-"""Whether a model offers to take several documents in one row, parted by position ids that start again."""
+"""Whether a model takes several documents in one row, each with position ids that start again from 0."""
 
 from dataclasses import replace
 
@@ -14,10 +14,10 @@ from logitcheck.traces.outputs import main_output
 def why_not_packed(models: ModelPair, probe: Probe) -> str:
     for side, runner in (("actual", models.actual), ("expected", models.expected)):
         if runner.facts.settings.get("packs_documents") is False:
-            return f"{side} does not part packed documents"
+            return f"{side} does not keep packed documents apart"
     if not models.is_self_check:
         return ""
-    # Alone, only what it does can tell: in transformers a mask of ones turns the parting off.
+    # With no reference, try the model: in transformers, a mask of ones joins the documents into one.
     (step,), outputs = probe.steps, list[Outputs]()
     mask = {"attention_mask": torch.ones_like(step.arguments["input_ids"])}
     try:
@@ -25,6 +25,6 @@ def why_not_packed(models: ModelPair, probe: Probe) -> str:
             models.expected.run_plainly([one], keep=outputs.append)
     except (CrashError, UnsupportedError):  # which the probe will meet too
         return ""
-    parted, whole = (one[main_output(one) or ""].float() for one in outputs)
-    is_same = (parted - whole).norm() <= 1e-3 * whole.norm()
-    return "the model shows no sign of parting packed documents" if is_same else ""
+    apart, joined = (one[main_output(one) or ""].float() for one in outputs)
+    is_same = (apart - joined).norm() <= 1e-3 * joined.norm()
+    return "the model shows no sign of keeping packed documents apart" if is_same else ""

@@ -40,7 +40,7 @@ def started(*runners: Runner) -> Iterator[None]:
 
 
 class ModelPair:
-    """Both runners must have been started. For a model against itself they are one."""
+    """Both runners must have been started. In a self-check, of a model against itself, they are one."""
 
     def __init__(
         self,
@@ -50,27 +50,27 @@ class ModelPair:
         dtype: torch.dtype | None = None,
         least_floor: float | None = None,
     ) -> None:
-        self.actual, self.expected, self.is_self_check = actual, expected, actual is expected
+        self.actual, self.expected, self.skips = actual, expected, skips
+        self.is_self_check = actual is expected
+        self.takes_any_inputs = not (self.is_self_check or isinstance(actual, TraceRunner))
         self.has_decoder = bool(expected.facts.settings.get("is_encoder_decoder"))
+        self.shared: list[str] = []  # the modules that are one object on both sides
+        self.lengths = [
+            *length_settings(actual.facts.settings, "actual"),
+            *length_settings(expected.facts.settings, "expected"),
+        ]
+        self._dtype, self._least_floor = dtype, least_floor
+        # `vocabulary` finds these.
         self.has_logits = False
         self.labels: Labels | None = None
-        self.takes_inputs = not (
-            self.is_self_check or isinstance(actual, TraceRunner)
-        )  # any that the user gives
-        self.skips, self.shared = skips, list[str]()  # the modules that are one object on both sides
-        sides = {"actual": actual, "expected": expected}
-        self.lengths = [
-            mark for side, one in sides.items() for mark in length_settings(one.facts.settings, side)
-        ]
-        self.remarks: list[str] = []  # on what was not offered
-        self.can_widen, self.why_not_widened = False, ""
-        self.reference: Reference | None = None  # once actual has shown its precision
-        self._dtype, self._least_floor = dtype, least_floor
         self._trial: Step | None = None
+        # `calibrated` finds these. To widen a 16-bit model is to run it in float32.
+        self.reference: Reference | None = None
+        self.can_widen, self.why_not_widened = False, ""
 
     @cached_property
     def pairing(self) -> Pairing:
-        """Not before the first call, in which a few models rescale their weights."""
+        """Made only when needed, since a few models rescale their weights in their first call."""
         return Pairing(self.actual, self.expected)
 
     @cached_property
@@ -117,6 +117,7 @@ class ModelPair:
         return min(sizes)
 
     def calibrated(self, first: Recording) -> Reference:
+        """The reference, set up for the precision that actual's first call shows."""
         if self.reference is not None:
             return self.reference
         aliases = self.pairing.renaming.to_expected
@@ -134,7 +135,7 @@ class ModelPair:
             self.stop_widening("it is quantised")
         elif self.can_widen and (self.actual.why_not_widened or not reference.dtype):
             is_compiled = self.expected.facts.compiled
-            why = self.actual.why_not_widened or "expected does not run in it"
+            why = self.actual.why_not_widened or "expected does not run in float32"
             self.stop_widening("a side is compiled" if is_compiled else why)
         return reference
 

@@ -9,13 +9,13 @@ Error = UnsupportedError | CrashError
 
 class NotRun(NamedTuple):
     reason: str
-    is_gap: bool = False  # or else it was not offered
+    is_gap: bool = False  # or else the models do not offer it, or the user left it out
 
 
 def not_run(
     actual: Error | None, expected: Error | None, *, is_self_check: bool, is_optional: bool
 ) -> NotRun | None:
-    """From each side's error. None stands for a crash that is actual's fault."""
+    """Why a probe did not run, from each side's error. None means that actual crashed, which is a fault."""
     for side, error in (("expected", expected), ("actual", actual)):
         if isinstance(error, UnsupportedError) and not error.is_offered:
             return NotRun(_words(side, error))
@@ -27,12 +27,12 @@ def not_run(
         if is_optional or is_declined:
             return NotRun(_words("actual", actual))
         return NotRun(_words("actual", actual), is_gap=True) if isinstance(actual, UnsupportedError) else None
-    is_alike = bool(_manner(expected)) and actual is not None and _manner(actual) == _manner(expected)
+    is_alike = bool(_refusal(expected)) and actual is not None and _refusal(actual) == _refusal(expected)
     return NotRun(_words("each side" if is_alike else "expected", expected), not (is_alike or is_optional))
 
 
-def _manner(error: Error) -> str:
-    """How it turned the probe down on purpose, if it did."""
+def _refusal(error: Error) -> str:
+    """The way in which a side turned the probe down on purpose, or nothing if it did not."""
     return error.message if isinstance(error, UnsupportedError) else error.refusal
 
 

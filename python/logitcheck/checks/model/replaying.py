@@ -13,7 +13,7 @@ from logitcheck.traces.regrouping import regrouped
 from logitcheck.traces.store import TooLargeError
 from logitcheck.traces.trace import Trace
 
-# Of the limit on activations. Actual's trace is kept as it is and in float32, beside the reference's values.
+# Shares of the limit on activations. Actual's trace, in 2 and in 4 bytes a value, takes one half together.
 _SHARE_PER_BYTE, _REFERENCES_SHARE = 1 / 12, 1 / 2
 _MARGIN = 0.95
 
@@ -32,8 +32,8 @@ class Replayed(NamedTuple):
     replay: Replay
 
     @property
-    def place(self) -> int:
-        """Of its first failure. Both passes of a probe go through the same sites of the reference."""
+    def first_failure(self) -> int:
+        """Its index among the reference's points, which are the same at either precision."""
         return self.replay.index[self.replay.failures[0]]
 
 
@@ -65,18 +65,18 @@ class ProbeReplayer:
                 probe, request = thinner, request._replace(steps=thinner.steps)
 
     def variations(self, probe: Probe) -> tuple[Variation, Variation]:
-        """Actual's and expected's. Only in training must a weight take effect as soon as it changes."""
+        """Actual's and expected's. In training, weights of all zeros or ones would hide gradients."""
         return self.models.fresh[:2] if probe.is_training else (Variation(), Variation())
 
     def judged(self, native: Recorded) -> list[Replayed]:
-        """As it is and, if that is in 16 bits, in float32, where a fault a thousand times smaller shows."""
+        """The probe at actual's own precision; and if that is 16 bits, also in float32, where more shows."""
         first = self._settled(native)
         if (widened := self.widened(native)) is None:
             return [first]
         second = self._settled(widened)
         if second.replay.failures and not first.replay.failures:
             second = self._without_jitter(second)
-        if first.replay.failures and not second.replay.failures:  # with what that has shown to be harmless
+        if first.replay.failures and not second.replay.failures:  # float32 found a difference harmless
             first = first._replace(replay=first.replayer.judged())
         return [first, second]
 
@@ -87,7 +87,7 @@ class ProbeReplayer:
         try:
             trace = self.models.actual.record(request)
         except (CrashError, UnsupportedError) as error:
-            self.models.stop_widening(f"it does not run in it ({error})")
+            self.models.stop_widening(f"it does not run in float32 ({error})")
             return None
         if trace.recordings[0].products:
             self.models.stop_widening("its float32 products are rounded whatever torch's switches say")

@@ -8,6 +8,7 @@ from logitcheck.checks.model.pair import ModelPair
 from logitcheck.checks.model.seen import Seen
 from logitcheck.replay.weights.quantised import Quantisation
 from logitcheck.report.text import counted, number, printable, some_of
+from logitcheck.runners.recorded import TraceRunner
 from logitcheck.verdict.noise import NOISE_FACTOR
 
 
@@ -40,6 +41,8 @@ def resolution_of(models: ModelPair, seen: Seen, noise_factor: float) -> Iterato
     unpaired = [name for name in facts.weights if name not in reference.gradients.pairs]
     if unpaired and seen.probes & {"backward", "training"}:
         yield f"Expected has no single counterpart for the gradient of {_listed(unpaired)}."
+    if isinstance(models.actual, TraceRunner):
+        yield from models.actual.trace.remarks
     if models.skips.patterns:
         yield f"Left out, as asked: {_listed(models.skips.patterns)}."
 

@@ -43,7 +43,7 @@ class ModuleError:
     name: str
     error: float
     floor: float
-    ratio: float  # of the two, or of the worst token's if that is much larger
+    ratio: float  # error over floor; or that of the worst token, if it is much larger
     passed: bool
     probe: str
     dtype: str
@@ -74,13 +74,35 @@ class ModuleFault:
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class ModelResult(Result):
-    """Whether a model agrees with another, or with itself, and if not, where it first departs.
+    """What `check_model` found. It is true only if the check passed, and its `str()` is the report.
 
-    >>> import logitcheck as lc
-    >>> from torch import nn
-    >>> result = lc.check_model(nn.Sequential(nn.Embedding(50, 16), nn.Linear(16, 50)), probes="batched")
-    >>> result.module, [module.name for module in result.modules]
-    (None, ['0', '1', ''])
+    It also has all that every `Result` has, such as `status`, `unseen`, `resolution` and `to_html`.
+
+    Attributes:
+        faults: The first fault, and up to two more that the same probe showed. Each has its `module`, its
+            `expected_module`, the `lines` that made the wrong value, and the name of the `argument` if the
+            module passes a wrong one on.
+        probe: The name of the probe that failed, `"weights"` if only a weight is wrong, or None.
+        modules: Every module that was compared, in the order in which they ran. Each has its `name`, its
+            relative `error`, its noise `floor`, their `ratio` and whether it `passed`, with the `probe` and
+            the `dtype` in which that ratio was worst.
+        probes: Each probe's `name`, `title` and number of `tokens`. Its `status` is `"passed"`, `"failed"` or
+            `"not run"`, and its `remark` says why it did not run.
+        weights: The weights that differ, each with its `name`, a `kind` and a `message`. The kinds are
+            `missing`, `transposed`, `swapped`, `permuted`, `untied`, `rounded`, `scaled`, `rows` and
+            `values`.
+        opaque: The compiled and the quantised modules, which were judged only from outside.
+        logits: The `Comparison` of the logits on the probe that failed, or else on the first probe. It is
+            None for a model without logits.
+        finding: The headline, without the verdict.
+        details: The sentences below the headline.
+
+    Examples:
+        >>> import logitcheck as lc
+        >>> from torch import nn
+        >>> result = lc.check_model(nn.Sequential(nn.Embedding(50, 16), nn.Linear(16, 50)), probes="batched")
+        >>> result.module, [module.name for module in result.modules]
+        (None, ['0', '1', ''])
     """
 
     gates: Sequence[Gate]
@@ -89,35 +111,35 @@ class ModelResult(Result):
     resolution: Sequence[str]
     warnings: Sequence[str] = ()
     hints: Sequence[str]
-    faults: Sequence[ModuleFault]  # the first, and up to two more that the same probe showed
-    probe: str | None  # the name of the probe that failed
-    modules: Sequence[ModuleError]  # in the order in which they ran
+    faults: Sequence[ModuleFault]
+    probe: str | None
+    modules: Sequence[ModuleError]
     probes: Sequence[ProbeRun]
     weights: Sequence[WeightDifference]
-    opaque: Sequence[str]  # compiled or quantised modules, which were judged only from outside
-    logits: Comparison | None  # of the probe that failed, or else of the first
-    logit_gates: Sequence[Gate] = ()  # by which those logits were judged, in place of their own
+    opaque: Sequence[str]
+    logits: Comparison | None
+    logit_gates: Sequence[Gate] = ()  # by which `logits` were judged, in place of their own gates
     finding: str
     details: Sequence[str]
 
     @property
     def module(self) -> str | None:
-        """The dotted name in actual of the first faulty module; "" is the model itself."""
+        """The first faulty module's dotted name in `actual`: `""` for the model's own `forward`, or None."""
         return self.faults[0].module if self.faults else None
 
     @property
     def expected_module(self) -> str | None:
-        """That module's counterpart in expected."""
+        """The faulty module's counterpart in `expected`, or None."""
         return self.faults[0].expected_module if self.faults else None
 
     @property
     def position(self) -> int | None:
-        """That of the first wrong token, where earlier ones are right."""
+        """The position of the first wrong token if the tokens before it are right, and else None."""
         return self.faults[0].position if self.faults else None
 
     @property
     def source(self) -> list[tuple[str, int]]:
-        """Up to 8 (file, line) in actual's code that made the wrong value, likeliest first."""
+        """Up to 8 `(file, line)` in `actual`'s code that made the wrong value, likeliest first."""
         return [(file, line) for fault in self.faults[:1] for file, line, _ in fault.lines]
 
     @property

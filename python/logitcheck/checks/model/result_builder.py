@@ -24,7 +24,7 @@ from logitcheck.verdict.gate import Cause, Gate
 
 
 class ResultBuilder:
-    """It keeps no outcome, so that a probe's activations are freed before the next one runs."""
+    """Takes the outcomes one by one. It keeps none, so that each probe's activations are freed."""
 
     def __init__(self, models: ModelPair, noise_factor: float) -> None:
         self._models, self._noise_factor, self.seen = models, noise_factor, Seen()
@@ -35,7 +35,7 @@ class ResultBuilder:
         self._logit_gates: list[Gate] = []
         self._gaps: list[str] = []
         self._resolution: list[str] = []
-        self._not_offered: dict[str, list[str]] = {}  # the probes' titles, by the reason
+        self._not_run: dict[str, list[str]] = {}  # the probes' titles, by the reason
         self._failure: Explanation | None = None
         self._failed_probe: str | None = None
 
@@ -57,7 +57,7 @@ class ResultBuilder:
         for fault, _, _ in outcome.findings:
             if fault.score.ratio > self._noise_factor and fault.score.floor < math.inf:
                 self._modules.pop(fault.call.module, None)  # so that the table has the headline's figures
-            self._note(fault.call.module, fault.score, probe, fault.replay.noise.precision.name)
+            self._note_module(fault.call.module, fault.score, probe, fault.replay.noise.precision.name)
         if probe.is_thinned:
             self._resolution.append(
                 f"To keep within activation_limit, the {probe.title} was judged "
@@ -74,16 +74,17 @@ class ResultBuilder:
                 "Record one call with its backward pass, or give skip='backward'."
             )
         if outcome.crash:
-            self._tighten(Gate("crashed_probes", 1, 0, probe.title))
+            self._note_gate(Gate("crashed_probes", 1, 0, probe.title))
         if outcome.end_to_end:
             for gate in outcome.end_to_end.gates:
-                self._tighten(gate)
+                self._note_gate(gate)
             if outcome.failed or self._logits is None:
                 self._logits, self._logit_gates = outcome.end_to_end.comparison, outcome.end_to_end.gates
         if outcome.failed:
             self._failure, self._failed_probe = explanation_of(outcome, self._models), probe.name
 
     def leave_out(self, probe: Probe, why: NotRun | None = None) -> None:
+        """Without a reason, an earlier probe has failed."""
         self._probes.append(_run_of(probe, "not run", why.reason if why else ""))
         if why and why.is_gap:
             self._gaps.append(
@@ -91,13 +92,13 @@ class ResultBuilder:
                 f"To leave it out, give skip={probe.title!r}."
             )
         elif why:
-            self._not_offered.setdefault(printable(why.reason).rstrip("."), []).append(probe.title)
+            self._not_run.setdefault(printable(why.reason).rstrip("."), []).append(probe.title)
 
     def result(self, inputs: str = "inputs") -> ModelResult:
         """`inputs` names the argument that takes the user's own."""
         models, ran = self._models, [run for run in self._probes if run.status != "not run"]
         if not ran:
-            reasons = list(dict.fromkeys(run.remark or "it is skipped" for run in self._probes))
+            reasons = list(dict.fromkeys(run.remark for run in self._probes))
             raise InputError(f"no probe could run, so nothing was compared: {some_of(reasons, 3)}")
         if not self.has_failed:
             self._look_beyond_the_probes(inputs)
@@ -117,8 +118,7 @@ class ResultBuilder:
             resolution=[
                 *resolution_of(models, self.seen, self._noise_factor),
                 *self._resolution,
-                *(f"Not run, since {why}: {', '.join(titles)}." for why, titles in self._not_offered.items()),
-                *models.remarks,
+                *(f"Not run, since {why}: {', '.join(titles)}." for why, titles in self._not_run.items()),
             ],
             hints=list(explanation.hints),
             faults=list(explanation.faults),
@@ -138,7 +138,7 @@ class ResultBuilder:
             raise InputError("skip leaves out every module, so nothing was compared")
         unprobed = Unprobed(self._models, self.seen, inputs)
         self._gaps += unprobed.gaps()
-        if unprobed.never_run and not self._models.takes_inputs:
+        if unprobed.never_run and not self._models.takes_any_inputs:
             self._resolution.append(
                 f"These did not run: {some_of(list(map(printable, unprobed.never_run)), 3)}."
             )
@@ -146,7 +146,7 @@ class ResultBuilder:
             self._fail_by_weight(unprobed.damaged[0])
 
     def _fail_by_weight(self, weight: WeightDifference) -> None:
-        self._tighten(Gate("damaged_weights", 1, 0, weight.name))
+        self._note_gate(Gate("damaged_weights", 1, 0, weight.name))
         module, finding = owner_of(weight.name), f"{printable(weight.name)} is wrong where no probe shows it"
         assert self._models.reference is not None
         source = self._models.reference.quantisation.blocks.sources.get(weight.name)
@@ -167,16 +167,16 @@ class ResultBuilder:
                 is_new = replay.agrees(point) or point.entry.value not in replay.verified
                 makers = [one.maker.module for one in (holders[0] if is_new else point.entry, *passing)]
             for name in makers if point.site.is_result or point.call.caller else ():
-                self._note(name, score, probe, replay.noise.precision.name)
+                self._note_module(name, score, probe, replay.noise.precision.name)
 
-    def _note(self, name: str, score: Score, probe: Probe, dtype: str) -> None:
+    def _note_module(self, name: str, score: Score, probe: Probe, dtype: str) -> None:
         if score.floor < math.inf and (name not in self._modules or score.ratio > self._modules[name].ratio):
             passed = score.ratio <= self._noise_factor
             self._modules[name] = ModuleError(
                 name, score.error, score.floor, score.ratio, passed, probe.name, dtype
             )
 
-    def _tighten(self, gate: Gate) -> None:
+    def _note_gate(self, gate: Gate) -> None:
         if gate.name not in self._gates or gate.usage > self._gates[gate.name].usage:
             self._gates[gate.name] = gate
 

@@ -14,14 +14,14 @@ class Seen:
     first_step: Step | None = None
     actual_modules: set[str] = field(default_factory=set)  # that ran
     expected_modules: set[str] = field(default_factory=set)
-    unused: set[str] | None = None  # actual's weights
+    unused: set[str] | None = None  # actual's weights that no probe has used
     departed: set[str] = field(default_factory=set)  # actual's modules whose output is not their namesake's
-    rounding: dict[str, None] = field(default_factory=dict)  # that stay in 16 bits when they are widened
+    rounding: dict[str, None] = field(default_factory=dict)  # modules that round to 16 bits in any case
     unpaired_outputs: dict[str, None] = field(default_factory=dict)  # expected's
     finest_floors: dict[str, float] = field(default_factory=dict)  # of each of actual's modules
-    other_choices: int = 0
+    other_choices: int = 0  # near ties at which actual chose otherwise than the reference
     longest: int = 0  # in tokens
-    furthest: int = 0  # a position
+    furthest: int = 0  # the highest position
 
     def add(self, probe: Probe, replay: Replay) -> None:
         self.probes.add(probe.name)

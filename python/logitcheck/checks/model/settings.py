@@ -16,8 +16,8 @@ _INCIDENTAL_SETTINGS = (
     "model_type",
     "packs_",
 )
-# And those that are for others than the forward pass, that pick a kernel, or that a probe goes after anyway.
-_NOT_LATENT = re.compile(
+# Settings that the forward pass does not read, that pick a kernel, or whose effect a probe would show.
+_NO_HIDDEN_EFFECT = re.compile(
     r"^(\d+|LABEL_\d+|architectures|output_.*|return_dict.*|init\w*|vocab_size|tie_\w+|pretraining_tp)$"
     r"|^(max_length|min_length|do_sample|temperature|top_p|num_beams|\w*_penalty)$"
     r"|token_id|drop|checkpointing|implementation|kernel|fused|flash"
@@ -29,26 +29,31 @@ def config_differences(actual: Facts, expected: Facts) -> list[str]:
     return [f"The configs differ: {some_of(differences, 3)}."] if differences else []
 
 
-def latent_differences(actual: Facts, expected: Facts) -> dict[str, str]:
-    """Between configs of one type, each in words. A setting such as a clip matters on rare inputs only."""
+def hidden_config_differences(actual: Facts, expected: Facts) -> dict[str, str]:
+    """Those between configs of one type that may matter on rare inputs only, as a clip does. By setting."""
     kind = expected.settings.get("model_type")
     if actual.settings.get("model_type", kind) != kind:  # a runner without a type gives expected's names
         return {}
     found = _differences(actual, expected)
-    return {name: f"The config's {words}" for name, words in found.items() if not _NOT_LATENT.search(name)}
+    return {
+        name: f"The config's {words}" for name, words in found.items() if not _NO_HIDDEN_EFFECT.search(name)
+    }
 
 
-def latent_attributes(actual: Facts, expected: Facts, namesakes: Mapping[str, str]) -> dict[str, str]:
-    """Real numbers in which modules of one class differ, as a norm's momentum may. Each is told once."""
+def hidden_attribute_differences(
+    actual: Facts, expected: Facts, namesakes: Mapping[str, str]
+) -> dict[str, str]:
+    """The floats in which two modules of one class differ, such as a norm's momentum. By attribute."""
     found: dict[str, str] = {}
     for module, ours in actual.modules.items():
-        if (other := namesakes.get(module)) is None or actual.classes.get(module) != expected.classes.get(
-            other
-        ):
+        other = namesakes.get(module)
+        if other is None or actual.classes.get(module) != expected.classes.get(other):
             continue
         for name, value in expected.modules[other].items():
             is_real = (
-                float in (type(value), type(ours.get(name))) and name != "p" and not _NOT_LATENT.search(name)
+                float in (type(value), type(ours.get(name)))
+                and name != "p"
+                and not _NO_HIDDEN_EFFECT.search(name)
             )
             if is_real and ours.get(name, value) != value:
                 words = f"{printable(module)} has {printable(name)}={printable(ours[name], 40)}"

@@ -7,7 +7,7 @@ from logitcheck.traces.names import outwards
 
 
 class Skips:
-    """Patterns as in a shell. One covers the names that end in it, and all that is inside those."""
+    """Patterns as in a shell. Each covers the dotted names that end in it, and all that is inside those."""
 
     def __init__(self, patterns: Iterable[str] | str | None) -> None:
         self.patterns = [patterns] if isinstance(patterns, str) else list(patterns or ())

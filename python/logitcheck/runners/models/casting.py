@@ -40,7 +40,7 @@ class Cast(NamedTuple):
 
 
 class _Saved(NamedTuple):
-    """A view of a cast weight that autograd wants to keep, by its recipe."""
+    """How to make again a view of a cast weight that autograd wants to keep."""
 
     weight: Tensor
     size: torch.Size
@@ -90,7 +90,7 @@ class Casting(TorchFunctionMode):
             for item in value if type(value) in (list, tuple) else (value,):
                 if id(item) in self._idle and function not in METADATA:
                     self._fill(item)
-        # Checkpointing runs the model's code again in there, and to call the function would leave this mode.
+        # Checkpointing runs the model's code again in backward, and calling `function` would leave this mode.
         if function is torch.autograd.backward and kwargs["grad_tensors"] and not kwargs["inputs"]:
             with self:
                 return torch.autograd.graph._engine_run_backward(
@@ -101,7 +101,7 @@ class Casting(TorchFunctionMode):
     def _around(self, _: str, module: nn.Module, run: Run, args: Any, kwargs: dict[str, Any]) -> Any:
         self._filled.append([])
         try:
-            for weight in module._parameters.values():  # a kernel that is not torch's would read it unseen
+            for weight in module._parameters.values():  # now, since a custom kernel's read goes unseen
                 is_plain = getattr(module.forward, "__func__", None) in _IN_PIECES
                 if id(weight) in self._idle and not (is_plain and self._is_read_in_pieces(weight)):
                     self._fill(self._idle[id(weight)])
@@ -146,7 +146,7 @@ class Casting(TorchFunctionMode):
         return self._casts[tensor].values().to(tensor.device)
 
     def _pack(self, tensor: Tensor) -> Tensor | _Saved:
-        """Or the graph would hold on to every cast weight until the backward pass."""
+        """Saves how to make a cast weight, so that the graph does not hold them all until backward."""
         with DisableTorchFunction():
             if id(tensor) in self._idle:
                 self._fill(tensor)
@@ -181,7 +181,7 @@ def lent(tensor: Tensor) -> Iterator[None]:
     """In the block the tensor may be given other data.
 
     Data of another dtype would drop its gradient accumulator, on which DistributedDataParallel keeps its
-    hooks. So if anything holds on to the tensor, its innards wait in a stand-in.
+    hooks. So if anything holds on to the tensor, its implementation is parked in a stand-in.
     """
     with ExitStack() as undo:
         if type(tensor) is nn.Parameter and tensor.requires_grad and tensor._use_count() > 1:

@@ -24,39 +24,28 @@ class Caller:
 
     def __init__(self, model: nn.Module, function: Callable[..., Any] | None = None) -> None:
         self._model, self._function = model, function
-        self._names = _names_taken_by(model) if function is None else _parameters(function)[1:]
-        if function is not None and _ANY in self._names:
-            self._names = [*self._names[:-1], *_names_taken_by(model)]
-        self._cache_name = next((name for name in CACHE_NAMES if name in self._names), None)
-        self._keeps_cache = self._cache_name is None and "cache_position" in self._names
+        self.parameters = _names_taken_by(model) if function is None else _parameters(function)[1:]
+        if function is not None and _ANY in self.parameters:
+            self.parameters = [*self.parameters[:-1], *_names_taken_by(model)]
+        self._cache_name = next((name for name in CACHE_NAMES if name in self.parameters), None)
+        self._keeps_cache = self._cache_name is None and "cache_position" in self.parameters
 
     def takes(self, name: str) -> bool:
-        # A signature that spells out the mask would spell out the rest too, if it used it.
-        return name in self._names or (_ANY in self._names and "attention_mask" not in self._names)
-
-    def names(self, name: str) -> bool:
-        """Whether it has a parameter of this very name."""
-        return name in self._names
+        """By a parameter, or by `**kwargs`. A signature that names the mask would name the rest too."""
+        return name in self.parameters or (
+            _ANY in self.parameters and "attention_mask" not in self.parameters
+        )
 
     def __call__(
         self, step: Step, arguments: Mapping[str | int, Any], cache: Any
     ) -> tuple[dict[str, Any], Any]:
         """The named parts of what it returns, and the cache for the next step."""
+        arguments, labels = arguments_taken(step, arguments, self.takes), arguments.get("labels")
         args = [value for key, value in arguments.items() if isinstance(key, int)]
         kwargs = {key: value for key, value in arguments.items() if isinstance(key, str)}
-        if step.needs_positions and not self.takes("position_ids"):
-            raise UnsupportedError("takes no position_ids")
         if step.order is not None:
             cache = self._reordered(cache, step.order.to(kwargs["input_ids"].device))
-        kwargs = {key: value for key, value in kwargs.items() if key not in _OPTIONAL or self.takes(key)}
-        mask = kwargs.get("attention_mask")
-        if (
-            isinstance(mask, Tensor)
-            and not self.takes("attention_mask")
-            and not kwargs.pop("attention_mask").all()
-        ):
-            raise UnsupportedError("takes no attention_mask")
-        if "input_ids" in kwargs and not args and "input_ids" not in self._names[1:]:
+        if "input_ids" in kwargs and not args and "input_ids" not in self.parameters[1:]:
             args = [kwargs.pop("input_ids")]
         kwargs |= self._cache_arguments(step, cache, [*args, *kwargs.values()])
         try:
@@ -73,12 +62,12 @@ class Caller:
         main = parts.get(main_output(parts) or "")
         if step.is_continued and step.grid and isinstance(main, Tensor) and main.ndim == 3:
             length = step.grid.places.shape[1]
-            if main.shape[1] == step.grid.past + length:  # the mask was broadcast, or the cache is a text
+            if main.shape[1] == step.grid.past + length:  # as if its cache held only the earlier ids
                 raise UnsupportedError("returns rows for the cached tokens too", is_offered=True)
         if step.needs_loss and "loss" not in parts:
             if "labels" in _parameters(self._function or self._model.forward):
                 raise UnsupportedError("takes labels and returns no loss", is_offered=True)
-            parts["loss"] = _next_token_loss(parts[main_output(parts) or "logits"], arguments["labels"])
+            parts["loss"] = _next_token_loss(parts[main_output(parts) or "logits"], labels)
         return parts, self._cache_in(parts) if step.use_cache and not self._keeps_cache else None
 
     def _reordered(self, cache: Any, order: Tensor) -> Any:
@@ -107,10 +96,10 @@ class Caller:
                 return {}
             past, length = step.grid.past, step.grid.places.shape[1]
             return {"cache_position": torch.arange(past, past + length, device=given[0].device)}
-        if step.use_cache and self._cache_name is None and _ANY not in self._names:
+        if step.use_cache and self._cache_name is None and _ANY not in self.parameters:
             raise UnsupportedError("takes no cache")
         arguments = {self._cache_name: cache} if cache is not None and self._cache_name else {}
-        is_asked = "use_cache" in self._names or (step.use_cache and _ANY in self._names)
+        is_asked = "use_cache" in self.parameters or (step.use_cache and _ANY in self.parameters)
         return arguments | ({"use_cache": step.use_cache} if is_asked else {})
 
     def _cache_in(self, parts: dict[str, Any]) -> Any:
@@ -120,7 +109,18 @@ class Caller:
         return cache
 
 
-def _next_token_loss(logits: Tensor, labels: Tensor) -> Tensor:
+def arguments_taken(step: Step, arguments: Mapping[Any, Any], takes: Callable[[str], bool]) -> dict[Any, Any]:
+    """Without those that the model lacks and can do without. It raises if the step needs one of them."""
+    if step.needs_positions and not takes("position_ids"):
+        raise UnsupportedError("takes no position_ids")
+    taken = {key: value for key, value in arguments.items() if key not in _OPTIONAL or takes(key)}
+    lacks_mask = isinstance(taken.get("attention_mask"), Tensor) and not takes("attention_mask")
+    if lacks_mask and not taken.pop("attention_mask").all():
+        raise UnsupportedError("takes no attention_mask")
+    return taken
+
+
+def _next_token_loss(logits: Tensor, labels: Any) -> Tensor:
     targets = nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED_LABEL)
     return nn.functional.cross_entropy(logits.flatten(0, 1).float(), targets.flatten().to(logits.device))
 

@@ -14,8 +14,7 @@ from torch import Tensor, nn
 
 from logitcheck.traces.watching import version_of
 
-# A larger tensor is a weight or a table, which a forward pass does not write to, or a cache, which it fills
-# anew.
+# In bytes. A larger tensor is a weight or a table, which no call writes to, or a cache, which it refills.
 _LARGEST_COPY, _ALL_COPIES = 16 << 20, 256 << 20
 _LARGEST_SEARCHED = 4096  # a longer container is data, such as a vocabulary
 
@@ -53,7 +52,7 @@ class Snapshot:
 
     @contextmanager
     def restoring(self, *, is_cast: bool = False) -> Iterator[None]:
-        """A model that rewrites its own weights, as RWKV does once, keeps its note of having done so."""
+        """Restores after the block. If the model rewrote its weights, as RWKV does once, its flags stay."""
         versions = [version_of(weight) for weight, _, _ in self._weights]
         try:
             yield
@@ -103,7 +102,7 @@ def in_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
     changed = [module for module, mode in modes.items() if mode != training]
     merging = tuple(module for module in changed if type(module).train is not nn.Module.train)
     with ExitStack() as undo:
-        if merging:  # to merge and unmerge would leave other bits
+        if merging:  # merging and unmerging would change the weights' last bits
             undo.enter_context(Snapshot(model, with_weights_of=merging).restoring())
         if changed:
             undo.callback(_set_modes, modes)
@@ -157,6 +156,6 @@ def seeded(model: nn.Module, seed: int = 0, inputs: Iterable[Tensor] = ()) -> It
 
 
 def _set_modes(modes: dict[nn.Module, bool]) -> None:
-    for module, training in modes.items():  # outer ones first, so that each has the last word on itself
+    for module, training in modes.items():  # outer ones first, since `train` also sets the children
         if module.training != training:
             module.train(training)

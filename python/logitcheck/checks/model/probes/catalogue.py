@@ -14,21 +14,10 @@ from logitcheck.errors import InputError
 from logitcheck.traces.recording import Step
 
 PROBES = (
-    *(
-        "short",
-        "inputs",
-        "causal",
-        "batched",
-        "repeated",
-        "special",
-        "padded",
-        "decode",
-        "chunked",
-        "reordered",
-    ),
-    *("long", "positions", "packed", "backward", "training"),
+    *("short", "inputs", "causal", "batched", "repeated", "special", "padded"),
+    *("decode", "chunked", "reordered", "long", "positions", "packed", "backward", "training"),
 )
-_ONLY_ALONE = ("causal",)
+_ONLY_SELF_CHECK = ("causal",)
 _ONLY_PAIRED = ("short", "special", "positions", "backward", "training")
 ONLY_DECODERS = ("reordered", "positions", "packed")
 
@@ -44,7 +33,7 @@ _EXACT_IN_BFLOAT16 = 256  # the last position that a 16-bit float holds exactly
 
 
 def chosen_probes(names: Sequence[str] | str | None, *, is_self_check: bool, has_inputs: bool) -> list[str]:
-    usable = [name for name in PROBES if name not in (_ONLY_PAIRED if is_self_check else _ONLY_ALONE)]
+    usable = [name for name in PROBES if name not in (_ONLY_PAIRED if is_self_check else _ONLY_SELF_CHECK)]
     names = usable if names is None else [names] if isinstance(names, str) else list(names)
     for name in names:
         if name not in usable:
@@ -59,8 +48,11 @@ def chosen_probes(names: Sequence[str] | str | None, *, is_self_check: bool, has
 class Catalogue:
     """Makes the probes for a pair of models or, with `is_self_check`, for a model against itself.
 
-    `suspects` are ids that the short probe must hold. `may_overrun` allows a run past the stated length.
-    `longest_backward` is what their memory is taken to allow, and `longest_whole` their time.
+    Args:
+        suspects: Ids that the short probe must hold.
+        longest_whole: The longest sequence that is worth its time only to reach a far position.
+        longest_backward: The longest sequence whose backward pass fits in memory.
+        may_overrun: Whether a sequence may be longer than the config states.
     """
 
     def __init__(
@@ -80,21 +72,19 @@ class Catalogue:
         self._tokens, self._suspects, self._is_self_check = tokens, suspects, is_self_check
         self._has_absolute_positions = has_absolute_positions
         self._longest_whole, self._longest_backward, self._labels = longest_whole, longest_backward, labels
-        self._stated_end = min((mark.position for mark in lengths if mark.kind == "end"), default=None)
+        self._stated_end = min((one.position for one in lengths if one.kind == "end"), default=None)
         self._end = min(max_tokens, self._stated_end or max_tokens)
         self._overruns = may_overrun and self._end <= min(_LONGEST_OVERRUN, max_tokens - _BEYOND)
-        marks = [mark for mark in lengths if mark.kind != "end"]
-        self._rotary_limits = [mark.position for mark in marks if mark.kind == "rotary"]
+        limits = [one for one in lengths if one.kind != "end"]
+        self._rotary_limits = [one.position for one in limits if one.kind == "rotary"]
         # Rotary scaling may depend on the length by design, so past it a model need not agree with itself.
         if is_self_check:
             self._end = min([self._end, *self._rotary_limits])
-            marks = [mark for mark in marks if mark.kind == "window"]
-        self._crossed = sorted(
-            {mark.position for mark in marks if mark.position + _DECODE_STEPS <= self._end}
-        )
-        self._windows = {mark.position: mark for mark in marks if mark.kind == "window"}
+            limits = [one for one in limits if one.kind == "window"]
+        self._crossed = sorted({one.position for one in limits if one.position + _DECODE_STEPS <= self._end})
+        self._windows = {one.position: one for one in limits if one.kind == "window"}
         reachable = range(max_tokens - _DECODE_STEPS + 1, (self._stated_end or 1 << 62) - _DECODE_STEPS)
-        self._out_of_reach = [mark for position, mark in self._windows.items() if position in reachable]
+        self._out_of_reach = [one for position, one in self._windows.items() if position in reachable]
 
     def probes(self, name: str) -> list[Probe]:
         return [replace(probe, key_positions=self._crossed) for probe in getattr(self, f"_{name}")()]
@@ -114,7 +104,7 @@ class Catalogue:
         yield self._probe("batched", "batch", batch, batch.whole(), batch.alone())
 
     def _repeated(self) -> Iterator[Probe]:
-        """Two calls of one shape, with nothing put back between them: a kept state spoils the second."""
+        """Two calls of one shape, with no reset between them, so that left-over state spoils the second."""
         batch = self._batch(2, _REPEATED)
         first, second = batch.alone()
         counted = batch.counted & torch.tensor([[not self._is_self_check], [True]])
@@ -139,13 +129,13 @@ class Catalogue:
         yield self._decoding("cached decoding", batch, _DECODE_STEPS)
         padded = self._decoding("cached decoding of a padded batch", self._left_padded(_MEDIUM + 2), 2)
         yield replace(padded, is_optional=self._is_self_check)
-        stretches = {
+        decodings = {
             position: (position + _DECODE_STEPS // 2 + 1, _DECODE_STEPS) for position in self._crossed
         }
-        # A cache may have a size that no config names, and a prefill of whole tiles a path of its own.
+        # A cache may have a size that no config names, and a prefill of whole tiles may take another kernel.
         if max([0, *self._crossed]) < _EXACT_IN_BFLOAT16 <= self._end - _DECODE_STEPS:
-            stretches[_EXACT_IN_BFLOAT16] = _EXACT_IN_BFLOAT16 + 2, 2
-        for position, (length, steps) in stretches.items():
+            decodings[_EXACT_IN_BFLOAT16] = _EXACT_IN_BFLOAT16 + 2, 2
+        for position, (length, steps) in decodings.items():
             title = f"cached decoding across position {position}"
             yield self._decoding(title, self._batch(1, length), steps)
 
@@ -181,9 +171,9 @@ class Catalogue:
         if self._overruns and not self._is_self_check:
             batch = TokenBatch(self._tokens.batch(1, max(_EXACT_IN_BFLOAT16, self._end) + _BEYOND))
             yield Probe("long", "past the stated length", batch.whole(), batch.counted, is_optional=True)
-        for mark in self._out_of_reach:
-            obstacle = f"{mark.side}'s {mark.setting} lies past max_tokens, which can be raised"
-            yield Probe("long", f"across position {mark.position}", [], obstacle=obstacle)
+        for one in self._out_of_reach:
+            obstacle = f"{one.side}'s {one.setting} lies past max_tokens, which can be raised"
+            yield Probe("long", f"across position {one.position}", [], obstacle=obstacle)
 
     def _positions(self) -> Iterator[Probe]:
         """Gaps reach the far end of a long context in a few tokens."""

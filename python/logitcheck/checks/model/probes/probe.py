@@ -21,14 +21,14 @@ _AT_THE_END, _PAST_A_KEY_POSITION = 24, 6
 class Probe:
     name: str
     title: str
-    steps: list[Step]
+    steps: list[Step]  # the calls of the model
     counted: Tensor | None = None  # [sequences, length]: the judged tokens, if the steps see one batch
     # For a model checked against itself: the plainer calls that must give the same.
     plain_steps: list[Step] | None = None
     backward: bool = False
     is_training: bool = False
-    is_optional: bool = False  # more than a model promises, so a crash is no fault
-    key_positions: Sequence[int] = ()  # the positions at which the model's config says that something changes
+    is_optional: bool = False  # it asks more than a model promises, so a crash is no fault
+    key_positions: Sequence[int] = ()  # the ends of windows and the like, which are always judged
     fallback: "Probe | None" = None  # for a model that does not offer this one
     obstacle: str = ""  # why the check's own limits keep it from running
 
@@ -57,7 +57,7 @@ class Probe:
         return ids.view(self.counted.shape)
 
     def thinned(self, share: float) -> "Probe | None":
-        """The same calls, judged at fewer tokens: the last, those at key_positions, and some all along."""
+        """The same calls, judged at fewer tokens: the last, those at key positions, and some in between."""
         if self.counted is None or share * self.size < FEWEST_TOKENS:
             return None
         count = max(int(share * self.size) // len(self.counted), 1)
@@ -104,7 +104,7 @@ class TokenBatch:
         return Step(arguments, Grid(self._grid.places, positions), needs_positions=True)
 
     def in_pieces(self, ends: list[int]) -> list[Step]:
-        """A call for each stretch, each continuing from the cache of the one before."""
+        """A call for the tokens up to each end, which continues from the cache of the call before."""
         steps = []
         for start, end in zip([0, *ends], ends, strict=False):
             grid = Grid(self._grid.places[:, start:end], self._grid.positions[:, start:end], start)
@@ -122,6 +122,10 @@ class TokenBatch:
             positions = {} if self.mask is None or not has_positions else {"position_ids": grid.positions}
             steps.append(Step({"input_ids": self.ids[row, kept][None], **positions}, grid))  # type: ignore[dict-item]
         return steps
+
+
+def probe_of_step(name: str, title: str, step: Step, **options: Any) -> Probe:
+    return Probe(name, title, [step], step.grid.places >= 0 if step.grid else None, **options)
 
 
 def for_encoder_decoder(probe: Probe) -> Probe:

@@ -42,7 +42,7 @@ class TokenSource:
         return self._text[(starts + torch.arange(length)) % len(self._text)]
 
     def with_rare(self, ids: Tensor, stride: int) -> Tensor:
-        """With the special ids, the first and the last in turn, at every `stride`-th place."""
+        """With a special id, or the vocabulary's first or last, at every `stride`-th place."""
         ids = ids.clone()
         places = ids[:, 2::stride]
         if self._rare:

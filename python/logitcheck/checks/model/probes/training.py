@@ -1,4 +1,4 @@
-"""A batch as fine-tuning has it: padded on the right, with prompts of other lengths that have no labels."""
+"""A batch as in fine-tuning: padded on the right, with prompts of several lengths that have no labels."""
 
 from dataclasses import replace
 from typing import Literal, NamedTuple
@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from logitcheck.checks.model.probes.probe import Probe, TokenBatch
+from logitcheck.checks.model.probes.probe import Probe, TokenBatch, probe_of_step
 from logitcheck.runners.models.convention import IGNORED_LABEL
 from logitcheck.traces.outputs import has_labels
 from logitcheck.traces.recording import Step
@@ -31,8 +31,7 @@ def training_probe(ids: Tensor, labels: Labels | None) -> Probe:
 
 
 def probe_of_training(step: Step, title: str = "training step") -> Probe:
-    counted = step.grid.places >= 0 if step.grid else None
-    return Probe("training", title, [step], counted, backward=True, is_training=True)
+    return probe_of_step("training", title, step, backward=True, is_training=True)
 
 
 def fine_tuning_step(ids: Tensor, labels: Labels | None, *, is_padded: bool) -> Step:
@@ -57,7 +56,7 @@ def fine_tuning_step(ids: Tensor, labels: Labels | None, *, is_padded: bool) -> 
 
 
 def with_labels(step: Step) -> Step:
-    """So that a model uses its own loss: a fused one is often what is under test."""
+    """Labels make a model compute its own loss, and a fused loss is often what is under test."""
     if has_labels(step.arguments):
         return replace(step, needs_loss="labels" in step.arguments)
     labels, mask = step.arguments["input_ids"], step.arguments.get("attention_mask")
