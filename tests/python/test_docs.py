@@ -80,6 +80,7 @@ def names_that_the_pages_take_as_given():
         "params": None,
         "reference": reference,
         "port": copy.deepcopy(reference),
+        "patched": copy.deepcopy(reference),
         "model": reference,
         "local_logits": wide,
         "local_reference": noisy(wide, 0.01),
