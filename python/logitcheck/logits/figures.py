@@ -7,7 +7,7 @@ import numpy as np
 
 from logitcheck.logits.excerpt import Excerpt
 from logitcheck.logits.layout import Layout
-from logitcheck.report.blocks import Block, Chart, Passage, Passages, Point, Series
+from logitcheck.report.blocks import Block, Chart, ChartPoint, Passage, Passages, Series
 from logitcheck.report.text import counted, number
 
 _BINS = 256
@@ -61,7 +61,7 @@ def _by_position(series: Series, layout: Layout) -> Chart:
     )
 
 
-def _points(series: Series, layout: Layout) -> Iterator[Point]:
+def _points(series: Series, layout: Layout) -> Iterator[ChartPoint]:
     rows, position = np.flatnonzero(series.counted), layout.position.numpy()
     first, last = int(position[rows].min()), int(position[rows].max())
     width = (last - first) // _BINS + 1
@@ -69,7 +69,7 @@ def _points(series: Series, layout: Layout) -> Iterator[Point]:
     groups = np.split(rows, np.flatnonzero(np.diff((position[rows] - first) // width)) + 1)
     for group in groups:
         kl, (start, end) = series.values[group].astype(float), position[group[[0, -1]]].tolist()
-        yield Point(
+        yield ChartPoint(
             f"position {start}" if start == end else f"positions {start} to {end}",
             (start + end) / 2,
             float(kl.max()),

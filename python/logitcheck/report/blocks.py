@@ -51,18 +51,18 @@ class Code(NamedTuple):
     lines: Sequence[tuple[str, int, str]]
 
 
-class Tile(NamedTuple):
+class Box(NamedTuple):
     name: str
     status: Status | None = None  # None where nothing is known of it alone
     remarks: Sequence[str] = ()
 
 
-class Tiles(NamedTuple):
+class Boxes(NamedTuple):
     """A check's parts side by side, such as a step's phases. It stands for a section of the same title."""
 
     title: str
     caption: str
-    tiles: Sequence[Tile]
+    boxes: Sequence[Box]
 
 
 class Series(NamedTuple):
@@ -78,7 +78,7 @@ class Series(NamedTuple):
 
 @dataclass(frozen=True)
 class Token:
-    """Both sides' logprobs for one id. A side that only has a ceiling for it is named in `at_most`."""
+    """Both sides' logprobs for one id. `at_most` names a side whose value is only an upper bound."""
 
     id: int
     text: str | None
@@ -140,10 +140,10 @@ class Passages(NamedTuple):
     sequences: int
     tokens: int
     limit: float | None  # on one token
-    level: float | None  # the most that is no concern
+    level: float | None  # errors up to this are harmless, and are shaded palely
 
 
-class Point(NamedTuple):
+class ChartPoint(NamedTuple):
     label: str
     x: float
     value: float
@@ -160,9 +160,9 @@ class Chart(NamedTuple):
     title: str
     axis: str
     names: Mapping[str, str]
-    points: Sequence[Point]
+    points: Sequence[ChartPoint]
     limits: Mapping[str, float]  # that hold all along the axis
-    marked: Point | None = None
+    marked: ChartPoint | None = None
 
 
 class Fields(NamedTuple):
@@ -171,7 +171,7 @@ class Fields(NamedTuple):
     values: Mapping[str, Any]
 
 
-Block = Heading | Text | Table | Code | Series | Tokens | Intervals | Tiles | Passages | Chart | Fields
+Block = Heading | Text | Table | Code | Series | Tokens | Intervals | Boxes | Passages | Chart | Fields
 
 
 def section(blocks: Iterable[Block], title: str = "", role: Role = "") -> list[Block]:

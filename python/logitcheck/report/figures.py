@@ -52,7 +52,3 @@ def figure_text(value: object, limit: int | None = None) -> str:
     has_glyph = get_font(findfont(FontProperties())).get_char_index
     text = "".join(char if has_glyph(ord(char)) else ascii(char)[1:-1] for char in printable(value, limit))
     return text.replace("$", r"\$")
-
-
-def verdict_colour(headline: str) -> str:
-    return {"PASS": "#1d7a46", "INCO": "#855400"}.get(headline[:4], "#c0262d")

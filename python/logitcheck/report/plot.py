@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from logitcheck.report.blocks import Block, Intervals, Series, Text, Tokens
-from logitcheck.report.figures import figure_text, saved_figure, verdict_colour
+from logitcheck.report.figures import figure_text, saved_figure
 from logitcheck.report.interval_plot import plot_intervals
 
 if TYPE_CHECKING:
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 _BLUE, _ORANGE, _RED, _GREY = "#2a6fb0", "#e58a1f", "#c0262d", "#9aa0a6"
 _CURVE_COLOURS = (_BLUE, _ORANGE, "#2f9e83", "#8a5fbf", "#8c6d46", "#d16ba5")
+_VERDICT_COLOURS = {"PASSED": "#1d7a46", "INCOMPLETE": "#855400"}
 _LIMIT_DASHES = {"max": "-", "p99": "--", "mean": ":"}
 _BACKGROUND_CURVES = 50
 _POINTS_PER_CURVE = 2000
@@ -34,7 +35,7 @@ def plot_blocks(blocks: Sequence[Block], path: str | os.PathLike[str], title: st
     span = _span(kl[series.counted], list(series.limits.values()))
     with saved_figure(path, (11, 7.5)) as figure:
         axes = figure.subplot_mosaic([["curves", "curves"], ["histogram", "token"]])
-        colour = verdict_colour(title)
+        colour = _VERDICT_COLOURS.get(title.partition(":")[0], _RED)
         figure.suptitle(figure_text(title, 120), color=colour, weight="bold")
         figure.supxlabel(figure_text(texts.get("cause", "")), fontsize=10, wrap=True)
         _draw_curves(axes["curves"], kl, series.counted, series.lengths, span)

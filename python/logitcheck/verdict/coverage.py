@@ -18,7 +18,7 @@ class Coverage:
     cut_mass: float = 0.0  # the most probability that a row has in columns that were not compared
 
     def shortfalls(self, given: Limits) -> list[Gate]:
-        """The gates that so little fails. `given` may allow a partial comparison on purpose."""
+        """A failed gate for each way in which too little was compared. `given` may allow cut columns."""
         gates = [
             Gate("compared_rows", self.rows, 1, at_least=True),
             Gate("applied_limits", self.limits, 1, at_least=True),

@@ -41,8 +41,8 @@ _NAMES = (
     *MONITOR_TESTS,
     *COVERAGE_DEFAULTS,
 )
-# Gates that no limit can switch off. A failed result lists them with these limits, which may be passed back.
-_STANDING = {"compared_rows": 1, "applied_limits": 1} | dict.fromkeys(
+# Gates whose limits cannot be changed. They are accepted at these values, so `result.limits` can be reused.
+_FIXED = {"compared_rows": 1, "applied_limits": 1} | dict.fromkeys(
     ("non_finite_rows", "infinite_kl_rows", "non_finite_count", "kinds_of_wrong_value", "other_tokens"), 0
 )
 
@@ -68,7 +68,7 @@ class Limits(dict[str, Any]):
     """
 
     def __init__(self, **given: Any) -> None:
-        given = {name: value for name, value in given.items() if (name, value) not in _STANDING.items()}
+        given = {name: value for name, value in given.items() if (name, value) not in _FIXED.items()}
         _refuse_unknown(given, _NAMES)
         self.update({_key(name): _checked(name, x) for name, x in given.items() if x is not None})
 
@@ -87,7 +87,7 @@ class Limits(dict[str, Any]):
     @classmethod
     def given(cls, known: Collection[str], limits: Mapping[str, Any] | None, **keywords: Any) -> "Limits":
         """A check's `limits=` argument and keywords as one value. The check measures the `known` names."""
-        _refuse_unknown([name for name in keywords if name not in _STANDING], known)
+        _refuse_unknown([name for name in keywords if name not in _FIXED], known)
         if not isinstance(limits, Mapping | None):
             raise TypeError(f"limits must be a logitcheck.Limits, not {type(limits).__name__}")
         if isinstance(limits, Limits):

@@ -21,6 +21,7 @@ _OUTLYING = 6.0  # of a row's error to the upper quartile; rounding alone stays 
 _WORST_ROW_HEADROOM = 2.0  # two maxima differ more than two means do
 # A trusted run at expected's own precision repeats much of its rounding, which lowers the median most.
 _MEDIAN_HEADROOM = math.sqrt(2)
+# Below so many values, chance can make the trusted run look better than it is, so more is allowed.
 _ENOUGH_VALUES, _MOST_LUCK, _LUCK_POWER = 128, 4 / 3, 0.25
 
 
@@ -77,7 +78,7 @@ def against_floor(
 
 
 def allowance(statistic: Literal["bulk", "median", "worst"], values: int, unit: Unit) -> float:
-    """What multiplies a trusted run's statistic, beside the factor. On few values, luck may lower it."""
+    """How many times the trusted run's statistic is still noise, before `noise_factor` is applied."""
     headroom = {"bulk": 1.0, "median": _MEDIAN_HEADROOM, "worst": _WORST_ROW_HEADROOM}[statistic]
     if unit == "kl":  # a row's KL rests on its few likely tokens, and a distance on all of the row
         return headroom**2 * max(_ENOUGH_VALUES / values, 1) ** _LUCK_POWER
@@ -85,7 +86,7 @@ def allowance(statistic: Literal["bulk", "median", "worst"], values: int, unit: 
 
 
 def allowed_outliers(trusted: int, factor: float, unit: Unit) -> float:
-    """How many outliers a run may have, if the trusted one has so many."""
+    """How many outliers a run may have, if the trusted run has `trusted` of them."""
     return factor * trusted if trusted > 1 or unit == "kl" else trusted
 
 

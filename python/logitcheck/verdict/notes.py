@@ -14,12 +14,12 @@ class Notes:
     errors: list[Note] = field(default_factory=list)  # a difference was shown
     gaps: list[Note] = field(default_factory=list)  # something was not seen
     resolutions: list[Note] = field(default_factory=list)  # what the limits let through
-    warnings: list[Note] = field(default_factory=list)  # about the call; none admits a false pass
+    warnings: list[Note] = field(default_factory=list)  # about the call; the verdict stands
     infos: list[Note] = field(default_factory=list)
 
     @property
     def reservations(self) -> list[Note]:
-        """What keeps a pass from being a plain one."""
+        """The notes that a reader should see even if nothing failed."""
         return [*self.gaps, *self.resolutions, *self.warnings]
 
     def error(self, category: str, message: str) -> None:

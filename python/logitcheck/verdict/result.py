@@ -49,7 +49,7 @@ class Result(ABC):
 
     @property
     def parts(self) -> Sequence["Result"]:
-        """The results that this one is made of, and that bind it."""
+        """The results that this one is made of. If one of them does not pass, nor does this."""
         return ()
 
     @property
@@ -127,7 +127,7 @@ class Result(ABC):
         return markup
 
     def figures(self) -> list[Block]:
-        """What only a page shows."""
+        """The charts and shaded text, which only the HTML page shows."""
         return [figure for part in self.parts for figure in part.figures()]
 
     def as_report(self, blocks: Sequence[Block] | None = None) -> Report:

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import logitcheck as lc
-from logitcheck.report.blocks import Chart, Heading, Passages, Point, Text
+from logitcheck.report.blocks import Chart, ChartPoint, Heading, Passages, Text
 from logitcheck.report.page.render import page
 from logitcheck.runners.models.loading import token_decoder
 from support import pages, replies
@@ -105,7 +105,7 @@ def test_a_sentencepiece_token_keeps_its_space():
 
 
 def test_any_number_of_blocks_and_points_make_a_small_page():
-    points = [Point(f"tensor {i}", i, 1.0 if i == 77_777 else 1e-6) for i in range(100_000)]
+    points = [ChartPoint(f"tensor {i}", i, 1.0 if i == 77_777 else 1e-6) for i in range(100_000)]
     report = lc.compare(ACTUAL, EXPECTED).as_report([Heading("All"), Text("\ud800" * 9999)] * 10_000)
     html = page(report._replace(figures=[Chart("Errors", "order", {"value": "error"}, points, {})]))
     assert len(html.encode()) < 1e6

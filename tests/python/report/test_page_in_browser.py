@@ -167,18 +167,18 @@ def test_a_step_shows_its_phases_and_the_rank_at_fault(opened):
         model = torch.nn.Linear(200, 32)
         return lc.check_step(copy.deepcopy(model), model, *steps)
 
-    def tiles(result):
-        rows = opened(result.to_html()).locator(".tiles").all()
+    def boxes(result):
+        rows = opened(result.to_html()).locator(".boxes").all()
         return [row.locator("b").all_inner_texts() for row in rows]
 
     failed = check(lambda model: step(model, 2), step)
-    phases, ranks = tiles(replace(failed, ranks=1000, fault=replace(failed.fault, rank=900)))
+    phases, ranks = boxes(replace(failed, ranks=1000, fault=replace(failed.fault, rank=900)))
     assert phases == ["✓ data", "✓ forward", "✓ loss", "✕ backward", "reduce", "clip", "update"]
     assert (ranks[0], ranks[-1], len(ranks)) == ("rank 0", "✕ rank 900", 65)
     text = opened(failed.to_html()).inner_text("main")
     assert text.count("FAILED") == text.count(failed.fault.finding) == text.count("Phases") == 1
-    assert tiles(replace(check(step), ranks=2))[1] == ["✓ rank 0", "✓ rank 1"]
-    (phases,) = tiles(replace(check(step, lambda model: step(model, runs_backward=False)), ranks=2))
+    assert boxes(replace(check(step), ranks=2))[1] == ["✓ rank 0", "✓ rank 1"]
+    (phases,) = boxes(replace(check(step, lambda model: step(model, runs_backward=False)), ranks=2))
     assert "✓ backward" not in phases
 
 

@@ -11,11 +11,11 @@ from logitcheck.replay.weights.differences import WeightDifference
 from logitcheck.report.blocks import (
     Block,
     Chart,
+    ChartPoint,
     Code,
     Column,
     Fields,
     Heading,
-    Point,
     Row,
     Table,
     Text,
@@ -226,7 +226,9 @@ class ModelResult(Result):
         return section([Table((Column(), Column(), Column(is_number=True)), rows)], "Probes")
 
 
-def _point(order: int, one: ModuleError) -> Point:
+def _point(order: int, one: ModuleError) -> ChartPoint:
     remark = f"ratio {number(one.ratio)} in {one.dtype}, probe {one.probe}"
     name = one.name or "(the model)"
-    return Point(name, order, one.error, floor=one.floor, role="" if one.passed else "failed", remark=remark)
+    return ChartPoint(
+        name, order, one.error, floor=one.floor, role="" if one.passed else "failed", remark=remark
+    )

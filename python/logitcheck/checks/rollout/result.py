@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from logitcheck.checks.rollout.batch import SideName
 from logitcheck.checks.rollout.hypotheses import TITLES
-from logitcheck.report.blocks import Block, Fields, Tile, Tiles, Verbosity
+from logitcheck.report.blocks import Block, Box, Boxes, Fields, Verbosity
 from logitcheck.report.page.outline import Report
 from logitcheck.report.text import counted, number
 from logitcheck.verdict.coverage import Coverage
@@ -81,10 +81,10 @@ class RolloutResult(Result):
     def figures(self) -> list[Block]:
         if not (self.failures and self.worst):
             return []
-        tiles = [Tile(f"row {row}", "failed" if row in self.worst else None) for row in sorted(self.rows)]
+        boxes = [Box(f"row {row}", "failed" if row in self.worst else None) for row in sorted(self.rows)]
         return [
-            Tiles(
-                "Sequences", "The rows of the batch that were scored again. The marked ones are wrong.", tiles
+            Boxes(
+                "Sequences", "The rows of the batch that were scored again. The marked ones are wrong.", boxes
             )
         ]
 

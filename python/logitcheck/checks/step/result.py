@@ -8,14 +8,14 @@ from typing import Literal
 from logitcheck.checks.step.fault import Phase, StepFault
 from logitcheck.report.blocks import (
     Block,
+    Box,
+    Boxes,
     Column,
     Fields,
     Row,
     Status,
     Table,
     Text,
-    Tile,
-    Tiles,
     Verbosity,
     section,
 )
@@ -126,32 +126,32 @@ class StepResult(Result):
 
     def figures(self) -> list[Block]:
         caption = "In the order in which they run. Those after a fault are not judged."
-        figures: list[Block] = [Tiles("Phases", caption, [*map(self._tile, self.phases)])]
+        figures: list[Block] = [Boxes("Phases", caption, [*map(self._box, self.phases)])]
         if self.ranks > 1 and (self.passed or self.rank is not None):
-            figures.append(self._rank_tiles())
+            figures.append(self._rank_boxes())
         return figures
 
     def as_report(self, blocks: Sequence[Block] | None = None) -> Report:
         return super().as_report(blocks)._replace(causes=[])  # the headline and details are the cause
 
-    def _tile(self, phase: PhaseRun) -> Tile:
+    def _box(self, phase: PhaseRun) -> Box:
         statuses: dict[str, Status] = {"passed": "passed", "failed": "failed"}
         statuses |= {} if self.fault else {"not judged": "incomplete"}
         ratio = _ratio(phase) and f"{_ratio(phase)}x the noise"
-        return Tile(
+        return Box(
             phase.name, statuses.get(phase.status), [*filter(None, [phase.compared, ratio])] or [phase.status]
         )
 
-    def _rank_tiles(self) -> Tiles:
+    def _rank_boxes(self) -> Boxes:
         shown = {*range(min(self.ranks, _RANKS_SHOWN)), self.rank or 0}
         others: Status | None = "passed" if self.passed else None
-        tiles = [Tile(f"rank {rank}", "failed" if rank == self.rank else others) for rank in sorted(shown)]
+        boxes = [Box(f"rank {rank}", "failed" if rank == self.rank else others) for rank in sorted(shown)]
         caption = (
             f"All {self.ranks} ranks agree with the one-device step."
             if self.passed
             else f"The fault first shows on rank {self.rank} of {self.ranks}. Others may have it too."
         )
-        return Tiles("Ranks", caption, tiles)
+        return Boxes("Ranks", caption, boxes)
 
 
 def _ratio(phase: PhaseRun) -> str:

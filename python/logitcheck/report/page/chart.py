@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import count, pairwise
 from typing import NamedTuple
 
-from logitcheck.report.blocks import Chart, Intervals, Point
+from logitcheck.report.blocks import Chart, ChartPoint, Intervals
 from logitcheck.report.page.scale import LogScale
 from logitcheck.report.text import number, printable
 
@@ -89,7 +89,7 @@ class Drawing:
     def _y(self, value: float) -> float:
         return _height(self._scale(value))
 
-    def _words(self, point: Point) -> str:
+    def _words(self, point: ChartPoint) -> str:
         values = ((title, getattr(point, name)) for name, title in self.chart.names.items())
         parts = [f"{title} {number(value)}" for title, value in values if value is not None]
         parts += filter(None, [printable(point.remark, 120), "FAILS" * (point.role == "failed")])
@@ -104,11 +104,11 @@ def _height(share: float) -> float:
     return round(_BOTTOM - share * (_BOTTOM - _TOP), 1)
 
 
-def _badness(point: Point) -> tuple[bool, float]:
+def _badness(point: ChartPoint) -> tuple[bool, float]:
     return point.role == "failed", math.inf if math.isnan(point.value) else point.value
 
 
-def _thinned(points: Sequence[Point], marked: Point | None) -> list[Point]:
+def _thinned(points: Sequence[ChartPoint], marked: ChartPoint | None) -> list[ChartPoint]:
     """The worst of every few, so that no spike is lost."""
     step = math.ceil(len(points) / _MOST_POINTS)
     groups = (points[start : start + step] for start in range(0, len(points), step))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from logitcheck.report.blocks import (
     STATUSES,
     Block,
+    Boxes,
     Code,
     Fields,
     Heading,
@@ -15,7 +16,6 @@ from logitcheck.report.blocks import (
     Status,
     Table,
     Text,
-    Tiles,
     Tokens,
 )
 from logitcheck.report.lines import token_table
@@ -65,7 +65,7 @@ def outline(report: Report) -> Outline:
     said = (*(message for _, message in report.causes), *report.hints, *report.unseen)
     sections = _sections(report.blocks)
     titles = {report.headline.lower(), *(section.title.lower() for section in sections)}
-    drawn = {figure.title for figure in report.figures if isinstance(figure, Tiles)}
+    drawn = {figure.title for figure in report.figures if isinstance(figure, Boxes)}
     for section in sections:
         if section.title in drawn:
             continue

@@ -4,18 +4,18 @@ import math
 from collections.abc import Sequence
 
 from logitcheck.checks.dumps.records import BundleResult
-from logitcheck.report.blocks import Chart, Point
+from logitcheck.report.blocks import Chart, ChartPoint
 
 _NAMES = {"value": "rel_diff", "floor": "noise run", "limit": "limit"}
 
 
 def bundle_chart(bundles: Sequence[BundleResult], first: BundleResult | None) -> list[Chart]:
-    points: dict[BundleResult | None, Point] = {}
+    points: dict[BundleResult | None, ChartPoint] = {}
     for index, bundle in enumerate(bundles):
         if bundle.tensors is None or bundle.rel_diff is None:
             continue
         limits = [gate.limit for gate in bundle.gates if gate.name == "rel_diff" and gate.limit < math.inf]
-        points[bundle] = Point(
+        points[bundle] = ChartPoint(
             bundle.label,
             index,
             bundle.rel_diff,
