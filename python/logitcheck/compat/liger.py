@@ -1,4 +1,4 @@
-"""Liger-Kernel's test helpers and its distillation loss. docs/migrating-liger.md shows the next step."""
+"""Liger-Kernel's test helpers and its distillation loss."""
 
 from collections.abc import Iterator
 
@@ -21,8 +21,10 @@ class LigerFusedLinearJSD(torch.nn.Module):
     Rows labelled `ignore_index` are never multiplied, and the teacher gets no gradient. Gradients are summed
     in float32, whatever `accum_dtype` is.
 
-    >>> LigerFusedLinearJSD()(torch.ones(3, 1), torch.eye(2, 1), torch.ones(3, 5), torch.zeros(2, 5), None)
-    tensor(0.0285)
+    Examples:
+        >>> student, teacher = (torch.ones(3, 1), torch.eye(2, 1)), (torch.ones(3, 5), torch.zeros(2, 5))
+        >>> LigerFusedLinearJSD()(*student, *teacher, None)
+        tensor(0.0285)
     """
 
     def __init__(
@@ -58,8 +60,9 @@ class LigerFusedLinearJSD(torch.nn.Module):
 def get_logprobs(tensor: Tensor) -> Tensor:
     """The float32 log-softmax over the last axis.
 
-    >>> get_logprobs(torch.zeros(2, dtype=torch.bfloat16))
-    tensor([-0.6931, -0.6931])
+    Examples:
+        >>> get_logprobs(torch.zeros(2, dtype=torch.bfloat16))
+        tensor([-0.6931, -0.6931])
     """
     return ops.log_softmax(tensor if tensor.dtype in FLOAT_DTYPES else tensor.float())
 
@@ -70,8 +73,9 @@ def get_topk(tensor: Tensor, k: int = 20) -> torch.return_types.topk:
 
     What the kernels do not rank goes to `torch.topk`: other dtypes, and a tensor with NaN or +inf in it.
 
-    >>> get_topk(torch.tensor([1.0, 3.0, 2.0]), 2).indices
-    tensor([1, 2])
+    Examples:
+        >>> get_topk(torch.tensor([1.0, 3.0, 2.0]), 2).indices
+        tensor([1, 2])
     """
     if tensor.dtype in FLOAT_DTYPES:
         stats = ops.token_stats(tensor, top_k=k)
@@ -93,10 +97,11 @@ def assert_verbose_allclose(
 
     NaN matches NaN and an infinity matches itself, as Liger has it; `assert_logits_close` fails on both.
 
-    >>> assert_verbose_allclose(torch.tensor([1.0, 2.0]), torch.tensor([1.0, 2.5]))
-    Traceback (most recent call last):
-    AssertionError: mismatched elements: 1
-    at (1,): tensor1 has 2.0, tensor2 has 2.5
+    Examples:
+        >>> assert_verbose_allclose(torch.tensor([1.0, 2.0]), torch.tensor([1.0, 2.5]))
+        Traceback (most recent call last):
+        AssertionError: mismatched elements: 1
+        at (1,): tensor1 has 2.0, tensor2 has 2.5
     """
     __tracebackhide__ = True
     if not (rtol >= 0 and atol >= 0):

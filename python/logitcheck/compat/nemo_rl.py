@@ -1,7 +1,7 @@
 """The vocabulary-parallel functions of `nemo_rl.distributed.model_utils`.
 
 Logits are this rank's columns, and results are float32 and the same on all its tensor-parallel ranks. No
-`chunk_size` has any effect. docs/migrating-nemo-rl.md lists what differs.
+`chunk_size` has any effect.
 """
 
 from collections.abc import Callable
@@ -43,8 +43,9 @@ class ChunkedDistributedEntropy:
     ) -> Tensor:
         """Each row's sum of p * log p, which is MINUS its entropy.
 
-        >>> ChunkedDistributedEntropy.apply(torch.zeros(1, 1, 4), None, tp_group)
-        tensor([[-1.3863]])
+        Examples:
+            >>> ChunkedDistributedEntropy.apply(torch.zeros(1, 1, 4), None, tp_group)
+            tensor([[-1.3863]])
         """
         return -_vocab_parallel.entropy(_prepared(vocab_parallel_logits, inference_only), tp_group)
 
@@ -61,8 +62,9 @@ class DistributedLogprob:
     ) -> Tensor:
         """The log-probability of each row's target. Nothing is shifted.
 
-        >>> DistributedLogprob.apply(torch.zeros(1, 1, 4), torch.tensor([[3]]), 0, 4, tp_group)
-        tensor([[-1.3863]])
+        Examples:
+            >>> DistributedLogprob.apply(torch.zeros(1, 1, 4), torch.tensor([[3]]), 0, 4, tp_group)
+            tensor([[-1.3863]])
         """
         logits = _prepared(vocab_parallel_logits, inference_only)
         start = _checked_start(logits, vocab_start_index, vocab_end_index)
@@ -82,8 +84,10 @@ class ChunkedDistributedLogprob:
     ) -> Tensor:
         """The same as `DistributedLogprob`.
 
-        >>> ChunkedDistributedLogprob.apply(torch.zeros(1, 1, 4), torch.tensor([[3]]), 0, 4, None, tp_group)
-        tensor([[-1.3863]])
+        Examples:
+            >>> logits, target = torch.zeros(1, 1, 4), torch.tensor([[3]])
+            >>> ChunkedDistributedLogprob.apply(logits, target, 0, 4, None, tp_group)
+            tensor([[-1.3863]])
         """
         return DistributedLogprob.apply(
             vocab_parallel_logits, target, vocab_start_index, vocab_end_index, tp_group, inference_only
@@ -102,9 +106,10 @@ def _with_global_indices(apply: Callable[..., Tensor]) -> Callable[..., Tensor]:
 class ChunkedDistributedGatherLogprob(ChunkedDistributedLogprob):
     """Takes ids `[B, S, K]` as `global_indices` or `target`, and gives their log-probabilities.
 
-    >>> logits, ids = torch.zeros(1, 1, 4), torch.tensor([[[3, 0]]])
-    >>> ChunkedDistributedGatherLogprob.apply(logits, ids, 0, 4, None, tp_group)
-    tensor([[[-1.3863, -1.3863]]])
+    Examples:
+        >>> logits, ids = torch.zeros(1, 1, 4), torch.tensor([[[3, 0]]])
+        >>> ChunkedDistributedGatherLogprob.apply(logits, ids, 0, 4, None, tp_group)
+        tensor([[[-1.3863, -1.3863]]])
     """
 
     apply = staticmethod(_with_global_indices(ChunkedDistributedLogprob.apply))
@@ -122,9 +127,10 @@ class DistributedLogprobWithSampling:
     ) -> Tensor:
         """The target's log-probability after top-k and top-p, or -inf. All ranks have one width.
 
-        >>> logits, target = torch.tensor([[[0.0, 1.0, 1.0]] * 2]), torch.tensor([[2, 0]])
-        >>> DistributedLogprobWithSampling.apply(logits, target, tp_group, 2, 1.0)
-        tensor([[-0.6931,    -inf]])
+        Examples:
+            >>> logits, target = torch.tensor([[[0.0, 1.0, 1.0]] * 2]), torch.tensor([[2, 0]])
+            >>> DistributedLogprobWithSampling.apply(logits, target, tp_group, 2, 1.0)
+            tensor([[-0.6931,    -inf]])
         """
         logits = _prepared(vocab_parallel_logits, inference_only)
         start = dist.get_rank(tp_group) * logits.shape[-1]
@@ -138,8 +144,9 @@ class DistributedCrossEntropy:
     ) -> Tensor:
         """Each row's sum of -p * log q, where q is the student. The target gets no gradient.
 
-        >>> DistributedCrossEntropy.apply(torch.zeros(1, 1, 4), torch.randn(1, 1, 4), tp_group)
-        tensor([[1.3863]])
+        Examples:
+            >>> DistributedCrossEntropy.apply(torch.zeros(1, 1, 4), torch.randn(1, 1, 4), tp_group)
+            tensor([[1.3863]])
         """
         p, q = _prepared(target_logits, True), _prepared(student_logits, inference_only)
         if p.shape != q.shape:
@@ -158,9 +165,10 @@ def distributed_vocab_topk(
 ) -> tuple[Tensor, Tensor]:
     """The k largest raw logits of each row and their ids, without a gradient. k is capped at V.
 
-    >>> logits = torch.tensor([[[5.0, 7.0, 6.0]]])
-    >>> distributed_vocab_topk(logits, 2, tp_group, vocab_start_index=0, vocab_end_index=3)
-    (tensor([[[7., 6.]]]), tensor([[[1, 2]]]))
+    Examples:
+        >>> logits = torch.tensor([[[5.0, 7.0, 6.0]]])
+        >>> distributed_vocab_topk(logits, 2, tp_group, vocab_start_index=0, vocab_end_index=3)
+        (tensor([[[7., 6.]]]), tensor([[[1, 2]]]))
     """
     logits = _prepared(vocab_parallel_logits)
     start = _checked_start(logits, vocab_start_index, vocab_end_index)
@@ -181,9 +189,10 @@ def gather_logits_at_global_indices(
 ) -> Tensor:
     """The raw logits at ids `[B, S, K]`, which cover whole sequences. Here no `tp_group` means no shards.
 
-    >>> logits, ids = torch.tensor([[[5.0, 6.0, 7.0]]]), torch.tensor([[[2, 0]]])
-    >>> gather_logits_at_global_indices(logits, ids, vocab_start_index=0, vocab_end_index=3)
-    tensor([[[7., 5.]]])
+    Examples:
+        >>> logits, ids = torch.tensor([[[5.0, 6.0, 7.0]]]), torch.tensor([[[2, 0]]])
+        >>> gather_logits_at_global_indices(logits, ids, vocab_start_index=0, vocab_end_index=3)
+        tensor([[[7., 5.]]])
     """
     logits = _prepared(vocab_parallel_logits)
     start = _checked_start(logits, vocab_start_index, vocab_end_index)
@@ -209,8 +218,9 @@ def from_parallel_logits_to_logprobs(
 ) -> Tensor:
     """`[B, S - 1]`: entry t is the log-probability of `target[t + 1]` under the logits at t.
 
-    >>> from_parallel_logits_to_logprobs(torch.zeros(1, 3, 4), torch.tensor([[0, 3, 1]]), 0, 4, tp_group)
-    tensor([[-1.3863, -1.3863]])
+    Examples:
+        >>> from_parallel_logits_to_logprobs(torch.zeros(1, 3, 4), torch.tensor([[0, 3, 1]]), 0, 4, tp_group)
+        tensor([[-1.3863, -1.3863]])
     """
     logits = vocab_parallel_logits
     _require_axes(vocab_parallel_logits=(logits, 3), target=(target, 2))
@@ -238,10 +248,11 @@ def from_parallel_logits_to_logprobs_packed_sequences(
 ) -> Tensor:
     """The same for N sequences packed into one, as `[N, unpacked_seqlen - 1]` with zeros after each.
 
-    >>> packed = torch.zeros(1, 5, 4), torch.tensor([[0, 3, 1, 2, 2]]), torch.tensor([0, 3, 5])
-    >>> from_parallel_logits_to_logprobs_packed_sequences(*packed, 3, 0, 4, tp_group)
-    tensor([[-1.3863, -1.3863],
-            [-1.3863,  0.0000]])
+    Examples:
+        >>> packed = torch.zeros(1, 5, 4), torch.tensor([[0, 3, 1, 2, 2]]), torch.tensor([0, 3, 5])
+        >>> from_parallel_logits_to_logprobs_packed_sequences(*packed, 3, 0, 4, tp_group)
+        tensor([[-1.3863, -1.3863],
+                [-1.3863,  0.0000]])
     """
     logits, ranks = vocab_parallel_logits, group_size(cp_group)
     _require_axes(vocab_parallel_logits=(logits, 3), target=(target, 2))
@@ -281,9 +292,10 @@ def from_parallel_hidden_states_to_logprobs(
 ) -> Tensor:
     """`[B, S - 1]`, from this rank's positions of hidden, `[S / ranks, B, H]`, and its rows of the weight.
 
-    >>> head, target = (torch.ones(3, 1, 8), torch.zeros(4, 8)), torch.tensor([[0, 3, 1]])
-    >>> from_parallel_hidden_states_to_logprobs(*head, False, target, 0, 4, tp_group)
-    tensor([[-1.3863, -1.3863]])
+    Examples:
+        >>> head, target = (torch.ones(3, 1, 8), torch.zeros(4, 8)), torch.tensor([[0, 3, 1]])
+        >>> from_parallel_hidden_states_to_logprobs(*head, False, target, 0, 4, tp_group)
+        tensor([[-1.3863, -1.3863]])
     """
     if group_size(cp_group) > 1:
         raise ValueError("as in NeMo-RL, logprobs from hidden states do not support context parallelism")
@@ -313,9 +325,10 @@ def get_distillation_topk_logprobs_from_logits(
     All lack the last position. The teacher is renormalised on its ids, and so is the student unless
     `zero_outside_topk`, which the entropy needs.
 
-    >>> teacher = torch.zeros(1, 2, 2), torch.tensor([[[0, 3], [1, 2]]])
-    >>> get_distillation_topk_logprobs_from_logits(torch.zeros(1, 2, 4), *teacher, True, True)
-    (tensor([[[-1.3863, -1.3863]]]), tensor([[[-0.6931, -0.6931]]]), tensor([[-1.3863]]))
+    Examples:
+        >>> teacher = torch.zeros(1, 2, 2), torch.tensor([[[0, 3], [1, 2]]])
+        >>> get_distillation_topk_logprobs_from_logits(torch.zeros(1, 2, 4), *teacher, True, True)
+        (tensor([[[-1.3863, -1.3863]]]), tensor([[[-0.6931, -0.6931]]]), tensor([[-1.3863]]))
     """
     logits: Any = student_logits
     rank, group, context = vocab_parallel_rank, vocab_parallel_group, context_parallel_group

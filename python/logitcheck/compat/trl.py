@@ -1,7 +1,4 @@
-"""The logprob and entropy helpers of `trl.trainer.utils`, and `GKDTrainer`'s loss.
-
-docs/migrating-nemo-rl.md lists what differs.
-"""
+"""The logprob and entropy helpers of `trl.trainer.utils`, and `GKDTrainer`'s loss."""
 
 from typing import cast
 
@@ -26,8 +23,9 @@ def selective_log_softmax(
 ) -> Tensor:
     """The log-probabilities of `index`, which is `[...]` or `[..., K]`, and 0 where `row_mask` is 0.
 
-    >>> selective_log_softmax(torch.zeros(2, 4), torch.tensor([3, 0]), row_mask=torch.tensor([1, 0]))
-    tensor([-1.3863,  0.0000])
+    Examples:
+        >>> selective_log_softmax(torch.zeros(2, 4), torch.tensor([3, 0]), row_mask=torch.tensor([1, 0]))
+        tensor([-1.3863,  0.0000])
     """
     return strict_logprobs(logits, index, temperature=temperature, mask=row_mask)
 
@@ -35,8 +33,9 @@ def selective_log_softmax(
 def entropy_from_logits(logits: Tensor, chunk_size: int = 128) -> Tensor:
     """Each row's entropy. `chunk_size` has no effect.
 
-    >>> entropy_from_logits(torch.zeros(1, 4))
-    tensor([1.3863])
+    Examples:
+        >>> entropy_from_logits(torch.zeros(1, 4))
+        tensor([1.3863])
     """
     return in_dtype_of(logits, ops.entropy(narrowed(logits)))
 
@@ -50,8 +49,9 @@ def selective_log_softmax_and_entropy(
 ) -> tuple[Tensor, Tensor]:
     """Both from one read.
 
-    >>> selective_log_softmax_and_entropy(torch.zeros(1, 4), torch.tensor([3]))
-    (tensor([-1.3863]), tensor([1.3863]))
+    Examples:
+        >>> selective_log_softmax_and_entropy(torch.zeros(1, 4), torch.tensor([3]))
+        (tensor([-1.3863]), tensor([1.3863]))
     """
     source = ops.Logits(narrowed(logits), temperature=temperature)
     stats = ops.token_stats(source, strict_ids(source, index, mask=row_mask))
@@ -75,8 +75,9 @@ def generalized_jsd_loss(
     Any reduction but "batchmean", "sum" and "mean" gives a term for every token, and so builds whole tensors.
     The result is float32.
 
-    >>> generalized_jsd_loss(torch.tensor([[[0.0, 1.0]]]), torch.tensor([[[1.0, 0.0]]]))
-    tensor(0.1109)
+    Examples:
+        >>> generalized_jsd_loss(torch.tensor([[[0.0, 1.0]]]), torch.tensor([[[1.0, 0.0]]]))
+        tensor(0.1109)
     """
     p, q = (ops.Logits(narrowed(each), temperature=temperature) for each in (teacher_logits, student_logits))
     counted = None if labels is None else labels != -100

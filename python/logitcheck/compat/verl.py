@@ -1,4 +1,4 @@
-"""verl's logprob, entropy and distillation helpers. docs/migrating-nemo-rl.md lists what differs."""
+"""verl's logprob, entropy and distillation helpers."""
 
 import sys
 from importlib import import_module
@@ -31,8 +31,9 @@ __all__ = [
 def entropy_from_logits(logits: Tensor) -> Tensor:
     """Each row's entropy.
 
-    >>> entropy_from_logits(torch.zeros(1, 4, dtype=torch.bfloat16))
-    tensor([1.3828], dtype=torch.bfloat16)
+    Examples:
+        >>> entropy_from_logits(torch.zeros(1, 4, dtype=torch.bfloat16))
+        tensor([1.3828], dtype=torch.bfloat16)
     """
     return in_dtype_of(logits, ops.entropy(narrowed(logits)))
 
@@ -40,8 +41,9 @@ def entropy_from_logits(logits: Tensor) -> Tensor:
 def entropy_from_logits_with_chunking(logits: Tensor, chunk_size: int = 2048) -> Tensor:
     """Each row's entropy, in float32. `chunk_size` has no effect.
 
-    >>> entropy_from_logits_with_chunking(torch.zeros(1, 4, dtype=torch.bfloat16))
-    tensor([1.3863])
+    Examples:
+        >>> entropy_from_logits_with_chunking(torch.zeros(1, 4, dtype=torch.bfloat16))
+        tensor([1.3863])
     """
     return ops.entropy(narrowed(logits))
 
@@ -49,8 +51,9 @@ def entropy_from_logits_with_chunking(logits: Tensor, chunk_size: int = 2048) ->
 def logprobs_from_logits(logits: Tensor, labels: Tensor, inplace_backward: bool = True) -> Tensor:
     """The labels' log-probabilities. As with flash-attn, -100 gives 0. The logits are never written.
 
-    >>> logprobs_from_logits(torch.zeros(2, 4), torch.tensor([3, -100]))
-    tensor([-1.3863,  0.0000])
+    Examples:
+        >>> logprobs_from_logits(torch.zeros(2, 4), torch.tensor([3, -100]))
+        tensor([-1.3863,  0.0000])
     """
     return strict_logprobs(logits, labels, ignored=-100)
 
@@ -58,8 +61,9 @@ def logprobs_from_logits(logits: Tensor, labels: Tensor, inplace_backward: bool 
 def logprobs_from_logits_v2(logits: Tensor, labels: Tensor) -> Tensor:
     """The labels' log-probabilities. Every label must be in the vocabulary.
 
-    >>> logprobs_from_logits_v2(torch.zeros(1, 4), torch.tensor([3]))
-    tensor([-1.3863])
+    Examples:
+        >>> logprobs_from_logits_v2(torch.zeros(1, 4), torch.tensor([3]))
+        tensor([-1.3863])
     """
     return strict_logprobs(logits, labels)
 
@@ -67,8 +71,9 @@ def logprobs_from_logits_v2(logits: Tensor, labels: Tensor) -> Tensor:
 def calculate_sum_pi_squared_from_logits(logits: Tensor) -> Tensor:
     """Each row's sum of squared probabilities, from two reads.
 
-    >>> calculate_sum_pi_squared_from_logits(torch.zeros(1, 4))
-    tensor([0.2500])
+    Examples:
+        >>> calculate_sum_pi_squared_from_logits(torch.zeros(1, 4))
+        tensor([0.2500])
     """
     source = narrowed(logits)
     # Unlike two logsumexps, two logprobs of one token lose nothing to a constant added to the row.
@@ -80,8 +85,9 @@ def calculate_sum_pi_squared_from_logits(logits: Tensor) -> Tensor:
 class FusedLinearForPPO(torch.nn.Module):
     """The float32 logprobs of `input_ids`, and the entropies, of an LM head. The options have no effect.
 
-    >>> FusedLinearForPPO()(torch.ones(1, 8), torch.zeros(4, 8), torch.tensor([3]))
-    (tensor([-1.3863]), tensor([1.3863]))
+    Examples:
+        >>> FusedLinearForPPO()(torch.ones(1, 8), torch.zeros(4, 8), torch.tensor([3]))
+        (tensor([-1.3863]), tensor([1.3863]))
     """
 
     def __init__(self, chunk_size: int = 512, impl_backend: str = "torch") -> None:
@@ -103,8 +109,9 @@ class FusedLinearForPPO(torch.nn.Module):
 def kl_penalty(logprob: Tensor, ref_logprob: Tensor, kl_penalty: str) -> Tensor:
     """An estimate of KL from each sampled token. A name that ends in + keeps its value, with k2's gradient.
 
-    >>> kl_penalty(torch.tensor(0.1).log(), torch.tensor(0.5).log(), "k3")
-    tensor(2.3906)
+    Examples:
+        >>> kl_penalty(torch.tensor(0.1).log(), torch.tensor(0.5).log(), "k3")
+        tensor(2.3906)
     """
     gap, name = logprob - ref_logprob, kl_penalty.removesuffix("+")
     if name in ("kl", "k1"):
@@ -134,11 +141,12 @@ def compute_forward_kl_topk(
 
     The teacher's tensors are nested, or have the student's rows. `data_format` has no effect.
 
-    >>> from types import SimpleNamespace
-    >>> config = SimpleNamespace(distillation_loss=SimpleNamespace(log_prob_min_clamp=None))
-    >>> teacher = torch.tensor([[[0.5]]]).log(), torch.tensor([[[2]]])
-    >>> compute_forward_kl_topk(torch.zeros(1, 1, 4), *teacher, config, "thd")["distillation_losses"]
-    tensor([[0.3466]])
+    Examples:
+        >>> from types import SimpleNamespace
+        >>> config = SimpleNamespace(distillation_loss=SimpleNamespace(log_prob_min_clamp=None))
+        >>> teacher = torch.tensor([[[0.5]]]).log(), torch.tensor([[[2]]])
+        >>> compute_forward_kl_topk(torch.zeros(1, 1, 4), *teacher, config, "thd")["distillation_losses"]
+        tensor([[0.3466]])
     """
     teacher, ids = _own_positions(teacher_topk_log_probs), _own_positions(teacher_topk_ids)
     source = ops.Logits(narrowed(student_logits))
@@ -162,8 +170,9 @@ def compute_forward_kl_topk(
 def vocab_parallel_entropy(vocab_parallel_logits: Tensor) -> Tensor:
     """Each row's entropy over Megatron's tensor-parallel group.
 
-    >>> vocab_parallel_entropy(torch.zeros(1, 4, dtype=torch.bfloat16))
-    tensor([1.3828], dtype=torch.bfloat16)
+    Examples:
+        >>> vocab_parallel_entropy(torch.zeros(1, 4, dtype=torch.bfloat16))
+        tensor([1.3828], dtype=torch.bfloat16)
     """
     entropy = _vocab_parallel.entropy(narrowed(vocab_parallel_logits), _megatron_group())
     return entropy.to(vocab_parallel_logits.dtype)
@@ -172,8 +181,9 @@ def vocab_parallel_entropy(vocab_parallel_logits: Tensor) -> Tensor:
 def vocab_parallel_entropy_with_chunking(vocab_parallel_logits: Tensor, chunk_size: int = 2048) -> Tensor:
     """The same in float32. `chunk_size` has no effect.
 
-    >>> vocab_parallel_entropy_with_chunking(torch.zeros(1, 1, 4, dtype=torch.bfloat16))
-    tensor([[1.3863]])
+    Examples:
+        >>> vocab_parallel_entropy_with_chunking(torch.zeros(1, 1, 4, dtype=torch.bfloat16))
+        tensor([[1.3863]])
     """
     return _vocab_parallel.entropy(narrowed(vocab_parallel_logits), _megatron_group())
 
@@ -181,8 +191,9 @@ def vocab_parallel_entropy_with_chunking(vocab_parallel_logits: Tensor, chunk_si
 def vocab_parallel_log_probs_from_logits(logits: Tensor, labels: Tensor) -> Tensor:
     """The labels' log-probabilities over Megatron's tensor-parallel group, in float32 as Megatron's are.
 
-    >>> vocab_parallel_log_probs_from_logits(torch.zeros(1, 4), torch.tensor([3]))
-    tensor([-1.3863])
+    Examples:
+        >>> vocab_parallel_log_probs_from_logits(torch.zeros(1, 4), torch.tensor([3]))
+        tensor([-1.3863])
     """
     group = _megatron_group()
     return _vocab_parallel.logprobs(narrowed(logits), labels, group, dist.get_rank(group) * logits.shape[-1])

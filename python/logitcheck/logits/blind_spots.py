@@ -8,7 +8,7 @@ import torch
 from logitcheck.formats.arrays import LOGIT_DTYPES
 from logitcheck.logits.diagnosis.precision import holds_only
 from logitcheck.logits.edges import edge_bias
-from logitcheck.logits.gates import MOST_EDGE_BIAS, Rule, error_gates
+from logitcheck.logits.gates import MOST_EDGE_BIAS, ChosenLimits, error_gates
 from logitcheck.logits.measure import Setting
 from logitcheck.logits.noise import ENOUGH_ROWS
 from logitcheck.logits.rows import Errors, Rows
@@ -118,18 +118,18 @@ def smallest_fault(limits: Mapping[str, float], sums: Terms, vocab_size: int | N
         )
 
 
-def resolution(setting: Setting, usable: Rows, sums: Terms, rule: Rule) -> Iterator[str]:
-    yield from smallest_fault(rule.limits, sums, setting.vocab_size)
+def resolution(setting: Setting, usable: Rows, sums: Terms, chosen: ChosenLimits) -> Iterator[str]:
+    yield from smallest_fault(chosen.limits, sums, setting.vocab_size)
     if usable.covered_mass is not None:
         yield (
             f"The KL is a lower bound. The tokens that both sides know hold {usable.covered_mass.mean():.1%} "
             "of the mass, and a fault that moves mass among the others may not show."
         )
-    if rule.profile == "bfloat16" and any(setting.dtypes[side] == "bfloat16" for side in setting.lists):
+    if chosen.profile == "bfloat16" and any(setting.dtypes[side] == "bfloat16" for side in setting.lists):
         yield "A list is taken to come from bfloat16. Its real dtype, or a baseline, gives sharper limits."
-    if rule.excused:
+    if chosen.excused:
         yield (
-            f"Actual has {counted(len(rule.excused), 'outlier')}, held to the limits on one row and left "
+            f"Actual has {counted(len(chosen.excused), 'outlier')}, held to the limits on one row and left "
             "out of the mean, as when a mixture of experts routes a token otherwise."
         )
     if usable.edges is not None and (moved := int(usable.edges.is_moved.sum())):
@@ -140,7 +140,7 @@ def resolution(setting: Setting, usable: Rows, sums: Terms, rule: Rule) -> Itera
 
 
 def of_a_far_baseline(usable: Rows, limits: Limits) -> list[str]:
-    """A hint, for the failure of that gate."""
+    """The hint for a failure of the gate baseline_mean_kl."""
     floor = 0.0 if usable.baseline is None else usable.baseline.statistics["mean_kl"]
     if not floor > limits.get("baseline_mean_kl", USELESS_FLOOR):
         return []

@@ -22,7 +22,7 @@ _LAST_MASS = 1000.0  # of that token: noise has a chance to move the edge past i
 _SPAN = 4.0  # between the logits that cross, beyond 1
 
 
-class Search(NamedTuple):
+class EdgeSearch(NamedTuple):
     """How to look for moved edges."""
 
     dtype: torch.dtype  # of the less precise side
@@ -38,7 +38,7 @@ class Shared(NamedTuple):
 
 
 def may_have_moved(kl: Tensor, gap: Tensor) -> Tensor:
-    """Noise gives a KL far below the gap's square. Lost mass gives more, or a gap that is all but endless."""
+    """Noise gives a KL far below the gap's square. A dropped token gives more, or a huge gap."""
     return (gap > -NO_MASS / 2) | (kl > gap.square().clamp(min=_LEAST_KL))
 
 
@@ -94,6 +94,5 @@ def edge_bias(edges: Edges) -> tuple[float, float]:
         # Both sides are top-k, and no noise changes a k.
         return (float((excess > 0).any()),) * 2
     seen = float(excess.sum(0).max().clamp(min=0))
-    return seen / len(edges.counts), max(seen - _STANDARD_ERRORS * math.sqrt(len(counts)), 0) / len(
-        edges.counts
-    )
+    beyond_chance = max(seen - _STANDARD_ERRORS * math.sqrt(len(counts)), 0)
+    return seen / len(edges.counts), beyond_chance / len(edges.counts)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from logitcheck.formats.arrays import as_tensor
-from logitcheck.logits.layout import Layout
+from logitcheck.logits.layout import RowLayout
 from logitcheck.logits.rows import Rows
 from logitcheck.logits.top_tokens import Decode, token_text, top_tokens
 from logitcheck.report.blocks import Word
@@ -18,8 +18,8 @@ from logitcheck.report.blocks import Word
 _WINDOW = 128
 _MOST_SHOWN, _MOST_SEQUENCES = 8192, 64
 # Up to here, keeping every row's top tokens (150 bytes) is cheaper than choosing among them.
-_MOST_KEPT = 32768
-_LEAD = 64  # tokens of a prompt, before the first row
+_MOST_STORED = 32768
+_PROMPT_TOKENS = 64  # shown before the first row
 _ONSET = 100  # the error sets in where it first comes within this factor of its peak
 
 
@@ -32,16 +32,18 @@ class Window(NamedTuple):
 class Excerpt:
     """Both sides' top tokens in the worst windows of rows, and the ids of the text there, if known."""
 
-    def __init__(self, rows: Rows, layout: Layout, decode: Decode | None, input_ids: Any) -> None:
+    def __init__(self, rows: Rows, layout: RowLayout, decode: Decode | None, input_ids: Any) -> None:
         self._layout, self._decode = layout, decode
         self._ids = dict(enumerate(_checked_ids(input_ids, layout)))
         self._kl, self._counted, self._sides = rows.errors.kl, rows.counted, (rows.expected, rows.actual)
-        self._kept: np.ndarray | None = None
-        if len(rows.counted) > _MOST_KEPT:
+        self._stored_rows: np.ndarray | None = None
+        if len(rows.counted) > _MOST_STORED:
             windows = self._windows()
-            self._kept = np.sort(np.concatenate([np.arange(w.rows.start, w.rows.stop) for w in windows]))
-            kept = torch.from_numpy(self._kept)
-            self._sides = rows.expected[kept], rows.actual[kept]
+            self._stored_rows = np.sort(
+                np.concatenate([np.arange(w.rows.start, w.rows.stop) for w in windows])
+            )
+            stored = torch.from_numpy(self._stored_rows)
+            self._sides = rows.expected[stored], rows.actual[stored]
             self._ids = {s: self._ids[s].copy() for s in {w.sequence for w in windows} & set(self._ids)}
 
     @property
@@ -87,7 +89,7 @@ class Excerpt:
 
     def _words(self, window: Window, decode: Decode | None) -> Iterator[Word]:
         rows = np.arange(window.rows.start, window.rows.stop)
-        places = rows if self._kept is None else self._kept.searchsorted(rows)
+        places = rows if self._stored_rows is None else self._stored_rows.searchsorted(rows)
         firsts = (side.top_ids[places, 0].tolist() for side in self._sides)
         columns = self._kl.numpy()[rows].tolist(), self._counted.numpy()[rows], *firsts
         found = zip(top_tokens(*self._sides, places, decode), *columns, strict=True)
@@ -108,16 +110,16 @@ class Excerpt:
         if not self._ids:
             return words
         ids, positions = self._ids[sequence], self._layout.positions_of(sequence)
-        before = range(positions.start)[-_LEAD:] if words[0].position == positions.start else ()
+        before = range(positions.start)[-_PROMPT_TOKENS:] if words[0].position == positions.start else ()
         after = range(positions.stop, len(ids))[:1] if words[-1].position == positions[-1] else ()
-        lead, trail = (
+        prompt, following = (
             [Word(at, int(ids[at]), token_text(decode, int(ids[at]))) for at in part]
             for part in (before, after)
         )
-        return [*lead, *words, *trail]
+        return [*prompt, *words, *following]
 
 
-def _checked_ids(input_ids: Any, layout: Layout) -> list[np.ndarray]:
+def _checked_ids(input_ids: Any, layout: RowLayout) -> list[np.ndarray]:
     """A copy of each sequence's ids, from its position 0. There may be one more than there are rows."""
     if input_ids is None:
         return []

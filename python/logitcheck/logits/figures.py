@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from logitcheck.logits.excerpt import Excerpt
-from logitcheck.logits.layout import Layout
+from logitcheck.logits.layout import RowLayout
 from logitcheck.report.blocks import Block, Chart, ChartPoint, Passage, Passages, Series
 from logitcheck.report.text import counted, number
 
@@ -17,15 +17,14 @@ _CAPTIONS = {
 }
 
 
-def figures(series: Series, layout: Layout, excerpt: Excerpt | None, subject: str = "") -> list[Block]:
+def figures(series: Series, layout: RowLayout, excerpt: Excerpt, subject: str = "") -> list[Block]:
     """`subject` says which logits these are, where a result has several."""
     series = series._replace(limits={name: x for name, x in series.limits.items() if x < math.inf})
     chart = _by_position(series, layout)
-    text = [] if excerpt is None else [_passages(series, layout, excerpt, subject)]
-    return [*text, *([chart] if len(chart.points) > 1 else [])]
+    return [_passages(series, layout, excerpt, subject), *([chart] if len(chart.points) > 1 else [])]
 
 
-def _passages(series: Series, layout: Layout, excerpt: Excerpt, subject: str) -> Passages:
+def _passages(series: Series, layout: RowLayout, excerpt: Excerpt, subject: str) -> Passages:
     ends = np.cumsum(layout.lengths)
     passages = []
     for sequence, words in excerpt.sequences():
@@ -51,7 +50,7 @@ def _level(limits: Mapping[str, float]) -> float | None:
     return limits.get("max") or 50 * max(limits.values(), default=0.0) or None
 
 
-def _by_position(series: Series, layout: Layout) -> Chart:
+def _by_position(series: Series, layout: RowLayout) -> Chart:
     points = list(_points(series, layout))
     is_pooled = any(point.mean is not None for point in points)
     names = {"value": f"largest {series.name}" if is_pooled else series.name, "mean": "mean"}
@@ -61,7 +60,7 @@ def _by_position(series: Series, layout: Layout) -> Chart:
     )
 
 
-def _points(series: Series, layout: Layout) -> Iterator[ChartPoint]:
+def _points(series: Series, layout: RowLayout) -> Iterator[ChartPoint]:
     rows, position = np.flatnonzero(series.counted), layout.position.numpy()
     first, last = int(position[rows].min()), int(position[rows].max())
     width = (last - first) // _BINS + 1

@@ -26,16 +26,25 @@ _MIN_RANGE_WIDTH = 8
 
 @on_cpu_by_default
 def fingerprint(logits: Any, *, top_k: int = 20, targets: Any = None, dtype: Any = None) -> Fingerprint:
-    """Reduce logits to a `Fingerprint`, which stands in for them in `compare`.
+    """Reduce logits to a small summary, which stands in for them in `compare`.
 
-    It is on the CPU, holds no gradient, and takes 760 bytes a token at `top_k=20`. Under a process group
-    every rank must call this, and all get the same fingerprint. `dtype` is the precision that the logits
-    were computed in, where they came back in another.
+    The logits are read once. Under a process group every rank must call this, and all get the same result.
 
-    >>> logits = 3 * torch.randn(32, 5000)
-    >>> taken = lc.fingerprint(logits)
-    >>> lc.compare(logits.bfloat16(), taken).passed, lc.compare(logits.flip(-1), taken).passed
-    (True, False)
+    Args:
+        logits: Logits `[..., V]`: a tensor, an array, shards, a `Logits` or a model's output.
+        top_k: How many of each position's likeliest tokens to store.
+        targets: The id that each position should predict, or a negative number for none. Their logprobs are
+            stored too, and give a comparison its perplexities.
+        dtype: The precision that the logits were computed in, if they came back in another.
+
+    Returns:
+        The fingerprint. It is on the CPU, has no gradient, and takes 760 bytes a token at `top_k=20`.
+
+    Examples:
+        >>> logits = 3 * torch.randn(32, 5000)
+        >>> taken = lc.fingerprint(logits)
+        >>> lc.compare(logits.bfloat16(), taken).passed, lc.compare(logits.flip(-1), taken).passed
+        (True, False)
     """
     logits, notes = read_logits(logits)
     taken = _take(logits, checked_top_k(top_k), checked_targets(targets, logits.shape))[0]
@@ -72,13 +81,13 @@ def as_side(given: Any) -> Side:
 
 @torch.no_grad()
 def _take(
-    logits: ops.Logits, top_k: int, targets: Tensor | None, probe_ids: Tensor | None = None, ranges: int = 0
+    logits: ops.Logits, top_k: int, targets: Tensor | None, other_ids: Tensor | None = None, ranges: int = 0
 ) -> tuple[Fingerprint, Tensor]:
-    """The fingerprint, and from the same read the logprobs at `probe_ids`, which are `[..., m]`."""
+    """The fingerprint, and from the same read the logprobs at `other_ids`, which are `[..., m]`."""
     *rows, vocab_size = logits.shape
     ids = (torch.full(rows, -1) if targets is None else targets).unsqueeze(-1)
-    if probe_ids is not None:
-        ids = torch.cat([ids, probe_ids], dim=-1)
+    if other_ids is not None:
+        ids = torch.cat([ids, other_ids], dim=-1)
     ranges = ranges or min(_MAX_RANGES, max(vocab_size // _MIN_RANGE_WIDTH, 1))
     ids, top_k = ids.to(logits.device), min(top_k, vocab_size)
     if ranges <= _MAX_RANGES:

@@ -20,22 +20,24 @@ MOST_EDGE_BIAS = 0.25
 # Rounding a constant or two, such as a head's scale, moves every logit by up to this share of itself.
 _SCALE_LIMITS = {"float16": 2**-9, "bfloat16": 2**-7}
 _FLAT_SHARE = 0.1  # of expected's KL from uniform: an error a third as large as the logits' spread
-_LEAST_COVERAGE = 0.02  # the ranges' own noise sets in below this
+_LEAST_COVERAGE = 0.02  # of expected's mass on known tokens; below it, the ranges' own noise takes over
 _LOGPROB_ACCURACY = 1e-5  # a relative tolerance alone would allow nothing for a logprob near 0
 
 
 @dataclass(frozen=True)
-class Rule:
+class ChosenLimits:
     """The limit on each statistic, and where the limits came from."""
 
     limits: Mapping[str, float]
     profile: str | None
     noise_factor: float | None
     warnings: Sequence[str] = ()
-    excused: Sequence[int] = ()  # of the usable rows
+    excused: Sequence[int] = ()  # the outliers that were allowed, as indices into the usable rows
 
 
-def choose_rule(limits: Limits, setting: Setting, usable: Rows, sums: Terms, has_other_gates: bool) -> Rule:
+def choose_limits(
+    limits: Limits, setting: Setting, usable: Rows, sums: Terms, has_other_gates: bool
+) -> ChosenLimits:
     fixed, profile = given_limits(limits), limits.profile
     if profile is None and not fixed and usable.baseline is None and not has_other_gates:
         profile = least_precise(setting.dtypes.values())
@@ -49,17 +51,17 @@ def choose_rule(limits: Limits, setting: Setting, usable: Rows, sums: Terms, has
         fixed = _scale_limit_of_baseline(limits, setting, usable) | fixed
     fixed = {name: limit for name, limit in fixed.items() if limit < math.inf}
     if usable.baseline is None:
-        # A result's own limits name both, and hold its baseline's error as numbers.
+        # Limits taken from a result have baseline_mean_kl, and already hold its baseline's error as numbers.
         if limits.noise_factor is not None and limits.baseline_mean_kl is None:
             raise ValueError("noise_factor multiplies the error of a baseline, but no baseline was given")
         if limits.outlier_rows is not None and limits.baseline_mean_kl is None:
             raise ValueError("outlier_rows counts rows above a baseline's noise, but no baseline was given")
         if not any(name in fixed for name in STATISTICS) and not (has_other_gates or limits.scale_error):
             raise ValueError("every limit is infinite, so nothing would be checked")
-        return Rule(fixed, profile, None)
+        return ChosenLimits(fixed, profile, None)
     noise, factor, warnings, excused = noise_limits(usable.errors, usable.baseline, limits)
     stricter = {name: limit for name, limit in fixed.items() if not limit > noise.get(name, math.inf)}
-    return Rule(noise | stricter, profile, factor, warnings, excused)
+    return ChosenLimits(noise | stricter, profile, factor, warnings, excused)
 
 
 def given_limits(limits: Limits) -> dict[str, float]:
@@ -83,9 +85,9 @@ def profile_limits(
     if profile in _SCALE_LIMITS:
         limits["scale_error"] = _SCALE_LIMITS[profile]
         if dtypes and least_precise(dtypes) == profile:
-            floor = NOISE_FACTOR * min(rounding_kl(sums, profile), USELESS_FLOOR)
-            limits["mean_kl"] = max(limits["mean_kl"], floor)
-            limits["max_kl"] = max(limits["max_kl"], floor * allowance("worst", int(sums.rows), "kl"))
+            needed = NOISE_FACTOR * min(rounding_kl(sums, profile), USELESS_FLOOR)
+            limits["mean_kl"] = max(limits["mean_kl"], needed)
+            limits["max_kl"] = max(limits["max_kl"], needed * allowance("worst", int(sums.rows), "kl"))
     # A bound sees noise and bugs alike only on the mass it covers, so the limit shrinks with it.
     return limits | {"mean_kl": share * limits["mean_kl"]}
 

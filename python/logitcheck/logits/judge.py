@@ -12,8 +12,8 @@ from logitcheck.logits import gates as gating
 from logitcheck.logits.diagnosis import diagnose
 from logitcheck.logits.diagnosis.evidence import Evidence
 from logitcheck.logits.excerpt import Excerpt
-from logitcheck.logits.layout import Layout
-from logitcheck.logits.list_gates import blank_rows, omissions, target_gates, unseen_rows
+from logitcheck.logits.layout import RowLayout
+from logitcheck.logits.list_gates import blank_rows, missing_row_gaps, omissions, target_gates
 from logitcheck.logits.measure import Setting
 from logitcheck.logits.result import Comparison, Position, TargetStats
 from logitcheck.logits.rows import Rows, Sample
@@ -28,7 +28,7 @@ _WORST_POSITIONS = 5
 def judge(
     setting: Setting,
     rows: Rows,
-    layout: Layout,
+    layout: RowLayout,
     limits: Limits,
     skip: Collection[str],
     get_sample: Callable[[], Sample | None],
@@ -48,10 +48,10 @@ def judge(
     sums = summed_terms(
         usable.expected, None if setting.is_lower_bound else usable.errors.kl, setting.vocab_size
     )
-    rule = gating.choose_rule(limits, setting, usable, sums, has_other_gates=bool(extra_gates))
-    measured = gating.error_gates(usable.errors, rule.limits) if len(usable_rows) else []
-    measured += target_gates(usable, rule, limits)
-    measured += [*gating.scale_gates(sums, rule.limits), *gating.edge_gates(usable.edges, limits)]
+    chosen = gating.choose_limits(limits, setting, usable, sums, has_other_gates=bool(extra_gates))
+    measured = gating.error_gates(usable.errors, chosen.limits) if len(usable_rows) else []
+    measured += target_gates(usable, chosen, limits)
+    measured += [*gating.scale_gates(sums, chosen.limits), *gating.edge_gates(usable.edges, limits)]
     gates = [
         *(_located(gate, usable, usable_rows, layout) for gate in measured),
         *gating.standing_gates(tokens, usable, limits),
@@ -61,7 +61,7 @@ def judge(
     hints: list[str] = []
     if not all(gate.passed for gate in gates):
         finite_rows_fail = not all(gate.passed for gate in (*measured, *extra_gates))
-        evidence = Evidence(setting, rows, layout, rule, sums, get_sample)
+        evidence = Evidence(setting, rows, layout, chosen, sums, get_sample)
         causes, hints = diagnose(evidence, finite_rows_fail)
 
     def per_row(values: torch.Tensor) -> torch.Tensor:
@@ -73,14 +73,13 @@ def judge(
         statistics: dict[str, Any] = dict.fromkeys(STATISTICS, math.nan)
     else:
         statistics = (usable.errors if len(usable_rows) == tokens else rows.errors[rows.counted]).statistics
-    floor = rows.baseline
     return Comparison(
         gates=gates,
         causes=causes,
-        warnings=list(rule.warnings),
-        gaps=[*blind_spots.gaps(setting, usable, sums, limits, skip), *unseen_rows(rows, limits)],
+        warnings=list(chosen.warnings),
+        gaps=[*blind_spots.gaps(setting, usable, sums, limits, skip), *missing_row_gaps(rows, limits)],
         resolution=[
-            *blind_spots.resolution(setting, usable, sums, rule),
+            *blind_spots.resolution(setting, usable, sums, chosen),
             *omissions(rows),
             *limits.unmeasured(LOGIT_LIMITS),
         ],
@@ -89,8 +88,8 @@ def judge(
         tokens=tokens,
         vocab_size=setting.vocab_size,
         dtypes=setting.dtypes,
-        profile=rule.profile,
-        noise_factor=rule.noise_factor,
+        profile=chosen.profile,
+        noise_factor=chosen.noise_factor,
         **{name: value for name, value in statistics.items() if name.endswith("_kl")},
         top1_agreement=_top1_agreement(rows, counted, is_broken),
         is_lower_bound=setting.is_lower_bound,
@@ -99,7 +98,7 @@ def judge(
         worst=_positions(rows, _worst(kl, counted, is_broken), layout, decode),
         kl=per_row(rows.errors.kl),
         logprob_gap=per_row(rows.errors.logprob_gap),
-        baseline_kl=None if floor is None else per_row(floor.kl),
+        baseline_kl=None if rows.baseline is None else per_row(rows.baseline.kl),
         mask=rows.counted.reshape(layout.shape),
         lengths=layout.lengths,
         layout=layout,
@@ -107,11 +106,11 @@ def judge(
         given=limits,
         blank_rows=blank_rows(rows),
         edge_rows=[] if usable.edges is None else usable_rows[usable.edges.is_moved.numpy()].tolist(),
-        excused_rows=usable_rows[list(rule.excused)].tolist(),
+        excused_rows=usable_rows[list(chosen.excused)].tolist(),
     )
 
 
-def _located(gate: Gate, usable: Rows, usable_rows: np.ndarray, layout: Layout) -> Gate:
+def _located(gate: Gate, usable: Rows, usable_rows: np.ndarray, layout: RowLayout) -> Gate:
     if gate.name not in ("max_kl", "logprob_gap"):
         return gate
     errors = usable.errors
@@ -150,12 +149,11 @@ def _worst(kl: np.ndarray, counted: np.ndarray, is_broken: np.ndarray) -> np.nda
     if len(rows) > _WORST_POSITIONS:
         values = kl[rows]
         rows = rows[values >= np.partition(values, -_WORST_POSITIONS)[-_WORST_POSITIONS]]
-    return np.concatenate([is_broken.nonzero()[0], rows[(-kl[rows]).argsort(kind="stable")]])[
-        :_WORST_POSITIONS
-    ]
+    ordered = np.concatenate([is_broken.nonzero()[0], rows[(-kl[rows]).argsort(kind="stable")]])
+    return ordered[:_WORST_POSITIONS]
 
 
-def _positions(rows: Rows, chosen: np.ndarray, layout: Layout, decode: Decode | None) -> list[Position]:
+def _positions(rows: Rows, chosen: np.ndarray, layout: RowLayout, decode: Decode | None) -> list[Position]:
     found = top_tokens(rows.expected, rows.actual, chosen, decode)
     return [
         Position(row, *layout.place(row), layout.label(row), kl, [] if math.isnan(kl) else tokens)

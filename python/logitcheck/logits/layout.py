@@ -12,7 +12,7 @@ from torch import Tensor
 from logitcheck.report.text import printable
 
 
-class Layout:
+class RowLayout:
     """The last leading axis is the position; all before it make up the sequence."""
 
     def __init__(

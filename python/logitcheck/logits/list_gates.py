@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from logitcheck.logits.gates import Rule
+from logitcheck.logits.gates import ChosenLimits
 from logitcheck.logits.rows import Errors, Rows
 from logitcheck.report.text import counted
 from logitcheck.verdict.coverage import blank_row_gaps
@@ -20,7 +20,7 @@ def blank_rows(rows: Rows) -> int:
     return 0 if rows.is_blank is None else int(rows.is_blank.sum())
 
 
-def unseen_rows(rows: Rows, limits: Limits) -> list[str]:
+def missing_row_gaps(rows: Rows, limits: Limits) -> list[str]:
     return blank_row_gaps(blank_rows(rows), int(rows.counted.sum()), limits)
 
 
@@ -31,7 +31,7 @@ def omissions(rows: Rows) -> Iterator[str]:
         yield f"The lists had {counted(lost, 'token')} with no value or no certain id, now left out."
 
 
-def target_gates(usable: Rows, rule: Rule, limits: Limits) -> list[Gate]:
+def target_gates(usable: Rows, chosen: ChosenLimits, limits: Limits) -> list[Gate]:
     """An unlikely target adds nothing to the KL bound, and the limit on the largest gap is wide."""
     gap, floor = (_mean_target_gap(errors) for errors in (usable.errors, usable.baseline))
     limit = limits.get("mean_target_gap")
@@ -41,10 +41,10 @@ def target_gates(usable: Rows, rule: Rule, limits: Limits) -> list[Gate]:
                 f"mean_target_gap needs a list with the logprobs of {_ENOUGH_TARGETS} or more targets"
             )
         return []
-    derived = [] if rule.profile is None else [_TYPICAL_GAP * rule.limits.get("logprob_gap", math.inf)]
-    if floor is not None and rule.noise_factor is not None:
+    derived = [] if chosen.profile is None else [_TYPICAL_GAP * chosen.limits.get("logprob_gap", math.inf)]
+    if floor is not None and chosen.noise_factor is not None:
         # The factor is one on the KL, which grows as the square of a gap.
-        times = rule.noise_factor * allowance("median", len(usable.counted), "kl")
+        times = chosen.noise_factor * allowance("median", len(usable.counted), "kl")
         derived.append(max(math.sqrt(times) * floor, _LEAST_GAP))
     limit = min(derived, default=math.inf) if limit is None else limit
     return [Gate("mean_target_gap", gap, limit)] if limit < math.inf else []

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from logitcheck.formats.arrays import LOGIT_DTYPES, dtype_name
 from logitcheck.formats.side import Side
-from logitcheck.logits.edges import Search
+from logitcheck.logits.edges import EdgeSearch
 from logitcheck.logits.fingerprint import as_side
 from logitcheck.logits.inputs import checked_dtype, checked_mask, checked_targets
 from logitcheck.logits.measure_bound import ANY_VOCABULARY, measure_bound
@@ -29,7 +29,7 @@ class Setting:
     lists: frozenset[str] = frozenset()  # the sides that are bare lists
 
 
-class Measurement(NamedTuple):
+class MeasuredRows(NamedTuple):
     setting: Setting
     shape: torch.Size
     rows: Rows
@@ -46,8 +46,12 @@ def measure(
     *,
     allows_edges: bool = True,
     is_filtered: bool = False,
-) -> Measurement:
-    """`given` has "actual", "expected" and "baseline", which may be None. edges.py explains the keywords."""
+) -> MeasuredRows:
+    """`given` has "actual", "expected" and "baseline", which may be None.
+
+    With `allows_edges`, a row in which noise has moved a filter's edge is compared on the tokens that both
+    sides keep. `is_filtered` says that earlier rows had such an edge.
+    """
     sides = {name: as_side(side) for name, side in given.items() if side is not None or name != "baseline"}
     if unknown := set(stated_dtypes or ()) - set(sides):
         raise ValueError(f"dtypes names {unknown.pop()!r}, but the sides are {', '.join(sides)}")
@@ -60,7 +64,7 @@ def measure(
     dtypes |= {name: checked_dtype(dtype) for name, dtype in (stated_dtypes or {}).items()}
     stored = {name: side for name, side in sides.items() if side.whole is None}
     lists = frozenset(name for name, side in stored.items() if side.vocab_size is None)
-    search = Search(LOGIT_DTYPES[least_precise(dtypes.values())], is_filtered) if allows_edges else None
+    search = EdgeSearch(LOGIT_DTYPES[least_precise(dtypes.values())], is_filtered) if allows_edges else None
     if stored:
         _refuse_different_ids("input tokens", {name: side.tokens for name, side in stored.items()}, counted)
         targets = _common_targets(targets, stored, counted)
@@ -70,7 +74,7 @@ def measure(
         rows, read_rows = measure_whole(whole, counted, targets, top_k, logprob_rtol, search)
     notes = [f"{name} {note}" for name, side in sides.items() for note in side.notes]
     setting = Setting(vocab_size, dtypes, bool(stored), (*notes, *_other_texts(given)), lists)
-    return Measurement(setting, leading, rows, read_rows)
+    return MeasuredRows(setting, leading, rows, read_rows)
 
 
 def _other_texts(given: Mapping[str, Any]) -> list[str]:

@@ -11,24 +11,24 @@ from logitcheck.formats.fingerprint import range_edges
 from logitcheck.formats.side import Side, Sketch, look_up
 from logitcheck.formats.table import RowTable, concat
 from logitcheck.logits.bound import kl_from_entropy, kl_lower_bound
-from logitcheck.logits.edges import MASKED, Search, may_have_moved, no_edges, shared_tokens
+from logitcheck.logits.edges import MASKED, EdgeSearch, may_have_moved, no_edges, shared_tokens
 from logitcheck.logits.fingerprint import as_side, fingerprint
 from logitcheck.logits.lists import equally_short
-from logitcheck.logits.rows import Edges, Errors, RowReader, Rows, Tops
+from logitcheck.logits.rows import Edges, Errors, RowReader, Rows, TopTokens
 from logitcheck.ops import Logits
 from logitcheck.ops.comparing import NO_MASS, Columns, comparison_table
 
 ANY_VOCABULARY = 2**30
 _ALL_MASS = 1 - 1e-4
-_KEPT_TOKENS = 20  # per side and row, for the diagnosis, which has no whole rows to go on
+_STORED_TOKENS = 20  # per side and row, for the diagnosis, which has no whole rows to go on
 _BOUND_ROWS = 2048  # keeps the bound's float64 temporaries to a few tens of MB
 
 
 @dataclass(frozen=True)
 class _Pair(RowTable):
     kl: Tensor
-    expected: Tops
-    actual: Tops
+    expected: TopTokens
+    actual: TopTokens
     are_filtered: Tensor  # both sides give no mass to some ids, beside padding
     covered_mass: Tensor | None = None
     is_blank: Tensor | None = None
@@ -43,11 +43,11 @@ def measure_bound(
     targets: Tensor | None,
     top_k: int,
     logprob_rtol: float,
-    search: Search | None,
+    search: EdgeSearch | None,
 ) -> tuple[Rows, RowReader]:
     """`lists` names the sides that are bare lists."""
     expected, actual, baseline = sides["expected"], sides["actual"], sides.get("baseline")
-    # An error and its floor are only comparable when both are bounds that know as much.
+    # An error can be held against the noise floor only if both are bounds from equally much knowledge.
     if baseline is not None and lists - {"expected"}:
         actual, baseline = equally_short([actual, baseline], targets)
     elif baseline is not None and expected.whole is not None:
@@ -55,22 +55,24 @@ def measure_bound(
     pair, read_rows = _measure_pair(expected, actual, targets, top_k)
     # Of a list, the targets may be all that there is to compare.
     compared = (torch.full(counted.shape, -1) if targets is None else targets) if lists else None
-    floor = None if baseline is None else _measure_pair(expected, baseline, compared, top_k)[0]
+    trusted = None if baseline is None else _measure_pair(expected, baseline, compared, top_k)[0]
     errors, edges = _without_moved_edges(pair, top_k, logprob_rtol, compared, search)
-    noise = None if floor is None else _without_moved_edges(floor, top_k, logprob_rtol, compared, search)[0]
+    floor = (
+        None if trusted is None else _without_moved_edges(trusted, top_k, logprob_rtol, compared, search)[0]
+    )
     rows = Rows(
         counted=counted.reshape(-1),
         has_target=(torch.zeros_like(counted) if targets is None else targets >= 0).reshape(-1),
         expected=_trimmed(pair.expected, bool(lists)),
         actual=_trimmed(pair.actual, bool(lists)),
         errors=errors,
-        baseline=noise,
+        baseline=floor,
         covered_mass=pair.covered_mass,
         edges=edges,
-        against_baseline=None if floor is None else _trimmed(floor.expected, bool(lists)),
+        against_baseline=None if trusted is None else _trimmed(trusted.expected, bool(lists)),
     )
     if lists:
-        rows = _without_blanks(rows, [pair] if floor is None else [pair, floor])
+        rows = _without_blanks(rows, [pair] if trusted is None else [pair, trusted])
     return rows, read_rows
 
 
@@ -97,10 +99,10 @@ def _measure_pair(
         p, q = (replace(x, range_logprobs=x.range_logprobs.logsumexp(-1, keepdim=True)) for x in (p, q))
     edges = torch.tensor(range_edges(vocab_size, p.range_logprobs.shape[-1]))
 
-    def tops(own: Sketch, other: Tensor, known: Tensor) -> Tops:
+    def tops(own: Sketch, other: Tensor, known: Tensor) -> TopTokens:
         unknown = torch.full_like(own.logsumexp, math.nan)
         entropy, target = (unknown if x is None else x for x in (own.entropy, own.target_logprobs))
-        return Tops(own.logsumexp, entropy, target, own.top_ids, own.top_logprobs, other, known)
+        return TopTokens(own.logsumexp, entropy, target, own.top_ids, own.top_logprobs, other, known)
 
     def bounded(p: Sketch, q: Sketch) -> _Pair:
         kl, covered_mass, q_at_p_top, p_at_q_top, known = kl_lower_bound(p, q, edges)
@@ -128,7 +130,7 @@ def _ends(top_logprobs: Tensor) -> Tensor:
 
 
 def _without_moved_edges(
-    pair: _Pair, top_k: int, logprob_rtol: float, targets: Tensor | None, search: Search | None
+    pair: _Pair, top_k: int, logprob_rtol: float, targets: Tensor | None, search: EdgeSearch | None
 ) -> tuple[Errors, Edges | None]:
     errors, edges = _errors(pair, top_k, logprob_rtol, targets), no_edges(len(pair.kl))
     is_suspect = pair.are_filtered & may_have_moved(errors.kl, errors.logprob_gap)
@@ -202,8 +204,8 @@ def _without_blanks(rows: Rows, pairs: list[_Pair]) -> Rows:
     )
 
 
-def _trimmed(side: Tops, may_be_short: bool) -> Tops:
-    trimmed = side.map(lambda tensor: (tensor[:, :_KEPT_TOKENS] if tensor.ndim == 2 else tensor).clone())
+def _trimmed(side: TopTokens, may_be_short: bool) -> TopTokens:
+    trimmed = side.map(lambda tensor: (tensor[:, :_STORED_TOKENS] if tensor.ndim == 2 else tensor).clone())
     if may_be_short:  # the lists of one stream need not be equally long
         fillers = {
             "top_ids": -1,
@@ -211,7 +213,7 @@ def _trimmed(side: Tops, may_be_short: bool) -> Tops:
             "other_logprobs": -math.inf,
             "other_known": False,
         }
-        room = 0, _KEPT_TOKENS - trimmed.top_ids.shape[-1]
+        room = 0, _STORED_TOKENS - trimmed.top_ids.shape[-1]
         trimmed = replace(
             trimmed, **{name: pad(getattr(trimmed, name), room, value=v) for name, v in fillers.items()}
         )

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from logitcheck.logits.edges import Search, may_have_moved, no_edges, shared_tokens
-from logitcheck.logits.rows import Edges, Errors, RowReader, Rows, Tops
+from logitcheck.logits.edges import EdgeSearch, may_have_moved, no_edges, shared_tokens
+from logitcheck.logits.rows import Edges, Errors, RowReader, Rows, TopTokens
 from logitcheck.ops import Logits
 from logitcheck.ops.comparing import Columns, SideColumns, comparison_table
 
-_KEPT_TOKENS = 5  # per side and row, for the report and the diagnosis
+_STORED_TOKENS = 5  # per side and row, for the report and the diagnosis
 _CHUNK_LOGITS = 2**19
 
 
@@ -22,20 +22,20 @@ def measure_whole(
     targets: Tensor | None,
     top_k: int,
     logprob_rtol: float,
-    search: Search | None,
+    search: EdgeSearch | None,
 ) -> tuple[Rows, RowReader]:
     p, q, counted = sides["expected"], sides["actual"], counted.reshape(-1)
-    table_of = partial(comparison_table, top_k=top_k, kept=min(_KEPT_TOKENS, top_k), rtol=logprob_rtol)
+    table_of = partial(comparison_table, top_k=top_k, kept=min(_STORED_TOKENS, top_k), rtol=logprob_rtol)
     table = table_of(p, q, None if targets is None else targets.to(p.device))
     width = table.shape[1]
     if "baseline" in sides:
         table = torch.cat([table, table_of(p, sides["baseline"], None)], -1)
     # NumPy cuts it up several times as fast as torch.
     fetched = table.numpy(force=True)
-    columns, floor = Columns.of(fetched[:, :width]), None
+    columns, baseline = Columns.of(fetched[:, :width]), None
     edges = search and _without_moved_edges(fetched[:, :width], p, q, counted, table_of, search)
     if "baseline" in sides:
-        floor = Columns.of(fetched[:, width:])
+        baseline = Columns.of(fetched[:, width:])
         if search:
             _without_moved_edges(fetched[:, width:], p, sides["baseline"], counted, table_of, search)
     rows = Rows(
@@ -44,10 +44,10 @@ def measure_whole(
         expected=_tops(columns.p),
         actual=_tops(columns.q),
         errors=_errors(columns),
-        baseline=None if floor is None else _errors(floor),
+        baseline=None if baseline is None else _errors(baseline),
         covered_mass=None,
         edges=edges,
-        against_baseline=None if floor is None else _tops(floor.p),
+        against_baseline=None if baseline is None else _tops(baseline.p),
     )
     return rows, lambda chosen: (p.read_rows(chosen).cpu(), q.read_rows(chosen).cpu())
 
@@ -58,7 +58,7 @@ def _without_moved_edges(
     q: Logits,
     counted: Tensor,
     table_of: Callable[..., Tensor],
-    search: Search,
+    search: EdgeSearch,
 ) -> Edges:
     """Write anew the rows of `table` in which noise has moved a filter's edge."""
     columns, edges = Columns.of(table), no_edges(len(table))
@@ -87,9 +87,9 @@ def _tensor(column: np.ndarray) -> Tensor:
     return torch.from_numpy(column.copy())
 
 
-def _tops(side: SideColumns) -> Tops:
+def _tops(side: SideColumns) -> TopTokens:
     as_ints = side._replace(top_ids=side.top_ids.view(np.int32))
-    return Tops(*map(_tensor, (*as_ints, np.ones(side.top_ids.shape, bool))))
+    return TopTokens(*map(_tensor, (*as_ints, np.ones(side.top_ids.shape, bool))))
 
 
 def _errors(columns: Columns) -> Errors:

@@ -18,7 +18,7 @@ from logitcheck.verdict.limits import PROFILES, USELESS_FLOOR, Limits
 from logitcheck.verdict.noise import NOISE_FACTOR, against_floor, allowance, allowed_outliers
 
 ENOUGH_ROWS = 16
-MILD = PROFILES["bfloat16"]  # another expert seldom changes a row by more
+MILD_OUTLIER = PROFILES["bfloat16"]  # a token that goes to another expert seldom changes more
 _MOST_PER_TOKEN_KL = 1.0
 # A float32 baseline may happen to match expected far better than other correct runs do, or bit for bit.
 _LEAST_LIMITS = {"mean_kl": 1e-9, "median_kl": 1e-9, "max_kl": 1e-7, "logprob_gap": 1.5e-3}
@@ -26,10 +26,11 @@ _LEAST_LIMITS = {"mean_kl": 1e-9, "median_kl": 1e-9, "max_kl": 1e-7, "logprob_ga
 _OUTLYING_GAP, _OUTLYING_KL = 4.0, 50.0
 _GAP_STEADINESS = 0.75  # a row's gap is itself a maximum over tokens, so the worst needs less headroom
 _FEWEST_ROWS = 4
-_A_HABIT = 3  # fewer outliers than this may be faults, and excuse nothing gross
+# If the baseline has fewer outliers, they may be its own faults, and excuse only mild ones.
+_FEWEST_TRUSTED_OUTLIERS = 3
 
 
-class Noise(NamedTuple):
+class BaselineLimits(NamedTuple):
     limits: dict[str, float]
     factor: float
     warnings: list[str]
@@ -48,19 +49,19 @@ def outliers(errors: Errors) -> Tensor:
     )
 
 
-def noise_limits(actual: Errors, baseline: Errors, given: Limits) -> Noise:
+def noise_limits(actual: Errors, baseline: Errors, given: Limits) -> BaselineLimits:
     factor, rows = given.get("noise_factor", NOISE_FACTOR), len(baseline.kl)
     if not rows:
-        return Noise({}, factor, [])
+        return BaselineLimits({}, factor, [])
     errors, floors, is_outlier = _as_kl(actual), _as_kl(baseline), outliers(baseline).numpy()
-    mild, warnings = _per_row(MILD), []
+    mild, warnings = _per_row(MILD_OUTLIER), []
     if not floors[0].any():
         warnings.append(
             "The baseline equals expected, so it measures no noise and only float32 rounding passes. "
             "Use a trusted run that rounds differently."
         )
     is_gross = is_outlier & (floors > mild[:, None]).any(0)
-    if 0 < is_gross.sum() < _A_HABIT:
+    if 0 < is_gross.sum() < _FEWEST_TRUSTED_OUTLIERS:
         warnings.append(
             f"The baseline is far from expected in {counted(int(is_gross.sum()), 'row')} (KL up to "
             f"{number(floors[0].max())}), left out of the noise floor. Check that it is the same "
@@ -69,7 +70,6 @@ def noise_limits(actual: Errors, baseline: Errors, given: Limits) -> Noise:
         floors[:, is_gross], is_outlier = np.median(floors, 1, keepdims=True), is_outlier & ~is_gross
 
     floors[1] *= _GAP_STEADINESS
-
     kl, gap = (
         against_floor(own, floor, factor, least=0.0, unit="kl", is_outlier=is_outlier)
         for own, floor in zip(errors, floors, strict=True)
@@ -86,16 +86,16 @@ def noise_limits(actual: Errors, baseline: Errors, given: Limits) -> Noise:
     ceilings = np.minimum(factor * allowance("worst", rows, "kl") * floors.max(1), most)
     if "outlier_rows" in given:
         allowed, ceilings = given.outlier_rows, mild
-    elif is_outlier.sum() < _A_HABIT:
+    elif is_outlier.sum() < _FEWEST_TRUSTED_OUTLIERS:
         ceilings = np.minimum(ceilings, mild)
     is_excused = (errors > worst[:, None]).any(0)
     if 0 < is_excused.sum() <= allowed:
         worst = np.maximum(worst, ceilings)
     is_excused &= (errors <= worst[:, None]).all(0)
-    # The gates hold all rows, so that the limits serve again without the baseline.
+    # Excused rows raise the limit, and stay in the mean, so that the limit also serves without the baseline.
     limits["mean_kl"] += float(errors[0, is_excused].sum()) / rows
     limits |= {"max_kl": float(worst[0]), "logprob_gap": math.sqrt(worst[1])}
-    return Noise(limits, factor, warnings, is_excused.nonzero()[0].tolist())
+    return BaselineLimits(limits, factor, warnings, is_excused.nonzero()[0].tolist())
 
 
 def limits_above(floor: Mapping[str, float], rows: int) -> dict[str, float]:

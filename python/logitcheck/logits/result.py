@@ -8,7 +8,7 @@ from torch import Tensor
 
 from logitcheck.logits.excerpt import Excerpt
 from logitcheck.logits.figures import figures
-from logitcheck.logits.layout import Layout
+from logitcheck.logits.layout import RowLayout
 from logitcheck.report.blocks import (
     Block,
     Column,
@@ -61,11 +61,39 @@ class TargetStats:
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Comparison(Result):
-    """The verdict, the numbers behind it and, on a failure, the likely causes. `str()` is the report.
+    """What `compare` and `check_convergence` return: the verdict, its numbers and the likely causes.
 
-    KL is KL(expected || actual) in nats. `kl`, `logprob_gap`, `baseline_kl` and `mask` are CPU tensors of
-    the logits' leading shape, and 0 where a row is masked out. The statistics are over the rows that count,
-    and are NaN if one of those is not finite; the gates then hold the statistics of the finite rows.
+    It has all that a `Result` has. A row is the logits of one position, and its KL is KL(expected || actual)
+    in nats. The KL statistics are over the rows that count. If one of those holds NaN or +inf they are NaN,
+    and the `gates` have the statistics of the other rows.
+
+    Attributes:
+        module: From `check_convergence`, the name of the faulty module, if the first step showed one.
+        tokens: How many rows count.
+        vocab_size: The number of columns, or None if both sides are lists of top tokens.
+        dtypes: The name of each side's dtype.
+        profile: The profile that gave limits, if one did.
+        noise_factor: How many times the baseline's mean KL was allowed, or None without a baseline.
+        mean_kl: The mean KL of the rows.
+        median_kl: Their median KL.
+        p99_kl: The 99th percentile of their KL.
+        max_kl: Their largest KL.
+        top1_agreement: The share of the rows in which both sides have the same likeliest token.
+        is_lower_bound: Whether a side is a fingerprint or a list, so that the true KL may be larger.
+        covered_mass: For a lower bound, the mean probability of the tokens that both sides know.
+        targets: If targets were given: their `count`, `expected_perplexity`, `actual_perplexity`,
+            `mean_logprob_gap` and `max_logprob_gap`.
+        worst: The five worst rows. Each has its `sequence`, `position` and `kl`, and both sides' top
+            `tokens`.
+        kl: Each row's KL, as a CPU tensor of the logits' leading shape. It is 0 where a row is masked out.
+        logprob_gap: Likewise, each row's largest difference in logprob among both sides' top tokens.
+        baseline_kl: Likewise, each row's KL between expected and the baseline, if one was given.
+        mask: Likewise, whether each row counts.
+        lengths: The number of rows in each sequence.
+        notes: What was changed to read the sides, such as rounding float64 to float32.
+        blank_rows: How many rows were left out because a list has no logprob for them.
+        excused_rows: The outliers that were allowed, as indices into the flattened rows.
+        edge_rows: Likewise, the rows that were compared only on the tokens that both sides' filters keep.
     """
 
     gates: list[Gate]
@@ -74,7 +102,7 @@ class Comparison(Result):
     hints: list[str]
     gaps: list[str] = field(default_factory=list)
     resolution: list[str] = field(default_factory=list)
-    module: str | None = None  # the faulty one, if the check had the models
+    module: str | None = None
     tokens: int
     vocab_size: int | None
     dtypes: Mapping[str, str]
@@ -94,13 +122,13 @@ class Comparison(Result):
     baseline_kl: Tensor | None
     mask: Tensor
     lengths: list[int]
-    layout: Layout | None = None
-    excerpt: Excerpt | None = None
-    notes: list[str] = field(default_factory=list)  # what reading the sides changed
-    given: Limits = field(default_factory=Limits)  # by the caller
-    blank_rows: int = 0  # that would count, had a list any logprob for them
-    excused_rows: list[int] = field(default_factory=list)  # outliers that were allowed, by flat index
-    edge_rows: list[int] = field(default_factory=list)  # compared on the tokens that both filters keep
+    layout: RowLayout
+    excerpt: Excerpt
+    notes: list[str] = field(default_factory=list)
+    given: Limits = field(default_factory=Limits)
+    blank_rows: int = 0
+    excused_rows: list[int] = field(default_factory=list)
+    edge_rows: list[int] = field(default_factory=list)
 
     @property
     def coverage(self) -> Coverage:
@@ -122,12 +150,12 @@ class Comparison(Result):
 
     @property
     def summary(self) -> str:
-        """The verdict and the tightest gate, on one line."""
+        """The same as `headline`: the verdict on one line."""
         return self.headline
 
     @property
     def limits_title(self) -> str:
-        """Says where the limits came from."""
+        """The heading of the report's limits, which says where they came from."""
         sources = [] if self.profile is None else [f"profile {self.profile}"]
         if self.noise_factor is not None:
             sources.append(f"baseline, noise factor {self.noise_factor:g}")
@@ -158,8 +186,7 @@ class Comparison(Result):
         ]
 
     def figures(self, subject: str = "") -> list[Block]:
-        layout = self.layout or Layout(self.kl.numel(), lengths=self.lengths)
-        return figures(self._series(), layout, self.excerpt, subject)
+        return figures(self._series(), self.layout, self.excerpt, subject)
 
     def _facts(self) -> Iterator[tuple[str, str]]:
         masked = self.mask.numel() - self.tokens
@@ -192,9 +219,8 @@ class Comparison(Result):
         )
 
     def _by_position(self) -> Iterator[Block]:
-        layout = self.layout or Layout(self.kl.numel(), lengths=self.lengths)
         is_known = (self.mask & ~self.kl.isnan()).flatten()
-        positions, kl = layout.position[is_known], self.kl.flatten()[is_known].double()
+        positions, kl = self.layout.position[is_known], self.kl.flatten()[is_known].double()
         if len(positions.unique()) < 2:
             return
         first, last = int(positions.min()), int(positions.max())
@@ -210,20 +236,13 @@ class Comparison(Result):
         for index, mean in means.items():
             start, end = first + index * width, min(first + (index + 1) * width - 1, last)
             share = min(1 + math.log10(mean / top) / _BAR_DECADES, 1.0) if mean else -1
-            rows.append(
-                Row(
-                    [
-                        f"{start}" if start == end else f"{start} to {end}",
-                        number(mean),
-                        share if share >= 0 else "",
-                    ]
-                )
-            )
+            label = f"{start}" if start == end else f"{start} to {end}"
+            rows.append(Row([label, number(mean), share if share >= 0 else ""]))
         yield Table([Column(is_number=True), Column(is_number=True), Column()], rows)
 
     def _worst(self) -> Iterator[Block]:
         first, *rest = self.worst
-        # Rows a hundred times better than the worst are not part of its story.
+        # Rows a hundred times better than the worst say nothing about its fault.
         alike = [p for p in rest if math.isnan(p.kl) or p.kl > first.kl / 100 or p.kl == first.kl == math.inf]
         for index, position in enumerate([first, *alike]):
             yield Text(f"{position.label}: KL {number(position.kl)}", depth=1)

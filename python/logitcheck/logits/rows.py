@@ -16,7 +16,7 @@ RowReader = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 
 @dataclass(frozen=True)
-class Tops(RowTable):
+class TopTokens(RowTable):
     """What is kept of one side of a pair. The last four fields are `[rows, k]`, likeliest token first."""
 
     logsumexp: Tensor
@@ -69,15 +69,15 @@ class Edges(RowTable):
 class Rows(RowTable):
     counted: Tensor
     has_target: Tensor
-    expected: Tops
-    actual: Tops
+    expected: TopTokens
+    actual: TopTokens
     errors: Errors
     baseline: Errors | None
     covered_mass: Tensor | None  # only for a bound: expected's mass on ids that both sides know
     is_blank: Tensor | None = None  # only with lists: the row would count, but a side has no logprob for it
     left_out: Tensor | None = None  # and how many entries the lists lost
     edges: Edges | None = None
-    against_baseline: Tops | None = None  # expected's top tokens, with the baseline as the other side
+    against_baseline: TopTokens | None = None  # expected's top tokens, with the baseline as the other side
 
     @property
     def usable(self) -> Tensor:

@@ -27,7 +27,7 @@ _SUMS = ("steps", "tokens", "non_finite_rows", "infinite_kl_rows", "kl", "agreei
 # A KL's bin is its float32 bits without these: 16 bins to a power of two.
 _DROPPED_BITS = 19
 _BINS = 1 << 31 - _DROPPED_BITS
-_KEPT_TOKENS = 5
+_STORED_TOKENS = 5
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -58,17 +58,25 @@ class RunningResult(Result):
 
 
 class RunningComparison:
-    """Judges many steps' logits together, in 33 kB on their device.
+    """Judges the logits of many training steps together, from 33 kB of totals on their device.
 
-    `add` never waits for the device, and can be captured in a CUDA graph. `result` waits, once. The limits
-    are those of `compare`, without a baseline: pass the `limits` of a comparison that had one.
+    `add` never waits for the device, and can be captured in a CUDA graph. `result` waits once. No logits are
+    kept, so a failure names a step and a row, but no cause.
 
-    >>> running = lc.RunningComparison(profile="bfloat16")
-    >>> for reference in 3 * torch.randn(4, 32, 1000):
-    ...     running.add(reference.bfloat16(), reference)
-    >>> result = running.result()
-    >>> result.passed, result.steps, result.tokens
-    (True, 4, 128)
+    Args:
+        top_k: Over how many of each side's likeliest tokens the logprob gap is measured.
+        skip: "ids", to accept rows that look like sorted top-k values.
+        limits: The limits of `compare`. There is no baseline here, so for limits from a noise floor, give the
+            `limits` of a comparison that had one. By default the less precise dtype picks a profile.
+        **named_limits: Limits by name, such as `profile="bfloat16"` or `mean_kl=1e-4`.
+
+    Examples:
+        >>> running = lc.RunningComparison(profile="bfloat16")
+        >>> for reference in 3 * torch.randn(4, 32, 1000):
+        ...     running.add(reference.bfloat16(), reference)
+        >>> result = running.result()
+        >>> result.passed, result.steps, result.tokens
+        (True, 4, 128)
     """
 
     def __init__(
@@ -84,7 +92,13 @@ class RunningComparison:
 
     @torch.no_grad()
     def add(self, actual: ops.LogitsLike, expected: ops.LogitsLike, *, mask: Tensor | None = None) -> None:
-        """Count one step. `mask` is a tensor on the logits' device, and not 0 for the rows that count."""
+        """Add one step's logits to the totals.
+
+        Args:
+            actual: The logits under test: a tensor, shards or a `Logits`.
+            expected: The reference's logits, on the same device.
+            mask: A tensor on that device, in the logits' leading shape. Rows where it is 0 do not count.
+        """
         p, q = ops.as_logits(expected), ops.as_logits(actual)
         *leading, vocab_size = p.shape
         if mask is not None and (
@@ -94,7 +108,7 @@ class RunningComparison:
         sums, worst, bins = _parts(self._state_on(p.device))
         rtol = self._limits.get("logprob_rtol", 0.0)
         top_k, self._vocab_size = min(self._top_k, vocab_size), vocab_size
-        rows = Columns.of(comparison_table(p, q, None, top_k, min(top_k, _KEPT_TOKENS), rtol))
+        rows = Columns.of(comparison_table(p, q, None, top_k, min(top_k, _STORED_TOKENS), rtol))
         if not len(rows.kl):
             return
         self._dtypes |= {dtype_name(p.dtype), dtype_name(q.dtype)}
@@ -116,12 +130,21 @@ class RunningComparison:
         bins.index_add_(0, kl.abs().view(torch.int32) >> _DROPPED_BITS, usable.double())
 
     def reset(self) -> None:
-        """Forget every step, without waiting. A captured `add` goes on counting here."""
+        """Forget every step, without waiting. An `add` in a captured CUDA graph still works afterwards."""
         if self._state is not None:
             self._state.zero_()
 
     def result(self) -> RunningResult:
-        """The verdict on the steps since the start, or since `reset`."""
+        """Judge the steps since the start, or since `reset`.
+
+        Returns:
+            A `Result` that also has `steps`, `tokens`, `top1_agreement` and `statistics`. That is a dict of
+            the KL's mean, median, 99th percentile and maximum, and of the logprob gap. The median and the
+            percentile come from a histogram, and are rounded up by at most a sixteenth.
+
+        Raises:
+            ValueError: No rows were added.
+        """
         if self._state is None or not (state := self._state.cpu())[1]:
             raise ValueError("no rows were added, so there is nothing to compare")
         sums, worst, bins = _parts(state)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from logitcheck.formats.arrays import LOGIT_DTYPES
-from logitcheck.logits.rows import Tops
+from logitcheck.logits.rows import TopTokens
 from logitcheck.ops.comparing import NO_MASS
 
 _LEAST_TAIL = 0.01  # the mean of a smaller rest has too few digits
@@ -69,7 +69,7 @@ def row_terms(p: Any, known: Tensor | None, kl: Tensor | None, vocab_size: int |
     return torch.stack(Terms(*facts, xx, xd, dd, xx * xx, xx * xd, xd * xd))
 
 
-def summed_terms(expected: Tops, kl: Tensor | None, vocab_size: int | None) -> Terms:
+def summed_terms(expected: TopTokens, kl: Tensor | None, vocab_size: int | None) -> Terms:
     total = torch.zeros(len(Terms._fields), dtype=torch.float64)
     for start in range(0, len(expected.entropy), _CHUNK_ROWS):
         rows = slice(start, start + _CHUNK_ROWS)

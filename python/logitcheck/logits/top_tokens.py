@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from logitcheck.logits.rows import Tops
+from logitcheck.logits.rows import TopTokens
 from logitcheck.report.blocks import Token
 
 Decode = Callable[[int], str]
@@ -13,7 +13,9 @@ Decode = Callable[[int], str]
 _TOKENS_A_SIDE = 4
 
 
-def top_tokens(expected: Tops, actual: Tops, rows: np.ndarray, decode: Decode | None) -> list[list[Token]]:
+def top_tokens(
+    expected: TopTokens, actual: TopTokens, rows: np.ndarray, decode: Decode | None
+) -> list[list[Token]]:
     found: list[dict[int, tuple[float, float, str | None]]] = [{} for _ in range(len(rows))]
     for side, other in ((expected, "actual"), (actual, "expected")):
         columns = (side.top_ids, side.top_logprobs, side.other_logprobs, side.other_known)

@@ -121,3 +121,10 @@ def test_a_harmless_mixture_converges_alike(seed, dtype):
     expected = mixtral(seed)
     result = lc.check_convergence(cast(expected, dtype, "sdpa"), expected)
     assert result.passed, str(result)
+
+
+def test_training_that_cannot_be_repeated_is_not_blamed_on_the_kernel():
+    expected = tiny_model("llama")
+    result = lc.check_convergence(copy.deepcopy(expected), expected, steps=1, baseline_mean_kl=0)
+    assert [gate.name for gate in result.failures] == ["baseline_mean_kl"]
+    assert "Two runs of expected itself" in result.hints[0]

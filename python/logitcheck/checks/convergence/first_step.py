@@ -9,7 +9,7 @@ from logitcheck.verdict.gate import Gate
 
 
 def gradient_gate(outcome: ProbeOutcome, models: ModelPair) -> Gate | None:
-    """For the gradient that is nearest to its limit, or furthest past it."""
+    """The gate of the gradient that is nearest to its limit, or furthest past it."""
     frozen = [Gate("gradient_gap", 1, 0, name) for name in trained_on_one_side(models)]
     return max([*frozen, *_gaps(outcome)], key=lambda gate: gate.usage, default=None)
 

@@ -17,8 +17,8 @@ from logitcheck.formats.arrays import dtype_name
 from logitcheck.formats.locations import Location
 from logitcheck.formats.stored_tensor import open_tensor
 from logitcheck.formats.streams import mappable_path
+from logitcheck.logits.base_files import comparable
 from logitcheck.logits.comparison import ComparisonStream
-from logitcheck.logits.floors import comparable
 from logitcheck.logits.result import Comparison
 from logitcheck.memory import release_freed_memory
 from logitcheck.report.blocks import Block, Fields, Text

@@ -6,7 +6,7 @@ from typing import Any
 
 from logitcheck.checks.files.sides import ListSide, StoredSide, without_batch_of_one
 from logitcheck.errors import InputError
-from logitcheck.logits.layout import Layout
+from logitcheck.logits.layout import RowLayout
 
 
 def line_up(sides: Mapping[str, StoredSide]) -> tuple[tuple[int, ...], dict[str, Any]]:
@@ -33,7 +33,7 @@ def line_up(sides: Mapping[str, StoredSide]) -> tuple[tuple[int, ...], dict[str,
 
 def stored_inputs(sides: Mapping[str, StoredSide], layout: Mapping[str, Any]) -> Sequence[Any] | None:
     """Each sequence's tokens, from a side that has one for each row."""
-    lengths = layout.get("lengths") or Layout(math.prod(layout["shape"]), layout["shape"]).lengths
+    lengths = layout.get("lengths") or RowLayout(math.prod(layout["shape"]), layout["shape"]).lengths
     for side in sides.values():
         if len(side.inputs) == len(lengths) and side.starts_at_zero:
             pairs = zip(side.inputs, lengths, strict=True)

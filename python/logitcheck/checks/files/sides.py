@@ -14,7 +14,7 @@ from logitcheck.formats.golden_record import GoldenRecord
 from logitcheck.formats.llama_cpp import FLOOR_NOTE, BaseFile, BaseRows
 from logitcheck.formats.stored_tensor import StoredTensor
 from logitcheck.formats.top_logprobs import TopLogprobs
-from logitcheck.logits.floors import BYTES_A_LOGIT
+from logitcheck.logits.base_files import BYTES_A_LOGIT
 from logitcheck.ops import Logits
 
 

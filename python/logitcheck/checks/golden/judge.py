@@ -15,8 +15,8 @@ from logitcheck.errors import InputError
 from logitcheck.formats.fingerprint import Fingerprint
 from logitcheck.formats.golden_record import GoldenRecord, StoredRows, shared_positions
 from logitcheck.formats.top_logprobs import TopLogprobs
+from logitcheck.logits.base_files import in_windows
 from logitcheck.logits.comparison import ComparisonStream
-from logitcheck.logits.floors import in_windows
 from logitcheck.verdict.coverage import Coverage, blank_row_gaps
 from logitcheck.verdict.gate import Gate
 from logitcheck.verdict.limits import LOGIT_LIMITS, Limits

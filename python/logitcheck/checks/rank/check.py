@@ -16,7 +16,7 @@ from logitcheck.checks.rank.sequences import Passage, given_passages, stored_pas
 from logitcheck.checks.rank.tally import Tally, score
 from logitcheck.errors import InputError, as_input_error, prefixed
 from logitcheck.formats.llama_cpp import FLOOR_NOTE, BaseRows
-from logitcheck.logits.floors import listed
+from logitcheck.logits.base_files import listed
 from logitcheck.logits.lists import as_list
 from logitcheck.memory import release_freed_memory
 from logitcheck.runners.models.scoring import Scorer, bos_token, score_positions

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from logitcheck.checks.rank.intervals import positive_interval
 from logitcheck.checks.rank.result import Standing
-from logitcheck.logits.floors import in_windows
+from logitcheck.logits.base_files import in_windows
 from logitcheck.logits.measure import measure
 from logitcheck.verdict.limits import Limits
 

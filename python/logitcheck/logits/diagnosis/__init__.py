@@ -7,7 +7,7 @@ from logitcheck.logits.diagnosis.penalty import penalty
 from logitcheck.logits.diagnosis.position import position
 from logitcheck.verdict.gate import Cause
 
-# The share of the error that a penalty may leave beside a pattern of rows: it fits much with its many ids.
+# A penalty has many ids, and so fits much. Where the rows have a pattern too, it may leave only this share.
 _CLEAR_PENALTY = 0.05
 _UNEXPLAINED = (
     "No known cause explains this: it is not the order of rows or columns, a scale, a softcap, a sampler, "
@@ -27,7 +27,7 @@ def diagnose(evidence: Evidence, finite_rows_fail: bool) -> tuple[list[Cause], l
     has_infinite_kl = bool(evidence.usable.errors.kl.isinf().any())
     if not (finite_rows_fail or has_infinite_kl):
         return [*broken, *_found(patterns.input_padding(evidence) if broken else None)], []
-    if causes := _in_the_values(evidence, has_infinite_kl) or _in_the_places(evidence):
+    if causes := _causes_in_values(evidence, has_infinite_kl) or _causes_in_places(evidence):
         return [*broken, *causes], []
     unexplained = _UNSEEN if evidence.setting.lists - {"baseline"} else _UNEXPLAINED
     # A looser profile would let a temperature through.
@@ -38,7 +38,7 @@ def diagnose(evidence: Evidence, finite_rows_fail: bool) -> tuple[list[Cause], l
     return broken, [unexplained, *precision.hints(evidence)]
 
 
-def _in_the_values(evidence: Evidence, has_infinite_kl: bool) -> list[Cause]:
+def _causes_in_values(evidence: Evidence, has_infinite_kl: bool) -> list[Cause]:
     """Each hypothesis is undone on the data, and named only if the error goes away."""
     hypotheses = (
         order.misplaced_rows,
@@ -51,7 +51,7 @@ def _in_the_values(evidence: Evidence, has_infinite_kl: bool) -> list[Cause]:
     if findings := [found for test in hypotheses if (found := test(evidence))]:
         # Each explains nearly all of the error, so only one is true: a softcap can pass for a temperature.
         best = min(findings, key=lambda found: found.left)
-        if best.cause.kind != "penalty" or best.left < _CLEAR_PENALTY or not _meanings(evidence):
+        if best.cause.kind != "penalty" or best.left < _CLEAR_PENALTY or not _padding_or_fill(evidence):
             return [best.cause]
     missing = [non_finite.missing_mass(evidence)] if has_infinite_kl else []
     if cause := sampling_filter(evidence):
@@ -60,17 +60,17 @@ def _in_the_values(evidence: Evidence, has_infinite_kl: bool) -> list[Cause]:
     return missing
 
 
-def _in_the_places(evidence: Evidence) -> list[Cause]:
+def _causes_in_places(evidence: Evidence) -> list[Cause]:
     """What the pattern of the wrong rows means, and then where they are."""
     if not evidence.has_top_tokens:
         return _found(places.localized(evidence))
     return [
-        *(_meanings(evidence) or _found(position(evidence) or patterns.routing(evidence))),
+        *(_padding_or_fill(evidence) or _found(position(evidence) or patterns.routing(evidence))),
         *_found(places.localized(evidence)),
     ]
 
 
-def _meanings(evidence: Evidence) -> list[Cause]:
+def _padding_or_fill(evidence: Evidence) -> list[Cause]:
     return _found(patterns.input_padding(evidence), patterns.fill(evidence))
 
 

@@ -13,7 +13,7 @@ from logitcheck.logits.diagnosis.evidence import MOST_LEFT, Evidence, Finding
 from logitcheck.report.text import number
 
 _SHARD_COUNTS = (2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 64)
-_PROBES_A_SHARD = 32
+_COLUMNS_A_SHARD = 32
 _CHANCE_MATCHES = 3
 _LOWEST_LOGPROB = -100.0
 
@@ -136,15 +136,12 @@ def _block_orders(evidence: Evidence) -> _Orders:
     for shards in _shard_counts(vocab_size):
         width = -(-vocab_size // shards)
         blocks = vocab_size // width  # a narrower last shard stays where it is
-        probes = torch.arange(blocks)[:, None] * width + torch.arange(_PROBES_A_SHARD) * (width - 1) // (
-            _PROBES_A_SHARD - 1
-        )
-        columns = torch.bucketize(probes, edges, right=True) - 1
+        offsets = torch.arange(_COLUMNS_A_SHARD) * (width - 1) // (_COLUMNS_A_SHARD - 1)
+        columns = torch.bucketize(torch.arange(blocks)[:, None] * width + offsets, edges, right=True) - 1
         wanted, found = (rows[:, columns].transpose(0, 1).flatten(1) for rows in (expected, actual))
         cost = torch.cdist(wanted, found, p=1)
-        cost += 1e-6 * (
-            1 - torch.eye(blocks, dtype=cost.dtype)
-        )  # equal blocks, such as masked ones, stay in place
+        # Equal blocks, such as masked ones, stay in place.
+        cost += 1e-6 * (1 - torch.eye(blocks, dtype=cost.dtype))
         best, holder = cost.min(-1)
         if len(holder.unique()) == blocks and best.sum() < cost.trace() / 2:
             source = torch.arange(vocab_size)

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from logitcheck.logits.gates import Rule, error_gates
-from logitcheck.logits.layout import Layout
+from logitcheck.logits.gates import ChosenLimits, error_gates
+from logitcheck.logits.layout import RowLayout
 from logitcheck.logits.losses import kl_divergence
 from logitcheck.logits.measure import Setting
 from logitcheck.logits.rows import Rows, Sample
@@ -36,8 +36,8 @@ class Finding(NamedTuple):
 class Evidence:
     setting: Setting
     rows: Rows
-    layout: Layout
-    rule: Rule
+    layout: RowLayout
+    chosen: ChosenLimits
     sums: Terms
     get_sample: Callable[[], Sample | None]
 
@@ -106,7 +106,7 @@ class Evidence:
 
     def would_pass(self, chosen: Tensor) -> bool:
         """Whether these of the usable rows are within the limits."""
-        return all(gate.passed for gate in error_gates(self.usable.errors[chosen], self.rule.limits))
+        return all(gate.passed for gate in error_gates(self.usable.errors[chosen], self.chosen.limits))
 
     def finding(
         self,
@@ -123,7 +123,7 @@ class Evidence:
         if not before > NEGLIGIBLE_KL:
             return None
         left = after / (1.0 if before == math.inf else before)
-        is_noise = after <= self.rule.limits.get("mean_kl", 0) and not on_top_tokens
+        is_noise = after <= self.chosen.limits.get("mean_kl", 0) and not on_top_tokens
         most_left = MOST_LEFT if len(self.usable_rows) >= _FEW_ROWS else _MOST_LEFT_ON_FEW_ROWS
         if not left <= (_MOST_LEFT_WITHIN_LIMIT if is_noise else most_left):
             return None

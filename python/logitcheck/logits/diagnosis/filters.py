@@ -7,7 +7,7 @@ from torch import Tensor
 
 from logitcheck.logits.diagnosis.evidence import Evidence
 from logitcheck.logits.edges import MASKED
-from logitcheck.logits.rows import Tops
+from logitcheck.logits.rows import TopTokens
 from logitcheck.report.text import number
 from logitcheck.verdict.gate import Cause
 
@@ -65,7 +65,7 @@ def _from_rows(own: Tensor, full: Tensor) -> dict[str, Any] | None:
 
 
 def _from_lists(
-    own: Tops, ranges: Tensor, full_ranges: Tensor, cut_ids: Tensor | None
+    own: TopTokens, ranges: Tensor, full_ranges: Tensor, cut_ids: Tensor | None
 ) -> dict[str, Any] | None:
     """The side's list ends early, or its ranges have gaps that move. Its top tokens are the other's too.
 

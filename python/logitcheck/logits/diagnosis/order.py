@@ -9,7 +9,7 @@ from torch import Tensor
 
 from logitcheck.logits.bound import top_token_kl
 from logitcheck.logits.diagnosis.evidence import Evidence, Finding
-from logitcheck.logits.rows import Tops
+from logitcheck.logits.rows import TopTokens
 from logitcheck.logits.sampling import spread
 from logitcheck.report.text import counted, some_of
 
@@ -84,7 +84,7 @@ def _sequence_order(evidence: Evidence) -> Finding | None:
     )
 
 
-def _distances(actual: Tops, expected: Tops) -> Tensor:
+def _distances(actual: TopTokens, expected: TopTokens) -> Tensor:
     """Between each sequence of one side and each of the other, by their two likeliest tokens."""
     width = min(2, actual.top_ids.shape[-1], expected.top_ids.shape[-1])
     ids = [side.top_ids[..., :width].flatten(1).double() for side in (actual, expected)]
@@ -111,7 +111,7 @@ def _tested(
     )
     # Short lists that share no token bound the KL so loosely that a wrong order may seem to help.
     if evidence.setting.lists and after > max(
-        _MOST_LEFT_IN_LISTS * before, evidence.rule.limits.get("mean_kl", 0)
+        _MOST_LEFT_IN_LISTS * before, evidence.chosen.limits.get("mean_kl", 0)
     ):
         return None
     return evidence.finding(kind, claim, before, after, on_top_tokens=True, **facts)

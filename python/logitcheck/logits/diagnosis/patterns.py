@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from logitcheck.logits.diagnosis.evidence import LIKE_THE_BASELINE, NEGLIGIBLE_KL, Evidence
-from logitcheck.logits.noise import MILD, outliers
-from logitcheck.logits.rows import Tops
+from logitcheck.logits.noise import MILD_OUTLIER, outliers
+from logitcheck.logits.rows import TopTokens
 from logitcheck.report.text import counted, number, some_of
 from logitcheck.verdict.gate import Cause
 
@@ -31,9 +31,7 @@ def fill(evidence: Evidence) -> Cause | None:
         if (count := int(filled.sum())) < 2 or not evidence.holds_the_error(filled):
             continue
         sequences = evidence.sequence[filled].unique().tolist()
-        where = some_of(
-            [evidence.layout.sequence_label(index) for index in sequences[:4]] + [""] * len(sequences[4:]), 4
-        )
+        where = some_of([evidence.layout.sequence_label(index) for index in sequences], 4)
         message = (
             f"{name} has one value, such as 0, for every id in {counted(count, 'row')} ({where}), as if "
             "never written."
@@ -42,7 +40,7 @@ def fill(evidence: Evidence) -> Cause | None:
     return None
 
 
-def _is_constant(side: Tops, vocab_size: int) -> Tensor:
+def _is_constant(side: TopTokens, vocab_size: int) -> Tensor:
     first = side.top_logprobs[:, 0]
     is_listed = side.top_ids >= 0
     are_equal = ((side.top_logprobs == first[:, None]) | ~is_listed).all(-1)
@@ -87,9 +85,9 @@ def input_padding(evidence: Evidence) -> Cause | None:
 
 
 def _is_uneven(counts: Tensor, length: int, kl: Tensor) -> bool:
-    """A fault in attention also sets in at one place, give or take a few, and spares some dull texts."""
+    """A fault in attention also sets in at one place, give or take a few, and spares some easy texts."""
     margin = max(3, length // 8)
-    if kl.nan_to_num(math.inf).median() > MILD["max_kl"]:
+    if kl.nan_to_num(math.inf).median() > MILD_OUTLIER["max_kl"]:
         return bool(counts.min() == 0 or counts.max() - counts.min() > margin)
     padded = counts[counts > 0].sort().values
     trimmed = len(padded) // 4
@@ -120,7 +118,7 @@ def routing(evidence: Evidence) -> Cause | None:
     if not 0 < _MORE_FLIPS * usual <= count <= _MOST_ROUTED * len(flipped):
         return None
     gap = rows.errors.logprob_gap[flipped]
-    if kl.median() > MILD["max_kl"] or not _LEAST_FLIP < gap.median() <= MILD["logprob_gap"]:
+    if kl.median() > MILD_OUTLIER["max_kl"] or not _LEAST_FLIP < gap.median() <= MILD_OUTLIER["logprob_gap"]:
         return None
     # Any other fault tips routers too, and also shows in the rows where it tips none.
     if rows.errors.kl.median() > LIKE_THE_BASELINE * max(float(rows.baseline.kl.median()), NEGLIGIBLE_KL):

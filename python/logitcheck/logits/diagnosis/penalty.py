@@ -18,10 +18,8 @@ from logitcheck.report.text import counted
 _ABOVE_NOISE, _SPREADS, _LEAST_DROP = 2.0, 4.0, 1e-2
 _FEWEST_LOWERED, _FEWEST_IDS = 8, 3
 _MOST = 0.85
-_FITTING = {
-    "repetition_penalty": 0.7,
-    "presence_penalty": 0.95,
-}  # the share of the drops that a law must give
+# The share of the drops that each kind of penalty must predict.
+_FITTING = {"repetition_penalty": 0.7, "presence_penalty": 0.95}
 _TOLERANCE = 0.15
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from logitcheck.logits.diagnosis.evidence import MOST_LEFT, NEGLIGIBLE_KL, Evidence
-from logitcheck.logits.noise import MILD
+from logitcheck.logits.noise import MILD_OUTLIER
 from logitcheck.report.text import counted, number
 from logitcheck.verdict.gate import Cause
 
@@ -33,7 +33,11 @@ def localized(evidence: Evidence) -> Cause | None:
                 continue
             if evidence.would_pass(~inside):
                 verb, rest = "is confined to", "which pass"
-            elif regions is _few_rows and evidence.usable.baseline is not None and bad.max() < MILD["max_kl"]:
+            elif (
+                regions is _few_rows
+                and evidence.usable.baseline is not None
+                and bad.max() < MILD_OUTLIER["max_kl"]
+            ):
                 continue  # a fault in all rows also tips a router or two
             elif bad.mean() > _STARK_CONTRAST * good.mean() and good.sum() < MOST_LEFT * kl.sum():
                 verb, rest = "is mostly in", "which fail too"
@@ -55,7 +59,7 @@ def _sequences(evidence: Evidence, kl: Tensor) -> Iterator[tuple[str, Tensor]]:
     ids, group = evidence.sequence.unique(return_inverse=True)
     means = group.bincount(kl) / group.bincount()
     if (faulty := _above_widest_gap(means, len(ids) - 1)) is not None:
-        # A fault in all sequences may hardly show in a dull one.
+        # A fault in all sequences may hardly show in a predictable one.
         others = means.index_fill(0, faulty, 0).max()
         if len(faulty) > len(ids) / 2 and means[faulty].median() < _STARK_CONTRAST * others:
             return
@@ -92,7 +96,7 @@ def steps(evidence: Evidence, kl: Tensor) -> Iterator[tuple[int, bool]]:
     while split > len(early) and level[split - 1] > early.max() + math.log(1.5):
         split -= 1
     if split < 2 * _STEP_WINDOW and not evidence.would_pass(group < split):
-        return  # the first tokens of a text are dull, and show little of any fault
+        return  # the first tokens of a text have little context, and show little of any fault
     if step > math.log(CONTRAST) or split >= max(len(early) + _STEP_WINDOW, len(ids) // 4):
         yield int(ids[split]), True
 

@@ -101,4 +101,4 @@ def _is_rounding(evidence: Evidence, start: Tensor, final: float) -> bool:
     if baseline is not None:
         return gap <= max(_FIRST_SHARE * final, 2 * float(baseline.logprob_gap[start].median()))
     is_float32 = set(evidence.setting.dtypes.values()) == {"float32"}
-    return gap <= (_FIRST_SHARE * final if is_float32 else evidence.rule.limits.get("logprob_gap", final))
+    return gap <= (_FIRST_SHARE * final if is_float32 else evidence.chosen.limits.get("logprob_gap", final))

@@ -9,19 +9,19 @@ from torch import Tensor
 
 from logitcheck.logits.diagnosis.evidence import Evidence
 from logitcheck.logits.gates import error_gates, profile_limits, scale_gates
-from logitcheck.logits.rows import Tops
+from logitcheck.logits.rows import TopTokens
 from logitcheck.logits.terms import rounding_kl
 from logitcheck.report.text import number
 from logitcheck.verdict.gate import Cause
 from logitcheck.verdict.limits import PROFILES
 
 _FORMATS = {"bfloat16": torch.bfloat16, "float16": torch.float16}
-# A whole model's error, as a multiple of what rounding its logits alone gives; see docs/limits.md.
+# A whole model's error, as a multiple of what rounding its logits alone gives.
 _WHOLE_MODEL = 8.0
 
 
 def rounding(evidence: Evidence) -> Cause | None:
-    if not all(gate.passed for gate in scale_gates(evidence.sums, evidence.rule.limits)):
+    if not all(gate.passed for gate in scale_gates(evidence.sums, evidence.chosen.limits)):
         return None
     rows = evidence.rows[evidence.some_rows]
     measured = float(rows.errors.kl.double().mean())
@@ -30,12 +30,12 @@ def rounding(evidence: Evidence) -> Cause | None:
         if not predicted / _WHOLE_MODEL**2 <= measured <= predicted * _WHOLE_MODEL:
             continue
         if rows.baseline is not None and float(rows.baseline.kl.double().mean()) > predicted / _WHOLE_MODEL:
-            continue  # the floor holds this rounding already, and the error is well above it
+            continue  # the noise floor holds this rounding already, and the error is well above it
         for name, side in (("actual", rows.actual), ("expected", rows.expected)):
             stored = evidence.setting.dtypes[name]
             if stored != format_name and not holds_only(side, dtype):
                 continue
-            if stored == format_name == evidence.rule.profile and not evidence.setting.lists:
+            if stored == format_name == evidence.chosen.profile and not evidence.setting.lists:
                 continue  # the profile has allowed for this rounding
             what = f"is {stored}" + ("" if stored == format_name else f" but holds only {format_name} values")
             size = float(_top_logits(rows.expected)[:, 0].abs().median())
@@ -53,10 +53,10 @@ def rounding(evidence: Evidence) -> Cause | None:
 
 def hints(evidence: Evidence) -> list[str]:
     """The logits cannot show how much was rounded before them."""
-    if evidence.rule.profile in _FORMATS and evidence.usable.baseline is None:
+    if evidence.chosen.profile in _FORMATS and evidence.usable.baseline is None:
         return ["Some models round more than the profile allows. A trusted run as baseline= measures that."]
     profile = _fitting_profile(evidence, strictest="float32")
-    if evidence.rule.profile != "float32" or profile not in _FORMATS:
+    if evidence.chosen.profile != "float32" or profile not in _FORMATS:
         return []
     return [
         f'The error would fit profile="{profile}", which is right only if a side computes in '
@@ -74,11 +74,11 @@ def _fitting_profile(evidence: Evidence, strictest: str) -> str | None:
     return None
 
 
-def _top_logits(side: Tops) -> Tensor:
+def _top_logits(side: TopTokens) -> Tensor:
     return (side.top_logprobs.double() + side.logsumexp[:, None]).nan_to_num(neginf=0)
 
 
-def holds_only(side: Tops, dtype: torch.dtype) -> bool:
+def holds_only(side: TopTokens, dtype: torch.dtype) -> bool:
     logits = _top_logits(side)
     # The logits are rebuilt from two float32 numbers, so they are only near the values that were read.
     slack = 4 * torch.finfo(torch.float32).eps * (side.top_logprobs.abs() + side.logsumexp[:, None].abs() + 1)

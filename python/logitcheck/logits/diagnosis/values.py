@@ -70,9 +70,8 @@ def scale_hint(evidence: Evidence) -> str | None:
     expected, actual = top.centred(top.expected), top.centred(top.actual)
     if top.misfit(top.expected, top.actual / factor) > _CLOSE_FIT * top.misfit(top.expected, top.actual):
         # A row's errors are not independent, so the standard error goes by rows.
-        error = (expected * (actual - factor * expected)).sum(
-            -1
-        ).square().sum().sqrt() / expected.square().sum()
+        by_row = (expected * (actual - factor * expected)).sum(-1)
+        error = by_row.norm() / expected.square().sum()
         # Noise in one side flattens the line that is fitted to it, so the line through the other must agree.
         reverse = float(actual.square().sum() / (expected * actual).sum())
         if (

@@ -11,9 +11,9 @@ from logitcheck import ops
 from logitcheck.formats.arrays import as_tensor, logits_in
 from logitcheck.logits.inputs import read_logits
 from logitcheck.logits.monitor.history import (
+    FIRST_STEPS,
     STEP_SUMS,
-    STEPS_KEPT,
-    WORST_KEPT,
+    WORST_SEQUENCES,
     floor_of,
     worst_of,
     worst_sequences,
@@ -22,9 +22,9 @@ from logitcheck.logits.monitor.result import (
     LIMITS,
     Gathered,
     MonitorResult,
+    given_metric_limits,
     judge,
     metric_limits,
-    sizes_given,
 )
 from logitcheck.logits.monitor.totals import batch_totals, metrics_of, no_totals
 from logitcheck.ops.collectives import device_of
@@ -36,15 +36,18 @@ _ADDING = threading.Lock()
 
 
 class MismatchMonitor:
-    """Accumulates how far a trainer's logprobs are from the rollout engine's. See docs/training.md.
+    """Measures how far a trainer's logprobs for the sampled tokens are from the rollout engine's.
 
-    It keeps float64 sums and counts on the inputs' device, so the metrics do not depend on how the
-    sequences are split into micro-batches or over ranks.
+    Make one for a whole run. In each step, `update` it with every micro-batch, read it with `compute`,
+    `result` or `check`, and `reset` it. It keeps float64 sums and counts on the inputs' device, so the
+    metrics do not depend on how the sequences are split into micro-batches or over ranks. The manual's page
+    on training loops lists the metrics and their default limits.
 
-    >>> monitor, rollout = lc.MismatchMonitor(), -torch.rand(4, 64)
-    >>> monitor.update(rollout + 0.001 * torch.randn(4, 64), rollout)
-    >>> monitor.result().passed, monitor.compute()["token_count"]
-    (True, 256.0)
+    Examples:
+        >>> monitor, rollout = lc.MismatchMonitor(), -torch.rand(4, 64)
+        >>> monitor.update(rollout + 0.001 * torch.randn(4, 64), rollout)
+        >>> monitor.result().passed, monitor.compute()["token_count"]
+        (True, 256.0)
     """
 
     def __init__(self) -> None:
@@ -54,7 +57,7 @@ class MismatchMonitor:
 
     def reset(self) -> None:
         """End a step, on every rank. Only the run's noise floor is kept, which its first steps set."""
-        if len(self._first_steps) < STEPS_KEPT:
+        if len(self._first_steps) < FIRST_STEPS:
             sums, names = self._totals and self._totals[0], list(no_totals())
             kept = None if sums is None else [sums[names.index(name)] for name in STEP_SUMS]
             self._first_steps.append(torch.stack(kept) if kept else None)
@@ -71,11 +74,17 @@ class MismatchMonitor:
         trainer_ids: Any = None,
         rollout_ids: Any = None,
     ) -> None:
-        """Add whole sequences `[..., positions]`, from any thread, without waiting for the device.
+        """Add whole sequences, one in each row. It never waits for the device, and any thread may call it.
 
-        `mask` is True (or 1) for the tokens that count, and may select none. A side may also be a `Logits` or
-        a model's output, which is scored at `targets`; an output of `generate()` brings those itself.
-        `trainer_ids` and `rollout_ids` are the tokens that each side scored, equal under the mask.
+        Args:
+            trainer_logprobs: The trainer's logprobs of the sampled tokens, `[..., positions]`, as a tensor or
+                a NumPy or JAX array. A `Logits` or a model's output is scored at `targets` instead.
+            rollout_logprobs: The engine's, in any of those forms, or the output of `generate()`.
+            mask: True (or 1) for the tokens that count. It may select none.
+            targets: The sampled ids, for a side that holds logits. By default, those of `generate()`.
+            trainer_ids: The ids that the trainer scored. The check fails if they differ from `rollout_ids`
+                where the mask counts.
+            rollout_ids: The ids that the engine sampled.
         """
         given = {"trainer_logprobs": trainer_logprobs, "rollout_logprobs": rollout_logprobs}
         generated = next(filter(is_generated, given.values()), None)
@@ -92,37 +101,64 @@ class MismatchMonitor:
             self._sequences += len(gaps)
 
     def compute(self, group: "dist.ProcessGroup | None" = None) -> dict[str, float]:
-        """The metrics as plain floats, for any logger. Means over no tokens are NaN.
+        """The metrics of the tokens since the last `reset`.
 
-        With a `group`, every rank in it must call this, and all get the metrics of all their tokens.
-        Tokens with a non-finite logprob or a sentinel are left out of the means, and counted.
+        Args:
+            group: A process group whose ranks all make this call. Each gets the metrics of all their tokens,
+                from one all-gather.
+
+        Returns:
+            Plain floats by name, for any logger. A mean over no tokens is NaN.
         """
         return metrics_of(self._gathered(group).totals)
 
     def result(
         self, group: "dist.ProcessGroup | None" = None, *, limits: Limits | None = None, **named_limits: Any
     ) -> MonitorResult:
-        """The verdict: no metric is past its limit, and every value was a logprob.
+        """Judge the tokens since the last `reset`.
 
-        Limits take the metrics' names and bound their size, except that `rollout_is_eff_sample_size` is a
-        least value. With none given, the defaults in docs/training.md apply.
+        Args:
+            group: A process group, as for `compute`.
+            limits: Limits under the metrics' names. Each bounds its metric's absolute value, except that
+                `rollout_is_eff_sample_size` is a least value. With none given, the defaults apply.
+            **named_limits: Limits by name, such as `k3_kl=1e-3`.
+
+        Returns:
+            A `Result` that also has the `metrics`, and the four `worst` sequences, each with its `rank`, its
+            number there as `sequence`, and its mean `gap`.
+
+        Raises:
+            ValueError: The monitor has seen no tokens, or no logprobs could break the limits given.
         """
         given = Limits.given(LIMITS, limits, **named_limits)
         on_metrics = metric_limits(given)  # refused before the collective
-        return judge(self._gathered(group), on_metrics, given, is_tested=not sizes_given(given))
+        return judge(
+            self._gathered(group), on_metrics, given, with_default_tests=not given_metric_limits(given)
+        )
 
     def step_result(self, group: "dist.ProcessGroup | None", given: Limits) -> MonitorResult | None:
         """`result` and then `reset`, for a loop that must go on: it is None for a step without tokens."""
         gathered = self._gathered(group)
         self.reset()
         return (
-            judge(gathered, metric_limits(given), given, is_tested=True)
+            judge(gathered, metric_limits(given), given, with_default_tests=True)
             if gathered.totals["chosen"]
             else None
         )
 
     def check(self, group: "dist.ProcessGroup | None" = None, **limits: Any) -> dict[str, float]:
-        """Raise an AssertionError with the report unless `result` passes. Returns the metrics."""
+        """Raise with the report unless `result` passes.
+
+        Args:
+            group: A process group, as for `compute`.
+            **limits: Limits, as for `result`.
+
+        Returns:
+            The metrics, as `compute` gives them.
+
+        Raises:
+            AssertionError: The result failed, or is incomplete.
+        """
         __tracebackhide__ = True
         result = self.result(group, **limits)
         if not result.passed:
@@ -130,8 +166,8 @@ class MismatchMonitor:
         return result.metrics
 
     def _gathered(self, group: "dist.ProcessGroup | None") -> Gathered:
-        names, steps = list(no_totals()), [*self._first_steps, *[None] * STEPS_KEPT][:STEPS_KEPT]
-        sizes = [len(names), 2 * WORST_KEPT, *[len(STEP_SUMS)] * STEPS_KEPT]
+        names, steps = list(no_totals()), [*self._first_steps, *[None] * FIRST_STEPS][:FIRST_STEPS]
+        sizes = [len(names), 2 * WORST_SEQUENCES, *[len(STEP_SUMS)] * FIRST_STEPS]
         parts = [torch.cat(self._totals[:2]), self._totals[2].flatten()] if self._totals else [None, None]
         device = next((one.device for one in (*parts, *steps) if one is not None), torch.device("cpu"))
         state = torch.zeros(sum(sizes), dtype=torch.float64, device=device)
@@ -150,7 +186,7 @@ class MismatchMonitor:
         if totals["stray_mask"]:
             raise ValueError("a mask given to update held values other than 0 and 1")
         floor = floor_of(
-            [dict(zip(STEP_SUMS, one, strict=True)) for one in first.sum(0).view(STEPS_KEPT, -1).tolist()],
+            [dict(zip(STEP_SUMS, one, strict=True)) for one in first.sum(0).view(FIRST_STEPS, -1).tolist()],
             totals,
         )
         return Gathered(totals, worst_sequences(worst.unflatten(1, (-1, 2)).tolist()), floor, len(states))

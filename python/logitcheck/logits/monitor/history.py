@@ -10,7 +10,7 @@ from torch import Tensor
 
 from logitcheck.logits.monitor.totals import Totals
 
-WORST_KEPT, STEPS_KEPT = 4, 8
+WORST_SEQUENCES, FIRST_STEPS = 4, 8
 STEP_SUMS = ("tokens", "gap", "rollout", "rollout^2")
 
 _STEPS_FOR_THE_FLOOR, TOKENS_FOR_A_FLOOR = 3, 64
@@ -29,15 +29,15 @@ def worst_of(held: Tensor | None, gaps: Tensor, first: int) -> Tensor:
     rows = torch.stack(
         [gaps, torch.arange(first, first + len(gaps), device=gaps.device, dtype=gaps.dtype)], 1
     )
-    rows = torch.cat([rows.new_zeros(WORST_KEPT, 2) if held is None else held, rows])
-    return rows[rows[:, 0].argsort(descending=True, stable=True)[:WORST_KEPT]]
+    rows = torch.cat([rows.new_zeros(WORST_SEQUENCES, 2) if held is None else held, rows])
+    return rows[rows[:, 0].argsort(descending=True, stable=True)[:WORST_SEQUENCES]]
 
 
 def worst_sequences(by_rank: Sequence[Sequence[Sequence[float]]]) -> list[WorstSequence]:
     found = (
         WorstSequence(rank, int(at), gap) for rank, rows in enumerate(by_rank) for gap, at in rows if gap
     )
-    return sorted(found, key=lambda one: -one.gap)[:WORST_KEPT]
+    return sorted(found, key=lambda one: -one.gap)[:WORST_SEQUENCES]
 
 
 def floor_of(steps: Sequence[Totals], now: Totals) -> float | None:

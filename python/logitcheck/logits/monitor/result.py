@@ -94,7 +94,7 @@ class MonitorResult(Result):
         return f"{counted(count, 'token')} {_COUNTED[gate.name]}: {words}"
 
 
-def sizes_given(given: Limits) -> dict[str, float]:
+def given_metric_limits(given: Limits) -> dict[str, float]:
     limits = {"k3_kl": PROFILES[given.profile]["mean_kl"]} if given.profile else {}
     limits |= {metric: given[name] for name, metric in _METRIC_OF.items() if name in given}
     return limits | {name: limit for name, limit in given.items() if name in MONITOR_LIMITS}
@@ -102,7 +102,7 @@ def sizes_given(given: Limits) -> dict[str, float]:
 
 def metric_limits(given: Limits) -> dict[str, float]:
     """The limit on each metric, or the defaults."""
-    limits = sizes_given(given)
+    limits = given_metric_limits(given)
     binding = {name: limit for name, limit in (limits or MONITOR_DEFAULTS).items() if _can_fail(name, limit)}
     if not binding:
         raise ValueError(
@@ -111,8 +111,10 @@ def metric_limits(given: Limits) -> dict[str, float]:
     return binding
 
 
-def judge(gathered: Gathered, limits: dict[str, float], given: Limits, *, is_tested: bool) -> MonitorResult:
-    """`is_tested`: the tests for bias and against the floor apply even if `given` does not name them."""
+def judge(
+    gathered: Gathered, limits: dict[str, float], given: Limits, *, with_default_tests: bool
+) -> MonitorResult:
+    """With `with_default_tests`, weight_bias and floor_ratio apply even if `given` does not name them."""
     totals, worst, floor, ranks = gathered
     if not totals["chosen"]:
         raise ValueError("the monitor has seen no tokens, so there is nothing to check")
@@ -125,7 +127,7 @@ def judge(gathered: Gathered, limits: dict[str, float], given: Limits, *, is_tes
     counts = {"non_finite_count": int(totals["non_finite"]), "kinds_of_wrong_value": len(causes)}
     counts["other_tokens"] = int(totals["other_tokens"])
     tests = _tests(totals, metrics, floor, given)
-    gates += [gate for gate in tests if gate.limit < math.inf and (is_tested or gate.name in given)]
+    gates += [gate for gate in tests if gate.limit < math.inf and (with_default_tests or gate.name in given)]
     failed = {gate.name for gate in gates if not gate.passed}
     if counts["other_tokens"]:
         causes.append(other_tokens(totals))
@@ -133,7 +135,7 @@ def judge(gathered: Gathered, limits: dict[str, float], given: Limits, *, is_tes
         causes, hints = diagnose(totals, is_biased="weight_bias" in failed)
     if floor and "floor_ratio" in failed:
         hints.append(
-            f"The run's first steps give a floor of {number(floor)} for the mean gap, which is now "
+            f"The run's first steps give a noise floor of {number(floor)} for the mean gap, which is now "
             f"{number(metrics['logprob_abs_diff_mean'])}. "
             "If the rollouts are stale on purpose, give floor_ratio=math.inf."
         )

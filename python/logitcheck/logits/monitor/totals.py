@@ -26,7 +26,7 @@ _CERTAIN = -0.05  # a mean logprob that a greedy sampler might round to 0
 def batch_totals(
     trainer: Tensor, rollout: Tensor, mask: Tensor, is_other_id: Tensor
 ) -> tuple[dict[str, Tensor], dict[str, Tensor], Tensor]:
-    """One batch's sums and maxima, and each sequence's mean gap. A dead token adds nothing to any."""
+    """One batch's sums and maxima, and each sequence's mean gap. Only a `live` token adds to the means."""
     trainer, rollout, mask, is_other_id = (
         torch.atleast_2d(one).flatten(0, -2) for one in (trainer, rollout, mask, is_other_id)
     )
@@ -69,9 +69,8 @@ def batch_totals(
         "log_ratio^2": log_ratio.square(),
         "rollout*log_ratio": rollout * log_ratio,
     }
-    terms |= _kinds_of_value("trainer", trainer, rollout, lengths) | _kinds_of_value(
-        "rollout", rollout, trainer, lengths
-    )
+    terms |= _kinds_of_value("trainer", trainer, rollout, lengths)
+    terms |= _kinds_of_value("rollout", rollout, trainer, lengths)
     for by in SHIFTS:
         mine, theirs = slice(abs(by), None), slice(None, -abs(by))
         if by < 0:

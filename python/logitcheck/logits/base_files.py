@@ -1,7 +1,7 @@
-"""Comparing rows of a llama.cpp base file, which knows nothing below a floor, without blaming that floor.
+"""Comparing rows of a llama.cpp base file, which stores every logprob below a cut-off as that cut-off.
 
-Read as they stand, the hidden logprobs add up to a false mass of some 1e-3, and as much false KL. Each is
-taken here to be the nearest to the other side's that it could be, so the KL stays a lower bound.
+Read as they stand, those logprobs add up to a false mass of some 1e-3, and as much false KL. Each is taken
+here to be the nearest to the other side's that it could be, so the KL stays a lower bound.
 """
 
 import math
@@ -45,24 +45,24 @@ def comparable(sides: Mapping[str, Any]) -> dict[str, Any]:
     others = {role: as_side(side) for role, side in sides.items() if role not in stored}
     if any(side.whole is None for side in others.values()):
         return {**sides, **{role: listed(rows) for role, rows in stored.items()}}
-    floored = {role: Floored(*rows.read()) for role, rows in stored.items()}
+    clipped = {role: Floored(*rows.read()) for role, rows in stored.items()}
     logprobs = {role: _logprobs(side.whole) for role, side in others.items()}
-    if "actual" in floored and "expected" in floored:
-        logprobs["actual"] = floored["actual"].with_tail_spread()  # for the ids that both hide
+    if "actual" in clipped and "expected" in clipped:
+        logprobs["actual"] = clipped["actual"].with_tail_spread()  # for the ids that both hide
     for role, other in (("expected", "actual"), ("actual", "expected"), ("baseline", "expected")):
-        if role in floored:
-            logprobs[role] = floored[role].nearest_to(logprobs[other])
-    dtypes = dict.fromkeys(floored, _DTYPE)
-    if "baseline" in sides and "expected" in floored:
+        if role in clipped:
+            logprobs[role] = clipped[role].nearest_to(logprobs[other])
+    dtypes = dict.fromkeys(clipped, _DTYPE)
+    if "baseline" in sides and "expected" in clipped:
         # Expected now has actual's tail. A baseline that paid for differing from that would excuse too much.
-        logprobs["baseline"] = floored["expected"].copy_unseen(logprobs["baseline"], logprobs["expected"])
+        logprobs["baseline"] = clipped["expected"].copy_unseen(logprobs["baseline"], logprobs["expected"])
         dtypes.setdefault("baseline", others["baseline"].dtype if "baseline" in others else _DTYPE)
     device = next((side.whole.device for side in others.values()), "cpu")
     return {**sides, **{role: _as_side(logprobs[role].to(device), dtype) for role, dtype in dtypes.items()}}
 
 
 def listed(rows: BaseRows) -> TopLogprobs:
-    """The likeliest tokens and the next one of the text, where those are above the floor."""
+    """The likeliest tokens and the next one of the text, where those are above the cut-off."""
     known, targets = Floored(*rows.read()).known(), rows.targets()
     top_logprobs, top_ids = known.topk(min(_LISTED, known.shape[-1]))
     values = known.gather(-1, targets[:, None])[:, 0]

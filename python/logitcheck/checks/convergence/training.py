@@ -22,36 +22,39 @@ from logitcheck.traces.watching import Run, intercepted, random_state
 MakeOptimizer = Callable[[list[Tensor]], torch.optim.Optimizer]
 
 # One element in so many moves by its last bit, which is as much as rounding all of them once.
-_SHAKEN_ONE_IN = 16
+_PERTURBED_ONE_IN = 16
 
 
-class Shake(NamedTuple):
+class Perturbation(NamedTuple):
     """How a baseline's rounding is disturbed."""
 
     dtype: torch.dtype
     seed: int
 
 
-class Trained(NamedTuple):
+class TrainedRun(NamedTuple):
     losses: Tensor
     logits: Tensor  # for the held-out batch
-    is_random: bool
+    is_random: bool  # it drew random numbers, as dropout does
 
 
 @dataclass(frozen=True)
-class Course:
+class Training:
+    """The batches and the optimizer, which are the same for every run."""
+
     steps: Sequence[Step]
     held_out: Step
     make_optimizer: MakeOptimizer
 
     def run(
-        self, runner: ModuleRunner, casts: Mapping[Tensor, Cast], seed: int, shake: Shake | None = None
-    ) -> Trained:
+        self,
+        runner: ModuleRunner,
+        casts: Mapping[Tensor, Cast],
+        seed: int,
+        perturbation: Perturbation | None = None,
+    ) -> TrainedRun:
         model, weights = runner.model, list(runner.weights.values())
         trained = {name: one for name, one in runner.weights.items() if name not in runner.facts.frozen}
-        leaves = {
-            name: one for name, one in visible_modules(model).items() if shake and not any(one.children())
-        }
         casts = {weight: Cast(weight, weight.dtype, weight.dtype) for weight in weights} | dict(casts)
         with ExitStack() as context:
             context.enter_context(runner.in_mode(training=True))
@@ -61,12 +64,13 @@ class Course:
                 give_data(tensor, source.detach().to(through).to(dtype, copy=True))
             for weight in trained.values():
                 weight.requires_grad_(True).grad = None
-            for entered in (
-                seeded(model, seed),
-                intercepted(leaves, partial(_shaking, *shake or ())),
-                torch.enable_grad(),
-            ):
-                context.enter_context(entered)  # type: ignore[arg-type]
+            context.enter_context(seeded(model, seed))
+            if perturbation:
+                leaves = {
+                    name: one for name, one in visible_modules(model).items() if not any(one.children())
+                }
+                context.enter_context(intercepted(leaves, partial(_perturbing, *perturbation)))
+            context.enter_context(torch.enable_grad())
             optimizer, state, losses = self.make_optimizer(list(trained.values())), random_state(weights), []
             for step in self.steps:
                 loss = runner.call(step)["loss"]
@@ -79,13 +83,15 @@ class Course:
             is_random = random_state(weights) != state
             with runner.in_mode(training=False), torch.no_grad():
                 parts = runner.call(self.held_out)
-        return Trained(torch.stack(losses).double().cpu(), parts[main_output(parts) or "logits"], is_random)
+        return TrainedRun(
+            torch.stack(losses).double().cpu(), parts[main_output(parts) or "logits"], is_random
+        )
 
 
-def _shaking(
+def _perturbing(
     dtype: torch.dtype, seed: int, _: str, __: nn.Module, run: Run, args: Any, kwargs: dict[str, Any]
 ) -> Any:
     output = run(*args, **kwargs)
     if not (isinstance(output, Tensor) and output.is_floating_point()):
         return output
-    return perturbed(output, _SHAKEN_ONE_IN if dtype.itemsize == 2 else 1, dtype, seed)
+    return perturbed(output, _PERTURBED_ONE_IN if dtype.itemsize == 2 else 1, dtype, seed)
