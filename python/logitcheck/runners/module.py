@@ -1,6 +1,7 @@
 """A torch module or function in this process. The reference is always one."""
 
 import dis
+import os
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
@@ -71,6 +72,8 @@ class ModuleRunner(Runner):
     """`name` is what messages call it. `call` stands in for a model with another signature."""
 
     def __init__(self, name: str, model: Any, call: Callable[..., Any] | None = None) -> None:
+        if isinstance(model, str | os.PathLike):
+            raise TypeError(f"{name} must be a torch.nn.Module or a function, not its name; load it first")
         if not callable(model):
             raise TypeError(f"{name} must be a torch.nn.Module or a function, not {type(model).__name__}")
         self.name, self.model = name, model if isinstance(model, nn.Module) else _Function(model)
@@ -107,6 +110,11 @@ class ModuleRunner(Runner):
     def restoring(self, *, is_cast: bool) -> AbstractContextManager[None]:
         assert self._snapshot is not None, "the runner has not been started"
         return self._snapshot.restoring(is_cast=is_cast)
+
+    @property
+    def is_unused(self) -> bool:
+        """Whether it has weights, and no run that was watched has used one."""
+        return 0 < len(self.usage.unused) == sum(one.numel() > 0 for one in self.model.parameters())
 
     def takes(self, argument: str) -> bool:
         return self._caller.takes(argument)

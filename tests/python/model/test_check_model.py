@@ -69,6 +69,8 @@ def test_models_whose_logits_say_nothing_are_refused():
     [
         ({"probes": []}, "nothing would be compared"),
         ({"probes": ["decode"]}, "no probe could run"),
+        ({"activation_limit": 0}, "activation_limit must be above 0"),
+        ({"tokenizer": "gpt2"}, "must be a loaded tokenizer"),
         ({"probes": ["shrot"]}, "'shrot' is not a probe"),
         ({"inputs": []}, "no tokens"),
         ({"inputs": "text"}, "a tokenizer is needed"),

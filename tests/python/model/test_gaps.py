@@ -175,6 +175,28 @@ def test_the_report_names_a_probe_that_a_pattern_has_skipped():
     assert "Not run, since skip leaves it out: second call." in result.resolution
 
 
+@pytest.mark.parametrize(("option", "called"), [("call", 1), ("call_expected", 0)])
+def test_a_call_that_runs_the_other_model_is_refused(option, called):
+    pair = plain_pair()
+    on_output(pair[0].head, lambda y: 2 * y)
+    with pytest.raises(lc.InputError, match=f"{option}= used no weight"):
+        lc.check_model(*pair, probes="short", **{option: lambda _, ids: pair[called](ids)})
+
+
+def test_nan_in_the_inputs_is_named():
+    result = lc.check_model(torch.sin, torch.cos, inputs=(torch.full((8, 40), torch.nan),))
+    assert (result.module, result.faults[0].argument) == ("", None)
+    assert any("inputs themselves hold NaN" in hint for hint in result.hints)
+
+
+def test_a_trace_of_other_weights_says_that_they_may_differ(tmp_path):
+    actual, expected = plain_pair()
+    nn.init.normal_(actual.head.weight)
+    with lc.trace(actual, tmp_path):
+        actual(torch.arange(20)[None])
+    assert "weights are not compared" in " ".join(lc.check_model(lc.Trace.load(tmp_path), expected).hints)
+
+
 def test_a_skip_that_leaves_nothing_is_refused():
     with pytest.raises(lc.InputError, match="nothing was compared"):
         lc.check_model(*plain_pair(), skip="*")
@@ -184,7 +206,7 @@ def test_a_pass_states_its_resolution():
     expected = tiny_model("llama")
     result = lc.check_model(cast(expected, torch.bfloat16), expected, probes="short")
     assert (result.status, result.unseen, list(result.warnings)) == ("passed", [], [])
-    assert "could show is 7.8e-6 of an output's size in most modules" in result.resolution[0]
+    assert "could show is 7.8e-6 of an output's size" in result.resolution[0]
 
 
 def test_a_skipped_child_hides_no_fault_of_its_parent():

@@ -86,7 +86,8 @@ def test_a_fault_of_every_layer_shows_its_lines_once_and_the_table_has_its_figur
     first, second, *_ = result.faults
     assert first.lines == second.lines != []
     assert str(result).count(f".py:{first.lines[0].line}:") == 1
-    row = next(module for module in result.modules if module.name == result.module)
+    row = next(module for module in result.modules if not module.passed)
+    assert row.name == result.module
     assert f"gives {number(row.floor)}." in result.details[0]
 
 

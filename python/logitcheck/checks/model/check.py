@@ -102,6 +102,8 @@ def check_model(
     noise_factor = logit_limits.pop("noise_factor", NOISE_FACTOR)
     if not max_tokens >= FEWEST_TOKENS:
         raise InputError(f"max_tokens must be at least {FEWEST_TOKENS}, not {max_tokens}")
+    if not activation_limit > 0:
+        raise InputError(f"activation_limit must be above 0, not {activation_limit}")
     if least_floor is not None and not 0 < least_floor <= LARGEST_FLOOR:
         raise InputError(f"least_floor must be above 0 and at most {LARGEST_FLOOR}, not {least_floor}")
     planner = ProbePlanner(

@@ -15,6 +15,7 @@ from logitcheck.replay.blame import Fault
 from logitcheck.replay.points import Point
 from logitcheck.replay.proof import weights_of_fault
 from logitcheck.report.text import counted, number, printable, some_of
+from logitcheck.runners.recorded import TraceRunner
 from logitcheck.traces.names import common_owner, owner_of
 from logitcheck.verdict.gate import Cause
 
@@ -113,7 +114,7 @@ def _module_fault(finding: TracedFault, outcome: ProbeOutcome, models: ModelPair
     size = f"error {number(ratio)}x its rounding noise" if math.isfinite(ratio) else "NaN or infinity"
     size = "its values differ" if fault.point.kind == "indices" else size
     size = f"its output {fault.point.remark}" if fault.point.remark else size
-    argument = site.slot if site and site.edge == "input" and not site.is_gradient else None
+    argument = site.slot if site and site.module and site.edge == "input" and not site.is_gradient else None
     verb = "has a wrong gradient" if fault.point.site.is_gradient else "is wrong"
     if site and argument and not module:  # to name only the model would say too little
         verb = f"passes a wrong {_argument(argument)} to {printable(site.module)}"
@@ -266,6 +267,10 @@ def _causes(outcome: ProbeOutcome, models: ModelPair) -> tuple[list[Cause], list
             causes.append(Cause("weights", message, {one.name: one.kind for one in own}))
         else:
             hints.append(f"Its weights differ too, but were not shown to be the cause: {message}")
+    if isinstance(models.actual, TraceRunner) and module in map(owner_of, models.actual.facts.weights):
+        hints.append("A trace's weights are not compared, so they may differ from expected's.")
+    if fault.entry and fault.entry.site[:3] == ("", 0, "input") and math.isinf(fault.score.error):
+        hints.append("The inputs themselves hold NaN, so the fault may lie in them.")
     if outcome.end_to_end:
         # The logits' causes, such as a temperature, speak of the last step alone.
         comparison = outcome.end_to_end.comparison

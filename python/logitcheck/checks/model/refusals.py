@@ -16,7 +16,8 @@ def not_run(
     actual: Error | None, expected: Error | None, *, is_self_check: bool, is_optional: bool
 ) -> NotRun | None:
     """Why a probe did not run, from each side's error. None means that actual crashed, which is a fault."""
-    for side, error in (("expected", expected), ("actual", actual)):
+    ours, theirs, both = ("the model",) * 3 if is_self_check else ("actual", "expected", "each side")
+    for side, error in ((theirs, expected), (ours, actual)):
         if isinstance(error, UnsupportedError) and not error.is_offered:
             return NotRun(_words(side, error))
     if expected is None:
@@ -25,10 +26,10 @@ def not_run(
             isinstance(actual, UnsupportedError) or actual.refusal == "NotImplementedError"
         )
         if is_optional or is_declined:
-            return NotRun(_words("actual", actual))
-        return NotRun(_words("actual", actual), is_gap=True) if isinstance(actual, UnsupportedError) else None
+            return NotRun(_words(ours, actual))
+        return NotRun(_words(ours, actual), is_gap=True) if isinstance(actual, UnsupportedError) else None
     is_alike = bool(_refusal(expected)) and actual is not None and _refusal(actual) == _refusal(expected)
-    return NotRun(_words("each side" if is_alike else "expected", expected), not (is_alike or is_optional))
+    return NotRun(_words(both if is_alike else theirs, expected), is_gap=not (is_alike or is_optional))
 
 
 def _refusal(error: Error) -> str:

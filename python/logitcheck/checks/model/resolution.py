@@ -19,10 +19,8 @@ def resolution_of(models: ModelPair, seen: Seen, noise_factor: float) -> Iterato
     if floors := {name: floor for name, floor in seen.finest_floors.items() if floor < math.inf}:
         coarsest = max(floors, key=floors.__getitem__)
         usual, largest = (number(noise_factor * one) for one in (median(floors.values()), floors[coarsest]))
-        yield (
-            f"The smallest error that could show is {usual} of an output's size in most modules, "
-            f"and {largest} in {_listed([coarsest])}."
-        )
+        where = "" if usual == largest else f" in most modules, and {largest} in {_listed([coarsest])}"
+        yield f"The smallest error that could show is {usual} of an output's size{where}."
     if seen.longest:
         tokens = counted(seen.longest, "token")
         yield f"The longest sequence had {tokens}, and the highest position was {seen.furthest:,}."

@@ -55,9 +55,8 @@ class ResultBuilder:
             self.seen.add(probe, replay)
             self._note_replay(replay, probe)
         for fault, _, _ in outcome.findings:
-            if fault.score.ratio > self._noise_factor and fault.score.floor < math.inf:
-                self._modules.pop(fault.call.module, None)  # so that the table has the headline's figures
-            self._note_module(fault.call.module, fault.score, probe, fault.replay.noise.precision.name)
+            dtype = fault.replay.noise.precision.name
+            self._note_module(fault.call.module, fault.score, probe, dtype, is_blamed=True)
         if probe.is_thinned:
             self._resolution.append(
                 f"To keep within activation_limit, the {probe.title} was judged "
@@ -169,9 +168,13 @@ class ResultBuilder:
             for name in makers if point.site.is_result or point.call.caller else ():
                 self._note_module(name, score, probe, replay.noise.precision.name)
 
-    def _note_module(self, name: str, score: Score, probe: Probe, dtype: str) -> None:
-        if score.floor < math.inf and (name not in self._modules or score.ratio > self._modules[name].ratio):
-            passed = score.ratio <= self._noise_factor
+    def _note_module(
+        self, name: str, score: Score, probe: Probe, dtype: str, *, is_blamed: bool = False
+    ) -> None:
+        """A module keeps its worst score; a faulty one has the score that the report's sentences give."""
+        passed = score.ratio <= self._noise_factor
+        is_worst = name not in self._modules or score.ratio > self._modules[name].ratio
+        if score.floor < math.inf and (is_worst or (is_blamed and not passed)):
             self._modules[name] = ModuleError(
                 name, score.error, score.floor, score.ratio, passed, probe.name, dtype
             )
@@ -189,8 +192,11 @@ class ResultBuilder:
             f"In {counted(self.seen.other_choices, 'place')} rounding tipped a near tie, as between two "
             "experts. The reference was run with actual's choice there."
         )
+        worst = max(one.ratio for one in modules)
         return Explanation(
-            f"{extent}: no error is over {number(max(one.ratio for one in modules))}x its rounding noise",
+            f"{extent}: no error is over {number(worst)}x its rounding noise"
+            if worst
+            else f"{extent}: every error is 0",
             details=[ties] if self.seen.other_choices else [],
         )
 

@@ -91,6 +91,9 @@ class ModelCheck:
                     builder.add(judge.judge(probe))
                 if self.progress:
                     self.progress(done, len(probes))
+            if builder.seen.probes:
+                _refuse_other_model("call", self.call, ours)
+                _refuse_other_model("call_expected", self.call_expected, theirs)
             if self.logit_limits and not (logits.has_judged or builder.has_failed):
                 raise InputError(
                     f"no probe gave logits for each token, so {', '.join(self.logit_limits)} cannot apply"
@@ -124,6 +127,14 @@ class ModelCheck:
                 )
             actual = TraceRunner(actual)
         return actual, ModuleRunner("expected", expected, self.call_expected)
+
+
+def _refuse_other_model(option: str, call: Callable[..., Any] | None, runner: Runner) -> None:
+    """A function that calls the other side by mistake would have that side compared with itself."""
+    if call and isinstance(runner, ModuleRunner) and runner.is_unused:
+        raise InputError(
+            f"{option}= used no weight of {runner.name}; it must call the model that it is given"
+        )
 
 
 def _compiled_parts(sides: Sequence[Any]) -> list[list[str]]:

@@ -164,7 +164,7 @@ class Catalogue:
         if self._is_self_check:
             pieces = batch.in_pieces([length * 3 // 7, length - length // 16, length])
             yield Probe(
-                "long", "long sequence, in chunks", pieces, batch.counted, batch.whole(), is_optional=True
+                "long", "long sequence in chunks", pieces, batch.counted, batch.whole(), is_optional=True
             )
         else:
             yield Probe("long", "long sequence", batch.whole(), batch.counted)

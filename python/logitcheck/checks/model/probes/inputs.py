@@ -95,6 +95,8 @@ def sequence_of(given: Any, tokenizer: Any, vocabulary: int | None) -> Tensor:
     if isinstance(given, str):
         if tokenizer is None:
             raise InputError("inputs are text, so a tokenizer is needed")
+        if isinstance(tokenizer, str) or not hasattr(tokenizer, "encode"):
+            raise InputError(f"tokenizer must be a loaded tokenizer, not a {type(tokenizer).__name__}")
         encoded = tokenizer.encode(given)
         given = getattr(encoded, "ids", encoded)
     return _checked(_tensor(given), vocabulary)
@@ -104,7 +106,10 @@ def _checked(ids: Tensor, vocabulary: int | None) -> Tensor:
     if not ids.numel():
         raise InputError("an input has no tokens")
     if ids.ndim != 1 or ids.is_floating_point() or ids.dtype == torch.bool:
-        raise InputError("inputs must be text or integer token ids, for one sequence or a list of them")
+        raise InputError(
+            "inputs must be text or integer token ids, for one sequence or a list of them; "
+            "give other arguments as a tuple or a dict"
+        )
     if len(unknown := ids[(ids < 0) | (ids >= (vocabulary or 1 << 62))]):
         raise InputError(f"token id {unknown[0]} is outside the models' vocabulary of {vocabulary}")
     return ids.long()
