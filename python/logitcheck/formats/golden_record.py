@@ -127,7 +127,9 @@ def one_sequence(logits: torch.Tensor, positions: int | None) -> torch.Tensor:
     if len(shape) < 2 or any(size != 1 for size in shape[:-2]) or 0 in shape:
         raise InputError(f"the logits have shape {shape}, not [positions, vocabulary]")
     if positions is not None and shape[-2] != positions:
-        raise InputError(f"there are {positions} tokens but {shape[-2]} rows of logits")
+        raise InputError(
+            f"there are {positions} tokens but the logits have shape {shape}; each token needs a row"
+        )
     require_within_limit(*shape[-2:])
     return narrow(logits.reshape(shape[-2:]))
 

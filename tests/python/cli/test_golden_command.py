@@ -270,7 +270,7 @@ def test_a_callable_that_prints_leaves_the_json_whole(check_port, spec):
         ("sys.exit(0)", "my_port:forward", "unexpected SystemExit"),
         ("raise ValueError('in the port')", "my_port:forward", "my_port.py"),
         ("return None", "my_port:forward", "returned a NoneType"),
-        ("return np.ones((1, 40))", "my_port:forward", "5 tokens but 1 rows"),
+        ("return np.ones((1, 40))", "my_port:forward", "5 tokens but the logits have shape"),
         ("pass", "my_port:backward", "no function 'backward'"),
         ("pass", "absent:forward", "No module named 'absent'"),
         ("pass", "my_port", "module:function"),

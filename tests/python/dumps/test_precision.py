@@ -102,6 +102,14 @@ def test_float32_values_under_autocast_are_of_a_16_bit_run(dump, modules):
     )
 
 
+def test_one_wrong_token_is_not_put_down_to_precision(runs):
+    x = torch.randn(64, 32, generator=torch.Generator().manual_seed(0))
+    runs.both("h", x, torch.cat([x[:-1], 1.1 * x[-1:]]))
+    result = runs.compare()
+    assert 0 < result.first_divergence.rel_diff < 1e-3
+    assert result.hints == []
+
+
 def test_a_stray_rounding_in_a_float32_model_is_a_fault(dump):
     reference = llama()
     port = copy.deepcopy(reference)

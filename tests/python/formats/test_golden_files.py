@@ -98,7 +98,7 @@ def test_a_file_cut_anywhere_is_refused(tmp_path, form):
     ("second", "cause"),
     [
         ('{"tokens": [1, 2], "logits": [[1, 2], [3]]}', "ragged: row 1 has 1 values"),
-        ('{"tokens": [1, 2], "logits": [[1, 2]]}', "2 tokens but 1 rows"),
+        ('{"tokens": [1, 2], "logits": [[1, 2]]}', "2 tokens but the logits have shape"),
         ('{"tokens": [], "logits": []}', "list of rows"),
         ('{"tokens": [1], "logits": [[]]}', "empty"),
         ('{"tokens": [1], "logits": [[1, null]]}', "null"),

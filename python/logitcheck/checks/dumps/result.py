@@ -224,12 +224,7 @@ class DumpComparison(Result):
             advice.append("the model undoes every difference; if they are meant, give --allow-failed-pattern")
         elif first and self.other_inputs:
             advice += [] if self.other_inputs in self.causes else [self.other_inputs.message]
-        elif (
-            first
-            and is_by_default
-            and first.precision == "float32"
-            and 0 < (first.rel_diff or 0) < DEFAULT_REL_DIFF
-        ):
+        elif first and is_by_default and _may_be_lower_precision(first):
             advice.append(
                 "this is the limit for float32, since the dumps show no lower precision; if a run used 16 "
                 "bits or TF32, give --precision, or measure its rounding with --noise-path"
@@ -283,3 +278,11 @@ class DumpComparison(Result):
             and {"name": first.name, "tags": first.tags, "rel_diff": first.rel_diff},
             **Notes(self.notes.errors, self.omissions.gaps).to_fields(),
         }
+
+
+def _may_be_lower_precision(bundle: BundleResult) -> bool:
+    """Whether 16-bit rounding could explain a float32 failure: the error is small, and nearly everywhere."""
+    diff = bundle.tensors.diff if bundle.tensors else None
+    if diff is None or bundle.precision != "float32":
+        return False
+    return 0 < diff.rel_diff < DEFAULT_REL_DIFF and 2 * diff.num_different > (bundle.size or 0)
