@@ -174,12 +174,8 @@ class Replayer:
         return rounded_again if self.reference.sees_rounded_copies else None
 
     def _noise(self, run: ReferenceRun) -> Noise:
-        patched = {
-            value
-            for one in run.points.values()
-            if one.patch and one.counterpart
-            for value in one.counterpart.values
-        }
+        counterparts = (one.counterpart for one in run.points.values() if one.patch and one.counterpart)
+        patched = {entry.value for one in counterparts for entry in one.entries}
         grids = [step.grid for step in self._steps]
         return Noise(
             self.precision,

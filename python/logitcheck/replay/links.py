@@ -42,15 +42,19 @@ class Counterpart(NamedTuple):
 
     @property
     def values(self) -> tuple[Value, ...]:
-        return tuple(entry.value for entry in self.entries)
+        return tuple([entry.value for entry in self.entries])
 
     def holds_the_same(self, other: "Counterpart | None") -> bool:
+        if other is self:
+            return True
         if other is None or self.entries[0].value is not other.entries[0].value:
             return False
-        return self.link.columns == other.link.columns and self.values[1:] == other.values[1:]
+        is_single = len(self.entries) == len(other.entries) == 1
+        return self.link.columns == other.link.columns and (is_single or self.values == other.values)
 
     def load(self, device: torch.device) -> Tensor:
-        parts, columns = [value.load().to(device) for value in self.values], self.link.columns
+        parts, columns = [entry.value.load() for entry in self.entries], self.link.columns
+        parts = [part if part.device == device else part.to(device) for part in parts]
         whole = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
         if isinstance(columns, range):
             return whole[:, columns.start : columns.stop]

@@ -42,6 +42,7 @@ class Noise:
     floors: Floors = field(default_factory=dict)
     assumed: Mapping[Site, float] = field(default_factory=dict)  # for a point that has no floor of its own
     jitter: Floors = field(default_factory=dict)  # actual's own rounding, where that had to be measured
+    _exact_scores: dict[tuple[Any, ...], Score] = field(default_factory=dict, init=False)
 
     @cached_property
     def pooled(self) -> dict[Site, float]:
@@ -53,6 +54,18 @@ class Noise:
 
     def score(self, point: Point) -> Score:
         assert point.errors is not None
+        if self.floors or self.jitter or self.raised[point.step] or np.count_nonzero(point.errors):
+            return self._score(point)
+        # Most tensors of two float32 models are equal, and their scores differ in nothing but these.
+        site = point.site
+        kind = point.kind, point.is_per_token, site.edge, site.is_gradient
+        key = point.step, point.shape, kind, self.assumed.get(site)
+        if key not in self._exact_scores:
+            self._exact_scores[key] = self._score(point)
+        return self._exact_scores[key]
+
+    def _score(self, point: Point) -> Score:
+        assert point.errors is not None
         errors, positions = point.errors, self.positions[point.step]
         if point.kind == "indices":
             return Score(math.inf if errors.any() else 0.0, rms(errors), 0.0, errors > 0)
@@ -60,15 +73,19 @@ class Noise:
         own: Any = self.precision.least_floor
         for site in sites if self.raised[point.step] else ():
             own = np.maximum(own, self.raised[point.step].get(site, 0))
-        measured = self.floors.get(point.key, np.full(len(errors), self.assumed.get(point.site, 0.0)))
+        if (measured := self.floors.get(point.key)) is None:
+            measured = np.full(len(errors), self.assumed.get(point.site, 0.0))
         is_noise = point.site.edge == "weight" and measured.max() > RADIUS  # as a key's bias's gradient is
-        if (np.max(own) == math.inf or is_noise) and np.isfinite(errors).all():
+        if (is_noise or (own.max() if isinstance(own, np.ndarray) else own) == math.inf) and np.isfinite(
+            errors
+        ).all():
             return Score(0.0, rms(errors), math.inf, np.zeros(len(errors), bool))
 
         headroom = GRADIENT_HEADROOM if point.site.is_gradient else 1
         positions = positions if point.is_per_token else np.full(len(errors), positions.max(initial=0))
         least = np.maximum(np.minimum(own, 1), float32_floor(positions))
-        measured = np.maximum(measured, self.jitter.get(point.key, 0))
+        if point.key in self.jitter:
+            measured = np.maximum(measured, self.jitter[point.key])
         if len(errors) < _ENOUGH_ROWS:
             measured = np.maximum(measured, self.pooled.get(point.site, 0))
         # In units of the least floor, which differs between tokens.

@@ -25,11 +25,8 @@ class Replay:
                 self.scores[point.key] = self.scores[point.first.key] if point.first else noise.score(point)
 
     def agrees(self, point: Point | None) -> bool:
-        return (
-            point is not None
-            and point.key in self.scores
-            and self.scores[point.key].ratio <= self.noise.limit
-        )
+        score = self.scores.get(point.key) if point else None
+        return score is not None and score.ratio <= self.noise.limit
 
     @cached_property
     def failures(self) -> list[Point]:

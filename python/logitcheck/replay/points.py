@@ -32,18 +32,23 @@ class Point:
     patch: Callable[[], Tensor] | None = None  # gives the rows that the reference went on with
     own: Callable[[], Tensor] | None = None  # gives the reference's own, if they were kept
     first: "Point | None" = None  # where this very tensor was seen before
-    is_final: bool = (
-        False  # an output, or the gradient of an input or a weight: it is judged whatever it holds
-    )
+    # An output, or the gradient of an input or a weight: it is judged whatever it holds.
+    is_final: bool = False
     origin: int = 0  # for a weight, which of the equal ones in expected it was compared with
     sample: np.ndarray | None = None  # of a tensor without a counterpart
     guess: Link | None = None  # at such a tensor's counterpart
     selection: Selection | None = None
     remark: str = ""  # on a difference that is not one of values
+    key: Key = field(init=False)
 
-    @property
-    def key(self) -> Key:
-        return self.step, self.site
+    def __post_init__(self) -> None:
+        self.key = self.step, self.site
+
+    def again_at(self, site: Site, call: Call) -> "Point":
+        """For the same tensor, unchanged, at a later site."""
+        point = object.__new__(Point)  # `replace` takes six times as long
+        vars(point).update(vars(self), site=site, call=call, first=self, key=(self.step, site))
+        return point
 
     @property
     def maker(self) -> Call:
@@ -54,12 +59,10 @@ class Point:
 class Plan:
     """How a replay departs from the plain rule, which patches whatever is near."""
 
-    always_patched: Mapping[Site, Link] = field(default_factory=dict)  # patched however far off they are
-    never_patched: Set[Site] = frozenset()  # left alone
+    always_patched: Mapping[Site, Link] = field(default_factory=dict)  # however far off they are
+    never_patched: Set[Site] = frozenset()
     overwritten: Mapping[Site, Site] = field(default_factory=dict)  # arguments, with what actual left in them
-    choices: Mapping[Key, Tensor] = field(
-        default_factory=dict
-    )  # that actual does not show, and must have made
+    choices: Mapping[Key, Tensor] = field(default_factory=dict)  # that actual made, and does not show
     substitutes: Mapping[str, Tensor] = field(default_factory=dict)  # for the reference's weights
     may_patch: Callable[[Point], bool] | None = None
     stored_stride: int = 1  # between the columns of the reference's values that are kept

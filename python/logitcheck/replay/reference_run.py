@@ -7,7 +7,6 @@ role and always judged. If that agrees, and every patch was within the noise, th
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -79,8 +78,10 @@ class ReferenceRun(Patcher):
         for counterpart in self._counterparts(point, rows):
             value = counterpart.load(rows.device)
             errors = errors_between(value, rows, point.kind)
-            if is_always_patched or self._is_same_quantity(point, rows, counterpart, errors):
-                self._link(point, rows, counterpart, errors)
+            is_exact = not np.count_nonzero(errors)
+            error = 0.0 if is_exact else middle(errors)
+            if is_always_patched or self._is_same_quantity(point, rows, counterpart, errors, error):
+                self._link(point, rows, counterpart, errors, error)
                 break
         else:
             point.sample = signature(rows) if point.kind != "indices" and not site.is_gradient else None
@@ -88,15 +89,18 @@ class ReferenceRun(Patcher):
         if not is_always_patched and self.plan.may_patch and not self.plan.may_patch(point):
             return None
         point.patch = partial(counterpart.load, rows.device)
-        return value if errors.any() else None
+        return None if is_exact else value
 
     def compares_again(self, site: Site, call: Call, first: Site) -> bool:
         earlier = self.points[self.index, first]
         namesake = self.search.namesake(site, earlier.shape)
-        known = earlier.counterpart, self.search.namesake(first, earlier.shape)
-        if site in self.plan.always_patched or (namesake and not any(map(namesake.holds_the_same, known))):
+        is_other = namesake is not None and not (
+            namesake.holds_the_same(earlier.counterpart)
+            or namesake.holds_the_same(self.search.namesake(first, earlier.shape))
+        )
+        if is_other or site in self.plan.always_patched:
             return True
-        self.points[self.index, site] = replace(earlier, site=site, call=call, first=earlier)
+        self.points[self.index, site] = earlier.again_at(site, call)
         return False
 
     def choose(self, site: Site, call: Call, selection: Selection) -> Tensor | None:
@@ -193,14 +197,14 @@ class ReferenceRun(Patcher):
             self._judge_by_role(point, candidates[origin], entry)
 
     def _add(self, site: Site, call: Call, layout: Layout, rows: Tensor) -> Point:
-        if (self.index, site) == self.plan.stop_at:
+        if self.plan.stop_at and (self.index, site) == self.plan.stop_at:
             self._room = len(self.points) + self.plan.stop_after
         if len(self.points) > self._room:
             raise StopReplay
-        is_per_token = layout.grid is not None
+        shape, is_per_token = rows.shape, layout.grid is not None
         kind: Kind = "tokens" if is_per_token and not site.is_gradient else "pooled"
         kind = kind if rows.is_floating_point() else "indices"
-        point = Point(self.index, site, call, (len(rows), rows.shape[1]), kind, is_per_token)
+        point = Point(self.index, site, call, (shape[0], shape[1]), kind, is_per_token)
         self.points[point.key] = point
         return point
 
@@ -276,13 +280,15 @@ class ReferenceRun(Patcher):
         return None
 
     def _is_same_quantity(
-        self, point: Point, rows: Tensor, counterpart: Counterpart, errors: np.ndarray
+        self, point: Point, rows: Tensor, counterpart: Counterpart, errors: np.ndarray, error: float
     ) -> bool:
+        """`error` is the median of the rows' `errors`."""
+        value = counterpart.entries[0].value
         if point.kind == "indices":
             return not errors.any()
-        if not counterpart.values[0].dtype.is_floating_point or (error := middle(errors)) > self._radius:
+        if not value.dtype.is_floating_point or error > self._radius:
             return False
-        if errors.any() and not point.is_per_token and rows.amin() < _MASK:
+        if not point.is_per_token and errors.any() and rows.amin() < _MASK:
             return False
         # Padding may go to other experts, which shifts the rows of real tokens among an expert's.
         has_padding = self.grid is not None and self.grid.judged is not None
@@ -294,24 +300,24 @@ class ReferenceRun(Patcher):
         ):
             return False
         # The residual stream is near to itself a layer later, so a value that is taken has to fit as well.
-        is_named = counterpart.holds_the_same(self.search.namesake(point.site, point.shape))
-        claim = (
-            self._claims.get(counterpart.values[0], math.inf)
-            if counterpart.link.columns is None
-            else math.inf
-        )
-        return is_named or error <= max(2 * claim, self.reference.precision.least_floor)
+        if counterpart.holds_the_same(self.search.namesake(point.site, point.shape)):
+            return True
+        claim = self._claims.get(value, math.inf) if counterpart.link.columns is None else math.inf
+        return error <= max(2 * claim, self.reference.precision.least_floor)
 
-    def _link(self, point: Point, rows: Tensor, counterpart: Counterpart, errors: np.ndarray) -> None:
+    def _link(
+        self, point: Point, rows: Tensor, counterpart: Counterpart, errors: np.ndarray, error: float
+    ) -> None:
+        value = counterpart.entries[0].value
         point.counterpart, point.errors, point.guess = counterpart, errors, None
         point.entry = _worst_entry(counterpart, rows)
         if not point.site.is_gradient:
             if counterpart.link.columns is None:
-                self._claims.setdefault(counterpart.values[0], middle(errors))
-            elif point.site.edge == "output" and counterpart.values[0].shape[1] > point.shape[1]:
+                self._claims.setdefault(value, error)
+            elif point.site.edge == "output" and value.shape[1] > point.shape[1]:
                 self._in_pieces.add(point.call)
             if point.kind != "indices":
-                self._last = counterpart.values[0]
+                self._last = value
         self._keep(point, rows)
 
     def _keep(self, point: Point, rows: Tensor) -> None:
@@ -319,7 +325,7 @@ class ReferenceRun(Patcher):
         assert point.errors is not None
         if (
             point.counterpart
-            and not point.errors.any()
+            and not np.count_nonzero(point.errors)
             and point.kind != "logits"
             and self.plan.stored_stride == 1
         ):

@@ -30,15 +30,20 @@ class Search:
         self.order = {value: index for index, value in enumerate(self.values)}
         self._matcher: Matcher[Value] = Matcher()
         self._indexed: set[Shape] = set()
+        self._namesakes: dict[Site, Counterpart] = {}
 
     def namesake(self, site: Site, shape: Shape) -> Counterpart | None:
-        entry = self.entry_named(site)
-        return Counterpart.of(entry) if entry and entry.value.shape == shape else None
+        """Actual's tensor at the site of the same name, if it has this shape."""
+        if (found := self._namesakes.get(site)) is None and (entry := self.entry_named(site)):
+            found = self._namesakes[site] = Counterpart.of(entry)
+        return found if found and found.entries[0].value.shape == shape else None
 
     def entry_named(self, site: Site) -> Entry | None:
         is_models_own = not site.module and site.edge != "choice"
         module = "" if is_models_own else self._renaming.to_actual.get(site.module)
-        return None if module is None else self.recording.entries.get(Site(module, *site[1:]))
+        if module is None:
+            return None
+        return self.recording.entries.get(site if module == site.module else Site(module, *site[1:]))
 
     def has_idle_namesake(self, site: Site) -> bool:
         module = self._renaming.to_actual.get(site.module)

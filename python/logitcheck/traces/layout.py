@@ -22,6 +22,7 @@ class Grid:
     past: int = 0  # how many tokens the cache holds
     is_thinned: bool = False  # real tokens are left out, to keep within the budget for activations
     _layouts: dict[torch.Size, "Layout | None"] = field(default_factory=dict, init=False, repr=False)
+    _judged_on: dict[torch.device, Tensor] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
     def of(cls, counted: Tensor, past: int = 0) -> "Grid":
@@ -35,6 +36,13 @@ class Grid:
         """The flat indices of the tokens that count, or None if all do."""
         counts = self.places.flatten() >= 0
         return None if counts.all() else counts.nonzero()[:, 0]
+
+    def judged_on(self, device: torch.device) -> Tensor | None:
+        """`judged`, copied to the device only once."""
+        if self.judged is not None and device not in self._judged_on:
+            with torch.inference_mode(False):
+                self._judged_on[device] = self.judged.to(device)
+        return self._judged_on.get(device)
 
     @cached_property
     def count(self) -> int:
@@ -51,12 +59,18 @@ class Layout:
     # "shared": one sequence stands for all, as in a rotary table. "packed": the padding is left out.
     form: Literal["whole", "shared", "packed"] = "whole"
 
+    @cached_property
+    def is_in_order(self) -> bool:
+        """Whether the rows hold all of a tensor's elements, in their own order."""
+        has_all = self.grid is None or self.form == "packed" or self.grid.judged is None
+        return has_all and self.form != "shared" and self.axes in _IN_FRONT
+
     def rows(self, tensor: Tensor) -> Tensor:
         """The rows that are judged. They may share the tensor's memory."""
         rows = self._matrix(self._leading(tensor.detach() if tensor.requires_grad else tensor))
         if self.grid and self.form == "shared":
             return rows.repeat(len(self.grid.places), 1)
-        return rows if (judged := self._judged()) is None else rows[judged.to(rows.device)]
+        return rows if (judged := self._judged(rows)) is None else rows.index_select(0, judged)
 
     def shape_of_rows(self, shape: tuple[int, ...]) -> tuple[int, int]:
         count = math.prod(shape[axis] for axis in self.axes)
@@ -67,12 +81,13 @@ class Layout:
         target = self._leading(tensor.detach())
         if self.grid and self.form == "shared":
             rows = rows[: self.grid.places.shape[1]]
-        elif (judged := self._judged()) is not None:
-            rows = self._matrix(target).index_copy(0, judged.to(target.device), rows.to(target))
+        elif (judged := self._judged(target)) is not None:
+            rows = self._matrix(target).index_copy(0, judged, rows.to(target))
         target.copy_(rows.reshape(target.shape))
 
-    def _judged(self) -> Tensor | None:
-        return self.grid.judged if self.grid and self.form == "whole" else None
+    def _judged(self, tensor: Tensor) -> Tensor | None:
+        has_padding = self.grid and self.form == "whole" and self.grid.judged is not None
+        return self.grid.judged_on(tensor.device) if self.grid and has_padding else None
 
     def _leading(self, tensor: Tensor) -> Tensor:
         return tensor if self.axes in _IN_FRONT else tensor.movedim(self.axes, tuple(range(len(self.axes))))

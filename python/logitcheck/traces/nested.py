@@ -38,9 +38,7 @@ def mapped(value: Any, path: str, function: Callable[[str, Tensor], Tensor]) -> 
         return function(path, value)
     if not isinstance(value, tuple):
         return value
-    if type(value) is tuple and not any(
-        isinstance(item, tuple) for item in value
-    ):  # most are, and this is hot
+    if type(value) is tuple and not any(isinstance(item, tuple) for item in value):  # the usual case
         items = [mapped(item, f"{path}.{index}".lstrip("."), function) for index, item in enumerate(value)]
         return value if all(map(operator.is_, items, value)) else tuple(items)
     found, structure = _flattened(value, path, (tuple,))

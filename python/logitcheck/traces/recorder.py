@@ -1,5 +1,6 @@
 """Recording a model's calls. It only reads: the model gets back every tensor that it showed."""
 
+import math
 import weakref
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -13,6 +14,7 @@ from torch._C import DisableTorchFunction
 from torch.overrides import _get_current_function_mode, _pop_mode_temporarily
 
 from logitcheck.traces.choices import SELECTIONS, choice_in
+from logitcheck.traces.copies import Copies
 from logitcheck.traces.gradients import BoundaryGradients, nodes_behind
 from logitcheck.traces.layout import Layout, layout_of, plain_layout
 from logitcheck.traces.nested import tensors_in
@@ -64,7 +66,7 @@ class Recorder(Watcher):
         super().__init__(usage)
         self.recordings: list[Recording] = []
         self.sources: Sources = {}
-        self._keeps_pieces = keeps_pieces
+        self._keeps_pieces, self._copies = keeps_pieces, Copies()
         self._store, self._hooks, self._transposed = store, hooks, transposed
         self._with_gradients, self._with_operations, self._is_widened = gradients, operations, is_widened
         self.cut_off_in: str | None = None  # the module behind which no tensor had a gradient any more
@@ -79,7 +81,8 @@ class Recorder(Watcher):
         tensors = chain(model.parameters(), (one for _, one in tensors_in(dict(arguments))))
         if (first := next(tensors, None)) is not None:
             self._recording.products = product_dtype(model, first.device)
-        self._kept: dict[tuple[int, int], _Saved] = {}
+        self._saved: dict[tuple[int, int], _Saved] = {}  # by storage and offset
+        self._copies.clear()  # a call that raised leaves some
         self._arguments: dict[Call, list[_SavedInput]] = {}
         self._choices: dict[Call, int] = {}
         self._log = OperationLog(self.sources) if self._with_operations else None
@@ -105,7 +108,8 @@ class Recorder(Watcher):
             if self._log:
                 recording.operations, recording.samples = self._log.operations, self._log.samples()
         recording.unused = self.usage.unused if self.usage else ()
-        self._kept, self._arguments = {}, {}
+        self._saved, self._arguments = {}, {}
+        self._copies.clear()
         self.recordings.append(recording)
 
     def watch_weights(self, weights: Mapping[str, Tensor]) -> list[Any]:
@@ -124,9 +128,10 @@ class Recorder(Watcher):
     def around(
         self, name: str, module: nn.Module, run: Run, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        is_unwatched = hides_operations(module) and _get_current_function_mode() is self
-        with _pop_mode_temporarily() if is_unwatched else nullcontext():
-            return super().around(name, module, run, args, kwargs)
+        if hides_operations(module) and _get_current_function_mode() is self:
+            with _pop_mode_temporarily():
+                return super().around(name, module, run, args, kwargs)
+        return super().around(name, module, run, args, kwargs)
 
     def enter(
         self, call: Call, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -145,7 +150,7 @@ class Recorder(Watcher):
             return tensor
         self._recording.entries[site] = entry
         arguments = self._arguments[call]
-        is_repeated = any(tensor is given for given, _ in arguments)
+        is_repeated = tensor.requires_grad and any(tensor is given for given, _ in arguments)
         if site.edge == "input":
             arguments.append(_SavedInput(tensor, entry))
         elif self._gradients and site.slot == "0" and tensor.is_floating_point() and not tensor.requires_grad:
@@ -191,39 +196,49 @@ class Recorder(Watcher):
             self._gradients.end(call)
         # By value, since a kernel that is not torch's leaves no other sign of having written.
         for tensor, given in self._arguments[call]:
+            if (copy := self._copies.current(tensor)) and copy.value is given.value:
+                continue
             now = self._entry(given.site._replace(edge="overwritten"), call, tensor, given.value)
             if now and now.value is not given.value:
                 self._recording.entries[now.site] = now
 
     def _entry(self, site: Site, call: Call, tensor: Tensor, before: Value | None = None) -> Entry | None:
-        is_weight = isinstance(tensor, nn.Parameter) and call.caller is not None
+        """`before` is what the tensor held when the call began."""
+        if before is None and site.module and (copy := self._copies.current(tensor)):
+            value, shape = copy.value, copy.shape
+        elif found := self._value(site, call, tensor, before):
+            value, shape = found, tuple(tensor.shape)
+        else:
+            return None
+        return Entry(site, call, value, shape, self._log.maker_of(tensor) if self._log else None)
+
+    def _value(self, site: Site, call: Call, tensor: Tensor, before: Value | None) -> Value | None:
+        """An earlier value if the tensor still holds it, or else a new one. None if it is not recorded."""
+        is_weight = type(tensor) is not Tensor and isinstance(tensor, nn.Parameter) and call.caller
         if is_weight or tensor.dtype not in READABLE_DTYPES or tensor.is_nested or tensor.is_sparse:
             return None
-        layout, (piece, spread) = self._layout(self._recording, site, tensor.shape), local_piece(tensor)
+        shape = tensor.shape
+        layout, (piece, spread) = self._layout(self._recording, site, shape), local_piece(tensor)
         if layout is None or piece is None:
             return None
-        if torch.is_autocast_enabled(device := piece.device.type):
+        if torch.is_autocast_enabled(device := "cpu" if piece.is_cpu else piece.device.type):
             self._recording.autocast = torch.get_autocast_dtype(device)
-        kept = self._kept.get(key := (piece.untyped_storage()._cdata, int(piece.storage_offset())))
-        if kept and self._store.is_full:  # nothing is left to compare with, but the count should be near
-            value = kept.value if kept.tensor() is not None and kept.version == version_of(piece) else None
-        else:
-            earlier = (one for one in (before, kept and kept.value) if one and one.spread == spread)
+        saved = self._saved.get(key := (piece.untyped_storage()._cdata, int(piece.storage_offset())))
+        value = None
+        if saved and self._store.is_full:  # nothing is left to compare with, but the count should be near
+            value = saved.value if saved.tensor() is not None and saved.version == version_of(piece) else None
+        elif saved or before:
+            earlier = (one for one in (before, saved and saved.value) if one and one.spread == spread)
             value = next((one for one in earlier if _holds(one, piece, layout)), None)
         if value is None:
-            value = self._stored(piece, layout, tensor.shape, spread)
-            self._kept[key] = _Saved(value, weakref.ref(piece), version_of(piece))
-            if (
-                layout.grid
-                and layout.grid.judged is not None
-                and not spread
-                and piece.isnan().any()
-                and not layout.rows(piece).isnan().any()
-            ):
+            value = self._stored(piece, layout, shape, spread)
+            self._saved[key] = _Saved(value, weakref.ref(piece), version_of(piece))
+            if not spread and _has_nan_in_padding(piece, layout):
                 (call if site.is_result else call.caller or call).has_nan_in_padding = True
-        return Entry(
-            site, call, value, tuple(tensor.shape), self._log.maker_of(tensor) if self._log else None
-        )
+        # The model's own edges also hold masks, which its modules' do not.
+        if site.module and piece is tensor and not self._store.is_full:
+            self._copies.add(tensor, layout, value)
+        return value
 
     def _layout(self, recording: Recording, site: Site, shape: torch.Size) -> Layout | None:
         layout = layout_of(shape, recording.step.grid)
@@ -283,5 +298,13 @@ def _holds(value: Value, piece: Tensor, layout: Layout) -> bool:
             return same_bits(held.load(), piece)
         if not same_bits(held.load().flatten(), piece.flatten()):
             return False
-    rows = layout.rows(piece)
-    return value.shape == rows.shape and same_bits(value.load(), rows)
+    if value.shape != layout.shape_of_rows(piece.shape) or value.dtype != piece.dtype:
+        return False
+    return same_bits(value.load(), layout.rows(piece))
+
+
+def _has_nan_in_padding(tensor: Tensor, layout: Layout) -> bool:
+    """And nowhere else. The sum is a quick first look."""
+    if not (layout.grid and layout.grid.judged is not None and math.isnan(tensor.detach().sum())):
+        return False
+    return bool(tensor.isnan().any() and not layout.rows(tensor).isnan().any())

@@ -10,8 +10,7 @@ from torch import Tensor
 from logitcheck.traces.layout import Grid
 from logitcheck.traces.ranks import Held, Spread
 
-# "choice": the indices that a top-k or the like picked. "overwritten": an argument after the call wrote to
-# it.
+# "choice": the indices that a top-k picked. "overwritten": an argument that the call wrote to.
 Edge = Literal["input", "output", "choice", "overwritten", "weight"]
 
 
@@ -79,7 +78,7 @@ class Site(NamedTuple):
         return Site(*self[:4], False)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Value:
     """A tensor as a matrix. One value may pass several sites."""
 
@@ -91,8 +90,10 @@ class Value:
     spread: Spread | None = None  # over the ranks, of a DTensor
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Entry:
+    """A value at one site."""
+
     site: Site
     call: Call
     value: Value

@@ -4,6 +4,8 @@ A sketch holds a few random projections of each line of a matrix, so it can be c
 was.
 """
 
+from functools import lru_cache
+
 import torch
 from torch import Tensor
 
@@ -26,9 +28,17 @@ def lines_of(weight: Tensor, is_transposed: bool) -> Tensor:
 def sketch(gradient: Tensor, is_transposed: bool) -> Tensor:
     """`[lines, projections]`, on the CPU."""
     lines = lines_of(gradient.detach().to_dense(), is_transposed)
-    directions = (seeded_integers((lines.shape[1], _PROJECTIONS), 8) + 0.5).to(lines.device, torch.float32)
+    directions = _directions(lines.shape[1], lines.device)
     with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
-        return torch.cat([chunk.float() @ directions for chunk in lines.split(_LINES_AT_ONCE)]).cpu()
+        # With the directions on the left, a CPU takes a third of the time.
+        parts = [(directions @ chunk.float().T).T for chunk in lines.split(_LINES_AT_ONCE)]
+    return torch.cat(parts).contiguous().cpu()
+
+
+@lru_cache(maxsize=64)
+def _directions(width: int, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return (seeded_integers((width, _PROJECTIONS), 8).T + 0.5).to(device, torch.float32).contiguous()
 
 
 def seeded_integers(shape: tuple[int, ...], largest: int) -> Tensor:

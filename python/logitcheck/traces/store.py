@@ -17,6 +17,9 @@ ACTIVATION_MEMORY, ACTIVATION_LIMIT = 256 << 20, 4 << 30
 
 _BYTES_BETWEEN_TRIMS = 256 << 20
 
+_memcmp = ctypes.CDLL(None).memcmp  # seven times as fast as torch.equal
+_memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
+
 
 class StoreError(InputError):
     """Not to be taken for a failure of the model in whose call it arises."""
@@ -96,11 +99,24 @@ class Store:
 
 
 def same_bits(one: Tensor, other: Tensor) -> bool:
-    """Here NaN equals itself."""
+    """Here NaN equals itself, and the sign of a zero does not count."""
     if one.shape != other.shape or one.dtype != other.dtype:
         return False
+    if is_host_array(one) and is_host_array(other):
+        return same_bytes(one, other) or torch.equal(one, other)
     one, bits = one.to(other.device), getattr(torch, f"int{8 * one.itemsize}")
     return torch.equal(one, other) or torch.equal(one.view(bits), other.view(bits))
+
+
+def is_host_array(tensor: Tensor) -> bool:
+    """Whether its values are the bytes at its address, in order."""
+    is_array = tensor.is_cpu and type(tensor) is Tensor and tensor.is_contiguous() and not tensor.is_neg()
+    return is_array and tensor.data_ptr() != 0  # a model may free a tensor's storage
+
+
+def same_bytes(one: Tensor, other: Tensor) -> bool:
+    """For two host arrays, whatever their shapes."""
+    return (size := one.nbytes) == other.nbytes and not _memcmp(one.data_ptr(), other.data_ptr(), size)
 
 
 def write_tensor(file: IO[bytes], tensor: Tensor) -> None:

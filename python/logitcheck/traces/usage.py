@@ -19,11 +19,15 @@ class Usage:
     def unused(self) -> list[str]:
         return list(self._unused.values())
 
+    @property
+    def has_unused(self) -> bool:
+        return bool(self._unused)
+
     def note_call(self, module: nn.Module) -> None:
-        for weight in module.parameters(hides_operations(module)) if self._unused else ():
+        for weight in module.parameters(hides_operations(module)):
             self._unused.pop(id(weight), None)
 
     def note_operation(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        for value in (*args, *kwargs.values()) if self._unused and function not in METADATA else ():
+        for value in (*args, *kwargs.values()) if function not in METADATA else ():
             for item in value if type(value) in (list, tuple) else (value,):
                 self._unused.pop(id(item), None)

@@ -79,7 +79,7 @@ class Watcher(TorchFunctionMode):
             return run(*args, **kwargs)
         call = Call(name, self._repeats[name], self.stack[-1])
         self._repeats[name] += 1
-        if self.usage:
+        if self.usage and self.usage.has_unused:
             self.usage.note_call(module)
         with DisableTorchFunction():
             args, kwargs = self.enter(call, module, args, kwargs)
@@ -96,15 +96,13 @@ class Watcher(TorchFunctionMode):
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """An argument has its parameter's name, whether it is given by name or by position."""
         visit, names = partial(self._visit_slot, call, "input"), _parameter_names(module.__class__)  # type: ignore[arg-type]
-        return (
-            tuple(mapped(one, names.get(index) or str(index), visit) for index, one in enumerate(args)),
-            {name: mapped(one, name, visit) for name, one in kwargs.items()},
-        )
+        args = tuple([mapped(one, names.get(index) or str(index), visit) for index, one in enumerate(args)])
+        return args, kwargs and {name: mapped(one, name, visit) for name, one in kwargs.items()}
 
     def leave(self, call: Call, output: Any) -> Any:
+        if isinstance(output, Tensor):  # under the same name as the first of a tuple
+            return self.visit(Site(call.module, call.repeat, "output", "0"), call, output)
         visit = partial(self._visit_slot, call, "output")
-        if isinstance(output, Tensor):
-            return visit("0", output)  # under the same name as the first of a tuple
         for name, part in (members_of(output) or {}).items():
             if name not in CACHE_NAMES and (visited := mapped(part, str(name), visit)) is not part:
                 (setitem if isinstance(output, Mapping) else object.__setattr__)(output, name, visited)
@@ -123,7 +121,7 @@ class Watcher(TorchFunctionMode):
         result = function(*args, **kwargs)
         if torch.compiler.is_compiling():
             return result
-        if self.usage:
+        if self.usage and self.usage.has_unused:
             self.usage.note_operation(function, args, kwargs)
         return self.operation(function, args, kwargs, result)
 

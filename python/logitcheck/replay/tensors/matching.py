@@ -19,6 +19,7 @@ from torch import Tensor
 
 from logitcheck.ops.native import operators
 from logitcheck.replay.tensors.measure import spread_places
+from logitcheck.traces.store import same_bits
 
 # Rounding stays far below this relative error, and unrelated tensors lie near 1.4.
 RADIUS = 0.1
@@ -38,9 +39,11 @@ def row_errors(actual: Tensor, expected: Tensor, *, pooled: bool = False) -> np.
 
     With `pooled`, no row counts as much smaller than the mean row: for gradients, which are summed.
     """
-    actual, expected = on_kernel_device(actual), on_kernel_device(expected.to(actual.device))
-    if actual.dtype == expected.dtype and torch.equal(actual, expected):
-        return np.zeros(len(actual))
+    if not (actual.is_cpu and expected.is_cpu):
+        actual, expected = on_kernel_device(actual), on_kernel_device(expected.to(actual.device))
+    # On a GPU this first look would be a second wait.
+    if not actual.numel() or (actual.is_cpu and same_bits(actual, expected)):
+        return np.zeros(actual.shape[0])
     _, sums = operators.difference(actual.detach().contiguous(), expected.detach().contiguous(), True)
     gaps, squares = sums.numpy(force=True).T
     # A narrow row may lie near 0 by chance, so it is also measured against the typical row.
