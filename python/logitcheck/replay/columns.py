@@ -19,39 +19,59 @@ FEWEST_ROWS = 12  # over fewer, unrelated channels are alike by chance
 
 _SAMPLED_ROWS, _SAMPLED_COLUMNS = 32, 24
 _COLUMNS_AT_ONCE = 1024
+_SOME, _NEARLY_ALL = 0.25, 0.9  # shares of the columns that were found
 
 
-def find_columns(rows: Tensor, candidates: Sequence[Entry]) -> tuple[Link, bool] | None:
-    """A link, and whether all columns were found. If not, the rest are guessed to fill a free tensor."""
-    picked = torch.from_numpy(spread_places(len(rows), _SAMPLED_ROWS)).to(rows.device)
-    wanted = _channels(rows, picked)
-    known = torch.cat([_channels(entry.value.load().to(rows.device), picked) for entry in candidates])
-    probed = torch.from_numpy(spread_places(len(wanted), _SAMPLED_COLUMNS))
-    places, is_found = _nearest(wanted[probed.to(rows.device)], known)
-    if is_found.float().mean() < 0.25:
-        return None
-    offsets = (places - probed)[is_found].unique()
-    if is_found.all() and len(offsets) == 1 and 0 <= offsets[0] <= len(known) - len(wanted):
-        places, is_found = offsets[0] + torch.arange(len(wanted)), torch.ones(len(wanted), dtype=torch.bool)
-    else:
-        places, is_found = _nearest(wanted, known)
-    ends = list(accumulate(entry.value.shape[1] for entry in candidates))
-    spans = [range(start, end) for start, end in zip([0, *ends], ends, strict=False)]
-    is_whole = bool(is_found.float().mean() > 0.9) and len(places.unique()) == len(places)
-    if not is_whole:
-        used = set(places[is_found].tolist())
-        free = (span for span in spans if len(span) == int((~is_found).sum()) and used.isdisjoint(span))
-        if (span := next(free, None)) is None:
+class Columns:
+    """Those of `candidates` side by side, on a sample of their rows. All have as many rows."""
+
+    def __init__(self, candidates: Sequence[Entry], device: torch.device) -> None:
+        self.candidates = candidates
+        self._rows = torch.from_numpy(spread_places(candidates[0].value.shape[0], _SAMPLED_ROWS)).to(device)
+        self._known = torch.cat([self._sampled(entry.value.load().to(device)) for entry in candidates], 1)
+        self._squares = self._known.square().sum(0)
+        ends = list(accumulate(entry.value.shape[1] for entry in candidates))
+        self._spans = dict(zip(candidates, map(range, [0, *ends], ends), strict=True))
+
+    def find(self, rows: Tensor) -> tuple[Link, bool] | None:
+        """A link, and whether all columns were found. If not, the rest are guessed to fill a free tensor."""
+        width = rows.shape[1]
+        probed = torch.from_numpy(spread_places(width, _SAMPLED_COLUMNS))
+        places, is_found = self._nearest(rows.index_select(1, probed.to(rows.device)))
+        if is_found.float().mean() < _SOME:
             return None
-        places[~is_found] = torch.tensor(span)
-    link = _link(places.tolist(), parts := dict(zip(candidates, spans, strict=True)))
-    if len(link.sites) > 1 and sum(len(span) for one, span in parts.items() if one.site in link.sites) > len(
-        wanted
-    ):
-        # A fused tensor takes all of its parts. Else some channels are just alike, as across an activation.
-        most = max(parts, key=lambda one: sum(place in parts[one] for place in places.tolist()))
-        return (Link((most.site,)), False) if len(parts[most]) == len(wanted) else None
-    return link, is_whole
+        offsets = (places - probed)[is_found].unique()
+        if is_found.all() and len(offsets) == 1 and 0 <= offsets[0] <= self._known.shape[1] - width:
+            places, is_found = offsets[0] + torch.arange(width), torch.ones(width, dtype=torch.bool)
+        else:
+            chunks = map(self._nearest, rows.split(_COLUMNS_AT_ONCE, 1))
+            places, is_found = map(torch.cat, zip(*chunks, strict=True))
+        is_whole = bool(is_found.float().mean() > _NEARLY_ALL) and len(places.unique()) == width
+        if not is_whole:
+            used, lacking = set(places[is_found].tolist()), int((~is_found).sum())
+            free = (span for span in self._spans.values() if len(span) == lacking and used.isdisjoint(span))
+            if (span := next(free, None)) is None:
+                return None
+            places[~is_found] = torch.tensor(span)
+        link = _link(found := places.tolist(), self._spans)
+        offered = sum(len(span) for one, span in self._spans.items() if one.site in link.sites)
+        if len(link.sites) > 1 and offered > width:
+            # A fused tensor takes all of its parts. Else its channels are just alike, as after a ReLU.
+            most = max(self._spans, key=lambda one: sum(place in self._spans[one] for place in found))
+            return (Link((most.site,)), False) if len(self._spans[most]) == width else None
+        return link, is_whole
+
+    def _sampled(self, rows: Tensor) -> Tensor:
+        return rows.index_select(0, self._rows).float().nan_to_num(0, 0, 0)
+
+    def _nearest(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """For each of their columns the nearest known one, and whether that is near."""
+        wanted = self._sampled(rows).T
+        with torch.autocast(rows.device.type, enabled=False):
+            # The squared distances, less the wanted column's own square.
+            least, places = torch.addmm(self._squares, wanted, self._known, alpha=-2).min(1)
+        squares = wanted.square().sum(1)
+        return places.cpu(), (least + squares < (2 * RADIUS) ** 2 * squares).cpu()
 
 
 def _link(places: list[int], spans: dict[Entry, range]) -> Link:
@@ -66,14 +86,3 @@ def _link(places: list[int], spans: dict[Entry, range]) -> Link:
     if columns != tuple(run):
         return Link(sites, columns)
     return Link(sites, None if len(parts) == 1 and len(run) == len(column_of) else run)
-
-
-def _channels(rows: Tensor, picked: Tensor) -> Tensor:
-    return rows[picked].T.float().nan_to_num(0, 0, 0)
-
-
-def _nearest(wanted: Tensor, known: Tensor) -> tuple[Tensor, Tensor]:
-    """For each wanted channel the nearest known one, and whether that is near."""
-    found = [torch.cdist(chunk, known).min(1) for chunk in wanted.split(_COLUMNS_AT_ONCE)]
-    distances, places = (torch.cat(parts) for parts in zip(*found, strict=True))
-    return places.cpu(), (distances < 2 * RADIUS * wanted.norm(dim=1)).cpu()

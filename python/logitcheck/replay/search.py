@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 from torch import Tensor
 
-from logitcheck.replay.columns import FEWEST_ROWS, find_columns
+from logitcheck.replay.columns import FEWEST_ROWS, Columns
 from logitcheck.replay.links import Counterpart, KnownSites, Link
 from logitcheck.replay.renaming import Renaming
 from logitcheck.replay.tensors.matching import Matcher, signature
@@ -31,6 +31,7 @@ class Search:
         self._matcher: Matcher[Value] = Matcher()
         self._indexed: set[Shape] = set()
         self._namesakes: dict[Site, Counterpart] = {}
+        self._columns: Columns | None = None
 
     def namesake(self, site: Site, shape: Shape) -> Counterpart | None:
         """Actual's tensor at the site of the same name, if it has this shape."""
@@ -75,7 +76,12 @@ class Search:
             if value.shape[0] == len(rows) and value.dtype.is_floating_point
         )
         candidates = [entry for _, entry in zip(range(_NEIGHBOURS), window, strict=False)]
-        return find_columns(rows, candidates) if candidates and len(rows) >= FEWEST_ROWS else None
+        if not candidates or len(rows) < FEWEST_ROWS:
+            return None
+        # Behind a gross fault nothing is found any more, so the candidates stay the same.
+        if self._columns is None or self._columns.candidates != candidates:
+            self._columns = Columns(candidates, rows.device)
+        return self._columns.find(rows)
 
     def gradients_of(self, site: Site, forward: Counterpart) -> list[Counterpart]:
         """Wherever the forward value crossed a boundary in the same direction, the last first."""
