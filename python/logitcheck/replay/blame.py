@@ -54,7 +54,7 @@ def find_faults(replayer: Replayer, replay: Replay) -> tuple[list[Fault], Replay
             faults.setdefault(fault.call.module, fault)
         is_output = fault.point.is_final and not fault.point.site.is_gradient
         if is_output or not fault.is_certain or fault.event in ("detaches", "nan_in_padding"):
-            break  # nothing puts the reference back on track, so what follows says nothing
+            break  # no patch makes the reference agree again, so what follows says nothing
         if plan:
             replay = replayer.judged(plan)
         sites = {fault.point.site, *(plan.always_patched if plan else [failure.site])}
@@ -81,9 +81,9 @@ class _Blame:
         suspects, failure = Suspects(self._replay, self._failure, self._search), self._failure
         if found := self._non_finite() or self._overwriter():
             return found
-        found = self._by_trial(suspects) or self._first_lost(suspects)
+        found = self._by_trial(suspects) or self._first_unmatched(suspects)
         fault, plan = found or (self._fault(failure, self._score), None)
-        return fault if fault.is_certain else self._start_of_the_trouble(suspects, fault.point) or fault, plan
+        return fault if fault.is_certain else self._first_differing(suspects, fault.point) or fault, plan
 
     def _by_trial(self, suspects: Suspects) -> tuple[Fault, Plan] | None:
         failure = self._failure
@@ -108,26 +108,35 @@ class _Blame:
                 return self._fault(point, tried.scores.get(point.key, self._score)), plan
         return None
 
-    def _first_lost(self, suspects: Suspects) -> tuple[Fault, None] | None:
+    def _first_unmatched(self, suspects: Suspects) -> tuple[Fault, None] | None:
         """A graph holds nearly all of the reference's tensors, so the trouble starts where one is missing."""
         if not self._recording.is_graph or self._failure.site.is_gradient:
             return None
-        replay, failure = self._replay, self._failure
-        since = max(
-            (replay.index[one] for one in replay.points[: replay.index[failure]] if replay.agrees(one)),
-            default=-1,
-        )
-        for point in (one for one in suspects.points if replay.index[one] > since and one.kind == "tokens"):
-            if entry := next(
-                (one for one in suspects.unexplained_from(point) if one.value.shape == point.shape), None
-            ):
-                tried = self._tried(
-                    replace(self._plan, always_patched={point.site: Link((entry.site,))}, stop_at=point.key)
-                )
-                if tried and (now := tried.run.points.get(point.key)) and now.entry:
-                    return replace(
-                        self._fault(now, tried.scores.get(now.key, self._score)), is_certain=False
-                    ), None
+        for point in self._since_last_agreement(suspects, self._failure):
+            unexplained = suspects.unexplained_from(point) if point.kind == "tokens" else []
+            entry = next((one for one in unexplained if one.value.shape == point.shape), None)
+            if entry and (fault := self._uncertain_fault(point, Link((entry.site,)))):
+                return fault, None
+        return None
+
+    def _first_differing(self, suspects: Suspects, end: Point) -> Fault | None:
+        """Where nothing agrees any more and no trial helps: the first namesake that differs."""
+        for point in self._since_last_agreement(suspects, end):
+            if (named := suspects.named(point)) and (fault := self._uncertain_fault(point, named.link)):
+                return fault
+        return None
+
+    def _since_last_agreement(self, suspects: Suspects, end: Point) -> list[Point]:
+        replay = self._replay
+        earlier = replay.points[: replay.index[replay.run.points[end.key]]]
+        last = max((replay.index[one] for one in earlier if replay.agrees(one)), default=-1)
+        return [point for point in suspects.points if replay.index[point] > last]
+
+    def _uncertain_fault(self, point: Point, link: Link) -> Fault | None:
+        """At a point that matched nothing, measured against the tensor that it is guessed to be."""
+        tried = self._tried(replace(self._plan, always_patched={point.site: link}, stop_at=point.key))
+        if tried and (now := tried.run.points.get(point.key)) and now.entry:
+            return replace(self._fault(now, tried.scores.get(now.key, self._score)), is_certain=False)
         return None
 
     def _tried(self, plan: Plan) -> Replay | None:
@@ -230,24 +239,6 @@ class _Blame:
                 if one.call is not call
             )
         )
-
-    def _start_of_the_trouble(self, suspects: Suspects, end: Point) -> Fault | None:
-        """Where nothing agrees any more and no trial helps: the first namesake that differs."""
-        replay = self._replay
-        agreeing = (
-            replay.index[one]
-            for one in replay.points[: replay.index[replay.run.points[end.key]]]
-            if replay.agrees(one)
-        )
-        since = max(agreeing, default=-1)
-        for point in suspects.points:
-            if replay.index[point] > since and (named := suspects.named(point)):
-                tried = self._tried(
-                    replace(self._plan, always_patched={point.site: named.link}, stop_at=point.key)
-                )
-                if tried and (now := tried.run.points.get(point.key)) and now.entry:
-                    return replace(self._fault(now, tried.scores.get(now.key, self._score)), is_certain=False)
-        return None
 
     def _gradient_fault(self, point: Point, entry: Entry | None, score: Score) -> Fault:
         calls = self._recording.calls

@@ -144,7 +144,7 @@ class Replayer:
             replay = Replay(run, replace(noise, assumed={} if self._perturbs else self._known.floors))
             bulk = noise.limit * (1 if self._perturbs else _CLEARLY_WITHIN)
             if not replay.failures and all(one.error <= bulk * one.floor for one in replay.scores.values()):
-                run.forget()
+                run.free_own_values()
                 return replay
         replay = self._with_baseline(run if run.has_own_values else self.run_reference(run.plan, stores=True))
         if not self._perturbs and not run.plan.may_patch:
@@ -161,7 +161,7 @@ class Replayer:
         )
         self._run(baseline, run, is_baseline=True)
         noise = replace(self._noise(run), floors=baseline.floors)
-        run.forget()
+        run.free_own_values()
         return Replay(run, noise)
 
     def _last_bit(self, run: ReferenceRun) -> Callable[[Tensor], Tensor] | None:

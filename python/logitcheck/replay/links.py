@@ -63,7 +63,7 @@ class Counterpart(NamedTuple):
 
 @dataclass
 class KnownSites:
-    """What one run has shown about the reference's sites, and the next need not find out again."""
+    """What one replay has shown about the reference's sites, and the next need not find out again."""
 
     never_patched: set[Site] = field(default_factory=set)  # actual holds another quantity there, to no harm
     floors: dict[Site, float] = field(default_factory=dict)  # the baseline's, on the last probe that it ran

@@ -36,9 +36,8 @@ class Noise:
     precision: Precision
     limit: float  # on the ratio
     positions: Sequence[np.ndarray]  # for each step, those of its tokens
-    raised: Sequence[
-        Mapping[Site, float | np.ndarray]
-    ]  # for each step, actual's sites that a coarse module reaches
+    # For each step, the higher floors of actual's sites that a quantised or 16-bit module's rounding reaches.
+    raised: Sequence[Mapping[Site, float | np.ndarray]]
     floors: Floors = field(default_factory=dict)
     assumed: Mapping[Site, float] = field(default_factory=dict)  # for a point that has no floor of its own
     jitter: Floors = field(default_factory=dict)  # actual's own rounding, where that had to be measured

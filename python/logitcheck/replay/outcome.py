@@ -8,7 +8,7 @@ from logitcheck.replay.points import Key, Point
 from logitcheck.replay.reference_run import ReferenceRun
 from logitcheck.traces.recording import Call, Site, Value
 
-# Releasing a harmless difference lowers the error behind it by at least this factor.
+# Not patching a harmless difference lowers the error behind it by at least this factor.
 MENDED = 1.5
 # A difference has no effect if one this much smaller would have shown behind it.
 _INERT = 1000

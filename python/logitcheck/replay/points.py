@@ -52,7 +52,7 @@ class Point:
 
     @property
     def maker(self) -> Call:
-        return self.call if self.site.is_result else self.call.caller or self.call
+        return self.site.maker(self.call)
 
 
 @dataclass(frozen=True)

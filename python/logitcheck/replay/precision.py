@@ -22,9 +22,8 @@ LARGEST_FLOOR = 0.25  # a few times this is the distance of unrelated values
 class Precision:
     dtype: torch.dtype
     least_floor: float
-    # For the modules that hold these tensors. A quantised weight has a measured one. In a run that was
-    # widened, one that was rounded otherwise than the reference's has infinity: its module is judged only as
-    # it is.
+    # The floors of the modules that hold these tensors. A quantised weight's is measured. Infinity leaves a
+    # module out of the float32 run, since its 16-bit tensor was not rounded as the reference's was.
     tensor_floors: Mapping[str, float] = field(default_factory=dict)
     skipped: Set[str] = frozenset()  # actual's modules that are not to be judged
     usual_gains: Mapping[str, np.ndarray] = field(default_factory=dict)  # of quantised modules, by `gains`

@@ -221,7 +221,7 @@ class ReferenceRun(Patcher):
             theirs = value.load().to(rows.device) if value else torch.zeros_like(rows)
             point.errors = errors_at_the_end(theirs, rows, point.kind)
         point.is_final = True
-        self._keep(point, rows)
+        self._store_own(point, rows)
 
     def _counterparts(self, point: Point, rows: Tensor) -> Iterator[Counterpart]:
         site, search = point.site, self.search
@@ -318,9 +318,9 @@ class ReferenceRun(Patcher):
                 self._in_pieces.add(point.call)
             if point.kind != "indices":
                 self._last = value
-        self._keep(point, rows)
+        self._store_own(point, rows)
 
-    def _keep(self, point: Point, rows: Tensor) -> None:
+    def _store_own(self, point: Point, rows: Tensor) -> None:
         """For the baseline to be measured against."""
         assert point.errors is not None
         if (
@@ -333,8 +333,7 @@ class ReferenceRun(Patcher):
         elif self._store:
             point.own = self._store.put(rows[:, :: self.plan.stored_stride])
 
-    def forget(self) -> None:
-        """Free the reference's own values."""
+    def free_own_values(self) -> None:
         self._store = None
         for point in self.points.values():
             point.own = None

@@ -19,9 +19,8 @@ _STORAGE_DTYPES = (torch.int8, torch.uint8, torch.int32)
 _SCALARS = (bool, int, float, str, type(None))
 # Settings that a config of several models keeps outside its language model's part.
 _OF_THE_WHOLE = ("token_id", "token_index", "is_encoder_decoder")
-
-
-BLOCKS = "blocks of "  # and their size: the kind of a weight whose values the runner gives
+# With the block size after it, the kind of a quantised weight whose values the runner can give.
+BLOCKS = "blocks of "
 
 
 class Quantised(NamedTuple):
@@ -57,10 +56,8 @@ def facts_of(model: nn.Module) -> Facts:
     def is_float(tensor: Tensor) -> bool:
         return tensor.numel() > 0 and (is_plain(tensor) or is_distributed(tensor))
 
-    tensors = [
-        *model.parameters(),
-        *nn.Module.buffers(model),
-    ]  # Megatron's wrapper has an attribute of that name
+    # Megatron's wrapper has an attribute named `buffers`.
+    tensors = [*model.parameters(), *nn.Module.buffers(model)]
     frozen = [name for name, one in model.named_parameters() if not one.requires_grad]
     own_config = getattr(model, "config", None)
     special = {name: value for name, value in _settings(own_config) if name.endswith(_OF_THE_WHOLE)}
@@ -104,7 +101,7 @@ def _implied_settings(model: nn.Module) -> dict[str, Any]:
     for name, module in model.named_modules():
         if config is None and isinstance(module, nn.Embedding) and re.search("pos|wpe", name.split(".")[-1]):
             found.setdefault("max_positions", module.num_embeddings)
-        # Only with that module did transformers begin to part documents by their position ids.
+        # A release of transformers without that module does not part documents by their position ids.
         if type(module).__module__.startswith("transformers.models."):
             found["packs_documents"] = "transformers.masking_utils" in sys.modules
     return found

@@ -138,10 +138,8 @@ def _layout_in(shape: torch.Size, grid: Grid) -> Layout | None:
 
 def grid_of(arguments: Mapping[Any, Any], settings: Mapping[str, Any], past: int = 0) -> Grid | None:
     """The tokens of a call with these arguments; None if it has no ids, or a second set for a decoder."""
-    ids, mask = (
-        arguments.get("input_ids", next(iter(arguments.values()), None)),
-        arguments.get("attention_mask"),
-    )
+    ids = arguments.get("input_ids", next(iter(arguments.values()), None))
+    mask = arguments.get("attention_mask")
     is_ids = isinstance(ids, Tensor) and ids.ndim == 2 and ids.dtype in (torch.int64, torch.int32)
     has_decoder = any(str(name).startswith("decoder_") and one is not None for name, one in arguments.items())
     if not is_ids or has_decoder or settings.get("is_encoder_decoder") or not ids.numel():

@@ -52,12 +52,8 @@ class OperationLog:
         sample = sample_of(result)
         if self._is_sorted_too:
             is_sortable = result.numel() <= _LARGEST_SORTED and not sample.isnan().all()
-            sample = torch.cat(
-                [
-                    sample,
-                    sample_of(result.detach().flatten().float().sort().values) if is_sortable else sample,
-                ]
-            )
+            ordered = sample_of(result.detach().flatten().float().sort().values) if is_sortable else sample
+            sample = torch.cat([sample, ordered])
         self._samples.append(sample)
 
     def add_backward(self, call: Call, function: Any) -> None:

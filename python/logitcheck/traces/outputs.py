@@ -43,8 +43,5 @@ def cache_in(parts: dict[str, Any]) -> Any:
 
 def main_output(names: Collection[str]) -> str | None:
     """The logits, or else the first output that is no loss."""
-    return (
-        "logits"
-        if "logits" in names
-        else next((name for name in names if "loss" not in name and name not in CACHE_NAMES), None)
-    )
+    others = (name for name in names if "loss" not in name and name not in CACHE_NAMES)
+    return "logits" if "logits" in names else next(others, None)

@@ -234,7 +234,7 @@ class Recorder(Watcher):
             value = self._stored(piece, layout, shape, spread)
             self._saved[key] = _Saved(value, weakref.ref(piece), version_of(piece))
             if not spread and _has_nan_in_padding(piece, layout):
-                (call if site.is_result else call.caller or call).has_nan_in_padding = True
+                site.maker(call).has_nan_in_padding = True
         # The model's own edges also hold masks, which its modules' do not.
         if site.module and piece is tensor and not self._store.is_full:
             self._copies.add(tensor, layout, value)

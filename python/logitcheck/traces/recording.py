@@ -69,6 +69,10 @@ class Site(NamedTuple):
         """Whether the module made this tensor, as opposed to being given it."""
         return self.edge not in ("input", "output") or (self.edge == "output") != self.is_gradient
 
+    def maker(self, call: Call) -> Call:
+        """A module answers for its results, and its caller for what it is given."""
+        return call if self.is_result else call.caller or call
+
     @property
     def gradient(self) -> "Site":
         return Site(*self[:4], True)
@@ -102,8 +106,7 @@ class Entry:
 
     @property
     def maker(self) -> Call:
-        """A module answers for its results, and its caller for what it is given."""
-        return self.call if self.site.is_result else self.call.caller or self.call
+        return self.site.maker(self.call)
 
 
 class Operation(NamedTuple):

@@ -7,7 +7,7 @@ from logitcheck.traces.facts import Facts
 from logitcheck.traces.ranks import Cut, Held
 from logitcheck.traces.recording import Recording
 
-# What befell a gradient before a backward pass. "stale": it was there before the first.
+# What was wrong with a gradient when a backward pass began. "stale": it was there before the first pass.
 Mishap = Literal["stale", "dropped", "clipped"]
 
 
@@ -44,4 +44,4 @@ class RankStep:
     optimizer: str = ""  # its class
     has_later_steps: bool = False  # which were not recorded
     is_longer: bool = False  # those belong to the step that is to be judged, and not to a loop around it
-    clips_elsewhere: bool = False  # it takes a norm, and steps an optimizer on copies that were not followed
+    clips_elsewhere: bool = False  # it takes a norm, and steps an optimizer on copies that were not watched

@@ -21,27 +21,42 @@ _RANK_FILE = re.compile(r"rank(\d+)\.safetensors")
 class Trace:
     """What `logitcheck.trace` recorded. `check_model` and `check_step` take it in place of the model.
 
-    >>> reference = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.GELU())
-    >>> with lc.trace(reference, "run"):
-    ...     output = reference(torch.randn(4, 8))
-    >>> lc.Trace.load("run")
-    <Trace of 1 call, with 3 tensors>
+    Attributes:
+        recordings: One for each call of the model, on each rank in turn.
+        facts: What is known of the model without running it: its weights' shapes, its modules and its config.
+        sources: The lines of code that ran, by file and function.
+        remarks: Sentences on what was not recorded.
+        steps: What each rank did to its weights and gradients, if those were kept.
+
+    Examples:
+        >>> reference = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.GELU())
+        >>> with lc.trace(reference, "run"):
+        ...     output = reference(torch.randn(4, 8))
+        >>> lc.Trace.load("run")
+        <Trace of 1 call, with 3 tensors>
     """
 
-    recordings: list[Recording]  # one for each call of the model, on each rank in turn
+    recordings: list[Recording]
     facts: Facts
     sources: Sources
-    remarks: list[str]  # on what was not recorded
-    steps: Sequence[RankStep] = ()  # one for each rank, if the weights were kept
+    remarks: list[str]
+    steps: Sequence[RankStep] = ()
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Trace":
         """Open a folder or a file that `logitcheck.trace` wrote. No code in it is run.
 
-        >>> with lc.trace(model := torch.nn.Linear(8, 8), "run"):
-        ...     output = model(torch.randn(4, 8))
-        >>> lc.check_model(lc.Trace.load("run"), model).passed
-        True
+        Args:
+            path: The path that `logitcheck.trace` was given. A folder must hold the file of every rank.
+
+        Raises:
+            InputError: It is no trace, a rank's file is missing or damaged, or a later release wrote it.
+
+        Examples:
+            >>> with lc.trace(model := torch.nn.Linear(8, 8), "run"):
+            ...     output = model(torch.randn(4, 8))
+            >>> lc.check_model(lc.Trace.load("run"), model).passed
+            True
         """
         path = Path(path)
         if not path.exists():

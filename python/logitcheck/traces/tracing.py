@@ -44,22 +44,27 @@ def trace(
 ) -> Iterator[None]:
     """Record each call of `model` in the block, and its backward pass if that runs there. No value changes.
 
-    >>> import copy
-    >>> reference = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.GELU())
-    >>> port = copy.deepcopy(reference)
-    >>> port[1].approximate = "tanh"
-    >>> with lc.trace(port, "run"):
-    ...     output = port(torch.randn(4, 8))
-    >>> lc.check_model(lc.Trace.load("run"), reference).module
-    '1'
-
     Args:
-        path: a folder, in which each rank writes its own file when the block ends; or, for one process, a
+        model: The model to record. Call it as `model(...)`, and not as `model.forward(...)`.
+        path: A folder, in which each rank writes its own file when the block ends; or, for one process, a
             name that ends in `.safetensors`. An earlier trace is replaced, and nothing else is.
-        source: also keep the lines of code that ran, so that a check can name the faulty ones.
-        weights: if a backward pass runs, also keep the weights and gradients, which `check_step` needs.
-        activation_memory: how many bytes of activations wait in memory. The rest go to a temporary file.
-        activation_limit: the most bytes that are kept. Past it, the block ends with an `InputError`.
+        source: Also keep the lines of code that ran, so that a check can name the faulty ones.
+        weights: If a backward pass runs, also keep the weights and gradients, which `check_step` needs.
+        activation_memory: How many bytes of activations wait in memory. The rest go to a temporary file.
+        activation_limit: The most bytes that are kept. Past it, the block ends with an `InputError`.
+
+    Raises:
+        InputError: The path holds something else than a trace, or the block never called the model.
+
+    Examples:
+        >>> import copy
+        >>> reference = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.GELU())
+        >>> port = copy.deepcopy(reference)
+        >>> port[1].approximate = "tanh"
+        >>> with lc.trace(port, "run"):
+        ...     output = port(torch.randn(4, 8))
+        >>> lc.check_model(lc.Trace.load("run"), reference).module
+        '1'
     """
     rank, ranks = own_rank()
     is_one_file = Path(path).suffix == SUFFIX

@@ -61,9 +61,7 @@ class WeightWatcher(TorchFunctionMode):
         self._settled: set[str] = set()  # the weights whose gradients have been kept
         self._updated: set[str] = set()
         self._is_pass_open = False
-        self._masters: dict[
-            str, Tensor
-        ] = {}  # the float32 copies that an optimizer steps in a weight's place
+        self._masters: dict[str, Tensor] = {}  # float32 copies that an optimizer steps in the weights' place
         self._owners: dict[int, str] = {}  # of weights and of those, by their identity
         self._squares: dict[str, Tensor] = {}
         self._roots: list[Tensor] = []  # of the backward pass that is about to run

@@ -14,7 +14,7 @@ from logitcheck.report.text import counted
 from logitcheck.verdict.gate import Gate
 from logitcheck.verdict.notes import Notes
 
-# Multiples of the limit on rel_diff, for slices and for their cores. docs/dumps.md has the measurements.
+# Multiples of the limit on rel_diff, for slices and for their cores.
 _MEAN_HEADROOM, _WORST_HEADROOM = (2.0, 20.0), (50.0, 200.0)
 _VIEWS = ("", ""), ("core_", "without offsets, masks and outliers, ")
 

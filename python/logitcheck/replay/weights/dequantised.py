@@ -75,15 +75,8 @@ class Dequantised:
 
     def _take(self, name: str, matrix: Tensor, bits: int, block: int) -> None:
         source, rows = self._found(matrix) or (None, None)
-        picked = torch.from_numpy(spread_places(len(matrix), _ROWS_AT_ONCE))
-        if (
-            source is None
-            or rows is None
-            or self._written.get(source, torch.zeros(1, dtype=torch.bool))[
-                rows if source in self._written else 0
-            ].any()
-        ):
-            sample = matrix[picked].float()
+        if source is None or rows is None or (source in self._written and self._written[source][rows].any()):
+            sample = matrix[torch.from_numpy(spread_places(len(matrix), _ROWS_AT_ONCE))].float()
             # On a grid of other steps, or the values would be exact.
             noise = rms(
                 row_errors(_in_blocks(sample, bits - 1, block and _SMALLEST_BLOCK), sample, pooled=True)
@@ -96,9 +89,8 @@ class Dequantised:
             theirs = lines[chunk.to(lines.device)].float().cpu()
             plain = _in_blocks(theirs, bits, block and _SMALLEST_BLOCK)
             if words := rounding_fault(own.float(), theirs, plain):
-                self.faults += [WeightDifference(name, words[0], f"{name} {words[1]}")] * (
-                    name not in {one.name for one in self.faults}
-                )
+                if all(one.name != name for one in self.faults):  # a stack of experts is named once
+                    self.faults.append(WeightDifference(name, words[0], f"{name} {words[1]}"))
                 return
         if source not in self.values:
             self.values[source] = self._expected[source].to(matrix.dtype, copy=True)

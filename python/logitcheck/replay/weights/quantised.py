@@ -45,9 +45,8 @@ class Quantisation:
         self._is_smoothed = any(pair.namesake and not pair.origins for pair in pairing.pairs.values())
         called, stored = {call.module for call in first.calls}, defaultdict(list)
         for name, one in actual.facts.quantised.items():
-            if not one.kind.startswith(BLOCKS) and (
-                self._replaced or one.kind == "dynamic"
-            ):  # or else it is a table of integers
+            is_weight = self._replaced or one.kind == "dynamic"  # or else it is a table of integers
+            if is_weight and not one.kind.startswith(BLOCKS):
                 owners = outwards(owner_of(name))
                 is_idle = owners[0] not in called and not owners[0].rpartition(".")[2].startswith("_")
                 stored[owners[0] if is_idle else next(one for one in owners if one in called)].append(one)
