@@ -73,7 +73,7 @@ nav:
       - My loss: losses.md
   - The method:
       - How a fault is found: method.md
-      - Limits and noise: limits.md
+      - Comparing logits: limits.md
   - Other topics:
       - Reports: reports.md
       - Traces: traces.md
@@ -100,4 +100,5 @@ nav:
   - Working on logitcheck:
       - Contributing: contributing.md
       - Architecture: architecture.md
+      - Writing a runner: new-runner.md
       - The PTX executor: executor.md

@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import logitcheck as lc
 
-NAME = "HuggingFaceTB/SmolLM2-135M"
+NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FIRST_LAYER, WINDOW = 21, 40
 TEXT = (
     "The lighthouse at Skerrow Point was kept by Agnes Thorne, who had come to the island with a grey cat "
