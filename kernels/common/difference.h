@@ -127,20 +127,27 @@ struct Moments {
         zero, zero, zero, zero, zero, zero, all_lanes<D>(kDoubleInfinity), all_lanes<D>(-kDoubleInfinity)};
   }
 
-  LC_INLINE void add_finite(D x, D pivot) { include(x - pivot, absolute(x), x, x); }
+  LC_INLINE void add_finite(D x, D pivot) {
+    add_to_sums(x - pivot, absolute(x));
+    add_to_extremes(x, x);
+  }
 
   LC_INLINE void add(D x, D pivot) {
     const auto finite = absolute(x) < kDoubleInfinity;
-    include(finite ? x - pivot : D{}, finite ? absolute(x) : D{}, finite ? x : min, finite ? x : max);
+    add_to_sums(finite ? x - pivot : D{}, finite ? absolute(x) : D{});
+    add_to_extremes(finite ? x : min, finite ? x : max);
     count_where(x != x, nans);
     count_where(x == kDoubleInfinity, positive_infinities);
     count_where(x == -kDoubleInfinity, negative_infinities);
   }
 
-  LC_INLINE void include(D offset, D size, D low, D high) {
+  LC_INLINE void add_to_sums(D offset, D size) {
     sum += offset;
     squares += offset * offset;
     magnitudes += size;
+  }
+
+  LC_INLINE void add_to_extremes(D low, D high) {
     min = low < min ? low : min;
     max = high > max ? high : max;
   }

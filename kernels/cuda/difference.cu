@@ -49,9 +49,27 @@ static_assert(static_cast<DType>(ElementType::kBFloat16) == DType::kBFloat16 &&
               static_cast<DType>(ElementType::kFloat16) == DType::kFloat16 &&
               static_cast<DType>(ElementType::kFloat32) == DType::kFloat32);
 
+// One side's finite batches. Most cards have few float64 units, so what float32 does exactly stays in it.
+struct FiniteSide {
+  double pivot;
+  float min = kInfinity;
+  float max = -kInfinity;
+
+  LC_DEVICE double add(float value, Moments<double>& moments, Squares<double>& squares) {
+    min = fminf(min, value);
+    max = fmaxf(max, value);
+    const double wide = value;
+    moments.add_to_sums(wide - pivot, fabs(wide));
+    squares.of_values += wide * wide;
+    return wide;
+  }
+
+  LC_DEVICE void add_extremes_to(Moments<double>& moments) const { moments.add_to_extremes(min, max); }
+};
+
 // One thread's sums. It meets its columns in rising order, so the first of equal gaps stays the worst.
 struct Scanner {
-  double x_pivot, y_pivot;
+  FiniteSide x_side, y_side;
   DifferenceRecord record;
 
   // Returns false, having added nothing, if the batch holds NaN or infinity.
@@ -64,12 +82,23 @@ struct Scanner {
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) zero_or_nan = fmaf(x[i], 0, fmaf(y[i], 0, zero_or_nan));
     if (zero_or_nan != 0) return false;
+    int unequal = 0;
+    int worst = -1;
+    // Gaps are never negative, so their bits are in their order.
+    auto worst_bits = bit_cast<int64_t>(record.worst.size);
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      record.x.add_finite(x[i], x_pivot);
-      record.y.add_finite(y[i], y_pivot);
-      note(record.gaps.add_finite(x[i], y[i], -0.0, squares), start + i);
+      const double wide_x = x_side.add(x[i], record.x, squares);
+      const double gap = y_side.add(y[i], record.y, squares) - wide_x;
+      squares.of_gaps += gap * gap;
+      record.gaps.sum += fabs(gap);
+      unequal += x[i] != y[i];
+      const int64_t bits = bit_cast<int64_t>(gap) & INT64_MAX;
+      if (bits > worst_bits) worst = i;
+      worst_bits = greater(worst_bits, bits);
     }
+    record.gaps.unequal += unequal;
+    if (worst >= 0) record.worst = {bit_cast<double>(worst_bits), static_cast<double>(start + worst)};
     return true;
   }
 
@@ -78,14 +107,17 @@ struct Scanner {
     for (int64_t index = start; index < start + count; ++index) {
       const Exact x = task.x.at(index);
       const Exact y = task.y.at(index);
-      record.x.add(x.value, x_pivot);
-      record.y.add(y.value, y_pivot);
-      note(record.gaps.add(x.value, y.value, y.residue - x.residue, squares), index);
+      record.x.add(x.value, x_side.pivot);
+      record.y.add(y.value, y_side.pivot);
+      const double gap = record.gaps.add(x.value, y.value, y.residue - x.residue, squares);
+      if (gap > record.worst.size) record.worst = {gap, static_cast<double>(index)};
     }
   }
 
-  LC_DEVICE void note(double gap, int64_t index) {
-    if (gap > record.worst.size) record.worst = {gap, static_cast<double>(index)};
+  LC_DEVICE const DifferenceRecord& finish() {
+    x_side.add_extremes_to(record.x);
+    y_side.add_extremes_to(record.y);
+    return record;
   }
 };
 
@@ -98,7 +130,7 @@ __global__ void __launch_bounds__(kThreads, kResidentDifferenceBlocks)
   const int warp = thread_index() / kWarpSize;
   const int lane = thread_index() % kWarpSize;
   const bool in_batches = task.x.is_logit_type() && task.y.is_logit_type();
-  Scanner scanner{task.x.pivot(), task.y.pivot(), DifferenceRecord::empty()};
+  Scanner scanner{{task.x.pivot()}, {task.y.pivot()}, DifferenceRecord::empty()};
   const int64_t end = task.first_piece(block_index() + 1);
   for (int64_t index = task.first_piece(block_index()) + warp; index < end; index += kWarps) {
     const DifferenceTask::Piece piece = task.piece(index);
@@ -118,7 +150,7 @@ __global__ void __launch_bounds__(kThreads, kResidentDifferenceBlocks)
       __syncwarp();  // before the storage is used again
     }
   }
-  const DifferenceRecord total = block_sum.apply(scanner.record);
+  const DifferenceRecord total = block_sum.apply(scanner.finish());
   if (thread_index() == 0) task.records()[block_index()] = total;
 }
 

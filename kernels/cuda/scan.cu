@@ -78,7 +78,7 @@ __global__ __launch_bounds__(kThreads, kResidentBlocks) void scan_kernel(const S
   const Row row = Tile::row_at(logits.values.row(span.row()).data, logits.values, span.row());
   const float factor = logits.transform.of_row(span.row()).factor;
   const float target = step.query.rank ? target_value(step.side, step.query, span.row(), ColumnReader{}) : 0;
-  if constexpr (kTopK) group_maxima<0>().clear();
+  if constexpr (kTopK) group_maxima().clear();
 
   const int32_t plain_end = plain_columns(row);
   Running running;
@@ -96,7 +96,7 @@ __global__ __launch_bounds__(kThreads, kResidentBlocks) void scan_kernel(const S
     tile.decode(row);
     if (step.query.rank) running.above += count_above(tile, target);
     const float raw_max = tile.max();
-    if constexpr (kTopK) group_maxima<0>().note(span, start, raw_max);
+    if constexpr (kTopK) group_maxima().note(span, start, raw_max);
     const float tile_max = tile.cap(logits.transform, raw_max);
     const auto place =
         static_cast<int>(static_cast<unsigned>(start) % kSegmentColumns / (kThreads * kGroupSize));
@@ -117,7 +117,7 @@ __global__ __launch_bounds__(kThreads, kResidentBlocks) void scan_kernel(const S
   if constexpr (kTopK) {
     if (kRanges && step.plan.k == 0) return;
     __shared__ TopK top_k;
-    top_k.write<Tile>(group_maxima<0>(), span, step.side, step.plan.k);
+    top_k.write<Tile>(group_maxima(), span, step.side, step.plan.k);
   }
 }
 

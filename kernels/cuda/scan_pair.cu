@@ -63,7 +63,7 @@ LC_DEVICE float max_keeping_nan(float a, float b) {
 // What does not fit in the registers.
 template <class Tile, bool kStats>
 struct Shared {
-  static constexpr int kParked = Tile::kIsCapped ? Tile::kSize / kGroupSize - 1 : 2;
+  static constexpr int kParked = Tile::kIsCapped ? Tile::kSize / kGroupSize - 1 : 1 + Tile::kIsPacked;
   static constexpr int kSums = kStats ? 7 : 5;
   // One after the other, with a barrier between any two.
   union {
@@ -291,10 +291,7 @@ __global__ __launch_bounds__(kThreads, kResidentBlocks) void scan_pair_kernel(co
   const Span span(step.plan, p.values.columns);
   const bool with_rank = kStats && step.query.rank;
   const RowPair& rows = rows_of_block(step, span.row(), with_rank);
-  if constexpr (kStats) {
-    group_maxima<0>().clear();
-    group_maxima<1>().clear();
-  }
+  if constexpr (kStats) group_maxima<PairMaxima<Tile>>().clear();
 
   __shared__ Shared<Tile, kStats> shared;
   PairSums<float> sums;
@@ -311,10 +308,7 @@ __global__ __launch_bounds__(kThreads, kResidentBlocks) void scan_pair_kernel(co
     }
     float a_max = a.max();
     float b_max = b.max();
-    if constexpr (kStats) {
-      group_maxima<0>().note(span, start, a_max);
-      group_maxima<1>().note(span, start, b_max);
-    }
+    if constexpr (kStats) group_maxima<PairMaxima<Tile>>().note(span, start, a_max, b_max);
     a_max = a.cap(p.transform, a_max);
     b_max = b.cap(Tile::kIsCapped ? p.transform : q.transform, b_max);
     if constexpr (Tile::kIsCapped) a.agree_with(b);
@@ -327,8 +321,9 @@ __global__ __launch_bounds__(kThreads, kResidentBlocks) void scan_pair_kernel(co
   } while (start < span.end());
   if constexpr (kStats) {
     if (step.plan.k == 0) return;
-    shared.top_k.template write<Tile>(group_maxima<0>(), span, step.p, step.plan.k);
-    shared.top_k.template write<Tile>(group_maxima<1>(), span, step.q, step.plan.k);
+    const auto& maxima = group_maxima<PairMaxima<Tile>>();
+    shared.top_k.template write<Tile>(maxima.side(0), span, step.p, step.plan.k);
+    shared.top_k.template write<Tile>(maxima.side(1), span, step.q, step.plan.k);
   }
 }
 

@@ -178,6 +178,7 @@ template <class Format, int kVectors>
 class PackedTile : public TileShape<kVectors, kVectorWords * Format::kPerWord> {
  public:
   using OneVector = PackedTile<Format, 1>;
+  using WordFormat = Format;
   static constexpr bool kIsPacked = true;
   static constexpr bool kIsCapped = false;
 

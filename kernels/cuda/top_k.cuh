@@ -23,20 +23,64 @@ struct GroupMaxima {
   }
 
   LC_DEVICE void note(const Span& span, int32_t start, float max) {
-    float& held = of_segment[static_cast<unsigned>(start - span.start()) / kSegmentColumns][thread_index()];
+    float& held = of_segment[segment_of(start - span.start())][thread_index()];
     held = fmaxf(held, max);
   }
 
   LC_DEVICE float operator[](int segment) const { return of_segment[segment][thread_index()]; }
-  LC_DEVICE Key key(int segment) const {
-    return make_key((*this)[segment], segment * kThreads + thread_index());
-  }
 };
 
-// Each kSide has its own.
-template <int kSide>
-LC_DEVICE GroupMaxima& group_maxima() {
-  __shared__ GroupMaxima maxima;
+// The same for both sides of a pair.
+template <class Tile, bool = Tile::kIsPacked>
+struct PairMaxima {
+  GroupMaxima sides[2];
+
+  LC_DEVICE void clear() {
+    sides[0].clear();
+    sides[1].clear();
+  }
+
+  LC_DEVICE void note(const Span& span, int32_t start, float p_max, float q_max) {
+    sides[0].note(span, start, p_max);
+    sides[1].note(span, start, q_max);
+  }
+
+  LC_DEVICE const GroupMaxima& side(int index) const { return sides[index]; }
+};
+
+// Two 16-bit maxima share a word. In floats they would take so much memory that an A100 held a block less.
+template <class Tile>
+struct PairMaxima<Tile, true> {
+  using Format = typename Tile::WordFormat;
+
+  struct Side {
+    const PairMaxima& both;
+    int half;
+
+    LC_DEVICE float operator[](int segment) const {
+      return Format::unpack(both.of_segment[segment][thread_index()], half);
+    }
+  };
+
+  uint32_t of_segment[kSpanSegments][kThreads];
+
+  LC_DEVICE void clear() {
+#pragma unroll
+    for (auto& threads : of_segment) threads[thread_index()] = Format::kMaskedWord;
+  }
+
+  LC_DEVICE void note(const Span& span, int32_t start, float p_max, float q_max) {
+    uint32_t& held = of_segment[segment_of(start - span.start())][thread_index()];
+    held = Format::max(held, Format::pack(p_max, q_max));
+  }
+
+  LC_DEVICE Side side(int index) const { return {*this, index}; }
+};
+
+// Only the kernels that call this have one.
+template <class Maxima = GroupMaxima>
+LC_DEVICE Maxima& group_maxima() {
+  __shared__ Maxima maxima;
   return maxima;
 }
 
@@ -44,8 +88,8 @@ LC_DEVICE GroupMaxima& group_maxima() {
 class TopK {
  public:
   // Writes the span's list. Tile is the type that the scan used, which decides the groups' columns.
-  template <class Tile>
-  LC_DEVICE void write(const GroupMaxima& maxima, const Span& span, const SideScan& side, int k) {
+  template <class Tile, class Maxima>
+  LC_DEVICE void write(const Maxima& maxima, const Span& span, const SideScan& side, int k) {
     using Vector = typename Tile::OneVector;
     constexpr int kVectorsPerGroup = kSegmentColumns / Vector::kColumns;
     const Matrix& values = side.logits.values;
@@ -77,7 +121,11 @@ class TopK {
 
  private:
   // Lists the groups to read again, which are visible after the next barrier. Returns the k-th best.
-  LC_DEVICE Key list_groups(const GroupMaxima& maxima, int k) {
+  template <class Maxima>
+  LC_DEVICE Key list_groups(const Maxima& maxima, int k) {
+    const auto key_of = [&](int segment) {
+      return make_key(maxima[segment], segment * kThreads + thread_index());
+    };
     if (thread_index() == 0) group_count_ = 0;
     Candidates best(candidates_, k);
     int own_best = 0;
@@ -87,20 +135,20 @@ class TopK {
       if (maxima[segment] > own_max) own_best = segment;
       own_max = fmaxf(own_max, maxima[segment]);
     }
-    best.raise_threshold(maxima.key(own_best));
+    best.raise_threshold(key_of(own_best));
     const float floor = key_value(best.threshold());
     uint32_t contenders = 0;
 #pragma unroll
     for (int segment = 0; segment < kSpanSegments; ++segment) {
       if (maxima[segment] >= floor) contenders |= 1U << segment;
     }
-    best.offer(contenders, [&](int segment) { return maxima.key(segment); });
+    best.offer(contenders, key_of);
     const Key last = best.finish();
 
     // Within a segment the groups' columns interleave, so an equal max may still hold a lower id.
     const Key last_tie = make_key(key_value(last), key_id(last) | (kThreads - 1));
     for (; contenders != 0; contenders &= contenders - 1) {
-      const Key key = maxima.key(__ffs(static_cast<int>(contenders)) - 1);
+      const Key key = key_of(__ffs(static_cast<int>(contenders)) - 1);
       if (key >= last_tie) groups_[atomicAdd(&group_count_, 1)] = static_cast<uint16_t>(key_id(key));
     }
     return last;

@@ -14,7 +14,8 @@
 namespace ptx::report {
 namespace {
 
-constexpr int kLeastResidentThreads = 1024;
+// What each of four blocks can have of an A100's 164 KiB, of which the driver takes 1 KiB a block.
+constexpr int kMostSharedBytes = 40 << 10;
 
 struct Measurement {
   const Case* source;
@@ -156,9 +157,11 @@ std::vector<std::string> misses_of(const Measurement& measured, const Budget& bu
     const Resources& used = kernels.at(kernel);
     require(used.spill_bytes == 0,
             short_name(kernel) + " spills " + std::to_string(used.spill_bytes) + " bytes");
-    require(used.resident_threads() >= kLeastResidentThreads,
-            short_name(kernel) + " has registers for only " + std::to_string(used.resident_threads()) +
-                " threads");
+    require(used.resident_threads() >= budget.threads, short_name(kernel) + " has registers for only " +
+                                                           std::to_string(used.resident_threads()) +
+                                                           " threads");
+    require(used.shared_bytes <= kMostSharedBytes,
+            short_name(kernel) + " takes " + std::to_string(used.shared_bytes) + " bytes of shared memory");
   }
   return misses;
 }

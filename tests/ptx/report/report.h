@@ -10,13 +10,14 @@
 namespace ptx::report {
 
 // The first two are per element. A case with a budget must also read its input in 16-byte loads, with kernels
-// that do not spill and leave room for 1024 threads on an SM.
+// that do not spill, and that leave registers and shared memory for `threads` on an SM.
 struct Budget {
   double instructions;
   double special_operations;
   unsigned launches = 2;
   int reads = 1;
   double stray_reads = 0.01;  // Room for single columns, and for the groups that top-k reads again.
+  int threads = 1024;
 };
 
 // What the counts are divided by. A column of a pair is one element.
