@@ -12,8 +12,8 @@ set(include_dirs ${CMAKE_MATCH_1})
 set(library_dirs ${CMAKE_MATCH_2})
 
 # Everything but the devices, which the tests replace.
-add_library(logitcheck_bindings OBJECT call.cpp columnwise.cpp difference.cpp floored.cpp losses.cpp module.cpp
-  reductions.cpp)
+add_library(logitcheck_bindings OBJECT call.cpp columnwise.cpp difference.cpp lists.cpp losses.cpp module.cpp
+  quantized.cpp reductions.cpp)
 target_include_directories(logitcheck_bindings PUBLIC .)
 target_include_directories(logitcheck_bindings SYSTEM PUBLIC ${include_dirs})
 target_compile_options(logitcheck_bindings PRIVATE -Wall -Wextra -Wno-missing-field-initializers)

@@ -114,7 +114,7 @@ const void* Call::checked_input(const Tensor& tensor, const char* name, ScalarTy
                                 std::optional<int64_t> width) {
   require_shape(tensor, name, shape_with(width));
   require(tensor.scalar_type() == type && tensor.is_contiguous(), name, " must be a contiguous tensor of ",
-          type == ScalarType::Float ? "float32" : "int64");
+          type == ScalarType::Long ? "int64" : (type == ScalarType::Float ? "float32" : "float64"));
   return device_->for_reading(tensor);
 }
 

@@ -14,20 +14,6 @@ const FloorSearch* searches_in(Call& call, const Tensor& searches) {
   return reinterpret_cast<const FloorSearch*>(call.input<Word>(searches, "searches", kSearchWords));
 }
 
-// Stored records, as those of `scan`.
-Tensor scan_unlisted(const Tensor& logits, double scale, double softcap, double temperature,
-                     const OptionalTensor& row_temperatures, const OptionalTensor& floors,
-                     int64_t column_offset, int64_t vocab_size, const Tensor& ids) {
-  Call call(logits);
-  const Query query = call.query(vocab_size, ids, 0, false);
-  const int64_t words = kWordsOf<Record> + tail_words(query);
-  const Field<Record> records{call.result<Word>(words), words};
-  call.backend().scan_unlisted(
-      {query, call.logits(logits, {scale, softcap, temperature, row_temperatures, floors}, column_offset),
-       records, records.after<double>(kWordsOf<Record>)});
-  return call.take_results().front();
-}
-
 // Without `masses`, `state` is stored records with a k, and else the searches. Returns those and the floors.
 // The transform's floors are those of the filters that come before top-p.
 std::vector<Tensor> search_floors(const Tensor& state, const OptionalTensor& masses, double scale,
@@ -165,8 +151,6 @@ STABLE_TORCH_LIBRARY_FRAGMENT(logitcheck, library) {
       "mass_histogram(Tensor logits, " + transform_schema() + "Tensor searches) -> Tensor",
       "search_floors(Tensor state, Tensor? masses, " + transform_schema() +
           "float top_p, bool keeps_exact, int grain, bool has_window) -> Tensor[]",
-      "scan_unlisted(Tensor logits, " + transform_schema() +
-          "SymInt column_offset, SymInt vocab_size, Tensor ids) -> Tensor",
       "divergence_sums" + pair + "Tensor records, float? beta) -> Tensor",
       "divergence_gradient_into" + pair + "Tensor records, Tensor sums, Tensor upstream, float? beta, " +
           outs,
@@ -177,7 +161,6 @@ STABLE_TORCH_LIBRARY_FRAGMENT(logitcheck, library) {
 }
 
 STABLE_TORCH_LIBRARY_IMPL(logitcheck, CompositeExplicitAutograd, library) {
-  library.impl("scan_unlisted", TORCH_BOX(&scan_unlisted));
   library.impl("search_floors", TORCH_BOX(&search_floors));
   library.impl("mass_histogram", TORCH_BOX(&mass_histogram));
   library.impl("divergence_sums", TORCH_BOX(&divergence_sums));

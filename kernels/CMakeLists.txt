@@ -3,7 +3,7 @@ set(LOGITCHECK_KERNELS_DIR ${CMAKE_CURRENT_SOURCE_DIR} CACHE INTERNAL "")
 # A function, because the tests build the library once more with sanitizers. ARGN are further flags.
 function(logitcheck_add_cpu_kernels name)
   set(sources common/backend.cpp cpu/backend.cpp cpu/candidates.cpp cpu/columnwise.cpp cpu/isa.cpp
-      cpu/difference.cpp cpu/floored.cpp cpu/losses.cpp cpu/merge.cpp cpu/scan.cpp)
+      cpu/difference.cpp cpu/lists.cpp cpu/losses.cpp cpu/merge.cpp cpu/quantized.cpp cpu/scan.cpp)
   set(simd_sources cpu/loss_simd.cpp cpu/simd.cpp)
   list(TRANSFORM sources PREPEND ${LOGITCHECK_KERNELS_DIR}/)
   list(TRANSFORM simd_sources PREPEND ${LOGITCHECK_KERNELS_DIR}/)
@@ -38,8 +38,8 @@ logitcheck_add_cpu_kernels(logitcheck_cpu)
 
 if(LOGITCHECK_WITH_CUDA)
   # Users of this library also link a runtime: CUDA::cudart_static, or the tests' executor.
-  add_library(logitcheck_cuda STATIC cuda/columnwise.cu cuda/difference.cu cuda/filter.cu cuda/losses.cu
-    cuda/merge.cu cuda/scan.cu cuda/scan_pair.cu)
+  add_library(logitcheck_cuda STATIC cuda/columnwise.cu cuda/difference.cu cuda/filter.cu cuda/lists.cu
+    cuda/losses.cu cuda/merge.cu cuda/scan.cu cuda/scan_pair.cu)
   target_link_libraries(logitcheck_cuda PUBLIC logitcheck_cpu)
   # Uncompressed, so that the executor runs the very objects that ship.
   target_compile_options(logitcheck_cuda PRIVATE --no-compress)

@@ -24,6 +24,7 @@ namespace logitcheck {
 
 struct DifferenceTask;
 struct UnlistedScanTask;
+struct ListDivergenceTask;
 struct FloorSearchTask;
 struct MassHistogramTask;
 struct DivergenceTask;
@@ -58,6 +59,7 @@ class Backend {
   virtual void row_sum(const RowSumTask& task) const = 0;
   virtual void difference(const DifferenceTask& task) const = 0;
   virtual void scan_unlisted(const UnlistedScanTask& task) const = 0;
+  virtual void list_divergence(const ListDivergenceTask& task) const = 0;
   virtual void search_floors(const FloorSearchTask& task) const = 0;
   virtual void mass_histogram(const MassHistogramTask& task) const = 0;
   virtual void divergence(const DivergenceTask& task) const = 0;

@@ -1,5 +1,5 @@
 // Sampling filters. Each comes down to a floor: a row keeps the raw logits that reach it.
-// Top-p narrows down its floor from histograms of mass. docs/losses.md has the method.
+// Top-p narrows down its floor from histograms of mass. docs/numerics.md has the method.
 #pragma once
 
 #include "common/sums.h"
@@ -152,29 +152,6 @@ struct FloorSearchTask {
       ++search.shift;
     const int64_t span = (search.last - search.first) | ((int64_t{1} << search.shift) - 1);
     search.last = lesser(search.deepest, search.first + span);
-  }
-};
-
-// A row's record without the columns at its ids, followed by their raw logits as Field<double> picks.
-// A pick of NaN or +inf spoils the record.
-struct UnlistedScanTask {
-  Query query;
-  Logits logits;
-  Field<Record> records;
-  Field<double> picks;
-
-  // Workers 0 to count - 1 share a row's picks. True if this one met a value that spoils the row.
-  template <class Reader>
-  LC_INLINE bool write_picks(int32_t row, int worker, int workers, Reader reader) const {
-    bool is_spoiled = false;
-    LC_UNROLL(1)
-    for (int32_t i = worker; i < query.id_count; i += workers) {
-      const int32_t column = logits.column_of(query.id(row, i));
-      const float value = column < 0 ? -kInfinity : reader.read(logits.values.row(row), column);
-      picks.at(row)[i] = value;
-      is_spoiled |= !(value < kInfinity);
-    }
-    return is_spoiled;
   }
 };
 

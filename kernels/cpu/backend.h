@@ -35,6 +35,7 @@ class CpuBackend final : public Backend {
   void row_sum(const RowSumTask& task) const override;
   void difference(const DifferenceTask& task) const override;
   void scan_unlisted(const UnlistedScanTask& task) const override;
+  void list_divergence(const ListDivergenceTask& task) const override;
   void search_floors(const FloorSearchTask& task) const override;
   void mass_histogram(const MassHistogramTask& task) const override;
   void divergence(const DivergenceTask& task) const override;

@@ -31,6 +31,19 @@ LC_INLINE void prefetch_ahead(const Tile& tile, int column) {
 
 bool any(Integers mask) { return !all(Lanes(Vector(mask)) == Lanes(0.0f)); }
 
+LC_INLINE Integers weights_of(Lanes x, const Binning& binning) {
+  const Lanes capped = binning.transform.is_capped() ? binning.transform.softcap.of_any(x) : x;
+  const Lanes weight = at_most(binning.weight(capped) + Lanes(0.5f), Lanes(Binning::kUnit));
+  return __builtin_convertvector(weight.v, Integers);
+}
+
+void weigh(const Tile& tile, const Binning& binning, int32_t* weights) {
+  for (int i = 0; i < tile.padded; i += kLanes) {
+    const Integers whole = weights_of(load(tile.values + i), binning);
+    memcpy(weights + i, &whole, sizeof(whole));
+  }
+}
+
 // Lists the vectors that have a column in a bin, with a weight of 0 for the others, and then adds them up.
 template <bool kHasRest>
 int64_t add_masses_as(const Tile& tile, const Binning binning, Bins& bins) {
@@ -47,9 +60,7 @@ int64_t add_masses_as(const Tile& tile, const Binning binning, Bins& bins) {
     const Words distance = depth_of(Words(x.v)) - binning.first;
     const Integers is_binned = distance <= binning.span;
     if (!kHasRest && !any(is_binned)) continue;
-    const Lanes capped = binning.transform.is_capped() ? binning.transform.softcap.of_any(x) : x;
-    const Lanes weight = at_most(binning.weight(capped) + Lanes(0.5f), Lanes(Binning::kUnit));
-    const Integers whole = __builtin_convertvector(weight.v, Integers);
+    const Integers whole = weights_of(x, binning);
     const Integers binned = whole & is_binned;
     if constexpr (kHasRest) {
       const auto rest = Words((whole & (distance <= binning.reach)) - binned);
@@ -123,6 +134,6 @@ void gradient(const GradientTiles& tiles, const GradientRow& row) {
 
 }  // namespace
 
-const LossSimd LOGITCHECK_LOSS_TABLE = {add_masses, sums, sums, gradient, gradient, gradient};
+const LossSimd LOGITCHECK_LOSS_TABLE = {add_masses, weigh, sums, sums, gradient, gradient, gradient};
 
 }  // namespace logitcheck::cpu

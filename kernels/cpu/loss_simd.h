@@ -30,6 +30,8 @@ using GradientPass = void (*)(const GradientTiles& tiles, const GradientRow& row
 struct LossSimd {
   // Takes raw values, and returns the mass past the span.
   int64_t (*add_masses)(const Tile& tile, const Binning& binning, Bins& bins);
+  // The weights that add_masses() would give the values.
+  void (*weigh)(const Tile& tile, const Binning& binning, int32_t* weights);
 
   SumPass<JensenShannon> jensen_shannon;
   SumPass<TotalVariation> total_variation;

@@ -1,10 +1,9 @@
 // The filters' and the losses' passes over rows.
 #include <algorithm>
-#include <vector>
 
 #include "cpu/chunks.h"
-#include "cpu/column_reader.h"
 #include "cpu/loss_simd.h"
+#include "cpu/value_counts.h"
 
 namespace logitcheck::cpu {
 namespace {
@@ -66,34 +65,6 @@ auto gradient_of_chunk(const Simd& simd, GradientPass<GradientRow> pass, const T
 
 }  // namespace
 
-void CpuBackend::scan_unlisted(const UnlistedScanTask& task) const {
-  const Logits& logits = task.logits;
-  in_parallel(task.query.rows, logits.values.columns + task.query.id_count, [&](int64_t begin, int64_t end) {
-    Tile tile;
-    std::vector<int32_t> columns(task.query.id_count);
-    for (auto row = static_cast<int32_t>(begin); row < end; ++row) {
-      for (int32_t i = 0; i < task.query.id_count; ++i) columns[i] = logits.column_of(task.query.id(row, i));
-      std::sort(columns.begin(), columns.end());
-      auto listed = std::lower_bound(columns.begin(), columns.end(), 0);
-      const RowTransform transform = logits.transform.of_row(row);
-      Record record;
-      for (int32_t start = 0; start < logits.values.columns; start += kTileColumns) {
-        simd_.read(logits.values.row(row), start, tile);
-        const auto first = listed;
-        for (; listed != columns.end() && *listed < start + kTileColumns; ++listed)
-          tile.values[*listed - start] = -kInfinity;
-        if (listed != first) tile.max = simd_.max(tile, 0, tile.padded);
-        simd_.cap(tile, transform);
-        const float max = greater(tile.max, static_cast<float>(record.max));
-        record.merge(Record::of(max, simd_.sums(tile, Frame(max, transform.factor), nullptr)),
-                     transform.factor);
-      }
-      if (task.write_picks(row, 0, 1, ColumnReader{&simd_})) record.mass = kNaN;
-      *task.records.at(row) = record;
-    }
-  });
-}
-
 void CpuBackend::search_floors(const FloorSearchTask& task) const {
   in_parallel(task.rows, kBins, [&](int64_t begin, int64_t end) {
     for (auto row = static_cast<int32_t>(begin); row < end; ++row) task.run(row);
@@ -108,9 +79,14 @@ void CpuBackend::mass_histogram(const MassHistogramTask& task) const {
       std::fill_n(masses, kBins, 0);
       if (task.searches[row].shift == FloorSearch::kDone) continue;
       const Binning binning(task.logits.transform, task.searches[row], row);
+      const Row values = task.logits.values.row(row);
+      if (ValueCounts::suits(values, task.searches[row])) {
+        ValueCounts(simd_, losses_, values, binning, masses).add_row();
+        continue;
+      }
       Bins bins = {};
-      for (int32_t start = 0; start < task.logits.values.columns; start += kTileColumns) {
-        simd_.read(task.logits.values.row(row), start, tile);
+      for (int32_t start = 0; start < values.columns; start += kTileColumns) {
+        simd_.read(values, start, tile);
         masses[binning.last_bin] += losses_.add_masses(tile, binning, bins);
       }
       for (const auto& copy : bins) {

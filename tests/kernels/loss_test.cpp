@@ -1,8 +1,10 @@
 #include <algorithm>
 #include <cstring>
+#include <numeric>
 
 #include "columnwise_fixture.h"
 #include "common/filter.h"
+#include "common/lists.h"
 #include "common/pair_gradients.h"
 
 namespace logitcheck::test {
@@ -144,7 +146,8 @@ TEST_P(Loss, UnlistedScan) {
   for_each_case([](const HostTensor& x, const Options& options, const Layouts& layouts) {
     const auto best =
         static_cast<int>(std::max_element(x.rows[0].begin(), x.rows[0].end()) - x.rows[0].begin());
-    const Ask ask{0, {best, x.columns() - 1, -1, 0, 0, x.columns() / 2, 1, 2, 3}};
+    const Ask ask{0,
+                  {best, best == x.columns() - 1 ? 0 : x.columns() - 1, -1, 0, -1, x.columns() / 2, 1, 2, 3}};
     const HostTensor others = without(
         x, [&](int row, int i) { return std::count(&ask.ids[3 * row], &ask.ids[3 * row] + 3, i) > 0; });
     constexpr int kWords = kWordsOf<Record> + 3;
@@ -165,6 +168,60 @@ TEST_P(Loss, UnlistedScan) {
     }
     EXPECT_TRUE(std::isnan(found[2 * kWords + 1]));
   });
+}
+
+TEST_P(Loss, AnIdThatIsListedTwiceSpoilsItsRow) {
+  const HostTensor x = model_like(DType::kBFloat16, 2, 70001);
+  constexpr int kWords = kWordsOf<Record> + 3;
+  const Field<Record> records{output<Word>(2 * kWords), kWords};
+  backend().scan_unlisted({query(2, x.columns(), {0, {70000, 5, 70000, -1, 5, -1}}), place(x), records,
+                           records.after<double>(kWordsOf<Record>)});
+  const auto found = fetch(reinterpret_cast<const double*>(records.first), 2 * kWords);
+  EXPECT_TRUE(std::isnan(found[1]));
+  EXPECT_GT(found[kWords + 1], 0);
+}
+
+// More entries than a warp has lanes. The tail of the logits has mass 7 at the logit 1.
+TEST_P(Loss, KlToAListAndItsDerivatives) {
+  constexpr int kListed = 45;
+  std::vector<Word> stored = {bit_cast<Word>(1.0), bit_cast<Word>(7.0), 0, 0};
+  Ask ask;
+  Values p;
+  Values q;
+  for (int i = 0; i < kListed; ++i) {
+    ask.ids.push_back(i);
+    stored.push_back(bit_cast<Word>(i % 7 / 4.0));
+    p.push_back((1 + i % 3) / 100.0);
+    q.push_back(std::exp(i % 7 / 4.0));
+  }
+  Values logprobs = p;
+  for (double& each : logprobs) each = std::log(each);
+  p.push_back(1 - std::accumulate(p.begin(), p.end(), 0.0));
+  q.push_back(7 * std::exp(1.0));
+  const double mass = std::accumulate(q.begin(), q.end(), 0.0);
+  for (double& each : q) each /= mass;
+
+  ListDivergenceTask task;
+  task.query = query(1, 100, ask);
+  task.unlisted = {input(stored), kWordsOf<Record> + kListed};
+  task.picks = task.unlisted.after<const double>(kWordsOf<Record>);
+  task.logprobs = input(logprobs);
+  task.values = output<float>(1);
+  task.by_tail = output<float>(1);
+  task.by_picks = output<float>(kListed);
+  task.by_logprobs = output<float>(kListed);
+  backend().list_divergence(task);
+
+  double kl = 0;
+  for (int i = 0; i <= kListed; ++i) kl += p[i] * std::log(p[i] / q[i]);
+  EXPECT_TRUE(is_within(fetch(task.values, 1)[0], kl, 0, 1e-7));
+  EXPECT_TRUE(is_within(fetch(task.by_tail, 1)[0], q.back() - p.back(), 0, 1e-7));
+  const auto by_picks = fetch(task.by_picks, kListed);
+  const auto by_logprobs = fetch(task.by_logprobs, kListed);
+  for (int i = 0; i < kListed; ++i) {
+    EXPECT_TRUE(is_within(by_picks[i], q[i] - p[i], 0, 1e-7));
+    EXPECT_TRUE(is_within(by_logprobs[i], p[i] * std::log(p[i] / q[i] * q.back() / p.back()), 0, 1e-7));
+  }
 }
 
 // The rank of a float among all, from the top.

@@ -16,7 +16,7 @@ from logitcheck.formats.llama_cpp import BaseRows
 from logitcheck.formats.top_logprobs import TopLogprobs
 from logitcheck.logits.fingerprint import LogitsSide, as_side
 from logitcheck.memory import release_freed_memory
-from logitcheck.ops.floored import Floored
+from logitcheck.ops.quantized import QuantizedLogprobs
 
 BYTES_A_LOGIT = 32  # that a base file's rows need at the most, while they are compared
 
@@ -45,7 +45,7 @@ def comparable(sides: Mapping[str, Any]) -> dict[str, Any]:
     others = {role: as_side(side) for role, side in sides.items() if role not in stored}
     if any(side.whole is None for side in others.values()):
         return {**sides, **{role: listed(rows) for role, rows in stored.items()}}
-    clipped = {role: Floored(*rows.read()) for role, rows in stored.items()}
+    clipped = {role: QuantizedLogprobs(*rows.read()) for role, rows in stored.items()}
     logprobs = {role: _logprobs(side.whole) for role, side in others.items()}
     if "actual" in clipped and "expected" in clipped:
         logprobs["actual"] = clipped["actual"].with_tail_spread()  # for the ids that both hide
@@ -63,7 +63,7 @@ def comparable(sides: Mapping[str, Any]) -> dict[str, Any]:
 
 def listed(rows: BaseRows) -> TopLogprobs:
     """The likeliest tokens and the next one of the text, where those are above the cut-off."""
-    known, targets = Floored(*rows.read()).known(), rows.targets()
+    known, targets = QuantizedLogprobs(*rows.read()).known(), rows.targets()
     top_logprobs, top_ids = known.topk(min(_LISTED, known.shape[-1]))
     values = known.gather(-1, targets[:, None])[:, 0]
     return TopLogprobs(

@@ -25,7 +25,7 @@ def measure_whole(
     search: EdgeSearch | None,
 ) -> tuple[Rows, RowReader]:
     p, q, counted = sides["expected"], sides["actual"], counted.reshape(-1)
-    table_of = partial(comparison_table, top_k=top_k, kept=min(_STORED_TOKENS, top_k), rtol=logprob_rtol)
+    table_of = partial(comparison_table, top_k=top_k, stored=min(_STORED_TOKENS, top_k), rtol=logprob_rtol)
     table = table_of(p, q, None if targets is None else targets.to(p.device))
     width = table.shape[1]
     if "baseline" in sides:

@@ -16,7 +16,7 @@ _SIGN = -(1 << 63)
 
 
 class Across:
-    """Follows a pair's best keys, each with the other side's raw logit. The first axis is the keys' side."""
+    """Collects a pair's best keys, each with the other side's raw logit. The first axis is the keys' side."""
 
     def __init__(self, sides: Operands, query: Query) -> None:
         self._k, self._words = query.k, stored_words(2, query.ids, query.k)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from logitcheck.ops.collectives import can_raise_on
 from logitcheck.ops.dtensors import is_dtensor, local_part
 
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)  # least precise first
@@ -39,6 +40,13 @@ def share(name: str, value: Any) -> float:
     if not 0 <= float(value) <= 1:
         raise ValueError(f"{name} must be between 0 and 1, got {value}")
     return float(value)
+
+
+def sent_to(tensor: Tensor, device: torch.device) -> Tensor:
+    """A small tensor on a device. From memory that is not pinned, the copy might wait for the GPU."""
+    if device.type not in ("cpu", "meta") and can_raise_on(tensor):
+        tensor = tensor.contiguous().pin_memory()
+    return tensor.to(device, non_blocking=tensor.is_cpu)
 
 
 def checked_k(k: Any, vocab_size: int) -> int:

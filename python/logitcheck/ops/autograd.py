@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from logitcheck.ops.columnwise import local_kl_gradients, local_log_softmax, local_stats_gradients
+from logitcheck.ops.columnwise import local_log_softmax, local_stats_gradients
 from logitcheck.ops.native import operators
 from logitcheck.ops.operand import Operand, Operands
 from logitcheck.ops.reduction import reduce_rows
-from logitcheck.ops.results import Query
+from logitcheck.ops.results import Query, TokenStats
 from logitcheck.ops.tracing import composite_operator, flatten, unflatten
 
 
@@ -36,80 +36,53 @@ def differentiable_log_softmax(sides: Operands, dtype: torch.dtype) -> list[Tens
     return local_log_softmax(sides, reduce_rows(sides, Query())[0], dtype)
 
 
-@composite_operator("")
-def differentiable_kl(sides: Operands) -> list[Tensor]:
-    p, q = sides
-    if needs_gradient(p) or needs_gradient(q):
-        return [_Kl.apply(sides, *p.tensors, *q.tensors)]
-    return reduce_rows(sides, Query(stats=False))[1:]
-
-
 class _TokenStats(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, sides: Operands, query: Query, *_: Tensor) -> tuple[Tensor, ...]:
         records, *results = reduce_rows(sides, query)
-        _save(ctx, sides, records, query.ids, query.named(results).top_ids)
+        save(ctx, sides, records, query.ids, query.named(results).top_ids)
         ctx.k, ctx.rank = query.k, query.rank
         ctx.set_materialize_grads(False)
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
-        sides, needed, (records, ids, top_ids) = _restore(ctx)
+        sides, needed, (records, ids, top_ids) = restore(ctx)
         given = Query(ids, ctx.k, ctx.rank).named(upstream)
-        lists = ((ids, given.logprob), (top_ids, given.top_logprobs))
-        sorted_ids, id_upstream = _sorted_by_id([(i, g) for i, g in lists if g is not None])
-        total = given.logsumexp
-        total = records.new_zeros(records.shape[:-1], dtype=torch.float32) if total is None else total
-        if id_upstream is not None:
-            total = total - id_upstream.sum(-1)
-        entropy = None if given.entropy is None else given.entropy.contiguous()
-        per_row = (records, total.contiguous(), entropy, sorted_ids, id_upstream)
-        return None, None, *_completed(sides, needed, local_stats_gradients(sides, needed, [], *per_row))
+        zeros = (
+            records.new_zeros(records.shape[:-1], dtype=torch.float32) if given.logsumexp is None else None
+        )
+        per_row = (records, *stats_upstream(given, zeros, ids, top_ids))
+        return None, None, *all_gradients(sides, needed, local_stats_gradients(sides, needed, [], *per_row))
 
 
 class _LogSoftmax(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, sides: Operands, dtype: torch.dtype, *_: Tensor) -> tuple[Tensor, ...]:
         records = reduce_rows(sides, Query())[0]
-        _save(ctx, sides, records)
+        save(ctx, sides, records)
         return tuple(local_log_softmax(sides, records, dtype))
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        sides, needed, (records,) = _restore(ctx)
+        sides, needed, (records,) = restore(ctx)
         sums = [operators.row_sum.default(piece).to(records.device) for piece in upstream]
         total = sum(sums[1:], start=sums[0])
         if sides[0].place is not None:
             total = sides[0].place.reduce(total, "sum")
         per_row = (records, -total.float(), None, None, None)
         gradients = local_stats_gradients(sides, needed, list(upstream), *per_row)
-        return None, None, *_completed(sides, needed, gradients)
+        return None, None, *all_gradients(sides, needed, gradients)
 
 
-class _Kl(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, sides: Operands, *_: Tensor) -> Tensor:
-        records, kl = reduce_rows(sides, Query(stats=False))
-        # A copy, so that callers may mask the result in place.
-        _save(ctx, sides, records, kl.clone())
-        return kl
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        sides, needed, (records, kl) = _restore(ctx)
-        gradients = local_kl_gradients(sides, needed, records, kl, upstream.contiguous())
-        return None, *_completed(sides, needed, gradients)
-
-
-def _save(ctx: Any, sides: Operands, *per_row: Tensor | None) -> None:
+def save(ctx: Any, sides: Operands, *per_row: Tensor | None) -> None:
     """Every tensor goes through autograd, which then frees it, offloads it and notices writes to it."""
     tensors, row_temperatures, *ctx.description = flatten(sides)
     ctx.counts = len(tensors), len(row_temperatures)
     ctx.save_for_backward(*tensors, *row_temperatures, *per_row)
 
 
-def _restore(ctx: Any) -> tuple[list[Operand], list[bool], tuple[Any, ...]]:
+def restore(ctx: Any) -> tuple[list[Operand], list[bool], tuple[Any, ...]]:
     """The sides, which of their tensors need a gradient, and what else was saved."""
     # once_differentiable would stay silent where the upstream gradient is a constant.
     if torch.is_grad_enabled():
@@ -121,7 +94,7 @@ def _restore(ctx: Any) -> tuple[list[Operand], list[bool], tuple[Any, ...]]:
     return restored, list(ctx.needs_input_grad[-tensors:]), saved[tensors + sides :]
 
 
-def _completed(sides: Operands, needed: Sequence[bool], local: Sequence[Tensor]) -> list[Tensor | None]:
+def all_gradients(sides: Operands, needed: Sequence[bool], local: Sequence[Tensor]) -> list[Tensor | None]:
     """A gradient or None for each tensor. That of a head's hidden is summed over the ranks, then rounded."""
     remaining = iter(local)
     gradients = [next(remaining) if is_needed else None for is_needed in needed]
@@ -135,14 +108,23 @@ def _completed(sides: Operands, needed: Sequence[bool], local: Sequence[Tensor])
     return gradients
 
 
-def _sorted_by_id(named: Sequence[tuple[Tensor, Tensor]]) -> tuple[Tensor | None, Tensor | None]:
-    """Joins lists of ids and their upstream gradients. Padding ids get none, whatever was sent."""
-    if not named:
-        return None, None
+def stats_upstream(given: TokenStats, zeros: Any, ids: Any, top_ids: Any, *more: Any) -> tuple[Any, ...]:
+    """One side's upstream gradients as the kernels take them: logsumexp's, entropy's, sorted ids and theirs.
+
+    `more` are further pairs of ids and their upstream gradients. Padding ids get none, whatever was sent.
+    """
+    total = zeros if given.logsumexp is None else given.logsumexp
+    entropy = None if given.entropy is None else given.entropy.contiguous()
+    lists: list[Any] = [
+        each for each in ((ids, given.logprob), (top_ids, given.top_logprobs), *more) if each[1] is not None
+    ]
+    if not lists:
+        return total.contiguous(), entropy, None, None
     ids, upstream = (
-        named[0] if len(named) == 1 else (torch.cat(each, dim=-1) for each in zip(*named, strict=True))
+        lists[0] if len(lists) == 1 else (torch.cat(each, -1) for each in zip(*lists, strict=True))
     )
     if ids.shape[-1] > 1:
         ids, order = ids.sort(dim=-1, stable=True)
         upstream = upstream.gather(-1, order)
-    return ids.contiguous(), torch.where(ids < 0, 0.0, upstream).contiguous()
+    upstream = torch.where(ids < 0, 0.0, upstream).contiguous()
+    return (total - upstream.sum(-1)).contiguous(), entropy, ids.contiguous(), upstream

@@ -16,12 +16,12 @@ def stats_and_ranges(logits: Logits, ids: Tensor, top_k: int, ranges: int) -> tu
     return query.named(results), range_logprobs
 
 
-def compare_whole(sides: Operands, query: Query, kept: int = 0, logprob_rtol: float = 0.0) -> list[Tensor]:
+def compare_whole(sides: Operands, query: Query, stored: int = 0, logprob_rtol: float = 0.0) -> list[Tensor]:
     """Three launches on two whole tensors: a pair's results, q at p's top ids, p at q's, and the table."""
     p, q = sides
     try:
         return operators.compare_pair.default(
-            p.real_columns(), *p.transform, q.real_columns(), *q.transform, *query[:3], kept, logprob_rtol
+            p.real_columns(), *p.transform, q.real_columns(), *q.transform, *query[:3], stored, logprob_rtol
         )
     except RuntimeError as error:
         raise_typed(error)

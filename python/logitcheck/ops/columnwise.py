@@ -3,7 +3,7 @@
 `needed` has a flag for each tensor of the sides, and the gradients returned are those that it asks for.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from logitcheck.ops.native import operators
 from logitcheck.ops.operand import Operand, Operands
-from logitcheck.ops.sources import view_of
+from logitcheck.ops.sources import Tile, view_of
 from logitcheck.ops.tiling import tiling_of
 from logitcheck.ops.tracing import opaque_operator
 from logitcheck.ops.transform import rows_of
@@ -42,7 +42,7 @@ def _is_bare(side: Operand) -> bool:
     return side.is_one_tensor() and side.tensors[0].shape[-1] == side.vocab_size
 
 
-def _gradient_shapes(sides: Operands, needed: Sequence[bool], *_: Any) -> list[Tensor]:
+def gradient_shapes(sides: Operands, needed: Sequence[bool], *_: Any) -> list[Tensor]:
     gradients = [
         tensor.new_empty(tensor.shape, dtype=torch.float32)
         if side.head_dtype is not None and index == 0
@@ -56,7 +56,7 @@ def _gradient_shapes(sides: Operands, needed: Sequence[bool], *_: Any) -> list[T
 @opaque_operator(
     "bool[] needed, Tensor[] column_upstream, Tensor records, Tensor logsumexp_upstream, "
     "Tensor? entropy_upstream, Tensor? sorted_ids, Tensor? id_upstream",
-    _gradient_shapes,
+    gradient_shapes,
 )
 def local_stats_gradients(
     sides: Operands, needed: Sequence[bool], column_upstream: Sequence[Tensor], *per_row: Tensor | None
@@ -82,7 +82,7 @@ def local_stats_gradients(
     return sink.finish()
 
 
-@opaque_operator("bool[] needed, Tensor records, Tensor kl, Tensor upstream", _gradient_shapes)
+@opaque_operator("bool[] needed, Tensor records, Tensor kl, Tensor upstream", gradient_shapes)
 def local_kl_gradients(sides: Operands, needed: Sequence[bool], *per_row: Tensor) -> list[Tensor]:
     if _is_bare(sides[0]) and _is_bare(sides[1]):
         whole = [value for side in sides for value in (*side.tensors, *side.transform)]
@@ -92,15 +92,48 @@ def local_kl_gradients(sides: Operands, needed: Sequence[bool], *per_row: Tensor
         ]
         operators.kl_gradient_into.default(*whole, *per_row, *outs)
         return [out for out in outs if out is not None]
-    tiling = tiling_of(sides)
-    p, q = tiling.sources
-    p_needed, q_needed = needed[: len(p.operand.tensors)], needed[len(p.operand.tensors) :]
-    sinks = [p.sink(p_needed) if any(p_needed) else None, q.sink(q_needed) if any(q_needed) else None]
-    for tile in tiling.tiles():
-        arguments = (*p.arguments(tile), *q.arguments(tile))
-        outs = [None if sink is None else sink.buffer(tile) for sink in sinks]
-        rows = [rows_of(values, tile.block, arguments[0].device) for values in per_row]
+
+    def write(_: Tile, arguments: list[Any], rows: list[Any], outs: list[Any]) -> None:
         operators.kl_gradient_into.default(*arguments, *rows, *outs)
+
+    return _pair_gradients(sides, needed, per_row, write)
+
+
+@opaque_operator("bool[] needed, float? beta, Tensor records, Tensor sums, Tensor upstream", gradient_shapes)
+def local_divergence_gradients(
+    sides: Operands, needed: Sequence[bool], beta: float | None, *per_row: Tensor
+) -> list[Tensor]:
+    def write(_: Tile, arguments: list[Any], rows: list[Any], outs: list[Any]) -> None:
+        operators.divergence_gradient_into.default(*arguments, *rows, beta, *outs)
+
+    return _pair_gradients(sides, needed, per_row, write)
+
+
+@opaque_operator(
+    "bool[] needed, Tensor records, Tensor kl, Tensor upstream, "
+    "Tensor p_logsumexp_upstream, Tensor p_entropy_upstream, Tensor? p_sorted_ids, Tensor? p_id_upstream, "
+    "Tensor q_logsumexp_upstream, Tensor q_entropy_upstream, Tensor? q_sorted_ids, Tensor? q_id_upstream",
+    gradient_shapes,
+)
+def local_pair_stats_gradients(sides: Operands, needed: Sequence[bool], *per_row: Any) -> list[Tensor]:
+    def write(tile: Tile, arguments: list[Any], rows: list[Any], outs: list[Any]) -> None:
+        operators.pair_stats_gradient_into.default(*arguments, tile.start, *rows, *outs)
+
+    return _pair_gradients(sides, needed, per_row, write)
+
+
+def _pair_gradients(
+    sides: Operands, needed: Sequence[bool], per_row: Sequence[Tensor | None], write: Callable[..., None]
+) -> list[Tensor]:
+    tiling, count = tiling_of(sides), len(sides[0].tensors)
+    sinks = [
+        source.sink(flags) if any(flags) else None
+        for source, flags in zip(tiling.sources, (needed[:count], needed[count:]), strict=True)
+    ]
+    for tile in tiling.tiles():
+        arguments = [value for source in tiling.sources for value in source.arguments(tile)]
+        outs = [None if sink is None else sink.buffer(tile) for sink in sinks]
+        write(tile, arguments, [rows_of(values, tile.block, arguments[0].device) for values in per_row], outs)
         for sink, out in zip(sinks, outs, strict=True):
             if sink is not None and out is not None:
                 sink.absorb(tile, out)

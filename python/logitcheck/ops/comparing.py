@@ -11,10 +11,10 @@ from torch import Tensor
 
 from logitcheck.ops.across import Across
 from logitcheck.ops.checking import compare_whole
-from logitcheck.ops.functional import checked_pair, checked_query
+from logitcheck.ops.functional import checked_query
 from logitcheck.ops.logits import Logits
 from logitcheck.ops.operand import Operands
-from logitcheck.ops.pairs import PairStats
+from logitcheck.ops.pairs import PairStats, checked_pair
 from logitcheck.ops.reduction import logprobs_of_picked, reduce_rows
 from logitcheck.ops.results import Query
 
@@ -42,23 +42,23 @@ class Columns(NamedTuple):
 
     @staticmethod
     def of(table: Any) -> "Columns":
-        kept = (table.shape[1] - 9) // 6
+        stored = (table.shape[1] - 9) // 6
 
         def side(start: int) -> SideColumns:
-            lists = (table[:, start + 3 + i * kept : start + 3 + (i + 1) * kept] for i in range(3))
+            lists = (table[:, start + 3 + i * stored : start + 3 + (i + 1) * stored] for i in range(3))
             return SideColumns(table[:, start], table[:, start + 1], table[:, start + 2], *lists)
 
-        return Columns(table[:, 0], table[:, 1], table[:, 2], side(3), side(6 + 3 * kept))
+        return Columns(table[:, 0], table[:, 1], table[:, 2], side(3), side(6 + 3 * stored))
 
 
 def comparison_table(
-    p: Logits, q: Logits, targets: Tensor | None, top_k: int, kept: int, rtol: float
+    p: Logits, q: Logits, targets: Tensor | None, top_k: int, stored: int, rtol: float
 ) -> Tensor:
-    """`[rows, columns]`. Gaps are taken over `top_k` tokens a side, of which `kept` are listed."""
+    """`[rows, columns]`. Gaps are taken over `top_k` tokens a side, of which the table holds `stored`."""
     sides = checked_pair(p, q)
     query = checked_query(sides[0], targets, top_k, False)[0]
     if sides[0].is_one_tensor() and sides[1].is_one_tensor():
-        return compare_whole(sides, query, kept, rtol)[-1].view(-1, 9 + 6 * kept)
+        return compare_whole(sides, query, stored, rtol)[-1].view(-1, 9 + 6 * stored)
     both: Any = _stats_of_pieces(sides, query)
     expected = torch.cat([both.p.top_logprobs, both.p_at_q_top], -1).clamp_(min=NO_MASS)
     actual = torch.cat([both.q_at_p_top, both.q.top_logprobs], -1).clamp_(min=NO_MASS)
@@ -69,8 +69,8 @@ def comparison_table(
     for own, other in ((both.p, both.q_at_p_top), (both.q, both.p_at_q_top)):
         target = torch.zeros_like(own.entropy) if own.logprob is None else own.logprob
         columns.append(torch.stack([own.logsumexp, own.entropy, target], -1))
-        columns += [_bits(own.top_ids[..., :kept]), own.top_logprobs[..., :kept], other[..., :kept]]
-    return torch.cat(columns, -1).view(-1, 9 + 6 * kept)
+        columns += [_bits(own.top_ids[..., :stored]), own.top_logprobs[..., :stored], other[..., :stored]]
+    return torch.cat(columns, -1).view(-1, 9 + 6 * stored)
 
 
 def _stats_of_pieces(sides: Operands, query: Query) -> PairStats:

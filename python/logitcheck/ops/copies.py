@@ -120,4 +120,4 @@ def put(tile: Tensor, columns: Tensor, values: Tensor) -> None:
 
 def _rows_to_copy(side: Operand) -> int:
     row_bytes = max(tensor.shape[-1] * tensor.element_size() for tensor in side.tensors)
-    return max(1, _COPY_BYTES["cuda" if side.tensors[0].is_cuda else "cpu"] // max(row_bytes, 1))
+    return max(1, _COPY_BYTES["cpu" if side.tensors[0].is_cpu else "cuda"] // max(row_bytes, 1))

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from logitcheck.ops.arguments import checked_ids
+from logitcheck.ops.arguments import checked_ids, sent_to
 from logitcheck.ops.logits import Logits
 
 
@@ -18,8 +18,8 @@ class CountedRows:
             shapes = f"{list(sides[0].shape)} and {list(sides[-1].shape)}"
             raise ValueError(f"the shapes {shapes} differ, and nothing broadcasts")
         masks = [side.mask for side in sides if side.mask is not None]
-        mask = masks[0] if len(masks) == 1 else masks[0] & masks[1].to(masks[0].device)
-        self.index = mask.nonzero().to(self._device, non_blocking=mask.is_cpu).unbind(-1)
+        mask = masks[0] if len(masks) == 1 else masks[0] & sent_to(masks[1], masks[0].device)
+        self.index = sent_to(mask.nonzero(), self._device).unbind(-1)
 
     def of(self, side: Logits) -> Logits:
         return side._at_rows(self.index)

@@ -14,7 +14,7 @@ from logitcheck.ops.collectives import is_traced, is_transformed, outside_vocabu
 from logitcheck.ops.func import transformed
 from logitcheck.ops.native import describe, module, operators
 from logitcheck.ops.operand import Operand, Operands
-from logitcheck.ops.reduction import local_records, merged_records, stacked_records
+from logitcheck.ops.reduction import local_records, merged_over_ranks
 from logitcheck.ops.results import Query
 from logitcheck.ops.sources import Tile
 from logitcheck.ops.tiling import row_blocks, scan_tiling, tiling_of
@@ -26,8 +26,8 @@ _SIGN = 1 << 31
 _DIGIT_BITS = 8
 # The low bits of a depth that tell none of a dtype's values apart.
 _GRAINS = {torch.bfloat16: 16, torch.float16: 13, torch.float32: 0}
-# By the rows that are searched together. On a GPU more blocks would be more launches, so there the words may
-# be a small share of the logits' own size instead.
+# Rows are searched in blocks whose lists and histograms take this many words. On a GPU more blocks would be
+# more launches, so all rows go together where those words are at most this share of the logits' size.
 _WORDS_HELD, _SHARE_HELD = 1 << 19, 1 / 16
 
 
@@ -91,7 +91,7 @@ def without_dropped_gradient(side: Operand, logprobs: Any) -> Any:
     return logprobs.masked_fill(logprobs.isneginf(), -math.inf)
 
 
-def read_kept_rows(side: Operand, flat_rows: Tensor) -> list[Tensor]:
+def read_filtered_rows(side: Operand, flat_rows: Tensor) -> list[Tensor]:
     """Some rows as pieces in column order, taken from the very tiles that the floors were found in."""
     tiling, pieces = tiling_of([side]), []
     for start, end in tiling.ranges:
@@ -126,8 +126,7 @@ def filter_floors(sides: Operands, *settings: Any) -> list[Tensor]:
 def _floors(side: Operand, chosen: Filter) -> Tensor:
     query = Query(k=max(chosen.top_k, 1))
     (records,) = local_records([side], None, None, query.k, False, True)
-    if side.place is not None:
-        records = merged_records([side], stacked_records([side], records), query)
+    records = merged_over_ranks(side, records, query)
     of_k = _value_of(records[..., -1]).nan_to_num(-math.inf, math.inf, -math.inf) if chosen.top_k else None
     of_both = of_k
     if chosen.min_p:

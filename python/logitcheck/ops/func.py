@@ -23,7 +23,7 @@ Tangents = Callable[[Operands, Tensor | None, Sequence[Tensor]], Sequence[Tensor
 def transformed(
     values: Values, tangents: Tangents, sides: Operands, ids: Tensor | None = None
 ) -> list[Tensor]:
-    """`values(sides, ids)`, which ordinary autograd can follow. `tangents` gives those of its floats."""
+    """`values(sides, ids)`, which autograd can differentiate. `tangents` gives those of its floats."""
     tensors, row_temperatures, *description = flatten(sides)
     has_head = any(side.head_dtype is not None for side in sides)
     job = _Job(values, tangents, description, len(tensors), has_head)

@@ -8,28 +8,33 @@ from torch import Tensor
 
 from logitcheck.ops.arguments import checked_ids, checked_k, require_float_dtype
 from logitcheck.ops.autograd import (
-    differentiable_kl,
     differentiable_log_softmax,
     differentiable_stats,
-    needs_gradient,
 )
 from logitcheck.ops.collectives import is_transformed
 from logitcheck.ops.counted import CountedRows
 from logitcheck.ops.dtensors import is_dtensor, like_dtensor
 from logitcheck.ops.filters import without_dropped_gradient
 from logitcheck.ops.func import transformed
-from logitcheck.ops.logits import Logits, LogitsLike, as_logits
+from logitcheck.ops.logits import LogitsLike, as_logits
 from logitcheck.ops.native import operators
 from logitcheck.ops.operand import Operand
 from logitcheck.ops.reduction import local_range_masses
 from logitcheck.ops.results import Query, TokenStats
 from logitcheck.ops.support import can_gather, gathered
-from logitcheck.ops.tangents import kl_tangents, log_softmax_tangents, stats_tangents
+from logitcheck.ops.tangents import log_softmax_tangents, stats_tangents
 
 _scan_plain = operators.scan_plain.default
 
 
 class TopK(NamedTuple):
+    """Each row's likeliest tokens.
+
+    Attributes:
+        values: Their logprobs, `[..., k]`.
+        indices: Their ids, `[..., k]`.
+    """
+
     values: Tensor
     indices: Tensor
 
@@ -37,15 +42,33 @@ class TopK(NamedTuple):
 def token_stats(
     logits: LogitsLike, targets: Tensor | None = None, *, top_k: int = 0, rank: bool = False
 ) -> TokenStats:
-    """Logsumexp, entropy, and if asked the targets' logprobs, their ranks and the top k, from one read.
+    """Each row's logsumexp and entropy and, if asked for, the targets' logprobs, their ranks and the top k.
 
-    `targets` is `[...]` or, without `rank`, `[..., m]`. It is never shifted. A negative id is padding: its
-    logprob, rank and gradient are 0. A rank is 1 plus the number of strictly larger logits.
+    All come from one read of the logits, so one call for everything is faster than a call for each. Every
+    float result has a first derivative, also under `torch.compile` and `torch.func`'s grad, jvp and vmap.
 
-    >>> logits = torch.tensor([[0.125, 0.5, 0.25, 0.125]]).log()
-    >>> stats = lc.token_stats(logits, torch.tensor([2]), top_k=2, rank=True)
-    >>> stats.logprob.exp(), stats.rank, stats.top_ids
-    (tensor([0.2500]), tensor([2]), tensor([[1, 2]]))
+    Args:
+        logits: `[..., V]` in bfloat16, float16 or float32, on the CPU or CUDA. A tensor, a list of
+            vocabulary shards, a DTensor, the output of transformers' `generate()`, or a `Logits`.
+        targets: Token ids, `[...]` or, without `rank`, `[..., m]`. They are never shifted. A negative id is
+            padding: its logprob, rank and gradient are 0.
+        top_k: How many of each row's likeliest tokens to list.
+        rank: Whether to give each target's rank, which is 1 plus the number of strictly larger logits.
+
+    Returns:
+        A `TokenStats` of float32 values and int64 ids, the same on every rank of a sharded vocabulary.
+
+    Raises:
+        IndexError: If a target is outside the vocabulary. On a GPU, where looking would wait for the device,
+            its logprob is NaN instead.
+        ValueError: If the shapes or devices do not fit, or `top_k` is larger than the vocabulary.
+        TypeError: If the logits have another dtype, or the targets are not integers.
+
+    Examples:
+        >>> logits = torch.tensor([[0.125, 0.5, 0.25, 0.125]]).log()
+        >>> stats = lc.token_stats(logits, torch.tensor([2]), top_k=2, rank=True)
+        >>> stats.logprob.exp(), stats.rank, stats.top_ids
+        (tensor([0.2500]), tensor([2]), tensor([[1, 2]]))
     """
     if _is_plain(logits, targets) and type(top_k) is int and rank is False:
         try:
@@ -107,10 +130,18 @@ def named_stats(side: Operand, query: Query, results: Iterable[Tensor], one_a_ro
 
 
 def logprobs(logits: LogitsLike, ids: Tensor) -> Tensor:
-    """The log-probabilities of `ids`, which is `[...]` or `[..., m]`. Negative ids give 0.
+    """The log-probabilities of some tokens of each row.
 
-    >>> lc.logprobs(torch.zeros(2, 4), torch.tensor([3, -100]))
-    tensor([-1.3863,  0.0000])
+    Args:
+        logits: Logits `[..., V]`, in any form that `token_stats` takes.
+        ids: Token ids, `[...]` or `[..., m]`. They are never shifted, and a negative one gives 0.
+
+    Returns:
+        float32, in the shape of `ids`.
+
+    Examples:
+        >>> lc.logprobs(torch.zeros(2, 4), torch.tensor([3, -100]))
+        tensor([-1.3863,  0.0000])
     """
     if ids is None:
         raise TypeError("token ids must be a torch tensor, got None")
@@ -118,10 +149,17 @@ def logprobs(logits: LogitsLike, ids: Tensor) -> Tensor:
 
 
 def entropy(logits: LogitsLike) -> Tensor:
-    """Each row's entropy: positive, in nats.
+    """Each row's entropy, in nats.
 
-    >>> lc.entropy(torch.tensor([[0.0, 0.0], [0.0, -torch.inf]]))
-    tensor([0.6931, 0.0000])
+    Args:
+        logits: Logits `[..., V]`, in any form that `token_stats` takes.
+
+    Returns:
+        float32 `[...]`, never negative.
+
+    Examples:
+        >>> lc.entropy(torch.tensor([[0.0, 0.0], [0.0, -torch.inf]]))
+        tensor([0.6931, 0.0000])
     """
     return token_stats(logits).entropy
 
@@ -129,8 +167,17 @@ def entropy(logits: LogitsLike) -> Tensor:
 def topk_logprobs(logits: LogitsLike, k: int) -> TopK:
     """The k likeliest tokens of each row, largest first. Ties go to the lowest id.
 
-    >>> lc.topk_logprobs(torch.tensor([1.0, 3.0, 2.0, 3.0]), 3)
-    TopK(values=tensor([-0.9176, -0.9176, -1.9176]), indices=tensor([1, 3, 2]))
+    Args:
+        logits: Logits `[..., V]`, in any form that `token_stats` takes.
+        k: How many to list, from 0 to V.
+
+    Returns:
+        The named tuple `(values, indices)`: float32 logprobs and int64 ids, both `[..., k]`. The divergences
+        take it as one of their sides.
+
+    Examples:
+        >>> lc.topk_logprobs(torch.tensor([1.0, 3.0, 2.0, 3.0]), 3)
+        TopK(values=tensor([-0.9176, -0.9176, -1.9176]), indices=tensor([1, 3, 2]))
     """
     stats = token_stats(logits, top_k=k)
     if stats.top_logprobs is None or stats.top_ids is None:
@@ -140,12 +187,19 @@ def topk_logprobs(logits: LogitsLike, k: int) -> TopK:
 
 
 def log_softmax(logits: LogitsLike, *, dtype: torch.dtype = torch.float32) -> Any:
-    """The log-probability of every token, split as the input is: a tensor, a list, or this rank's shard.
+    """The log-probability of every token. It reads the logits twice.
 
-    Padding columns are left out, except in a DTensor, which keeps its shape and has -inf there.
+    Args:
+        logits: Logits `[..., V]`, in any form that `token_stats` takes.
+        dtype: That of the result: bfloat16, float16 or float32.
 
-    >>> lc.log_softmax([torch.zeros(1), torch.zeros(3)])
-    [tensor([-1.3863]), tensor([-1.3863, -1.3863, -1.3863])]
+    Returns:
+        The logprobs, split as the input is: a tensor, a list, or this rank's shard. Padding columns are left
+        out, except in a DTensor, which keeps its shape and has -inf there.
+
+    Examples:
+        >>> lc.log_softmax([torch.zeros(1), torch.zeros(3)])
+        [tensor([-1.3863]), tensor([-1.3863, -1.3863, -1.3863])]
     """
     logits = as_logits(logits)
     require_float_dtype("dtype", dtype)
@@ -166,21 +220,21 @@ def log_softmax(logits: LogitsLike, *, dtype: torch.dtype = torch.float32) -> An
     return pieces if isinstance(data, (list, tuple)) else pieces[0]
 
 
-def kl_of(p: Logits, q: Logits) -> Tensor:
-    sides = differentiable_pair(p, q)
-    if not is_transformed():
-        return differentiable_kl(sides)[0]
-    return transformed(
-        lambda both, _: differentiable_kl(both), lambda both, _, t: kl_tangents(both, t), sides
-    )[0]
-
-
 @torch.no_grad()
 def range_logprobs(logits: LogitsLike, edges: Sequence[int]) -> Tensor:
-    """The log of the probability between consecutive edges, which rise from 0 to V. One read, no gradient.
+    """The log of the probability of each of several ranges of ids. It has no gradient.
 
-    >>> lc.ops.range_logprobs(torch.zeros(8), [0, 2, 8]).exp()
-    tensor([0.2500, 0.7500])
+    Args:
+        logits: Logits `[..., V]`, in any form that `token_stats` takes.
+        edges: Ids that rise from 0 to V. Range i holds the ids from `edges[i]` up to, but not including,
+            `edges[i + 1]`.
+
+    Returns:
+        float32 `[..., len(edges) - 1]`.
+
+    Examples:
+        >>> lc.ops.range_logprobs(torch.zeros(8), [0, 2, 8]).exp()
+        tensor([0.2500, 0.7500])
     """
     side = as_logits(logits).operand
     edges = list(edges)
@@ -210,35 +264,3 @@ def checked_query(side: Operand, targets: Tensor | None, top_k: int, rank: bool)
     if rank and not one_a_row:
         raise ValueError(f"rank=True needs one target a row, of shape {list(side.leading())}")
     return Query(ids, checked_k(top_k, side.vocab_size), bool(rank)), one_a_row
-
-
-def differentiable_pair(p: Logits, q: Logits) -> list[Operand]:
-    sides = checked_pair(p, q)
-    for side, other in (sides, sides[::-1]):
-        if side.place is None and other.place is not None and needs_gradient(side):
-            raise ValueError(
-                "a whole tensor compared with a sharded one gets no gradient; shard or detach it"
-            )
-    return sides
-
-
-def checked_pair(p: Logits, q: Logits) -> list[Operand]:
-    first, second = p.operand, q.operand
-    if first.leading() != second.leading():
-        raise ValueError(f"the shapes {list(p.shape)} and {list(q.shape)} differ, and nothing broadcasts")
-    if first.vocab_size != second.vocab_size:
-        raise ValueError(
-            f"the vocabularies differ in width, {first.vocab_size} against {second.vocab_size}; if the extra "
-            "columns are padding, give the real size as Logits(..., vocab_size=)"
-        )
-    if p.device != q.device:
-        raise ValueError(f"the two sides are on different devices, {p.device} and {q.device}")
-    if p.shard is not None and q.shard is not None and p.shard is not q.shard:
-        if p.shard._place.group_name != q.shard._place.group_name:
-            raise ValueError("two sharded sides need one process group")
-        ends = p.shard._ends(first.vocab_size), q.shard._ends(second.vocab_size)
-        if ends[0] != ends[1]:
-            raise ValueError(
-                f"two sharded sides need the same columns on each rank; theirs end at {ends[0]} and {ends[1]}"
-            )
-    return [first, second]

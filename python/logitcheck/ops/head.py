@@ -36,7 +36,7 @@ class HeadSource(Source):
         self.operand_dtype = given.pop() if is_cuda and dtype == torch.float32 and len(given) == 1 else dtype
         self._is_widened = self.hidden.is_cpu and not _has_cpu_products(dtype)
         self._slice: tuple[Tile, Tensor] | None = None
-        self.max_rows, elements = _SLICE_LIMITS["cuda" if self.hidden.is_cuda else "cpu"]
+        self.max_rows, elements = _SLICE_LIMITS["cpu" if self.hidden.is_cpu else "cuda"]
         rows = min(self.hidden.shape[:-1].numel(), self.max_rows)
         # Backward also holds a slice of the weight's gradient, with a row for each hidden unit.
         step = max(256, elements // max(rows, self.hidden.shape[-1], 1) // 256 * 256)

@@ -10,7 +10,7 @@ from torch import Tensor
 from logitcheck.ops.arguments import FLOAT_DTYPES, integer, require_float_tensor
 from logitcheck.ops.collectives import can_raise_on, is_traced, is_transformed
 from logitcheck.ops.dtensors import is_dtensor, local_head, local_part, vocab_shard
-from logitcheck.ops.filters import checked_support, filtered, make_filter, read_kept_rows
+from logitcheck.ops.filters import checked_support, filtered, make_filter, read_filtered_rows
 from logitcheck.ops.generated import is_generated, steps_as_positions
 from logitcheck.ops.operand import Operand
 from logitcheck.ops.shards import VocabShard
@@ -19,24 +19,40 @@ from logitcheck.ops.transform import make_transform
 
 
 class Logits:
-    """Logits `[..., V]`, read in float32 as `softcap * tanh(scale * x / softcap) / temperature`.
+    """Logits `[..., V]` together with how to read them. It copies nothing, and is taken wherever logits are.
+
+    The values are read in float32 as `softcap * tanh(scale * x / softcap) / temperature`. Then `support` and
+    the filters drop tokens, which read as -inf. Ties at a filter's threshold are all kept. Each call finds
+    the kept tokens anew, and that choice has no gradient.
 
     Args:
-        data: A tensor, a list of vocabulary shards in column order, a DTensor, or the output of `generate()`.
-        vocab_size: Columns from here on are padding and do not exist. Global under sharding.
-        scale: Multiplies the raw logits.
-        softcap: Bounds the scaled logits. -inf stays -inf.
-        temperature: A number, or a tensor with one per row or per sequence: `[B, S]`, `[B]`, `[B, 1, 1]`.
-        shard: Says that `data` is this rank's part of a vocabulary split over a process group.
-        top_k, top_p, min_p: A sampler's filters. The tokens that they drop read as -inf, and ties at a
-            threshold are all kept. Each call finds the kept set anew, and it carries no gradient.
-        filter_order: "transformers" applies them in that order, "vllm" puts min-p first, and "sglang" applies
-            each to the whole row.
-        support: The ids that a sampler kept, `[..., K]`, padded with -1. It comes before the filters.
+        data: A tensor, a list of vocabulary shards in column order, or a DTensor, in bfloat16, float16 or
+            float32. Or the output of transformers' `generate()`, whose steps become positions, from its
+            `logits` or else its `scores`. A bare tuple is read as shards, with a warning where it could be
+            those steps.
+        vocab_size: The real size of the vocabulary. Columns from here on are padding, and are ignored.
+            Under sharding it counts the columns of all ranks.
+        scale: A positive number that multiplies the raw logits. None means 1.
+        softcap: A positive bound on the scaled logits, or None for none. -inf stays -inf.
+        temperature: A positive number, or a tensor with one for each row or sequence. Axes line up from the
+            left, so for `[B, S, V]` that is `[B, S]`, `[B, S, 1]`, `[B]` or `[B, 1, 1]`. It gets no gradient.
+        shard: Says that `data` is this rank's part of a vocabulary that is split over a process group.
+        top_k: Keeps the k likeliest tokens. None, 0 and -1 keep all.
+        top_p: Keeps the fewest likeliest tokens whose probabilities add up to this.
+        min_p: Keeps the tokens that have at least this share of the likeliest token's probability.
+        filter_order: "transformers" applies top-k, top-p and min-p in that order, "vllm" puts min-p first,
+            and "sglang" applies each to the whole row.
+        support: The ids that a sampler kept, `[..., K]`, padded with -1. Every other token is dropped,
+            before the filters.
 
-    >>> padded = torch.tensor([[0.0, 1.0, 99.0]])
-    >>> lc.log_softmax(lc.Logits(padded, vocab_size=2, temperature=0.5))
-    tensor([[-2.1269, -0.1269]])
+    Raises:
+        TypeError: If `data` is not dense floats of those dtypes.
+        ValueError: If an option is out of range, or does not fit the shape or device of `data`.
+
+    Examples:
+        >>> padded = torch.tensor([[0.0, 1.0, 99.0]])
+        >>> lc.log_softmax(lc.Logits(padded, vocab_size=2, temperature=0.5))
+        tensor([[-2.1269, -0.1269]])
     """
 
     def __init__(
@@ -83,20 +99,37 @@ class Logits:
         filter_order: str = "transformers",
         support: Tensor | None = None,
     ) -> "Logits":
-        """The logits of an LM head, `hidden @ weight.T + bias`, multiplied one bounded slice at a time.
+        """The logits of an LM head, `hidden @ weight.T + bias`, without building them.
 
-        With `shard`, or a DTensor weight, `weight` and `bias` are this rank's rows and `hidden` is the same
-        on all ranks. Under autocast the product has autocast's dtype.
+        Each call multiplies one bounded slice at a time, and backward does so again. Under autocast the
+        product has autocast's dtype.
 
-        With `float32_logits`, the product of 16-bit operands is not rounded to 16 bits. That needs no float32
-        copy of the weight.
+        Args:
+            hidden: `[..., H]`. Ranks that share a vocabulary need the same rows.
+            weight: `[V, H]`. With `shard`, or as a DTensor, it holds this rank's part of the vocabulary.
+            bias: `[V]`, split as `weight` is.
+            mask: True for the rows that count, `[...]`. The others are never multiplied, and their results
+                and gradients are 0. A mask on a GPU makes each call wait for it; one on the CPU does not.
+            float32_logits: Whether the product of 16-bit operands stays in float32, and is not rounded to
+                16 bits. That needs no float32 copy of the weight.
+            vocab_size: As for `Logits`, like all that follow: the real size of the vocabulary.
+            scale: Multiplies the raw logits.
+            softcap: Bounds the scaled logits.
+            temperature: A number, or a tensor with one for each row or sequence.
+            shard: Says that `weight` and `bias` are this rank's part of the vocabulary.
+            top_k: Keeps the k likeliest tokens.
+            top_p: Keeps the fewest likeliest tokens whose probabilities add up to this.
+            min_p: Keeps the tokens that have at least this share of the likeliest token's probability.
+            filter_order: "transformers", "vllm" or "sglang".
+            support: The ids that a sampler kept, `[..., K]`, padded with -1.
 
-        Rows where `mask` is False are never multiplied, and their results and gradients are 0. A mask on a
-        GPU makes each call wait for the card; one on the CPU does not.
+        Returns:
+            A `Logits`.
 
-        >>> hidden, head = torch.randn(2, 5, 16), torch.nn.Linear(16, 1000)
-        >>> lc.entropy(lc.Logits.from_hidden(hidden, head.weight, head.bias)).shape
-        torch.Size([2, 5])
+        Examples:
+            >>> hidden, head = torch.randn(2, 5, 16), torch.nn.Linear(16, 1000)
+            >>> lc.entropy(lc.Logits.from_hidden(hidden, head.weight, head.bias)).shape
+            torch.Size([2, 5])
         """
         tensors, shard = local_head(hidden, [weight] if bias is None else [weight, bias], _checked(shard))
         logits = object.__new__(cls)
@@ -150,7 +183,7 @@ class Logits:
 
     @property
     def operand(self) -> Operand:
-        """Under a filter this reads the logits, so that no floor can outlive a change to them."""
+        """For the operators. A filter's floors are found anew each time, in case the logits changed."""
         if self.mask is not None:
             raise ValueError(
                 "from_hidden(mask=) serves token_stats, logprobs, entropy, topk_logprobs, pair_stats and the "
@@ -189,7 +222,14 @@ class Logits:
 
     @torch.no_grad()
     def read_rows(self, flat_rows: Tensor) -> Tensor:
-        """A few whole rows `[n, V]`, transformed, in float32. A collective under a process group."""
+        """A few whole rows, with the options applied. Under a process group, every rank must call it.
+
+        Args:
+            flat_rows: The n rows' indices, as if the leading axes were one.
+
+        Returns:
+            float32 `[n, V]`, without a gradient.
+        """
         side = self.operand
         source, flat_rows = source_of(side), flat_rows.to(self.device)
         index, outer = [], flat_rows
@@ -197,7 +237,7 @@ class Logits:
             index.append(outer % size)
             outer = outer // size
         pieces = (
-            read_kept_rows(side, flat_rows)
+            read_filtered_rows(side, flat_rows)
             if side.is_filtered()
             else source.read_rows((outer, *reversed(index)))
         )
@@ -214,8 +254,15 @@ LogitsLike = Logits | Tensor | Sequence[Tensor]
 def as_logits(logits: LogitsLike) -> Logits:
     """A `Logits` as it is, and anything else as one without options.
 
-    >>> lc.ops.as_logits([torch.zeros(2, 3), torch.zeros(2, 4)])
-    Logits(shape=[2, 7], dtype=torch.float32, device=cpu)
+    Args:
+        logits: Logits `[..., V]`, in any form that `token_stats` takes.
+
+    Returns:
+        A `Logits`.
+
+    Examples:
+        >>> lc.ops.as_logits([torch.zeros(2, 3), torch.zeros(2, 4)])
+        Logits(shape=[2, 7], dtype=torch.float32, device=cpu)
     """
     return logits if isinstance(logits, Logits) else Logits(logits)
 

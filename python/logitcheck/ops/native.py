@@ -39,9 +39,14 @@ library = torch.library.Library("logitcheck", "FRAGMENT")
 def build_info() -> dict[str, Any]:
     """How this copy of logitcheck was built, and which CPU instruction set it uses.
 
-    >>> info = lc.build_info()
-    >>> info["cpu_isa"] in info["cpu_isas_available"]
-    True
+    Returns:
+        A dict of `version`, `torch` (the version in use), `compiler`, `cpu_isa`, `cpu_isas_available`,
+        `cuda_archs` and `cuda_toolkit`. The last two are empty and None in a build without CUDA.
+
+    Examples:
+        >>> info = lc.build_info()
+        >>> info["cpu_isa"] in info["cpu_isas_available"]
+        True
     """
     return {
         "version": __version__,
@@ -125,8 +130,8 @@ def _plain_results(logits: Tensor, ids: Tensor | None, k: int, rank: bool) -> li
 
 
 def _comparison_results(p: Tensor, *arguments: Any) -> list[Tensor]:
-    ids, k, rank, kept, _ = arguments[-5:]
-    across = [p.new_empty((*p.shape[:-1], width), dtype=torch.float32) for width in (k, k, 9 + 6 * kept)]
+    ids, k, rank, stored, _ = arguments[-5:]
+    across = [p.new_empty((*p.shape[:-1], width), dtype=torch.float32) for width in (k, k, 9 + 6 * stored)]
     return [*_reduction_results(p, p.shape[:-1], ids, k, rank, True, True), *across]
 
 

@@ -12,7 +12,7 @@ from logitcheck.ops.agreement import with_checksums, without_checksums
 from logitcheck.ops.collectives import UNKNOWN_VOCAB_SIZE, Place, outside_vocabulary
 from logitcheck.ops.copies import DenseSource, take
 from logitcheck.ops.native import module, operators, raise_typed, stored_words
-from logitcheck.ops.operand import Operands, place_of
+from logitcheck.ops.operand import Operand, Operands, place_of
 from logitcheck.ops.results import Query
 from logitcheck.ops.sources import Tile
 from logitcheck.ops.tiling import Tiling, scan_tiling, tiling_of
@@ -43,7 +43,7 @@ def _reduce_pieces(sides: Operands, query: Query, across: Across | None) -> list
     if query.rank and query.ids is not None:
         targets = pick(sides, [query.ids] * len(sides)).squeeze(-1)
     if query.ranges or across:  # only the checks ask for these, and they are never compiled
-        records = _scan_tiles(scan_tiling(sides), query, targets, across)
+        records = scan_tiles(scan_tiling(sides), query, targets, across)
     else:
         (records,) = local_records(sides, targets, query.ids, query.k, query.rank, query.stats)
     place = place_of(sides)
@@ -64,15 +64,11 @@ def _gather(sides: Operands, place: Place, words: Tensor) -> Tensor:
     return without_checksums(sides, place.gather(with_checksums(sides, words)), words.shape[-1])
 
 
-def stacked_records(sides: Operands, local: Tensor) -> Tensor:
-    """Every rank's stored records, or this process's alone, along a new first axis."""
-    place = place_of(sides)
-    return local.unsqueeze(0) if place is None else _gather(sides, place, local)
-
-
-def merged_records(sides: Operands, stacked: Tensor, query: Query) -> Tensor:
-    """One stored record for each row."""
-    return _merge(sides, (), stacked, query, finish=False)[0]
+def merged_over_ranks(side: Operand, local: Tensor, query: Query) -> Tensor:
+    """From this process's stored record for each row, that of the whole vocabulary."""
+    if side.place is None:
+        return local
+    return _merge([side], (), _gather([side], side.place, local), query, finish=False)[0]
 
 
 def pick(sides: Operands, ids: list[Tensor]) -> Tensor:
@@ -100,7 +96,7 @@ def _record_shapes(
 @opaque_operator("Tensor? targets, Tensor? ids, SymInt k, bool rank, bool stats", _record_shapes)
 def local_records(sides: Operands, targets: Tensor | None, *query: Any) -> list[Tensor]:
     """A stored record for each row, over this process's columns."""
-    return [_scan_tiles(scan_tiling(sides), Query(*query), targets)]
+    return [scan_tiles(scan_tiling(sides), Query(*query), targets)]
 
 
 def _range_shapes(sides: Operands, edges: Sequence[int]) -> list[Tensor]:
@@ -111,7 +107,7 @@ def _range_shapes(sides: Operands, edges: Sequence[int]) -> list[Tensor]:
 def local_range_masses(sides: Operands, edges: Sequence[int]) -> list[Tensor]:
     """The max and the mass of this process's columns between consecutive edges, `[ranges, ..., 2]`."""
     tiling = tiling_of(sides, cuts=edges)
-    records = [_scan_tiles(tiling.within(low, high), Query())[..., :2] for low, high in pairwise(edges)]
+    records = [scan_tiles(tiling.within(low, high), Query())[..., :2] for low, high in pairwise(edges)]
     return [torch.stack(records).view(torch.float64)]
 
 
@@ -125,7 +121,7 @@ def local_picks(sides: Operands, ids: Sequence[Tensor]) -> list[Tensor]:
     tiling = tiling_of(sides)
     if place_of(sides) is not None and ids[0].is_cpu:
         # Scanning no columns refuses bad ids ahead of the collective.
-        _scan_tiles(tiling.within(0, 0), Query(ids[0]))
+        scan_tiles(tiling.within(0, 0), Query(ids[0]))
     picked = _pick_shapes(sides, ids)[0].fill_(-torch.inf)
     for tile in tiling.tiles():
         if tile.start == tile.end:
@@ -156,7 +152,7 @@ def _operator(kinds: tuple[Any, ...], sides: Operands, query: Query) -> tuple[An
     return (with_ranges, (query.ranges,)) if query.ranges else (single, ())
 
 
-def _scan_tiles(
+def scan_tiles(
     tiling: Tiling, query: Query, targets: Tensor | None = None, across: Across | None = None
 ) -> Tensor:
     sides = [source.operand for source in tiling.sources]

@@ -7,7 +7,16 @@ from torch import Tensor
 
 
 class TokenStats(NamedTuple):
-    """One value a row, or k. Fields that were not asked for are None."""
+    """What `token_stats` returns. Fields that were not asked for are None.
+
+    Attributes:
+        logsumexp: The log of the softmax's denominator, `[...]`.
+        entropy: In nats, `[...]`.
+        logprob: The targets' log-probabilities, in the targets' shape.
+        rank: 1 plus the number of logits that are strictly larger than the target's, `[...]`.
+        top_logprobs: The log-probabilities of the k likeliest tokens, largest first, `[..., k]`.
+        top_ids: Those tokens' ids, `[..., k]`.
+    """
 
     logsumexp: Tensor
     entropy: Tensor

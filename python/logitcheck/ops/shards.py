@@ -9,11 +9,18 @@ from logitcheck.ops.collectives import Place
 
 
 class VocabShard:
-    """This rank's place in a vocabulary that the ranks of `group` hold in rank order.
+    """This rank's place in a vocabulary that the ranks of a process group hold in rank order.
 
-    Building one is a collective, so build it once, on all ranks, and reuse it. `width` is the number of
-    columns that this rank holds, padding included. Widths may differ, and may be 0. A `group` of None
-    is the default group.
+    Building one is a collective, so build it once, on all ranks, and reuse it.
+
+    Args:
+        group: The ranks that share the vocabulary. None is the default group.
+        width: How many columns this rank holds, padding included. Widths may differ, and may be 0.
+
+    Attributes:
+        widths: Every rank's width.
+        offset: The id of this rank's first column.
+        total_width: The sum of the widths.
     """
 
     def __init__(self, group: "dist.ProcessGroup | None", width: int) -> None:
@@ -24,7 +31,15 @@ class VocabShard:
 
     @classmethod
     def from_widths(cls, group: "dist.ProcessGroup | None", widths: Sequence[int]) -> "VocabShard":
-        """The same without a collective, for callers that know every rank's width."""
+        """Builds one without a collective, for callers that know every rank's width.
+
+        Args:
+            group: The ranks that share the vocabulary. None is the default group.
+            widths: How many columns each rank holds, in rank order.
+
+        Returns:
+            This rank's `VocabShard`.
+        """
         shard = object.__new__(cls)
         shard._settle(group, widths)
         return shard

@@ -26,7 +26,7 @@ def stats_tangents(sides: Operands, tangents: Sequence[Tensor], query: Query) ->
     lists = [ids for ids in (query.ids, query.named(results).top_ids) if ids is not None]
     ids = torch.cat([records[..., :0], *lists], -1)
     totals = records.new_zeros((*records.shape[:-1], 2 + ids.shape[-1]), dtype=torch.float32)
-    for tile, arguments, (tangent,) in _tiles(sides, tangents):
+    for tile, arguments, (tangent,) in tangent_tiles(sides, tangents):
         columns = ids[tile.block].to(tangent.device) - tile.start
         inside = columns.clamp(0, tangent.shape[-1] - 1)
         parts = [
@@ -35,7 +35,7 @@ def stats_tangents(sides: Operands, tangents: Sequence[Tensor], query: Query) ->
             _pulled(arguments, tile, records, tangent).gather(-1, inside).where(inside == columns, 0),
         ]
         totals[tile.block] += torch.cat(parts, -1).to(totals.device)
-    totals = _over_ranks(sides, totals)
+    totals = summed_over_ranks(sides, totals)
     logprobs = (totals[..., 2:] - totals[..., :1]).where(ids >= 0, 0)
     widths = [each.shape[-1] for each in lists]
     return [each.clone() for each in (totals[..., 0], totals[..., 1], *logprobs.split(widths, -1))]
@@ -48,26 +48,15 @@ def log_softmax_tangents(sides: Operands, tangents: Sequence[Tensor], dtype: tor
         tensor.new_empty((*side.leading(), end - start), dtype=dtype)
         for tensor, (start, end) in zip(side.tensors, pairwise(side.edges()), strict=False)
     ]
-    for tile, arguments, (tangent,) in _tiles(sides, tangents):
+    for tile, arguments, (tangent,) in tangent_tiles(sides, tangents):
         shift = logsumexp[tile.block].to(tangent.device)
         view_of(pieces, side.edges(), tile).copy_(_pulled(arguments, tile, records, tangent).sub_(shift))
     return pieces
 
 
-def kl_tangents(sides: Operands, tangents: Sequence[Tensor]) -> list[Tensor]:
-    records, kl = reduce_rows(sides, Query(stats=False))
-    total, ones = torch.zeros_like(kl), torch.ones_like(kl)
-    for tile, arguments, both in _tiles(sides, tangents):
-        gradients = [torch.empty_like(tangent) for tangent in both]
-        per_row = [rows_of(values, tile.block, both[0].device) for values in (records, kl, ones)]
-        operators.kl_gradient_into.default(*arguments, *per_row, *gradients)
-        for gradient, tangent in zip(gradients, both, strict=True):
-            # A side that stands still adds nothing, even where its gradient is infinite.
-            total[tile.block] += gradient.mul_(tangent).where(tangent != 0, 0).sum(-1).to(total.device)
-    return [_over_ranks(sides, total)]
-
-
-def _tiles(sides: Operands, tangents: Sequence[Tensor]) -> Iterator[tuple[Tile, list[Any], list[Tensor]]]:
+def tangent_tiles(
+    sides: Operands, tangents: Sequence[Tensor]
+) -> Iterator[tuple[Tile, list[Any], list[Tensor]]]:
     """Each tile, the operators' arguments for it, and each side's tangent of its logits in float32."""
     tiling = tiling_of(sides, max_rows=max(1, _TILE_ELEMENTS // max(1, *(t.shape[-1] for t in tangents))))
     rest = iter(tangents)
@@ -103,6 +92,6 @@ def _pulled(
     return out
 
 
-def _over_ranks(sides: Operands, local: Tensor) -> Tensor:
+def summed_over_ranks(sides: Operands, local: Tensor) -> Tensor:
     place = place_of(sides)
     return local if place is None else place.reduce(local, "sum")

@@ -46,11 +46,11 @@ def unflatten(
     sizes: Sequence[int],
     group: str,
 ) -> list[Operand]:
-    sides, kept = [], per_row[len(sizes) // 5 :]
+    sides, filters = [], per_row[len(sizes) // 5 :]
     for index, temperatures in enumerate(per_row[: len(sizes) // 5]):
         count, dtype, vocab_size, ranks, offset = sizes[5 * index : 5 * index + 5]
         scale, softcap, temperature = transforms[3 * index : 3 * index + 3]
-        floors, support = kept[2 * index : 2 * index + 2] or (None, None)
+        floors, support = filters[2 * index : 2 * index + 2] or (None, None)
         transform = Transform(scale, softcap, temperature, temperatures, floors)
         place = Place(group, int(ranks), offset) if ranks else None
         sides.append(

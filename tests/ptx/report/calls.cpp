@@ -4,6 +4,7 @@
 
 #include "common/difference.h"
 #include "common/filter.h"
+#include "common/lists.h"
 #include "common/pair_gradients.h"
 #include "cuda/backend.h"
 
@@ -110,6 +111,30 @@ struct ScannedPair {
   Buffer<Word> words{std::int64_t{kRows} * kWordsOf<PairRecord>};
 };
 
+struct ScannedList {
+  static constexpr int kListed = 64;
+  static constexpr int kWords = kWordsOf<Record> + kListed;
+  static constexpr std::int64_t kEntries = std::int64_t{kRows} * kListed;
+
+  explicit ScannedList(const Side& side) : stored(side) {
+    const logitcheck::Field<Record> records{words.data(), kWords};
+    backend().scan_unlisted({query(), stored.logits(), records, records.after<double>(kWordsOf<Record>)});
+  }
+
+  static std::vector<std::int64_t> scattered_ids() {
+    std::vector<std::int64_t> listed(kEntries);
+    for (std::int64_t i = 0; i < kEntries; ++i) listed[i] = i * 7919 % kColumns;
+    return listed;
+  }
+
+  logitcheck::Query query() { return {kRows, kColumns, 0, kListed, ids.data()}; }
+  Workload workload() const { return {kElements, stored.bytes()}; }
+
+  StoredSide stored;
+  Buffer<std::int64_t> ids{scattered_ids(), Access::kInput};
+  Buffer<Word> words{std::int64_t{kRows} * kWords};
+};
+
 logitcheck::StatsGradientTask gradient_task(Scanned& scanned, const float* upstream, WideOutput& out) {
   logitcheck::StatsGradientTask task;
   task.rows = kRows;
@@ -202,7 +227,7 @@ Workload divergence_gradient(const Side& p, const Side& q) {
   return scanned.workload();
 }
 
-Workload floored_stats(const Side& side) {
+Workload filtered_stats(const Side& side) {
   const StoredSide stored(side);
   Buffer<float> floors = per_row(10.0F);
   logitcheck::Logits logits = stored.logits();
@@ -215,20 +240,26 @@ Workload floored_stats(const Side& side) {
   return {kElements, stored.bytes()};
 }
 
-Workload unlisted_stats(const Side& side) {
-  constexpr int kListed = 64;
-  constexpr int kWords = kWordsOf<Record> + kListed;
-  const StoredSide stored(side);
-  std::vector<std::int64_t> listed(std::size_t{kRows} * kListed);
-  for (std::size_t i = 0; i < listed.size(); ++i) listed[i] = static_cast<std::int64_t>(i * 7919 % kColumns);
-  Buffer<std::int64_t> ids(listed, Access::kInput);
-  Buffer<Word> words(std::int64_t{kRows} * kWords);
-  const logitcheck::Field<Record> records{words.data(), kWords};
-  backend().scan_unlisted({{kRows, kColumns, 0, kListed, ids.data()},
-                           stored.logits(),
-                           records,
-                           records.after<double>(kWordsOf<Record>)});
-  return {kElements, stored.bytes()};
+Workload unlisted_stats(const Side& side) { return ScannedList(side).workload(); }
+
+Workload list_divergence(const Side& side) {
+  ScannedList scanned(side);
+  Buffer<double> logprobs(std::vector<double>(ScannedList::kEntries, -5), Access::kInput);
+  Buffer<float> values(kRows);
+  Buffer<float> by_tail(kRows);
+  Buffer<float> by_picks(ScannedList::kEntries);
+  Buffer<float> by_logprobs(ScannedList::kEntries);
+  logitcheck::ListDivergenceTask task;
+  task.query = scanned.query();
+  task.unlisted = {scanned.words.data(), ScannedList::kWords};
+  task.picks = task.unlisted.after<const double>(kWordsOf<Record>);
+  task.logprobs = logprobs.data();
+  task.values = values.data();
+  task.by_tail = by_tail.data();
+  task.by_picks = by_picks.data();
+  task.by_logprobs = by_logprobs.data();
+  backend().list_divergence(task);
+  return scanned.workload();
 }
 
 namespace {

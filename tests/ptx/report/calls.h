@@ -27,8 +27,11 @@ Workload loss(const Side& p, const Side& q, double beta);
 Workload loss_gradient(const Side& p, const Side& q, double beta, bool to_both);
 
 // The statistics of what reaches a floor, and of what a list of 64 ids leaves.
-Workload floored_stats(const Side& side);
+Workload filtered_stats(const Side& side);
 Workload unlisted_stats(const Side& side);
+
+// The second of those, then KL from the list with its derivatives.
+Workload list_divergence(const Side& side);
 
 // One histogram in which every column counts, and the whole search for top-p's floor in bfloat16.
 Workload mass_histogram(const Side& side);

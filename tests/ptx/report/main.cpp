@@ -26,6 +26,10 @@ constexpr Budget kLargeTopBudget = {35, 1.3, 2, 3};
 constexpr Budget kPassBudget = {20, 2.5, 1};
 constexpr Budget kSearchBudget = {25, 2.5, 7};  // most rows are settled by the first of three reads
 constexpr Budget kPairPassBudget = {40, 5, 1};
+// The list's ids and logprobs are read once for each step of the formula.
+constexpr Budget kListBudget = {20, 2.5, 2, 1, 0.03};
+// Its float64 sums take twice the usual registers, and more in the small kernel that joins them.
+constexpr Budget kDifferenceBudget = {82, 0.1, 2, 1, 0.01, 384};
 
 constexpr int kTop = 20;
 constexpr int kRanges = logitcheck::kMostRanges;
@@ -65,8 +69,9 @@ int print_report() {
       {"KL, top-50 of q over finfo.min", [&] { return divergence({p}, {top_filtered(q, kLowest)}); },
        kFilteredBudget},
       {"top-1024", [&] { return stats({p}, 1024); }, kLargeTopBudget},
-      {"logprob + entropy, floored", [&] { return floored_stats({p}); }, kTopBudget},
+      {"logprob + entropy, filtered", [&] { return filtered_stats({p}); }, kTopBudget},
       {"statistics without 64 ids", [&] { return unlisted_stats({p}); }, kPassBudget},
+      {"KL to a top-64 list", [&] { return list_divergence({p}); }, kListBudget},
       {"filter, histogram", [&] { return mass_histogram({p}); }, kPassBudget},
       {"JS, second pass", [&] { return loss({p}, {q}, 0.5); }, kPairPassBudget},
       {"total variation, second pass", [&] { return loss({p}, {q}, 0); }, kPairPassBudget},
@@ -129,7 +134,7 @@ int print_report() {
       {"gradient of total variation, float32",
        [&] { return loss_gradient(float32(p), float32(q), 0, false); }},
       {"gradient of pair_stats, float32", [&] { return pair_stats_gradient(float32(p), float32(q), false); }},
-      {"elementwise difference", [&] { return difference(p, q); }}};
+      {"elementwise difference", [&] { return difference(p, q); }, kDifferenceBudget}};
 
   std::cout << "Counts from the PTX executor and ptxas for sm_90, not timings. Rows of " << kColumns
             << " model-like bfloat16 logits\nunder the launchers' plan for many rows, unless the call says "

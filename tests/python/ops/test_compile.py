@@ -243,8 +243,11 @@ def operator_samples(device):
     sums, search = operators.divergence_sums(*both, 0.3), (*transform, 0.9, False, 0, True)
     searches = operators.search_floors(stored, None, *search)[0]
     plain = operators.scan(p, None, 1.0, 0.0, 1.0, None, None, 0, 40, None, 0, False, True)[0]
+    unlisted, logprobs = operators.scan_unlisted(p, *transform, 0, 40, ids), -per_row[..., None]
+    teacher = lc.Logits(logprobs.clone().requires_grad_()).operand
     return {
         "scan_unlisted": (p, *transform, 0, 40, ids),
+        "list_divergence": (unlisted, *transform, 40, ids, logprobs.double(), 0.0, False, True),
         "search_floors": (searches, operators.mass_histogram(p, *transform, searches), *search),
         "mass_histogram": (p, *transform, searches),
         "divergence_sums": (*both, None),
@@ -265,10 +268,10 @@ def operator_samples(device):
         "local_divergence_gradients": (*pair, needed, 0.3, pair_records, sums, per_row),
         "local_pair_stats_gradients": (*pair, needed, pair_records, kl, per_row, *2 * upstream),
         "local_listed_records": (*one, ids),
-        "local_listed_gradients": (*one, needed[:3], plain, per_row, ids, per_row[..., None].double()),
+        "local_listed_gradients": (*one, needed[:3], plain, per_row, ids, per_row[..., None]),
         "differentiable_divergence": (*flatten(sides(True)), 0.3),
         "differentiable_pair_stats": (*flatten(sides(True)), ids, 4, True),
-        "differentiable_listed": (*flatten(sides(True)[:1]), ids),
+        "differentiable_list_divergence": (*flatten([sides(True)[0], teacher]), ids, 0.3, True, True),
         "scan": (*scan, True),
         "scan_pair": (*scan_pair, True),
         "scan_plain": (p, ids[..., 0].contiguous(), 4, False),
@@ -298,7 +301,7 @@ def test_opcheck(device):
     samples = operator_samples(device)
     names = torch._C._dispatch_get_all_op_names()
     registered = {name.removeprefix("logitcheck::") for name in names if name.startswith("logitcheck::")}
-    assert registered - {"difference", "decode_floored", "copy_unseen"} == set(samples)
+    assert registered - {"difference", "decode_quantized", "copy_unseen"} == set(samples)
     for name, arguments in samples.items():
         outcome = torch.library.opcheck(getattr(operators, name).default, arguments)
         assert set(outcome.values()) == {"SUCCESS"}

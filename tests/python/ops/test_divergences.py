@@ -172,6 +172,9 @@ def test_lists_at_their_edges(backend):
     assert lc.kl_divergence(lc.topk_logprobs(p, 1), q, tail="renormalize") == 0
     assert lc.kl_divergence(top_two(p), lc.Logits(q, top_k=3)) == math.inf
     assert lc.kl_divergence(lc.TopLogprobs([-1], [0.0]), q) == 0
+    huge = torch.full_like(q, torch.finfo(torch.float32).min)  # a uniform row, whose tail is 1/2
+    uniform = 0.5 * math.log(2) + 0.3 * math.log(1.2) + 0.2 * math.log(0.4)
+    assert lc.kl_divergence(top_two(p), huge).item() == pytest.approx(uniform, abs=1e-6)
     # A server adds the sampled token to its list, and gives it alone if asked for no list.
     sampled = {"targets": 1, "target_logprobs": P[1]}
     for top in (lc.TopLogprobs([0], P[:1], **sampled), lc.TopLogprobs([0, 1], P[:2], **sampled)):
@@ -180,13 +183,54 @@ def test_lists_at_their_edges(backend):
     assert lc.kl_divergence(lc.TopLogprobs(None, None, **sampled), q).item() == pytest.approx(alone, abs=1e-6)
 
 
-def test_the_students_own_list_passes_a_gradient_on(backend):
-    (q,), (leaf,) = placed(backend, truth.model_like(3, 300, seed=1))
-    p, top = truth.model_like(3, 300), lc.topk_logprobs(q, 6)
-    sides = (loss_truth.on_list(truth.log_softmax(each), top.indices.cpu(), "bucket") for each in (leaf, p))
-    actual, expected = lc.kl_divergence(top, backend(p)), loss_truth.kl(*sides)
+@pytest.mark.parametrize("tail", ["bucket", "renormalize"])
+@pytest.mark.parametrize("name", ["beta 0", "beta 1", "beta 0.99", "total variation"])
+def test_the_students_own_list_passes_a_gradient_on(backend, name, tail):
+    (ours, exact), ((q,), (leaf,)) = DIVERGENCES[name], placed(backend, truth.model_like(3, 300, seed=1))
+    p, top = truth.model_like(3, 300), lc.topk_logprobs(q, 40)
+    sides = (loss_truth.on_list(truth.log_softmax(each), top.indices.cpu(), tail) for each in (p, leaf))
+    actual, expected = ours(backend(p), top, tail=tail), exact(*sides)
     truth.assert_kl(actual, expected)
     loss_truth.assert_gradients([actual], [expected], [q], [leaf])
+
+
+def test_a_list_near_the_logits_loses_nothing_to_a_large_constant(backend):
+    q = truth.model_like(300).expand(3, 300) + 1000
+    noise = torch.tensor([3e-6, 1e-4, 1e-2])[:, None] * truth.model_like(3, 300, seed=1).double()
+    logp = (truth.log_softmax(q) + noise).log_softmax(-1)
+    logprobs, ids = logp.topk(64)
+    actual = lc.kl_divergence(TopK(backend(logprobs), backend(ids)), backend(q), tail="renormalize")
+    expected = loss_truth.kl(
+        *(loss_truth.on_list(each, ids, "renormalize") for each in (logp, truth.log_softmax(q)))
+    )
+    torch.testing.assert_close(actual.cpu().double(), expected, rtol=1e-4, atol=0)
+
+
+def test_a_list_has_derivatives_under_torch_func(device):
+    def ours(p, q):
+        return lc.js_divergence(lc.topk_logprobs(p, 6), list(q.chunk(2, -1)))
+
+    def exact(p, q):
+        return loss_truth.js(
+            *(loss_truth.on_list(truth.log_softmax(x), p.topk(6)[1], "bucket") for x in (p, q))
+        )
+
+    inputs = truth.model_like(4, 3, 300)
+    for transform in (
+        lambda f, x: torch.func.jvp(f, (*x[:2],), (*x[2:],))[1],
+        lambda f, x: torch.stack(torch.func.grad(lambda *both: f(*both).sum(), (0, 1))(*x[:2])),
+    ):
+        truth.assert_gradient(transform(ours, inputs.to(device)), transform(exact, inputs.double()))
+
+
+def test_a_list_that_cannot_be_refused_spoils_only_its_row(device):
+    """Under vmap, as on a GPU, no value can be looked at."""
+    ids = torch.tensor([[2, 1, 2], [2, 1, 0], [2, 1, 0], [2, 1, -1]], device=device)
+    logprobs = torch.full((4, 3), math.log(0.25), device=device)
+    logprobs[1, 0], logprobs[2, 1], logprobs[3, 2] = math.inf, math.nan, math.nan
+    kl = torch.func.vmap(lambda *row: lc.kl_divergence(TopK(*row), logprobs.new_zeros(8)))(logprobs, ids)
+    assert kl[:3].isnan().all()
+    assert kl[3].item() == pytest.approx(0.5 * math.log(2) + 0.5 * math.log(2 / 3))
 
 
 def floats_of(stats):

@@ -82,12 +82,16 @@ def test_filters_and_losses(backend, dtype):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_a_list_of_logprobs(backend, dtype):
     x = rows(dtype)[[0, 3]]
-    logprobs = truth.log_softmax(x.flip(0))
-    top = logprobs.topk(8)
-    own = truth.log_softmax(x).gather(-1, top.indices)
-    p, q = (torch.cat([one, (-one.exp().sum(-1, keepdim=True)).log1p()], -1) for one in (top.values, own))
-    kl = lc.kl_divergence(TopK(backend(top.values.float()), backend(top.indices)), backend(x))
-    truth.assert_kl(kl, (p.exp() * (p - q)).sum(-1))
+    teacher = truth.log_softmax(x.flip(0))
+    logprobs, ids = teacher.topk(40)
+    student = backend(x).requires_grad_()
+    exact = truth.leaf(student)
+    kl = lc.kl_divergence(TopK(backend(logprobs), backend(ids)), student)
+    expected = loss_truth.kl(
+        *(loss_truth.on_list(one, ids, "bucket") for one in (teacher, truth.log_softmax(exact)))
+    )
+    truth.assert_kl(kl, expected)
+    loss_truth.assert_gradients([kl], [expected], [student], [exact])
 
 
 def test_difference(backend):

@@ -8,6 +8,7 @@ from torch.nn.functional import linear
 
 import logitcheck as lc
 from logitcheck.ops import copies, filters, head
+from logitcheck.ops.native import operators
 from support import loss_truth, truth
 from support.objective import exact_head, trainable
 
@@ -211,3 +212,19 @@ def test_every_check_sees_the_filter(backend, form):
 def test_bad_settings_are_named(options, error, message):
     with pytest.raises(error, match=message):
         lc.Logits(torch.zeros(2, 8), **options)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("softcap", [0.0, 9.0])
+def test_a_wide_16_bit_row_has_the_very_histogram_of_its_float32_copy(backend, dtype, softcap):
+    """The CPU counts the former's values, and weighs each of the latter's columns."""
+    x = truth.model_like(3, 20011)
+    x[1, 100:9000], x[1, 9000:12000:3] = -math.inf, torch.finfo(dtype).min
+    x[2] = x[2].round() * x[2].sign()  # counts beyond a byte
+    x, transform = backend(x.to(dtype)), (1.0, softcap, 1.5, None, None)
+    (records,) = operators.scan(x, None, *transform, 0, 20011, None, 1, False, False)
+    for has_window in (True, False):
+        searches = operators.search_floors(records, None, *transform, 0.9, False, 13, has_window)[0]
+        masses = [operators.mass_histogram(each, *transform, searches) for each in (x, x.float())]
+        assert masses[0].sum(-1).min() >= 2**30
+        assert torch.equal(*masses)

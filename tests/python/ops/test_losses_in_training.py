@@ -101,11 +101,12 @@ def test_a_step_holds_the_gradient_and_8_mib(loss):
 @pytest.mark.gpu
 def test_nothing_waits_for_the_card():
     def everything():
-        results = step(p, q, targets)
+        results = [*step(p, q, targets), lc.kl_divergence(on_host, q)]
         return [*results, *torch.autograd.grad(sum(results).sum(), q)]
 
     p, q = truth.model_like(2, 6, 50257, dtype=torch.bfloat16).cuda()
     q, targets = q.requires_grad_(), truth.random_ids(50257, 6).cuda()
+    on_host = lc.topk_logprobs(p.cpu(), 8)
     expected = everything()
     torch.cuda.set_sync_debug_mode("error")
     try:

@@ -9,7 +9,7 @@ import torch
 
 import logitcheck as lc
 from logitcheck.formats.llama_cpp import BaseFile
-from logitcheck.ops.floored import Floored
+from logitcheck.ops.quantized import QuantizedLogprobs
 from logitcheck.runners.models.prompts import LONG_PROMPT
 from support.commands import run
 from support.real_servers import MODEL, call, llama_server
@@ -115,7 +115,7 @@ def test_rank_agrees_with_llama_perplexity(perplexity):
         }
         # Its sum takes half a code's step at first order, and leaves out the ids below the floor.
         stored = [
-            Floored(*BaseFile.open(path).rows(0, 124).read())
+            QuantizedLogprobs(*BaseFile.open(path).rows(0, 124).read())
             for path in (base, perplexity.base(ours["name"]))
         ]
         logprobs = [rows.nearest_to(rows.floors).double() for rows in stored]

@@ -53,6 +53,7 @@ class Memory:
 
 
 memory = Memory()
+waits = []  # the operators that would have made the host wait for a card
 
 
 class _GeneratorType(type(_TorchGenerator)):
@@ -110,6 +111,31 @@ def install():
     for operator in (aten.linear.default, aten.matmul.default):
         library.impl(operator, partial(_unwatched, _autocast, operator), "AutocastPrivateUse1")
     _libraries.extend([library, others])
+    torch.Tensor.pin_memory = _pinned
+
+
+def install_operators(namespace):
+    """Lets a library's operators take tensors of this device too."""
+    library = torch.library.Library(namespace, "IMPL")
+    for name in torch._C._dispatch_get_all_op_names():
+        has_kernel = partial(torch._C._dispatch_has_kernel_for_dispatch_key, name)
+        if name.startswith(f"{namespace}::") and has_kernel("CompositeExplicitAutograd"):
+            operator = getattr(getattr(torch.ops, namespace), name.partition("::")[2]).default
+            library.impl(operator, partial(_unwatched, _compute, operator), "PrivateUse1")
+    _libraries.append(library)
+
+
+def _pinned(tensor):
+    copy = tensor.clone()
+    copy.untyped_storage().is_pinned_for_stand_in = True
+    return copy
+
+
+def _would_wait(operator, args):
+    """Values, or a shape that depends on them, go to the host; or indices come from it."""
+    if operator._schema.name in _INDEXING:
+        return any(one is not None and (one.is_cpu or one.dtype == torch.bool) for one in args[1])
+    return not {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}.isdisjoint(operator.tags)
 
 
 def _unwatched(kernel, operator, /, *args, **kwargs):
@@ -156,6 +182,8 @@ def _compute(operator, *args, **kwargs):
     is_indexing, is_random = schema.name in _INDEXING, torch.Tag.nondeterministic_seeded in operator.tags
     if schema.is_mutable and args and isinstance(args[0], Tensor) and args[0].is_cpu and "out" not in kwargs:
         raise RuntimeError(f"{schema.name}: cannot write from {NAME} into a tensor on the cpu")
+    if _would_wait(operator, args):
+        waits.append(schema.name)
     args = [lowered(value, is_indexing and place == 1) for place, value in enumerate(args)]
     kwargs = {name: lowered(value) for name, value in kwargs.items()}
     if any(
@@ -188,6 +216,9 @@ def _own_random_state(is_random):
 
 
 def _copy(_, source, target, non_blocking=False):
+    hosts = [one.untyped_storage() for one in (source, target) if one.is_cpu]
+    if hosts and not (non_blocking and hasattr(hosts[0], "is_pinned_for_stand_in")):
+        waits.append("aten::copy_")
     _on_host(target).copy_(_on_host(source))
     return target
 

@@ -1,4 +1,4 @@
-"""The divergences outcome by outcome, from logprobs. -inf is ordinary input, and gets no gradient."""
+"""The divergences token by token, for peers that clamp each term. -inf gets no gradient."""
 
 import math
 
@@ -17,10 +17,6 @@ def js_terms(p: Tensor, q: Tensor, beta: float) -> Tensor:
     is_empty = p.isneginf() & q.isneginf()
     mixture = torch.logaddexp(p.masked_fill(is_empty, 0) + math.log(beta), q + math.log1p(-beta))
     return beta * kl_terms(p, mixture) + (1 - beta) * kl_terms(q, mixture)
-
-
-def total_variation_terms(p: Tensor, q: Tensor) -> Tensor:
-    return (p.exp() - q.exp()).abs() / 2
 
 
 def _finite(logprobs: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Logprobs that are stored as 16-bit codes above a floor. Everything here is on the CPU."""
+"""Logprobs as llama.cpp's base files store them: 16-bit codes above a floor. On the CPU only."""
 
 import math
 from typing import NamedTuple
@@ -16,11 +16,11 @@ def _decoded_shapes(codes: Tensor, steps: Tensor, *_: Tensor) -> tuple[Tensor, T
     return steps.new_empty(codes.shape), steps.new_empty(steps.shape, dtype=torch.int64)
 
 
-describe("decode_floored", _decoded_shapes)
+describe("decode_quantized", _decoded_shapes)
 describe("copy_unseen", lambda *arguments: torch.empty_like(arguments[-2]))
 
 
-class Floored(NamedTuple):
+class QuantizedLogprobs(NamedTuple):
     """Rows of `floors + codes * steps`. Where a row hides, code 0 says only "at most the floor"."""
 
     codes: Tensor  # uint16 [rows, V]
@@ -30,7 +30,7 @@ class Floored(NamedTuple):
 
     def nearest_to(self, guesses: Tensor) -> Tensor:
         """The logprobs, with each hidden one as near to its guess as it could be: `[rows, V or 1]`."""
-        logprobs: Tensor = operators.decode_floored(*self, guesses)[0]
+        logprobs: Tensor = operators.decode_quantized(*self, guesses)[0]
         return logprobs
 
     def known(self) -> Tensor:
@@ -39,7 +39,7 @@ class Floored(NamedTuple):
 
     def with_tail_spread(self) -> Tensor:
         """The logprobs, with equal shares of the mass that is left for the hidden ones."""
-        known, hidden = operators.decode_floored(*self, torch.full_like(self.floors, -math.inf))
+        known, hidden = operators.decode_quantized(*self, torch.full_like(self.floors, -math.inf))
         left = -token_stats(known).logsumexp.expm1()
         return self.nearest_to((left[:, None] / hidden).clamp(min=_LEAST_SHARE).log())
 

@@ -1,5 +1,5 @@
 // The operators on logprobs that are stored as codes above a floor. They run on the CPU alone.
-#include "cpu/floored.h"
+#include "cpu/quantized.h"
 
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/ops.h>
@@ -19,9 +19,9 @@ const T* checked(const Tensor& tensor, const char* name, ScalarType type, int64_
   return static_cast<const T*>(tensor.const_data_ptr());
 }
 
-class FlooredRows {
+class QuantizedRows {
  public:
-  FlooredRows(const Tensor& codes, const Tensor& steps, const Tensor& floors, const Tensor& hides) {
+  QuantizedRows(const Tensor& codes, const Tensor& steps, const Tensor& floors, const Tensor& hides) {
     require(codes.is_cpu() && codes.scalar_type() == ScalarType::UInt16 && codes.dim() == 2 &&
                 codes.stride(1) == 1,
             "codes must be uint16 on the CPU, with two axes and contiguous rows");
@@ -46,7 +46,7 @@ class FlooredRows {
   void for_each(Work work) const {
     torch::stable::parallel_for(0, rows_, 1, [&](int64_t begin, int64_t end) {
       for (int64_t at = begin; at < end; ++at) {
-        work(at, cpu::FlooredRow{codes_ + at * stride_, columns_, steps_[at], floors_[at], hides_[at]});
+        work(at, cpu::QuantizedRow{codes_ + at * stride_, columns_, steps_[at], floors_[at], hides_[at]});
       }
     });
   }
@@ -62,16 +62,16 @@ class FlooredRows {
 };
 
 // Returns the logprobs, and how many each row hides. `guesses` has one value a column, or one a row.
-std::tuple<Tensor, Tensor> decode_floored(const Tensor& codes, const Tensor& steps, const Tensor& floors,
-                                          const Tensor& hides, const Tensor& guesses) {
-  const FlooredRows stored(codes, steps, floors, hides);
+std::tuple<Tensor, Tensor> decode_quantized(const Tensor& codes, const Tensor& steps, const Tensor& floors,
+                                            const Tensor& hides, const Tensor& guesses) {
+  const QuantizedRows stored(codes, steps, floors, hides);
   const bool one_a_row = last_size(guesses) == 1;
   const float* guess = stored.floats(guesses, "guesses", one_a_row ? 1 : stored.columns());
   const Tensor logprobs = torch::stable::new_empty(steps, {stored.rows(), stored.columns()});
   const Tensor counts = torch::stable::new_empty(steps, {stored.rows(), 1}, ScalarType::Long);
   auto* out = static_cast<float*>(logprobs.mutable_data_ptr());
   auto* count = static_cast<int64_t*>(counts.mutable_data_ptr());
-  stored.for_each([&](int64_t at, const cpu::FlooredRow& row) {
+  stored.for_each([&](int64_t at, const cpu::QuantizedRow& row) {
     const int64_t first = at * row.columns;
     count[at] =
         one_a_row ? cpu::decode(row, guess[at], out + first) : cpu::decode(row, guess + first, out + first);
@@ -81,12 +81,12 @@ std::tuple<Tensor, Tensor> decode_floored(const Tensor& codes, const Tensor& ste
 
 Tensor copy_unseen(const Tensor& codes, const Tensor& steps, const Tensor& floors, const Tensor& hides,
                    const Tensor& values, const Tensor& source) {
-  const FlooredRows stored(codes, steps, floors, hides);
+  const QuantizedRows stored(codes, steps, floors, hides);
   const float* own = stored.floats(values, "values", stored.columns());
   const float* other = stored.floats(source, "source", stored.columns());
   const Tensor result = torch::stable::empty_like(values);
   auto* out = static_cast<float*>(result.mutable_data_ptr());
-  stored.for_each([&](int64_t at, const cpu::FlooredRow& row) {
+  stored.for_each([&](int64_t at, const cpu::QuantizedRow& row) {
     const int64_t first = at * row.columns;
     cpu::copy_unseen(row, own + first, other + first, out + first);
   });
@@ -97,12 +97,12 @@ Tensor copy_unseen(const Tensor& codes, const Tensor& steps, const Tensor& floor
 
 STABLE_TORCH_LIBRARY_FRAGMENT(logitcheck, library) {
   const std::string rows = "Tensor codes, Tensor steps, Tensor floors, Tensor hides, ";
-  library.def(("decode_floored(" + rows + "Tensor guesses) -> (Tensor, Tensor)").c_str());
+  library.def(("decode_quantized(" + rows + "Tensor guesses) -> (Tensor, Tensor)").c_str());
   library.def(("copy_unseen(" + rows + "Tensor values, Tensor source) -> Tensor").c_str());
 }
 
 STABLE_TORCH_LIBRARY_IMPL(logitcheck, CompositeExplicitAutograd, library) {
-  library.impl("decode_floored", TORCH_BOX(&decode_floored));
+  library.impl("decode_quantized", TORCH_BOX(&decode_quantized));
   library.impl("copy_unseen", TORCH_BOX(&copy_unseen));
 }
 

@@ -5,8 +5,8 @@ import math
 import pytest
 import torch
 
-from logitcheck.ops.floored import Floored
 from logitcheck.ops.native import operators
+from logitcheck.ops.quantized import QuantizedLogprobs
 
 WIDTHS = [2, 7, 64, 1003]
 
@@ -16,7 +16,9 @@ def stored(width):
     codes = torch.randint(-9000, 9000, (3, width + 5), generator=torch.manual_seed(width)).clamp(min=0)
     codes[:, 4], codes[:, 5] = 0, 65535
     steps, floors = torch.tensor([[2.4e-4], [2.3e-4], [1e-5]]), torch.tensor([[-16.5], [-17.0], [-9.0]])
-    rows = Floored(codes.to(torch.uint16)[:, 4:-1], steps, floors, torch.tensor([[True], [True], [False]]))
+    rows = QuantizedLogprobs(
+        codes.to(torch.uint16)[:, 4:-1], steps, floors, torch.tensor([[True], [True], [False]])
+    )
     return rows, floors.double() + codes[:, 4:-1] * steps.double(), (codes[:, 4:-1] == 0) & rows.hides
 
 
@@ -44,7 +46,7 @@ def test_a_guess_of_nan_stays_on_its_own_side():
 
 def test_a_spread_tail_makes_the_mass_up_to_one():
     codes = torch.tensor([[0, 60000, 0, 0], [0, 65535, 65535, 0]]).to(torch.uint16)
-    rows = Floored(
+    rows = QuantizedLogprobs(
         codes, torch.full((2, 1), 1e-5), torch.full((2, 1), -1.0), torch.ones(2, 1, dtype=torch.bool)
     )
     short, overfull = rows.with_tail_spread().double().exp()
@@ -70,7 +72,7 @@ def test_guesses_that_do_not_fit_are_refused(guesses):
         stored(7)[0].nearest_to(guesses)
 
 
-@pytest.mark.parametrize(("name", "inputs"), [("decode_floored", 1), ("copy_unseen", 2)])
+@pytest.mark.parametrize(("name", "inputs"), [("decode_quantized", 1), ("copy_unseen", 2)])
 def test_opcheck(name, inputs):
     rows = stored(7)[0]
     arguments = (*rows, *(around_the_floor(rows, 7) for _ in range(inputs)))

@@ -1,4 +1,4 @@
-#include "cpu/floored.h"
+#include "cpu/quantized.h"
 
 #include "common/portable.h"
 
@@ -11,11 +11,11 @@ float choose(bool condition, float if_true, float if_false) {
   return bit_cast<float>((bit_cast<uint32_t>(if_true) & mask) | (bit_cast<uint32_t>(if_false) & ~mask));
 }
 
-int32_t hidden_code(const FlooredRow& row) { return row.hides ? 0 : -1; }
+int32_t hidden_code(const QuantizedRow& row) { return row.hides ? 0 : -1; }
 
 // The row is a copy, so that stores to `out` cannot change it.
 template <class Guess>
-int64_t decode_with(FlooredRow row, Guess guess, float* out) {
+int64_t decode_with(QuantizedRow row, Guess guess, float* out) {
   const int32_t hidden = hidden_code(row);
   int64_t count = 0;
   for (int64_t column = 0; column < row.columns; ++column) {
@@ -29,17 +29,17 @@ int64_t decode_with(FlooredRow row, Guess guess, float* out) {
 
 }  // namespace
 
-int64_t decode(const FlooredRow& row, const float* guess, float* out) {
+int64_t decode(const QuantizedRow& row, const float* guess, float* out) {
   const auto at = [guess](int64_t column) { return guess[column]; };
   return decode_with(row, at, out);
 }
 
-int64_t decode(const FlooredRow& row, float guess, float* out) {
+int64_t decode(const QuantizedRow& row, float guess, float* out) {
   const auto everywhere = [guess](int64_t /*column*/) { return guess; };
   return decode_with(row, everywhere, out);
 }
 
-void copy_unseen(const FlooredRow& row, const float* values, const float* source, float* out) {
+void copy_unseen(const QuantizedRow& row, const float* values, const float* source, float* out) {
   const int32_t hidden = hidden_code(row);
   const float floor = row.floor;
   for (int64_t column = 0; column < row.columns; ++column) {
