@@ -86,6 +86,7 @@ class ModuleRunner(Runner):
         self.facts, self.weights = facts_of(self.model), weights_of(self.model)
         self.why_not_widened = "a side is compiled" if self.facts.compiled else ""
         self.device = tensors[0].device if tensors else None
+        self._one_per_device = list({tensor.device: tensor for tensor in tensors}.values())
         self._caller, self._modules = Caller(self.model, call), visible_modules(self.model)
         self.usage = Usage(self.model)
         self._default_device = torch.get_default_device()
@@ -179,11 +180,12 @@ class ModuleRunner(Runner):
         with ExitStack() as context:
             context.enter_context(self.in_mode(training=True) if training else nullcontext())
             context.enter_context(self.restoring(is_cast=bool(casts)))
-            given = [] if self.device else [one for _, one in tensors_in([one.arguments for one in steps])]
-            context.enter_context(seeded(self.model, variation.seed, given))
+            # A function has no weights, so only its arguments show on which device it runs.
+            placed = self._one_per_device or [one for _, one in tensors_in([one.arguments for one in steps])]
+            context.enter_context(seeded(variation.seed, placed))
             context.enter_context(torch.set_grad_enabled(cotangents is not None))
             if dtype == torch.float32:
-                device = self.device or (given[0].device if given else self._default_device)
+                device = placed[0].device if placed else self._default_device
                 context.enter_context(torch.autocast(device.type, enabled=False))
                 context.enter_context(
                     exact_products() if product_dtype(self.model, device) else nullcontext()

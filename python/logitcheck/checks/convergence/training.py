@@ -64,7 +64,7 @@ class Training:
                 give_data(tensor, source.detach().to(through).to(dtype, copy=True))
             for weight in trained.values():
                 weight.requires_grad_(True).grad = None
-            context.enter_context(seeded(model, seed))
+            context.enter_context(seeded(seed, model.parameters()))
             if perturbation:
                 leaves = {
                     name: one for name, one in visible_modules(model).items() if not any(one.children())

@@ -210,7 +210,11 @@ class ModelResult(Result):
         lines = [difference.message for difference in self.weights[:shown]]
         if rest := [difference.name for difference in self.weights[len(lines) :]]:
             lines.append(f"Also {some_of(rest, 2)}")
-        title = "Weights that differ" if self.failures else "Weights that differ, to no effect on the probes"
+        title = "Weights that differ"
+        if not self.failures:
+            title += ", to no effect on the probes"
+        elif all(cause.kind != "weights" for cause in self.causes):
+            title += ", but were not shown to be the cause"
         return section((Text(line, depth=1) for line in lines), title)
 
     def _probe_blocks(self) -> list[Block]:

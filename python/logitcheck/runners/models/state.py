@@ -17,6 +17,8 @@ from logitcheck.traces.watching import version_of
 # In bytes. A larger tensor is a weight or a table, which no call writes to, or a cache, which it refills.
 _LARGEST_COPY, _ALL_COPIES = 16 << 20, 256 << 20
 _LARGEST_SEARCHED = 4096  # a longer container is data, such as a vocabulary
+_CONTAINERS = (dict, list, set, tuple)
+_NO_STATE = (type(None), int, float, str, ModuleType, logging.Logger)
 
 
 class Snapshot:
@@ -73,11 +75,11 @@ class Snapshot:
             self._search({} if isinstance(module, torch.jit.ScriptModule) else vars(module), may_open=True)
 
     def _search(self, value: Any, *, may_open: bool) -> None:
-        if id(value) in self._seen or callable(value) or isinstance(value, ModuleType | logging.Logger):
+        if isinstance(value, _NO_STATE) or id(value) in self._seen or callable(value):
             return
         if isinstance(value, Tensor):
             self._keep(value)
-        elif isinstance(value, dict | list | set | tuple) and len(value) <= _LARGEST_SEARCHED:
+        elif isinstance(value, _CONTAINERS) and len(value) <= _LARGEST_SEARCHED:
             self._seen.add(id(value))
             if type(value).__module__ in ("builtins", "collections") and not isinstance(value, tuple):
                 self._containers.append((value, value.copy()))
@@ -141,9 +143,9 @@ class RandomState:
 
 
 @contextmanager
-def seeded(model: nn.Module, seed: int = 0, inputs: Iterable[Tensor] = ()) -> Iterator[None]:
-    """A function has no weights, so only its `inputs` show on which device it draws."""
-    state = RandomState((*model.parameters(), *model.buffers(), *inputs))
+def seeded(seed: int, tensors: Iterable[Tensor]) -> Iterator[None]:
+    """Seeds, for the block, every generator which a model with these tensors may draw from."""
+    state = RandomState(tensors)
     with state.restored():
         torch.default_generator.manual_seed(seed)
         random.seed(seed)
