@@ -38,6 +38,7 @@ def test_each_step_finds_what_the_page_says(tmp_path, monkeypatch, capsys):
         (tmp_path / "port.py").write_text(source)
         port = runpy.run_path(str(tmp_path / "port.py"))["build"]()
         assert lc.compare(port(names["ids"]), names["reference"](names["ids"])).passed
-        results.append(lc.check_model(port, names["reference"], probes=["short", "padded"]))
+        results.append(lc.check_model(port, names["reference"], probes="padded"))
     assert "places" in str(results[0]).split("\n\n")[0]
     assert [result.passed for result in results] == [False, True]
+    assert "only expected draws" in lc.check_model(port, names["reference"], probes="training").headline

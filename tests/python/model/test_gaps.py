@@ -183,6 +183,20 @@ def test_a_call_that_runs_the_other_model_is_refused(option, called):
         lc.check_model(*pair, probes="short", **{option: lambda _, ids: pair[called](ids)})
 
 
+def test_a_call_may_take_all_its_arguments_by_name():
+    assert lc.check_model(
+        *plain_pair(), probes="short", call=lambda model, **given: model(given["input_ids"])
+    )
+
+
+def test_a_call_may_have_its_own_name_for_the_ids_and_hand_the_rest_on():
+    expected = tiny_model("llama")
+    result = lc.check_model(
+        copy.deepcopy(expected), expected, probes="padded", call=lambda model, ids, **rest: model(ids, **rest)
+    )
+    assert [run.status for run in result.probes] == ["passed", "passed"]
+
+
 def test_nan_in_the_inputs_is_named():
     result = lc.check_model(torch.sin, torch.cos, inputs=(torch.full((8, 40), torch.nan),))
     assert (result.module, result.faults[0].argument) == ("", None)

@@ -176,7 +176,7 @@ def test_other_random_numbers_hide_no_fault_in_a_module_that_draws_none():
     wrap(actual.body[1], lambda _, hidden: dropout(hidden.flip(0), 0.3, actual.training).flip(0))
     result = in_training(Renamed(actual), expected)
     assert result.passed, str(result)
-    assert "judged by its mean and its spread" in " ".join(result.resolution)
+    assert "judged by its mean and spread" in " ".join(result.resolution)
     on_output(actual.body[3], lambda y: y * 1.001 if actual.training else y)
     assert in_training(Renamed(actual), expected).module == "inner.body.3"
 
@@ -186,7 +186,7 @@ def test_dropout_that_actual_lacks_is_pointed_out():
     on_output(expected.body, lambda y: dropout(y, 0.1, expected.training))
     result = lc.check_model(actual, expected)
     assert (result.module, result.probe) == ("body", "training")
-    assert "Only expected draws random numbers" in result.hints[0]
+    assert "only expected draws random numbers" in result.headline
     assert lc.check_model(actual, expected, skip="training")
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from logitcheck.replay.blame import Fault
 from logitcheck.replay.points import Point
 from logitcheck.replay.proof import weights_of_fault
 from logitcheck.report.text import counted, number, printable, some_of
+from logitcheck.runners.module import ModuleRunner
 from logitcheck.runners.recorded import TraceRunner
 from logitcheck.traces.names import common_owner, owner_of
 from logitcheck.verdict.gate import Cause
@@ -51,7 +53,7 @@ def explanation_of(outcome: ProbeOutcome, models: ModelPair) -> Explanation:
         )
         cause = Cause("crash", f"{outcome.crash.message.rstrip('.')}, where {other} not.", {"module": module})
         crashed = ModuleFault(
-            module, models.pairing.renaming.to_expected.get(module), f"{_title(module)} crashes"
+            module, models.pairing.renaming.to_expected.get(module), f"{_title(module, models)} crashes"
         )
         return Explanation(f"{crashed.finding} {probe}", [crashed], causes=[cause], hints=hints)
     if not outcome.findings:
@@ -65,6 +67,11 @@ def explanation_of(outcome: ProbeOutcome, models: ModelPair) -> Explanation:
 
     faults = [_module_fault(finding, outcome, models) for finding in outcome.findings]
     first, fault = faults[0], outcome.findings[0].fault
+    if len(outcome.random_sides) == 1:
+        # A dropout that one side lacks has no counterpart, so the blame may fall on the module after it.
+        finding = f"only {outcome.random_sides[0]} draws random numbers in training, as dropout does"
+        detail = f"The two first differ at {_title(first.module, models)}."
+        return Explanation(f"{finding} {probe}", [replace(first, finding=finding)], [detail], hints=hints)
     near = [
         one
         for one in models.lengths
@@ -91,8 +98,6 @@ def explanation_of(outcome: ProbeOutcome, models: ModelPair) -> Explanation:
 
 def _on_the_probe(outcome: ProbeOutcome) -> list[str]:
     hints, name = [], outcome.probe.name
-    if len(outcome.random_sides) == 1:
-        hints.append(f"Only {outcome.random_sides[0]} draws random numbers in training, as dropout does.")
     lacking = dict.fromkeys(one for replay in outcome.replays for one in replay.run.unpaired_outputs)
     if lacking:
         hints.append(
@@ -123,7 +128,7 @@ def _module_fault(finding: TracedFault, outcome: ProbeOutcome, models: ModelPair
     elif site and site[:3] == ("", 0, "output") and fault.point.site.is_gradient:
         verb = f"has a loss that gives {printable(site.slot)} a wrong gradient"
     size = "its dropout differs" if fault.event in ("dropout", "bias", "mask") else size
-    words = f"{_title(module)} {verb}{place}: {size}"
+    words = f"{_title(module, models)} {verb}{place}: {size}"
     return ModuleFault(module, _expected_module(fault, models), words, position, argument, finding.lines)
 
 
@@ -173,7 +178,8 @@ def _agreeing(fault: Fault) -> list[str]:
     earlier = [
         one for one in replay.points[: replay.index[point]] if one.step == point.step and one.site.is_result
     ]
-    count = len({one.site.module for one in earlier if replay.agrees(one)} - {point.maker.module})
+    agreeing = (one.entry for one in earlier if one.site.edge != "weight" and replay.agrees(one))
+    count = len({entry.maker.module for entry in agreeing if entry} - {fault.call.module})
     return (
         [f"The {counted(count, 'module')} before it {'agrees' if count == 1 else 'agree'}."] if count else []
     )
@@ -212,8 +218,9 @@ def _measure(fault: Fault, words: ModuleFault, models: ModelPair) -> list[str]:
     return sentences
 
 
-def _title(module: str) -> str:
-    return printable(module) or "the model's own forward"
+def _title(module: str, models: ModelPair) -> str:
+    is_function = isinstance(models.actual, ModuleRunner) and models.actual.is_function
+    return printable(module) or ("the function" if is_function else "the model's own forward")
 
 
 def _argument(slot: str) -> str:
@@ -257,7 +264,9 @@ def _causes(outcome: ProbeOutcome, models: ModelPair) -> tuple[list[Cause], list
     fault, _, are_weights_the_cause = outcome.findings[0]
     module, causes, hints = fault.call.module, [], []
     if fault.event:
-        causes.append(Cause(fault.event, f"{_title(module)} {_EVENTS[fault.event]}.", {"module": module}))
+        causes.append(
+            Cause(fault.event, f"{_title(module, models)} {_EVENTS[fault.event]}.", {"module": module})
+        )
     if models.reference:
         faults = (one for one in models.reference.quantisation.faults if owner_of(one.name) == module)
         causes += [Cause("weights", f"{one.message}.", {one.name: one.kind}) for one in faults]

@@ -186,7 +186,10 @@ class ModelResult(Result):
         if shown is None:
             title, chosen = "Modules", self.modules
         elif failed:
-            title, chosen = f"Modules that fail, {len(failed)} of {len(self.modules)}", failed[:shown]
+            faulty = {fault.module for fault in self.faults}
+            title = f"Modules that fail, {len(failed)} of {len(self.modules)}"
+            title += f", of which {shown} are shown" if len(failed) > shown else ""
+            chosen = sorted(failed, key=lambda one: one.name not in faulty)[:shown]
         else:
             title, chosen = (
                 "Modules nearest their limit",

@@ -104,7 +104,7 @@ class ResultBuilder:
         modules = list(self._modules.values())
         worst = max(modules, key=lambda module: module.ratio, default=None)
         gates = (
-            [Gate("error_ratio", worst.ratio, self._noise_factor, worst.name or "the logits")]
+            [Gate("error_ratio", worst.ratio, self._noise_factor, worst.name or "the output")]
             if worst
             else []
         )

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
+from logitcheck.checks.model.monkeypatches import shared_monkeypatches
 from logitcheck.checks.model.pair import ModelPair
 from logitcheck.checks.model.seen import Seen
 from logitcheck.checks.model.settings import hidden_attribute_differences, hidden_config_differences
@@ -40,6 +41,12 @@ class Unprobed:
             self._not_skipped(models.shared),
             "Build actual from a copy.deepcopy",
         )
+        if isinstance(models.actual, ModuleRunner) and not models.is_self_check:
+            yield from _gap(
+                "Both sides run the patched {}, so the patch was not checked",
+                self._not_skipped(shared_monkeypatches(models.actual.model, models.expected.model)),
+                "Apply it only inside call=, or in a Subprocess",
+            )
         yield from _gap(
             "Actual has no output to compare with expected's {}",
             self._not_skipped(seen.unpaired_outputs),

@@ -25,8 +25,12 @@ class Caller:
     def __init__(self, model: nn.Module, function: Callable[..., Any] | None = None) -> None:
         self._model, self._function = model, function
         self.parameters = _names_taken_by(model) if function is None else _parameters(function)[1:]
+        first, *others = self.parameters or [""]
+        self._needs_named_ids = "input_ids" in others  # or else they go first, by position
         if function is not None and _ANY in self.parameters:
-            self.parameters = [*self.parameters[:-1], *_names_taken_by(model)]
+            inner = _names_taken_by(model)
+            self.parameters = [*self.parameters[:-1], *inner]
+            self._needs_named_ids |= first == _ANY or (first in inner and "input_ids" in inner)
         self._cache_name = next((name for name in CACHE_NAMES if name in self.parameters), None)
         self._keeps_cache = self._cache_name is None and "cache_position" in self.parameters
 
@@ -45,7 +49,7 @@ class Caller:
         kwargs = {key: value for key, value in arguments.items() if isinstance(key, str)}
         if step.order is not None:
             cache = self._reordered(cache, step.order.to(kwargs["input_ids"].device))
-        if "input_ids" in kwargs and not args and "input_ids" not in self.parameters[1:]:
+        if "input_ids" in kwargs and not args and not self._needs_named_ids:
             args = [kwargs.pop("input_ids")]
         kwargs |= self._cache_arguments(step, cache, [*args, *kwargs.values()])
         try:
