@@ -76,6 +76,35 @@ def test_limits_and_broken_rows_name_the_candidate():
     assert "fewer than 4 sequences" in broken.warnings[0]
 
 
+def test_the_reference_itself_is_no_candidate(tmp_path):
+    """As when a model is quantised in place."""
+    result = lc.rank({"int4": model}, model, SEQUENCES, limits=lc.Limits(mean_kl=0.01))
+    assert (result.status, "int4 is the reference itself" in result.headline) == ("incomplete", True)
+    base = write_base_file(tmp_path / "base.kld", SEQUENCES, map(model, SEQUENCES))
+    assert lc.rank({"int4": f"{tmp_path}/./base.kld"}, base).status == "incomplete"
+
+
+@pytest.mark.parametrize(
+    ("candidate", "sequences", "message"),
+    [
+        (with_noise(1), ["1874"], "token ids, not text"),
+        (with_noise(1), SEQUENCES[0], "one list of whole numbers"),
+        (with_noise(1), [[1.5, 2.5]], "one list of whole numbers"),
+        (with_noise(1), None, "give sequences"),
+        ("model.gguf", SEQUENCES, "int4 is a path"),
+        (object(), SEQUENCES, "int4 must be a module"),
+    ],
+)
+def test_a_wrong_argument_is_named(candidate, sequences, message):
+    with pytest.raises(lc.InputError, match=message):
+        lc.rank({"int4": candidate}, model, sequences)
+
+
+def test_sequences_may_be_arrays_of_any_integers():
+    forms = SEQUENCES, np.array(SEQUENCES, np.uint16), torch.tensor(SEQUENCES), map(iter, SEQUENCES)
+    assert len({lc.rank({"far": with_noise(1)}, model, one).candidates[0].mean_kl for one in forms}) == 1
+
+
 def test_a_server_is_not_favoured_for_showing_less(tmp_path):
     (tmp_path / "text.txt").write_text(TOKENIZER.decode([token for ids in SEQUENCES for token in ids]))
     with serving("sglang", with_noise(0.1)) as served, serving("sglang") as exact:

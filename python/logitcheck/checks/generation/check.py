@@ -9,8 +9,8 @@ import torch
 
 from logitcheck import ops
 from logitcheck.checks.generation.baseline import own_baseline
-from logitcheck.checks.generation.distance import Reach, long_text
-from logitcheck.checks.generation.experiments import part_causes
+from logitcheck.checks.generation.experiments import find_causes
+from logitcheck.checks.generation.long_prompt import long_text
 from logitcheck.checks.generation.prompts import (
     Continuation,
     blank_row_reasons,
@@ -27,6 +27,8 @@ from logitcheck.logits.blind_spots import SKIPS
 from logitcheck.logits.comparison import ComparisonStream
 from logitcheck.logits.result import Comparison
 from logitcheck.runners.models.calling import Implementation, context_length
+from logitcheck.runners.models.loading import token_decoder
+from logitcheck.runners.models.prompts import attention_window
 from logitcheck.runners.models.scoring import score_positions
 from logitcheck.runners.servers.server import Server
 from logitcheck.traces.facts import text_config
@@ -35,7 +37,7 @@ from logitcheck.verdict.skip import Skip, checked_skip
 
 # Noise of mean KL x moves the gap between two likely tokens by about sqrt(2x), and hardly ever this far.
 _DEVIATIONS = 5
-_NEAR_CHOICES = 2  # a near tie may have ended the text
+_NEAR_CHOICES = 2  # the end of a text may be the reference's second choice, in a near tie
 _LOGPROB_ACCURACY = 1e-5  # of a float32 logprob as a server prints it
 _SKIPS = (*SKIPS, "length", "window", "tokenizer", "chat_template")
 
@@ -54,38 +56,54 @@ def check_generation(
     limits: Limits | None = None,
     progress: Callable[[int, int], None] | None = None,
 ) -> GenerationResult:
-    """Let `server` continue each prompt greedily, and score its text with `reference`.
+    """Let a server continue each prompt greedily, and score its text with a reference model.
 
-    The reference follows the server's tokens, so the check goes on past a divergence. First the server's
-    tokenizer and chat template are compared with the reference's: `server.tokenizer`, or else the one that
-    was saved with the model.
+    The reference reads the server's own tokens, so the check goes on where the two would choose differently.
+    Before that, the server's tokenizer and chat template are compared with `server.tokenizer`, or else with
+    the tokenizer that was saved with the reference.
 
     Args:
-        reference: a module, or a function of a list of ids.
-        prompts: texts or lists of ids; by default a few short texts and a long one. A long one is also added
-            where none passes the model's attention window.
-        baseline: a trusted run at the server's precision, which sets the limits. With neither this nor
-            `limits`, a `reference` that is a module is run in `server.dtype`.
-        tie_margin: a token that the reference puts up to so many nats below its own choice is a near tie, and
-            one further down an error. By default it follows from the limit on the mean KL.
-        skip: as in `compare`, or "tokenizer", "chat_template", "window", or "length" for a server that stops
-            before `max_tokens`.
+        server: The server under test.
+        reference: A torch module, or a function from a list of token ids to logits.
+        prompts: Texts, or lists of token ids. By default, a few short texts and one of up to 512 tokens. If
+            the model has a sliding window that no prompt passes, a prompt that does is added.
+        max_tokens: How many tokens to generate after each prompt.
+        top_k: How many of each position's likeliest tokens to ask the server for.
+        baseline: A trusted module or function at the server's precision, whose error sets the limits. With
+            neither this nor `limits`, a `reference` that is a module is run in `server.dtype` for that, or
+            in float32 if it has that dtype already. A function gets the profile of `server.dtype`.
+        tie_margin: A token that the reference puts at most so many nats below its own choice is a near tie,
+            and one further down is an error. By default, 5 times the root of twice the limit on the mean KL.
+        skip: What to leave out on purpose: "tokenizer", "chat_template", "window", "length" (for a server
+            that stops before `max_tokens`), or any name that `compare` takes.
+        decode: A function from a token id to its text, for the report. By default, the tokenizer's.
+        limits: Limits on the logprobs. A profile or a limit on a statistic replaces the default baseline.
+        progress: Called with the work done and its total.
 
-    >>> result = lc.check_generation(lc.Server(url), reference, [token_ids], max_tokens=16)
-    >>> result.passed, len(result.generated[0]), result.errors
-    (True, 16, [])
+    Returns:
+        The verdict, with the generated tokens and those that the reference would not have chosen.
+
+    Raises:
+        InputError: The server cannot be reached, refuses a prompt, or has another vocabulary.
+
+    Examples:
+        >>> result = lc.check_generation(lc.Server(url), reference, [token_ids], max_tokens=16)
+        >>> result.passed, len(result.generated[0]), result.errors
+        (True, 16, [])
     """
     if tie_margin is not None and not 0 <= tie_margin < math.inf:
         raise InputError(f"tie_margin must be a finite number of 0 or more, not {tie_margin}")
     skip, limits = checked_skip(skip, _SKIPS), Limits.given(LOGIT_LIMITS, limits)
     server = with_reference_tokenizer(server, reference)
+    if decode is None and server.tokenizer is not None:
+        decode = token_decoder(server.tokenizer)
     given = encoded(server, prompts)
     seen = compare_tokenizers(server, given, prompts is not None, skip)
     if not server.takes_ids and any(cause.kind == "tokenizer" for cause in seen.causes):
         return GenerationResult(None, [], 0.0, [], seen)  # its logprobs would be those of other tokens
     if baseline is None and not any(name in limits for name in ("profile", *STATISTICS)):
         baseline = own_baseline(reference, server.dtype)
-        skip |= {"baseline"}  # it may equal a server that runs the same code, and hides nothing by that
+        skip |= {"baseline"}  # a server that runs the same code may equal this baseline exactly
 
     texts, names = [], [prompt.text for prompt in given if prompt.text is not None]
     for index, prompt in enumerate(given):
@@ -93,8 +111,8 @@ def check_generation(
             texts.append(continuation(server, prompt, max_tokens, top_k))
         if progress is not None:
             progress(index + 1, 2 * len(given))
-    reach = Reach(is_long=prompts is None, passes_window="window" not in skip)
-    for long in long_text(server, reference, texts, reach, max_tokens, top_k, seen):
+    window = None if "window" in skip else attention_window(reference)
+    if long := long_text(server, reference, texts, prompts is None, window, max_tokens, top_k, seen):
         texts, names = [*texts, long], [*names, "a long text"]
     longest = max(text.positions.stop for text in texts)
     seen.resolution.append(f"The longest text has {longest:,} tokens. A fault that needs more may not show.")
@@ -119,7 +137,7 @@ def check_generation(
             decode=decode,
         )
     if comparison.failures:
-        causes, seen.hints = part_causes(server, texts, comparison, judge.one)
+        causes, seen.hints = find_causes(server, texts, comparison, judge.one)
         seen.causes += causes
     if tie_margin is None:
         mean_kl = comparison.limits.get("mean_kl", PROFILES[dtype_name(server.dtype)]["mean_kl"])
@@ -152,8 +170,8 @@ class _Judge:
 
     def add(self, stream: ComparisonStream, text: Continuation) -> Any:
         """Returns the reference's logits."""
-        expected, floor = self._scored(tuple(text.tokens), text.positions)
-        stream.add(text.top, expected, baseline=floor)
+        expected, baseline = self._scored(tuple(text.tokens), text.positions)
+        stream.add(text.top, expected, baseline=baseline)
         return expected
 
     def one(self, text: Continuation) -> Comparison:
@@ -162,7 +180,7 @@ class _Judge:
 
 
 def _has_ended(text: Continuation, server: Server, reference: Implementation) -> bool:
-    """At the end of the context, or on a token that ends a text. Some servers leave that token out."""
+    """Whether the context is full, or the last or next token ends a text: some servers leave that out."""
     if len(text.tokens) >= (context_length(reference) or math.inf):
         return True
     ends = set(getattr(server.tokenizer, "all_special_ids", ()))

@@ -1,4 +1,4 @@
-"""After a failure, two more requests that part its causes.
+"""After a failure, further requests that tell its possible causes apart.
 
 The worst prompt is continued again with an empty prefix cache. If that is right, the cache held wrong values.
 If it is wrong too, the same tokens are scored as a prompt: if that is right, the fault is in decoding.
@@ -19,7 +19,7 @@ _PREFILL_ROWS = 16  # llama.cpp reads the whole prefix again for each
 Judge = Callable[[Continuation], Comparison]
 
 
-def part_causes(
+def find_causes(
     server: Server, texts: Sequence[Continuation], failed: Comparison, judge: Judge
 ) -> tuple[list[Cause], list[str]]:
     """Causes that the experiments showed, and hints."""
@@ -71,12 +71,13 @@ def _experiments(
 
 
 def _is_cure(right: Comparison, wrong: Comparison) -> bool:
-    """Two runs on either side of a limit, but within noise of each other, show nothing."""
+    """One run must pass, the other fail, and the two be further apart than noise could put them."""
     is_apart = not wrong.mean_kl <= NOISE_FACTOR * right.mean_kl
     return right.passed and bool(wrong.failures) and is_apart
 
 
 def _around(text: Continuation, row: int) -> Continuation:
+    """The few rows of `text` about `row`."""
     stop = min(max(row + _PREFILL_ROWS // 2, _PREFILL_ROWS), len(text.top))
     tokens = text.tokens[: text.positions.start + 1 + stop]
     return text._replace(tokens=tokens, top=text.top[max(stop - _PREFILL_ROWS, 0) : stop])

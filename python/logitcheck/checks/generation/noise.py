@@ -34,7 +34,13 @@ _LOAD_TOKENS = 8
 
 @dataclass(eq=False, repr=False)
 class NoiseFloor(Result):
-    """`runs` has each way of asking against a prefill on the idle server. All must keep within the limits."""
+    """What `measure_noise` found. It passes if every run keeps within the limits.
+
+    Attributes:
+        runs: The comparisons "prefill", "prefill under load", "decode" and "decode under load", each against
+            a prefill on the idle server.
+        gaps: Why rows had no logprobs, where that is known.
+    """
 
     runs: dict[str, Comparison]
     gaps: Sequence[str] = ()
@@ -104,14 +110,28 @@ def measure_noise(
     limits: Limits | None = None,
     progress: Callable[[int, int], None] | None = None,
 ) -> NoiseFloor:
-    """Get the logprobs of the same tokens by prefill and by decoding, each alone and under load.
+    """Measure how much a server's logprobs move when only the way of asking changes.
 
-    The load is `server.concurrency - 1` other requests at a time. Prompts are as in `check_generation`.
+    The same tokens are scored by prefill and by decoding, each on the idle server and under load. The load
+    is `server.concurrency - 1` other requests at a time.
 
-    >>> server = lc.Server(url)
-    >>> limits = lc.measure_noise(server, [token_ids], max_tokens=16).suggested_limits
-    >>> lc.compare(server.score(token_ids), server.score(token_ids), limits=limits).passed
-    True
+    Args:
+        server: The server to measure.
+        prompts: Texts, or lists of token ids. By default, a few short texts.
+        max_tokens: How many tokens to generate after each prompt.
+        top_k: How many of each position's likeliest tokens to ask for.
+        decode: A function from a token id to its text, for the report.
+        limits: What each run must keep within. By default, the profile of `server.dtype`.
+        progress: Called with the number of prompts done and their total.
+
+    Returns:
+        The four comparisons, their worst figures, and limits that allow for this noise.
+
+    Examples:
+        >>> server = lc.Server(url)
+        >>> limits = lc.measure_noise(server, [token_ids], max_tokens=16).suggested_limits
+        >>> lc.compare(server.score(token_ids), server.score(token_ids), limits=limits).passed
+        True
     """
     if server.concurrency < 2:
         raise InputError("putting a server under load needs a concurrency of at least 2")

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 from logitcheck.errors import InputError
 from logitcheck.formats.top_logprobs import TopLogprobs
 from logitcheck.runners.models.prompts import SHORT_PROMPTS
-from logitcheck.runners.servers.server import Server
+from logitcheck.runners.servers.server import Server, token_list
 from logitcheck.verdict.limits import COVERAGE_DEFAULTS, LOGIT_LIMITS, Limits
 
+# These give no logprobs for a token that holds only part of a character.
 _SKIP_PIECES = ("llama.cpp", "ollama", "tgi")
 
 
@@ -32,18 +33,16 @@ def encoded(server: Server, prompts: Sequence[Any] | None) -> list[Prompt]:
     if isinstance(prompts, str) or (prompts is not None and not len(prompts)):
         raise InputError("prompts must be a list of one or more texts or lists of ids")
     if prompts is None:
-        # A server of text does not say which token a piece of a character is, and the check would end there.
+        # A server that takes only text cannot name a part of a character, and the check would end there.
         prompts = [text for text in SHORT_PROMPTS if server.takes_ids or text.isascii()]
     return [
-        Prompt(prompt, server.encode(prompt))
-        if isinstance(prompt, str)
-        else Prompt(None, [*map(int, prompt)])
+        Prompt(prompt, server.encode(prompt)) if isinstance(prompt, str) else Prompt(None, token_list(prompt))
         for prompt in prompts
     ]
 
 
 def limits_for(server: Server, limits: Limits | None, texts: Sequence[Continuation]) -> Limits:
-    """Some engines offer no logprobs for a piece of a character. Rows blank for another reason are a gap."""
+    """Allow blank rows where the engine skips parts of characters, unless another reason is known."""
     is_excused = server.api in _SKIP_PIECES and not any(text.top.notes for text in texts)
     offered = {"compared_values": COVERAGE_DEFAULTS["compared_values"]} if is_excused else {}
     return Limits.applied(offered | Limits.given(LOGIT_LIMITS, limits))

@@ -47,10 +47,16 @@ class Observations:
 
 @dataclass(eq=False, repr=False)
 class GenerationResult(Result):
-    """`comparison` judges the logprobs of the `generated` tokens. Of the `divergences`, where the
-    reference would have chosen another token, some are `near_ties` and the others `errors`.
+    """What `check_generation` found.
 
-    `comparison` is None if the server takes only text and has another tokenizer: nothing was generated then.
+    Attributes:
+        comparison: The server's logprobs against the reference's. It is None if the server takes only text
+            and has another tokenizer, since nothing is generated then.
+        divergences: Each place where the reference would have chosen another token, with its `prompt`,
+            `position`, `token`, `expected_token`, and the `gap` between the reference's logprobs of the two.
+        tie_margin: The widest gap that counts as a near tie, in nats.
+        generated: The ids that the server generated after each prompt.
+        observed: What was learnt beside the logprobs. It is also in `gates`, `causes` and `unseen`.
     """
 
     comparison: Comparison | None
@@ -80,15 +86,20 @@ class GenerationResult(Result):
             self.causes.append(
                 Cause("sampler", message, {"overruled": overruled, "wrong_tokens": len(errors)})
             )
-        margin = f"A wrong token shows if the reference puts it over {number(self.tie_margin)} below its own."
+        margin = (
+            f"A generated token counts as wrong if the reference puts it more than {number(self.tie_margin)} "
+            "nats below its own choice."
+        )
         self.resolution = [*found.resolution, margin, *self.resolution]
 
     @property
     def near_ties(self) -> list[Divergence]:
+        """The divergences that rounding explains."""
         return [found for found in self.divergences if self._is_tie(found)]
 
     @property
     def errors(self) -> list[Divergence]:
+        """The other divergences. Any of them fails the check."""
         return [found for found in self.divergences if not self._is_tie(found)]
 
     @property

@@ -36,7 +36,7 @@ _SHOWN_TOKENS, _SHOWN_CHARS = 6, 40
 
 
 def with_reference_tokenizer(server: Server, reference: object) -> Server:
-    """Unless it was given one: that of the folder or the name that the reference was loaded from."""
+    """If the server has no tokenizer, give it the one that was saved with the reference."""
     name = getattr(reference, "name_or_path", None)
     if server.tokenizer is None and name:
         with suppress(InputError):
@@ -47,7 +47,7 @@ def with_reference_tokenizer(server: Server, reference: object) -> Server:
 def compare_tokenizers(
     server: Server, prompts: Sequence[Prompt], is_given: bool, skip: Collection[str]
 ) -> Observations:
-    """Another vocabulary is refused: no id would mean the same. `is_given`: the prompts are the caller's."""
+    """`is_given` says that the prompts are the caller's. A server with another vocabulary is refused."""
     found, tokenizer = Observations(), server.tokenizer
     if tokenizer is None:
         found.resolution.append(

@@ -43,14 +43,30 @@ class Standing:
 
 @dataclass(eq=False, repr=False)
 class Ranking(Result):
-    """`candidates` are in order, nearest first. It passes if all rows are finite and any limits hold."""
+    """What `rank` found. It passes if every row is finite, and every candidate keeps the given limits.
+
+    Attributes:
+        reference: The reference's name.
+        reference_perplexity: Its perplexity on the same tokens.
+        candidates: Nearest first. Each has a `name`, a `mean_kl` with its 95% `interval`, `p99_kl`, `max_kl`,
+            `top1_agreement` and `perplexity`. A figure is None where the logprobs do not give it.
+        tokens: How many positions were ranked.
+        sequences: How many sequences those are in.
+        blank_rows: The positions that were left out, since some side has no logprobs for them.
+        is_lower_bound: Whether a side gave only part of the vocabulary, so that the true KL may be larger.
+        gates: Each limit against the candidate that does worst by it.
+        warnings: Remarks on the call.
+        given: The limits that were given.
+        gaps: What was not seen.
+        resolution: What limits the figures.
+    """
 
     reference: str
     reference_perplexity: float | None
     candidates: list[Standing]
     tokens: int
     sequences: int
-    blank_rows: int  # left out, since some side has no logprob for them
+    blank_rows: int
     is_lower_bound: bool
     gates: list[Gate]
     warnings: list[str]

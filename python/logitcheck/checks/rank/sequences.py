@@ -12,9 +12,10 @@ from torch import Tensor
 from logitcheck.errors import InputError
 from logitcheck.formats.golden import read_golden
 from logitcheck.formats.golden_record import GoldenRecord, shared_positions
+from logitcheck.runners.servers.server import token_list
 
 
-class Passage(NamedTuple):
+class RankedSequence(NamedTuple):
     tokens: list[int]
     positions: range  # that every side has, and that have a next token
     mask: Tensor  # over those
@@ -25,15 +26,17 @@ class Passage(NamedTuple):
         return torch.tensor(self.tokens[self.positions.start + 1 : self.positions.stop + 1])
 
 
-def given_passages(sequences: Iterable[Iterable[int]]) -> Iterator[Passage]:
+def given_sequences(sequences: Iterable[Iterable[int]]) -> Iterator[RankedSequence]:
     for sequence in sequences:
-        tokens = [int(token) for token in sequence]
+        tokens = token_list(sequence)
         if len(tokens) < 2:
             raise InputError("a sequence needs at least 2 tokens")
-        yield Passage(tokens, range(len(tokens) - 1), torch.ones(len(tokens) - 1, dtype=torch.bool), {})
+        yield RankedSequence(
+            tokens, range(len(tokens) - 1), torch.ones(len(tokens) - 1, dtype=torch.bool), {}
+        )
 
 
-def stored_passages(files: Mapping[str, str | os.PathLike[str]], **reading: Any) -> Iterator[Passage]:
+def stored_sequences(files: Mapping[str, str | os.PathLike[str]], **reading: Any) -> Iterator[RankedSequence]:
     """The files' records, side by side. `reading` goes to `read_golden`."""
     with ExitStack() as cleanup:
         readers = [cleanup.enter_context(closing(read_golden(path, **reading))) for path in files.values()]
@@ -49,4 +52,4 @@ def stored_passages(files: Mapping[str, str | os.PathLike[str]], **reading: Any)
             if not positions:
                 raise InputError(f"record {index}: the files share no position that has a next token")
             mask = torch.stack([record.mask_at(positions) for record in records]).all(0)
-            yield Passage(tokens, positions, mask, stored)
+            yield RankedSequence(tokens, positions, mask, stored)

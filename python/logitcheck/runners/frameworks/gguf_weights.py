@@ -13,7 +13,7 @@ from logitcheck.runners.graph import LazyTensors, facts_of_weights
 from logitcheck.traces.facts import BLOCKS, Facts, Quantised
 
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-# As transformers calls them.
+# From GGUF's keys to the names in a transformers config.
 _SETTINGS = {
     "context_length": "max_position_embeddings",
     "rope.freq_base": "rope_theta",
@@ -26,7 +26,7 @@ _SETTINGS = {
 
 
 def read_gguf(path: Path) -> tuple[Facts, Mapping[str, Tensor]]:
-    """A quantised weight is given as the values that it stands for."""
+    """What the file says of the model, and its weights. Quantised weights are dequantised when read."""
     try:
         import gguf
     except ImportError as error:
@@ -71,7 +71,7 @@ def read_gguf(path: Path) -> tuple[Facts, Mapping[str, Tensor]]:
 def _settings(reader: Any) -> dict[str, Any]:
     fields = {name.partition(".")[2]: field for name, field in reader.fields.items()}
     values = {ours: fields[theirs].contents() for theirs, ours in _SETTINGS.items() if theirs in fields}
-    if "rope.freq_base_swa" in fields:  # there are two, and the name fits either
+    if "rope.freq_base_swa" in fields:  # windowed layers have their own base; either may be rope_theta
         values.pop("rope_theta", None)
     rounded = {name: float(f"{one:.7g}") if isinstance(one, float) else one for name, one in values.items()}
     return {name: one for name, one in rounded.items() if isinstance(one, int | float) and one}

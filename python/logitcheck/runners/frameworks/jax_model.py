@@ -18,21 +18,28 @@ if TYPE_CHECKING:
 
 
 class JaxModel(GraphRunner):
-    """A model in JAX, for `check_model`: with its gradients, and the lines of its code.
+    """A JAX function or a Flax module, to be given to `check_model`.
 
-    >>> import jax.numpy as jnp
-    >>> reference = torch.nn.Sequential(torch.nn.Embedding(50, 16), torch.nn.Linear(16, 50, bias=False))
-    >>> table, head = (jnp.asarray(weight.detach().numpy()) for weight in reference.parameters())
-    >>> lc.check_model(lc.JaxModel(lambda ids: table[ids] @ head.T), reference, probes="short").passed
-    True
-
-    It is given `attention_mask` and `position_ids` if it has parameters of those names. With a parameter
-    `cache`, which is None at first, it must return `(logits, cache)`.
+    It needs `pip install 'logitcheck[jax]'`. The model is also given `attention_mask` and `position_ids` if
+    it has parameters of those names. If it has a parameter `cache`, it must return `(logits, cache)`; the
+    first call gets None.
 
     Args:
-        model: a function from ids to logits, which may use `jit`, `scan` and `checkpoint`; or a Flax module.
-        params: if given, the function is called as `model(params, ids)`, and a Linen module is applied to
-            them. A 16-bit model is then also run in float32, where far smaller faults show.
+        model: A function from token ids to logits, which may use `jit`, `scan` and `checkpoint`; or a Flax
+            module, Linen or NNX.
+        params: The weights. If they are given, a function is called as `model(params, ids)`, and a Linen
+            module is applied to them. A 16-bit model is then also run in float32, where far smaller faults
+            show.
+
+    Raises:
+        InputError: JAX is not installed, or a Linen module has no variables.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> reference = torch.nn.Sequential(torch.nn.Embedding(50, 16), torch.nn.Linear(16, 50, bias=False))
+        >>> table, head = (jnp.asarray(weight.detach().numpy()) for weight in reference.parameters())
+        >>> lc.check_model(lc.JaxModel(lambda ids: table[ids] @ head.T), reference, probes="short").passed
+        True
     """
 
     has_gradients = True
@@ -79,7 +86,7 @@ class JaxModel(GraphRunner):
         return {}
 
     def _take_weights(self, call: "JaxCall") -> None:
-        weights, leaves = call.places.weights, call.leaves
+        weights, leaves = call.values.weights, call.leaves
         self._tensors = LazyTensors(
             weights, lambda name: as_tensor(weights[name].of(leaves[weights[name].leaf]))
         )
@@ -108,7 +115,7 @@ def _functional(model: Any, params: Any) -> tuple[Callable[..., Any], Any, list[
 
 
 def _closed_over(function: Any) -> Iterator[tuple[int, str]]:
-    """By its identity, a name for each array that the function can reach."""
+    """The `id` and a name for each array that the function closes over."""
     import jax
 
     from logitcheck.runners.frameworks.jax_recording import dotted

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from logitcheck.errors import described
-from logitcheck.runners.frameworks.jax_places import Places
+from logitcheck.runners.frameworks.jax_values import JaxValues
 from logitcheck.runners.frameworks.jaxprs import Program
 from logitcheck.runners.graph import Graph, as_tensor
 from logitcheck.runners.module import fixed_cotangents
@@ -28,7 +28,7 @@ _OWN_GRADIENTS = ("custom_vjp", "custom_jvp", "stop_gradient")
 
 
 class JaxCall:
-    """`names` are for the arrays that the function closes over, by their identity."""
+    """One traced call. `names` has a name for each array that the function closes over, by its `id`."""
 
     def __init__(
         self,
@@ -67,7 +67,7 @@ class JaxCall:
         named = dict(zip(program.inputs, paths, strict=False))
         for number, array in program.constants.items() if params is None else ():
             named[number] = names.get(id(array), f"constant_{number}")
-        self.places = Places(program, named)
+        self.values = JaxValues(program, named)
         if request.is_widened and any(
             _is_float(one) and one.dtype.itemsize < 4 for one in program.shapes.values()
         ):
@@ -75,12 +75,12 @@ class JaxCall:
 
     def weight_shapes(self) -> dict[str, tuple[torch.dtype, Any]]:
         found = {
-            name: jax.eval_shape(one.of, self.leaves[one.leaf]) for name, one in self.places.weights.items()
+            name: jax.eval_shape(one.of, self.leaves[one.leaf]) for name, one in self.values.weights.items()
         }
         return {name: (getattr(torch, one.dtype.name), one.shape) for name, one in found.items()}
 
     def record(self) -> Any:
-        """It returns the cache."""
+        """Run the call into the graph, and return the cache that it made."""
         graph, program = self._graph, self._program
         self._entries: dict[int, Entry] = {}
         self._makers: dict[int, int] = {}  # each value's operation
@@ -96,8 +96,8 @@ class JaxCall:
             self._record_gradients({name: as_tensor(results[at]) for name, at in outputs.items()}, outputs)
         if self._log:
             graph.recording.operations, graph.recording.samples = self._log.operations, self._log.samples()
-        probe = jnp.full((64, 64), PROBING_VALUE, jnp.float32) @ jnp.eye(64)
-        graph.recording.products = kept_digits(float(probe.min()))
+        product = jnp.full((64, 64), PROBING_VALUE, jnp.float32) @ jnp.eye(64)
+        graph.recording.products = kept_digits(float(product.min()))
         return cache
 
     def _put_output(self, site: Site, number: int, array: Any) -> None:
@@ -109,7 +109,7 @@ class JaxCall:
 
     def _see(self, at: int, number: int, array: Any) -> Any:
         equation, is_array = self._program.equations[at], isinstance(array, jax.Array) and _is_number(array)
-        if self._log and is_array and number not in self.places.derived:
+        if self._log and is_array and number not in self.values.derived:
             self._makers[number] = len(self._log.operations)
             lines = tuple(self._log.line(*frame) for frame in equation.frames()[:2])
             inputs = tuple(self._makers[one] for one in equation.inputs if one in self._makers)
@@ -118,7 +118,7 @@ class JaxCall:
             self._log.append(operation, as_tensor(array))
             if has_own_gradient and self._graph.request.backward:
                 self._log.append(operation._replace(size=0), torch.zeros(0))
-        name = self.places.kept.get(number)
+        name = self.values.recorded.get(number)
         if (
             name is not None
             and is_array
@@ -127,9 +127,9 @@ class JaxCall:
             self._entries[number] = entry
         return array
 
-    def _record_gradients(self, outputs: dict[str, Tensor], places: Mapping[str, int]) -> None:
-        """A value's gradient is that of a zero which is added to it."""
-        graph, program, weights = self._graph, self._program, self.places.weights
+    def _record_gradients(self, outputs: dict[str, Tensor], indices: Mapping[str, int]) -> None:
+        """JAX differentiates only by inputs, so a zero is added to each value, and its gradient is taken."""
+        graph, program, weights = self._graph, self._program, self.values.weights
         cotangents = fixed_cotangents(graph.step, outputs)
         slots = {
             number: self._slots[id(one)] for number, one in self.leaves.items() if id(one) in self._slots
@@ -147,12 +147,12 @@ class JaxCall:
 
             def see(_: int, number: int, array: Any) -> Any:
                 # On a CPU alone, XLA would sum a gain's gradient over the tokens in 16 bits.
-                if shape := self.places.spread.get(number):
+                if shape := self.values.broadcast_shapes.get(number):
                     return jnp.broadcast_to(array.astype(jnp.float32), shape).astype(array.dtype)
                 return array + zeros[number] if number in zeros else array
 
             results = program.run(inputs, varied, see)
-            return {name: results[places[name]] for name in cotangents}
+            return {name: results[indices[name]] for name in cotangents}
 
         zeros = {number: jnp.zeros(one.shape, one.dtype) for number, one in shapes.items()}
         try:
@@ -177,9 +177,9 @@ class JaxCall:
         graph.recording.has_weight_gradients = True
 
     def _edges(self, number: int) -> Iterator[Entry]:
-        """All of a value's gradient comes through a product that alone reads it."""
+        """The entries that a value's gradient belongs to: its own, and the input of its only reader."""
         entry = self._entries[number]
-        if user := self._entries.get(self.places.users.get(number, -1)):
+        if user := self._entries.get(self.values.sole_readers.get(number, -1)):
             given = replace(entry, site=user.site._replace(edge="input"), call=user.call)
             self._graph.recording.entries[given.site] = given
             yield given

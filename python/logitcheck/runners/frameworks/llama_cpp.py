@@ -23,17 +23,25 @@ _REPORT = ctypes.CFUNCTYPE(None, _TEXT, _TEXT, _TEXT, _SIZES, _SIZES, _ADDRESS, 
 
 
 class LlamaCppModel(ProcessRunner):
-    """A GGUF file for `check_model`, quantised or not, as llama.cpp runs it.
+    """A GGUF file, quantised or not, as llama.cpp runs it, to be given to `check_model`.
 
-    >>> lc.check_model(lc.LlamaCppModel("model-Q4_K_M.gguf"), reference)  # doctest: +SKIP
-
-    A small tracer is compiled on first use, which takes a C++ compiler and llama.cpp's headers.
+    It needs `pip install 'logitcheck[llama-cpp]'`, llama.cpp with its headers, and a C++ compiler (`c++`, or
+    the variable `CXX`). A small tracer is compiled on first use, and is kept in `~/.cache/logitcheck`.
 
     Args:
-        library: libllama, or the folder of a llama.cpp; by default, that of `llama-server` on the PATH.
-        gpu_layers: how many layers run on a GPU.
-        flash_attention: use that kernel. On a CPU it sums in 16 bits, which may fail on a long sequence.
-        timeout: the seconds that loading the model, and each run of a probe, may take.
+        path: The GGUF file, or the first part of one that is split.
+        library: The `libllama` to use, or the folder in which llama.cpp is built or installed. By default,
+            the one that belongs to `llama-server` on the PATH.
+        gpu_layers: How many layers run on a GPU.
+        flash_attention: Whether to use llama.cpp's flash attention. On a CPU that kernel sums in 16 bits, so
+            a long sequence may fail.
+        timeout: The seconds that loading the model, and each run of a probe, may take.
+
+    Raises:
+        InputError: The file, the library, its headers or the compiler is missing.
+
+    Examples:
+        >>> result = lc.check_model(lc.LlamaCppModel("model-Q4_K_M.gguf"), reference)  # doctest: +SKIP
     """
 
     def __init__(
@@ -56,10 +64,10 @@ class LlamaCppModel(ProcessRunner):
             flash_attention,
             torch.get_num_threads(),
         )
-        super().__init__(f"{os.fspath(path)} on {found}", _Tracer, setup, None, timeout)
+        super().__init__(f"{os.fspath(path)} on {found}", _LlamaCppRunner, setup, None, timeout)
 
 
-class _Tracer(GraphRunner):
+class _LlamaCppRunner(GraphRunner):
     takes, has_cache = ("input_ids", "attention_mask"), True
     why_not_widened = "llama.cpp keeps its cache in 16 bits"
 
@@ -68,7 +76,7 @@ class _Tracer(GraphRunner):
     ) -> None:
         self.facts, self._tensors = read_gguf(path)
         os.environ["GGML_NO_BACKTRACE"] = "1"  # a debugger's lines would bury the reason for an abort
-        self._library, self._report = ctypes.CDLL(str(tracer)), _REPORT(self._see)
+        self._library, self._report = ctypes.CDLL(str(tracer)), _REPORT(self._on_node)
         self._library.tracer_load.restype = self._library.tracer_decode.restype = _ADDRESS
         self._library.tracer_begin.restype = ctypes.c_bool
         self._state = _ADDRESS(
@@ -82,7 +90,7 @@ class _Tracer(GraphRunner):
         return self._tensors
 
     def run(self, graph: Graph) -> Any:
-        """Padding is left out, so the sequences of a batch have other lengths."""
+        """llama.cpp takes no padding, so the padded tokens are left out, and their rows are zeros."""
         step, ids = graph.step, graph.arguments["input_ids"]
         if step.grid is None or not 0 <= ids.min() <= ids.max() < self._vocabulary:
             raise UnsupportedError(f"takes only ids below {self._vocabulary}", is_offered=True)
@@ -108,10 +116,12 @@ class _Tracer(GraphRunner):
             raise CrashError("", "llama_decode refuses the batch")
         graph.recording.products = torch.float16
         return {
-            "logits": self._padded(_at(address, 4 * count * self._vocabulary, torch.float32).view(count, -1))
+            "logits": self._padded(
+                _tensor_at(address, 4 * count * self._vocabulary, torch.float32).view(count, -1)
+            )
         }
 
-    def _see(self, *node: Any) -> None:
+    def _on_node(self, *node: Any) -> None:
         try:
             self._add(*node)
         except Exception as error:  # ctypes would drop it
@@ -122,8 +132,8 @@ class _Tracer(GraphRunner):
     ) -> None:
         count, dtype, shape = int(self._is_real.sum()), _DTYPES.get(kind), sizes[:4][::-1]
         slowest = next((one for one in shape[:-1] if one != 1), 1)
-        if dtype and size and count in (slowest, 1):
-            values = _at(address, size, dtype).as_strided(
+        if dtype and size and count in (slowest, 1):  # it has a row for each token
+            values = _tensor_at(address, size, dtype).as_strided(
                 shape, [one // dtype.itemsize for one in strides[:4][::-1]]
             )
             owner = re.search(r"[\w.]+(?=\.(weight|bias))", weight.decode(errors="replace"))
@@ -136,5 +146,5 @@ class _Tracer(GraphRunner):
         return rows.new_zeros(*self._is_real.shape, rows.shape[1]).index_put_((self._is_real,), rows)
 
 
-def _at(address: int, size: int, dtype: torch.dtype) -> Tensor:
+def _tensor_at(address: int, size: int, dtype: torch.dtype) -> Tensor:
     return torch.frombuffer((ctypes.c_char * size).from_address(address), dtype=dtype)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from logitcheck.errors import InputError, reason
-from logitcheck.runners.frameworks.onnx_places import OnnxPlaces
+from logitcheck.runners.frameworks.onnx_values import OnnxValues
 from logitcheck.runners.graph import Graph, GraphRunner, LazyTensors, facts_of_weights
 from logitcheck.runners.runner import CrashError, UnsupportedError
 
@@ -18,17 +18,24 @@ _PAST, _PRESENT = "past_key_values", "present"
 
 
 class OnnxModel(GraphRunner):
-    """A model for `check_model` in an ONNX file, whose inputs are named as the reference's arguments are.
+    """An ONNX file as onnxruntime runs it, to be given to `check_model`.
 
-    >>> reference, batch = torch.nn.Linear(8, 64).eval(), torch.randn(4, 8)
-    >>> _ = torch.onnx.export(reference, (batch,), "model.onnx", verbose=False)  # doctest: +SKIP
-    >>> lc.check_model(lc.OnnxModel("model.onnx"), reference, inputs=(batch,)).passed  # doctest: +SKIP
-    True
-
-    A cache is used if the inputs `past_key_values.*` have the outputs `present.*`, as Optimum exports it.
+    It needs `pip install 'logitcheck[onnx]'`. The file's inputs must be named as the reference's arguments
+    are, except that the token ids may have any name if they come first. Decoding is checked if each input
+    `past_key_values.*` has an output `present.*`, as in Optimum's exports.
 
     Args:
-        providers: onnxruntime's execution providers; by default, the CPU's.
+        path: The ONNX file. Its weights may lie beside it, as external data.
+        providers: onnxruntime's execution providers.
+
+    Raises:
+        InputError: There is no such file.
+
+    Examples:
+        >>> reference, batch = torch.nn.Linear(8, 64).eval(), torch.randn(4, 8)
+        >>> _ = torch.onnx.export(reference, (batch,), "model.onnx", verbose=False)  # doctest: +SKIP
+        >>> lc.check_model(lc.OnnxModel("model.onnx"), reference, inputs=(batch,)).passed  # doctest: +SKIP
+        True
     """
 
     is_exported = True
@@ -55,10 +62,10 @@ class OnnxModel(GraphRunner):
         try:
             model = onnx.load(self._path, load_external_data=False)
             self._outputs = [one.name for one in model.graph.output]
-            places = OnnxPlaces(model.graph)
-            self._kept, weights = places.kept, places.weights
+            found = OnnxValues(model.graph)
+            self._recorded = found.recorded
             model.graph.output.extend(
-                onnx.ValueInfoProto(name=one) for one in self._kept if one not in self._outputs
+                onnx.ValueInfoProto(name=one) for one in self._recorded if one not in self._outputs
             )
             self._session = onnxruntime.InferenceSession(model.SerializeToString(), options, self._providers)
         except Exception as error:  # protobuf and onnxruntime have many types of their own
@@ -67,21 +74,14 @@ class OnnxModel(GraphRunner):
         def read(stored: Any) -> Tensor:
             return torch.tensor(onnx.numpy_helper.to_array(stored, folder))
 
-        def load(name: str) -> Tensor:
-            if name in places.integers:
-                codes, scale, zero, is_transposed = places.integers[name]
-                values = (read(codes).float() - read(zero)) * read(scale)
-                return values.mT.contiguous() if is_transposed else values
-            stored, is_transposed = weights[name]
-            values = read(stored)
-            return values.mT if is_transposed else values
-
+        stored = found.weights | found.integers
+        self._tensors = LazyTensors(stored, lambda name: stored[name].load(read))
         self._inputs = {one.name: one for one in self._session.get_inputs()}
         self._pasts = [name for name in self._inputs if name.startswith(_PAST)]
-        self.takes, self._tensors = list(self._inputs), LazyTensors([*weights, *places.integers], load)
+        self.takes = list(self._inputs)
         self.has_cache = bool(self._pasts) and all(_present(name) in self._outputs for name in self._pasts)
-        shapes = {name: one.described for name, one in weights.items()}
-        self.facts = facts_of_weights(shapes, quantised=places.quantised, shows_rounded_copies=True)
+        shapes = {name: one.described for name, one in found.weights.items()}
+        self.facts = facts_of_weights(shapes, quantised=found.quantised, shows_rounded_copies=True)
         if "input_ids" not in self.takes and "int" in next(iter(self._inputs.values())).type:
             self.takes.append("input_ids")  # it is the first, under another name
         try:
@@ -93,13 +93,13 @@ class OnnxModel(GraphRunner):
         return self._tensors
 
     def run(self, graph: Graph) -> Any:
-        names = list(dict.fromkeys([*self._outputs, *self._kept]))
+        names = list(dict.fromkeys([*self._outputs, *self._recorded]))
         feed = self._feed(graph)
         try:
             values = dict(zip(names, self._session.run(names, feed), strict=True))
         except Exception as error:
             raise CrashError("", reason(error)) from error
-        for name, node in self._kept.items():
+        for name, node in self._recorded.items():
             if isinstance(values[name], np.ndarray) and values[name].dtype.kind in "fi":
                 graph.add(node, torch.from_numpy(values[name]))
         self._cache: dict[str, Any] = {name: values.get(_present(name)) for name in self._pasts}
@@ -107,14 +107,15 @@ class OnnxModel(GraphRunner):
         return {name: torch.from_numpy(values[name]) for name in outputs}
 
     def _feed(self, graph: Graph) -> dict[str, np.ndarray]:
+        """The file's inputs: the probe's arguments, and the usual values for those that it leaves out."""
         step, names = graph.step, list(self._inputs)
-        places = {
-            key: key if key in names else names[key if isinstance(key, int) else 0] for key in graph.arguments
+        given = {
+            key if key in names else names[key if isinstance(key, int) else 0]: one.detach().cpu().numpy()
+            for key, one in graph.arguments.items()
         }
-        given = {places[key]: one.detach().cpu().numpy() for key, one in graph.arguments.items()}
         if step.grid:
             batch, length = step.grid.places.shape
-            usual = {
+            defaults = {
                 "attention_mask": np.ones((batch, step.grid.past + length)),
                 "position_ids": np.broadcast_to(
                     np.arange(step.grid.past, step.grid.past + length), (batch, length)
@@ -125,8 +126,8 @@ class OnnxModel(GraphRunner):
             for name in self._pasts:
                 sizes = [size if isinstance(size, int) else 0 for size in self._inputs[name].shape[1:]]
                 past = self._cache[name] if step.is_continued else np.zeros((batch, *sizes))
-                usual[name] = past if step.order is None else past[step.order.numpy()]
-            given = {name: one for name, one in usual.items() if name in names} | given
+                defaults[name] = past if step.order is None else past[step.order.numpy()]
+            given = {name: one for name, one in defaults.items() if name in names} | given
         for name, wanted in self._inputs.items():
             if name not in given:
                 raise UnsupportedError(f"needs the input {name}", is_offered=True)

@@ -6,6 +6,7 @@ import sys
 import tempfile
 import threading
 from contextlib import ExitStack
+from functools import partial
 from multiprocessing.connection import Client, Listener
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,13 @@ from typing import Any
 from torch import nn
 
 import logitcheck
-from logitcheck.runners.frameworks.engine_tap import EngineRunner, Generation, Tap, engine_options, patched
+from logitcheck.runners.frameworks.engine_recording import (
+    EngineRecorder,
+    EngineRunner,
+    EngineSequence,
+    engine_options,
+    wrap_method,
+)
 from logitcheck.runners.process import ProcessRunner
 from logitcheck.runners.worker import answer_questions, ask
 from logitcheck.traces.file import Contents, write_trace
@@ -21,17 +28,24 @@ from logitcheck.traces.trace import Trace
 
 
 class SglangModel(ProcessRunner):
-    """A model for `check_model` as SGLang runs it: without CUDA graphs, and without its radix cache.
+    """A model as SGLang runs it, to be given to `check_model`.
 
-    >>> lc.check_model(lc.SglangModel("./checkpoint", dtype="bfloat16"), reference)  # doctest: +SKIP
-
-    The engine is started for each check. In a `with` block it stays up for several.
+    The engine is started for each check, in a process of its own. It runs on one device,
+    without CUDA graphs and without its prefix cache. In a `with` block it stays up for several checks.
 
     Args:
-        model: a Hugging Face name or folder.
-        python: the interpreter of SGLang's environment; by default this one. It needs nothing of ours.
-        timeout: the seconds that starting the engine, and each run of a probe, may take.
-        options: for `sglang.Engine`, such as `dtype`, `attention_backend` or `context_length`.
+        model: A Hugging Face name or folder.
+        python: The interpreter of the environment that has SGLang; by default this one. logitcheck need not
+            be installed there.
+        timeout: The seconds that starting the engine, and each run of a probe, may take.
+        **options: Keywords for `sglang.Engine`, such as `dtype`, `attention_backend` or `context_length`.
+
+    Raises:
+        InputError: The options ask for more than one device, or `python` is no interpreter.
+
+    Examples:
+        >>> with lc.SglangModel("./checkpoint", dtype="bfloat16") as engine:  # doctest: +SKIP
+        ...     result = lc.check_model(engine, reference)
     """
 
     def __init__(
@@ -44,18 +58,18 @@ class SglangModel(ProcessRunner):
     ) -> None:
         options = engine_options("SGLang", options, "tp_size", "pp_size", "dp_size")
         super().__init__(
-            f"{os.fspath(model)} on SGLang", _Sglang, (os.fspath(model), options), python, timeout
+            f"{os.fspath(model)} on SGLang", _SglangRunner, (os.fspath(model), options), python, timeout
         )
 
 
-class _Sglang(EngineRunner):
+class _SglangRunner(EngineRunner):
     def __init__(self, model: str, options: dict[str, Any]) -> None:
         import sglang
 
         # The scheduler's process imports the hook by name, and must get nothing else of our environment.
-        self._folder = Path(tempfile.mkdtemp())
-        (self._folder / "logitcheck").symlink_to(Path(logitcheck.__file__).parent)
-        sys.path.insert(0, str(self._folder))
+        folder = Path(tempfile.mkdtemp())
+        (folder / "logitcheck").symlink_to(Path(logitcheck.__file__).parent)
+        sys.path.insert(0, str(folder))
         with Listener(family="AF_UNIX") as listener:
             hook = {
                 "target_modules": ["none"],
@@ -66,42 +80,43 @@ class _Sglang(EngineRunner):
                 "disable_cuda_graph": True,
                 "disable_radix_cache": True,
                 "disable_overlap_schedule": True,
+                "forward_hooks": [*options.get("forward_hooks", ()), hook],
             }
-            needed["forward_hooks"] = [*options.get("forward_hooks", ()), hook]  # type: ignore[assignment]
             self._engine = sglang.Engine(model_path=model, **{"skip_tokenizer_init": True} | options | needed)
-            self._connection = listener.accept()
-        self.tap, self.facts = self, ask(self._connection, "describe")
+            self.recorder = _RemoteRecorder(listener.accept(), folder)
+        self.facts = self.recorder.facts
         self.max_tokens = self._engine.tokenizer_manager.max_req_input_len - 2
 
-    def generate(self, generations: list[Generation]) -> None:
+    def generate(self, sequences: list[EngineSequence]) -> None:
         sampling = [
-            {"temperature": 0, "max_new_tokens": one.new_tokens, "ignore_eos": True} for one in generations
+            {"temperature": 0, "max_new_tokens": one.new_tokens, "ignore_eos": True} for one in sequences
         ]
-        self._engine.generate(
-            input_ids=[one.ids[: one.prompt] for one in generations], sampling_params=sampling
-        )
+        self._engine.generate(input_ids=[one.prompt for one in sequences], sampling_params=sampling)
 
-    def begin(self, *arguments: Any) -> None:
-        ask(self._connection, "begin", *arguments)
+
+class _RemoteRecorder:
+    """Stands for the `_SglangRecorder` in the scheduler's process."""
+
+    def __init__(self, connection: Any, folder: Path) -> None:
+        self._ask, self._path = partial(ask, connection), folder / "trace.safetensors"
+        self.facts = self._ask("describe")
+        self.begin, self.tensor = partial(self._ask, "begin"), partial(self._ask, "tensor")
 
     def end(self, steps: Any) -> Trace:
-        ask(self._connection, "write", steps, path := self._folder / "trace.safetensors")
-        trace = Trace.load(path)
-        path.unlink()  # it stays readable until the trace is let go
+        self._ask("write", steps, self._path)
+        trace = Trace.load(self._path)
+        self._path.unlink()  # the open trace can still read it
         return trace
-
-    def tensor(self, name: str) -> Any:
-        return ask(self._connection, "tensor", name)
 
 
 def connect(config: dict[str, Any]) -> None:
-    """SGLang's hook factory. A hook is told no name, so the model is taken from the caller."""
+    """SGLang's hook factory. It is not given the model, so that is found among its callers' variables."""
     callers = (value for frame in inspect.stack(0)[1:] for value in frame.frame.f_locals.values())
-    tap = _SglangTap(next(value for value in callers if isinstance(value, nn.Module)))
-    threading.Thread(target=answer_questions, args=(Client(config["address"]), tap), daemon=True).start()
+    recorder = _SglangRecorder(next(value for value in callers if isinstance(value, nn.Module)))
+    threading.Thread(target=answer_questions, args=(Client(config["address"]), recorder), daemon=True).start()
 
 
-class _SglangTap(Tap):
+class _SglangRecorder(EngineRecorder):
     def describe(self) -> Any:
         return self.facts
 
@@ -116,17 +131,18 @@ class _SglangTap(Tap):
         rows: list[Any] = []
 
         def process(run: Any, input_ids: Any, hidden: Any, head: Any, *args: Any, **kwargs: Any) -> Any:
+            # SGLang computes logits only for each sequence's last token, but in decoding that is every row.
             every_row = LogitsMetadata(forward_mode=ForwardMode.DECODE)
             rows.append(run(input_ids, hidden, head, every_row).next_token_logits.clone())
             return run(input_ids, hidden, head, *args, **kwargs)
 
         def forward(run: Any, input_ids: Any, positions: Any, *args: Any, **kwargs: Any) -> Any:
-            output = self.watch(
+            output = self.record_pass(
                 input_ids, positions, lambda: (run(input_ids, positions, *args, **kwargs), rows.pop())
             )
-            self.force(output.next_token_logits)
+            self.teacher_force(output.next_token_logits)
             return output
 
         processor = next(one for one in self.model.modules() if type(one).__name__ == "LogitsProcessor")
-        patched(context, processor, "forward", process)
-        patched(context, self.model, "forward", forward)
+        wrap_method(context, processor, "forward", process)
+        wrap_method(context, self.model, "forward", forward)

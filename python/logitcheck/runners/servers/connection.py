@@ -77,7 +77,7 @@ class Connection:
         pool.ConnectionCls = _with_deadline(pool.ConnectionCls, timeout)
         self._retry = urllib3.Retry(
             total=retries,
-            read=min(retries, 1),  # for a kept connection that the server has closed meanwhile
+            read=min(retries, 1),  # for a pooled connection that the server has closed meanwhile
             allowed_methods=None,  # scoring changes nothing, so a POST may be repeated
             backoff_factor=0.25,
             backoff_jitter=0.1,
@@ -88,7 +88,7 @@ class Connection:
     def ask(self, path: str, body: dict[str, Any] | None = None, *, may_fail: bool = False) -> Any:
         """The parsed reply to a POST of `body`, or to a GET without one.
 
-        An internal error counts as busy, unless the request `may_fail` so by its nature.
+        Status 500 is retried, unless `may_fail` says that it is a usual answer to this request.
         """
         busy = _BUSY if may_fail else (*_BUSY, HTTPStatus.INTERNAL_SERVER_ERROR)
         status, data = self._exchange(path, body, self._retry.new(status_forcelist=busy))

@@ -50,22 +50,22 @@ class Engine(ABC):
 
     @abstractmethod
     def generate(self, prompt: list[int], max_tokens: int, top_k: int, reuse_cache: bool = True) -> Reply:
-        """Greedily, and without the penalties that a server may apply by default."""
+        """Generate greedily, and without the penalties that a server may apply by default."""
 
     def tokenize(self, text: str) -> list[int]:
-        """With the special tokens that the model adds."""
+        """The ids of `text`, with the special tokens that the model adds."""
         raise InputError("this kind of server does not tokenize; give a tokenizer")
 
     def detokenize(self, tokens: list[int]) -> str | None:
-        """None if this kind of server does not."""
+        """The text of `tokens`, or None if this kind of server does not tell."""
         return None
 
     def read_text(self, text: str) -> Reading | None:
-        """None, here and below, if this kind of server does not tell."""
+        """How the server tokenizes `text`, or None if it does not tell."""
         return None
 
     def read_chat(self, messages: Messages) -> Reading | None:
-        """Through its chat template, up to the start of the answer."""
+        """The same for a conversation in its chat template, up to the start of the answer."""
         return None
 
     def context_length(self) -> int | None:
@@ -74,7 +74,7 @@ class Engine(ABC):
         return next((card["max_model_len"] for card in ordered if card.get("max_model_len")), None)
 
     def refuse_unknown_ids(self, tokens: list[int]) -> None:
-        """Before they are sent to a server that does not check them itself."""
+        """Raise on an id outside the vocabulary, for a server that would crash on it."""
         return
 
     def _reply(self, path: str, body: dict[str, Any], prompt_length: int, may_fail: bool = False) -> Reply:
@@ -89,7 +89,7 @@ class Engine(ABC):
         return replies[0]
 
     def _by_prefix(self, job: Scoring, row_at: Callable[[int], ReplyRow]) -> Iterator[ReplyRow]:
-        """`row_at` takes a prefix's length. The first failure cancels the requests that still wait."""
+        """Score by one request for each prefix, whose length `row_at` takes. A failure cancels the rest."""
         with ThreadPoolExecutor(self.concurrency) as pool:
             yield from pool.map(row_at, range(job.start + 1, len(job.tokens)))
 

@@ -19,7 +19,7 @@ from logitcheck.runners.servers.engine import (
 )
 
 _FORCING_BIAS = 1000
-_WIDENING = 32
+_WIDENING = 32  # by this factor a list grows until it holds the target
 
 
 def _salt(reuse_cache: bool) -> dict[str, str]:
@@ -27,8 +27,10 @@ def _salt(reuse_cache: bool) -> dict[str, str]:
     return {} if reuse_cache else {"cache_salt": secrets.token_hex(16)}
 
 
-def _refuse_ids_that_end_sglang(connection: Connection, tokens: list[int], ignored: type[InputError]) -> None:
-    """An id outside its vocabulary ends the server, except at this path."""
+def _refuse_ids_that_crash_sglang(
+    connection: Connection, tokens: list[int], ignored: type[InputError]
+) -> None:
+    """An id outside its vocabulary crashes SGLang, except in /detokenize, so that is asked first."""
     try:
         connection.ask("/detokenize", {"tokens": [max(tokens)]}, may_fail=True)
     except ignored as refusal:
@@ -58,7 +60,7 @@ class OpenAi(Engine):
 
     def refuse_unknown_ids(self, tokens: list[int]) -> None:
         # It may be SGLang. Any other server may answer anything at a path that it does not know.
-        _refuse_ids_that_end_sglang(self.connection, tokens, InputError)
+        _refuse_ids_that_crash_sglang(self.connection, tokens, InputError)
 
     def _complete(self, prompt: list[int], **options: Any) -> Reply:
         body = {"model": self.model, "prompt": prompt, "temperature": 0, **NO_PENALTIES, **options}
@@ -122,7 +124,7 @@ class SgLang(Engine):
         return self.connection.ask("/tokenize", {"messages": messages})["tokens"]
 
     def refuse_unknown_ids(self, tokens: list[int]) -> None:
-        _refuse_ids_that_end_sglang(self.connection, tokens, Refusal)
+        _refuse_ids_that_crash_sglang(self.connection, tokens, Refusal)
 
     @cached_property
     def _adapter(self) -> dict[str, Any]:
@@ -191,7 +193,8 @@ class LlamaCpp(Engine):
         with suppress(Refusal):
             if (row := forcing(target, top_k)) and row.chosen.token == target:
                 return row
-        # The start of a character gets no entry, and its end an error. Force a letter, and read further down.
+        # A token that holds part of a UTF-8 character cannot be forced: llama.cpp lists nothing, or gives
+        # status 500. So force a letter, and look for the target in ever longer lists.
         count = top_k
         while row := forcing("a", count):
             found = next((entry for entry in row.top if entry.token == target), None)

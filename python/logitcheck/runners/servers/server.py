@@ -25,31 +25,37 @@ from logitcheck.runners.servers.engine import Engine, Messages, Reading, Scoring
 KEY_VARIABLE = "LOGITCHECK_API_KEY"
 
 _NEARLY_ALL_MASS = 0.999
-_PROBED_TOKENS = 256
-_GRAM = 4  # characters
+_DETOKENIZED = 256
+_NGRAM = 4  # characters
 
 _Answer = TypeVar("_Answer")
 
 
 class Server:
-    """vLLM, SGLang, llama.cpp, TGI, Ollama or any server of OpenAI's legacy completions.
+    """A running vLLM, SGLang, llama.cpp, TGI or Ollama server, or any with OpenAI's legacy completions.
 
-    >>> top = lc.Server(url).score(token_ids)  # a url such as "http://localhost:8000"
-    >>> lc.compare(top, reference(token_ids)[:-1]).passed
-    True
+    It needs `pip install 'logitcheck[server]'`. Repetition, presence and frequency penalties are turned off
+    in each request. Whatever goes wrong raises an `InputError` that names the server.
 
     Args:
-        api: "vllm", "sglang", "llama.cpp", "tgi", "ollama" or "openai". None asks the server.
-        model: the name that the server knows it by. None asks the server, which must have only one.
-        api_key: by default, the variable LOGITCHECK_API_KEY.
-        tokenizer: needed for TGI, Ollama and OpenAI, which speak text. The others are checked against it.
-        dtype: the precision that the server computes in, which a baseline and the default limits follow.
-        timeout: seconds to wait for a reply, and as many again to read it.
-        retries: how often a request is repeated while the server is busy or away.
-        concurrency: the most requests at a time.
-        max_reply_bytes: a larger reply is refused.
+        url: The server's address, such as "http://localhost:8000".
+        api: "vllm", "sglang", "llama.cpp", "tgi", "ollama" or "openai". By default the server is asked.
+        model: The name by which the server knows the model. It is needed only if there are several.
+        api_key: By default, the variable `LOGITCHECK_API_KEY`. The key goes only to `url`, through no
+            redirect or proxy, and into no report or file.
+        tokenizer: The model's tokenizer. TGI, Ollama and OpenAI need it, since they name tokens by their
+            text. The other servers are checked against it.
+        dtype: The precision that the server computes in, which the baseline and the default limits follow.
+        timeout: The seconds to wait for a reply, and as many again to read it.
+        retries: How often to repeat a request after a failed connection, or the status 408, 409, 429, 500 or
+            502 to 504. `Retry-After` is obeyed up to 120 seconds.
+        concurrency: The most requests at a time.
+        max_reply_bytes: A larger reply is refused.
 
-    Whatever goes wrong is an `InputError` of one sentence.
+    Examples:
+        >>> top = lc.Server(url).score(token_ids)
+        >>> lc.compare(top, reference(token_ids)[:-1]).passed
+        True
     """
 
     def __init__(
@@ -89,7 +95,7 @@ class Server:
 
     def identify(self) -> "Server":
         """Ask for `api` and `model` now, and refuse a model that the server does not list."""
-        with self._speaking():
+        with self._naming_errors():
             self.api, self.model = discover(self._connection, self.api, self.model)
         return self
 
@@ -102,17 +108,25 @@ class Server:
         reuse_cache: bool = True,
         progress: Callable[[int, int], None] | None = None,
     ) -> TopLogprobs:
-        """The rows `logits[start:-1]` of one sequence, each with the next token as its target.
+        """The server's logprobs for a sequence that you give it.
 
-        `top_k=0` gives only the targets' logprobs. `reuse_cache=False` keeps vLLM, SGLang and llama.cpp
-        from reading their prefix cache. `progress` is called with the rows done and their total.
+        Args:
+            token_ids: One sequence of token ids.
+            top_k: How many of each position's likeliest tokens to ask for. With 0, only the logprobs of the
+                sequence's own tokens come back.
+            start: The first position to score.
+            reuse_cache: False keeps vLLM, SGLang and llama.cpp from reading their prefix cache.
+            progress: Called with the number of rows done and their total.
+
+        Returns:
+            Rows that line up with `logits[start:-1]`. Each has the next token as its target.
         """
-        tokens = _sequence(token_ids)
+        tokens = token_list(token_ids)
         targets = tokens[start + 1 :]
         if start < 0 or not targets:
             raise InputError(f"{len(tokens)} token ids leave nothing to score from position {start} on")
         engine = self._engine
-        with self._speaking():
+        with self._naming_errors():
             engine.refuse_unknown_ids(tokens)
             rows = []
             for row in engine.score(Scoring(tokens, start, _count("top_k", top_k, 0), reuse_cache)):
@@ -121,36 +135,50 @@ class Server:
                     progress(len(rows), len(targets))
             if len(rows) != len(targets):
                 raise InputError(f"the reply scores {len(rows)} of {len(targets)} tokens")
-            side = self._side(rows, top_k, targets)
-            if engine.takes_ids and not side.known.all():
+            top = self._top_logprobs(rows, top_k, targets)
+            if engine.takes_ids and not top.known.all():
                 raise InputError(
-                    f"the reply has no logprobs for position {start + int((~side.known).nonzero()[0])}"
+                    f"the reply has no logprobs for position {start + int((~top.known).nonzero()[0])}"
                 )
-            return side
+            return top
 
     def generate(
         self, token_ids: Any, max_tokens: int = 64, top_k: int = 20, *, reuse_cache: bool = True
     ) -> TopLogprobs:
-        """Continue a sequence greedily. There is a row for each new token, which is that row's target."""
-        tokens, engine = _sequence(token_ids), self._engine
-        with self._speaking():
+        """Let the server continue a sequence greedily.
+
+        Args:
+            token_ids: One sequence of token ids.
+            max_tokens: The most tokens to generate.
+            top_k: How many of each position's likeliest tokens to ask for.
+            reuse_cache: False keeps vLLM, SGLang and llama.cpp from reading their prefix cache.
+
+        Returns:
+            A row for each new token, which is that row's target.
+        """
+        tokens, engine = token_list(token_ids), self._engine
+        with self._naming_errors():
             counts = _count("max_tokens", max_tokens, 1), _count("top_k", top_k, 0)
             engine.refuse_unknown_ids(tokens)
             reply = engine.generate(tokens, *counts, reuse_cache)
-            return self._side(reply.rows("generated"), top_k, None)
+            return self._top_logprobs(reply.rows("generated"), top_k, None)
 
     def encode(self, text: str) -> list[int]:
-        """By the given tokenizer, or else by the server's own."""
+        """Turn a text into token ids, with the given tokenizer or else with the server's own.
+
+        Args:
+            text: Any text. It gets the special tokens that the model adds, such as BOS.
+        """
         if self.tokenizer is not None:
             return list(self.tokenizer.encode(text))
         engine = self._engine
-        with self._speaking():
+        with self._naming_errors():
             return [operator.index(token) for token in engine.tokenize(text)]
 
     def check_tokenizer(self, token_ids: Any, text: str) -> None:
         """Refuse a server that reads `token_ids` as quite another text. Only some servers can tell."""
-        tokens, engine = _sequence(token_ids)[:_PROBED_TOKENS], self._engine
-        with self._speaking():
+        tokens, engine = token_list(token_ids)[:_DETOKENIZED], self._engine
+        with self._naming_errors():
             engine.refuse_unknown_ids(tokens)
             read = None
             try:
@@ -161,8 +189,8 @@ class Server:
                     raise InputError(
                         f"the server has another tokenizer: it lacks an id of {text[:40]!r}"
                     ) from None
-            # Special tokens and chat templates surround a prompt, so only one need hold the other.
-            fewer, more = sorted((_grams(text), _grams(text if read is None else read)), key=len)
+            # Special tokens or a chat template may surround either text, so look for the shorter one.
+            fewer, more = sorted((_ngrams(text), _ngrams(text if read is None else read)), key=len)
             if len(fewer & more) < len(fewer) / 2:
                 raise InputError(
                     f"the server has another tokenizer: it reads the ids of {text[:40]!r} "
@@ -199,7 +227,7 @@ class Server:
 
     def _if_offered(self, question: Callable[[Engine], _Answer]) -> _Answer | None:
         engine = self._engine
-        with self._speaking(), suppress(Refusal):
+        with self._naming_errors(), suppress(Refusal):
             return question(engine)
         return None
 
@@ -210,18 +238,18 @@ class Server:
         assert self.api is not None
         return ENGINES[self.api](self._connection, self.model, self.tokenizer, self.concurrency)
 
-    def _side(self, rows: list[ReplyRow], top_k: int, targets: list[int] | None) -> TopLogprobs:
+    def _top_logprobs(self, rows: list[ReplyRow], top_k: int, targets: list[int] | None) -> TopLogprobs:
         # Ties and the chosen token lengthen some engines' lists.
         cut = [row._replace(top=heapq.nlargest(top_k, row.top, key=_likelihood)) for row in rows]
-        side = TopLogprobs.from_table(tabulate(cut, self.tokenizer, targets), self.dtype)
-        if not side.known.any():
-            raise InputError(f"the server {side.notes[0]}" if side.notes else "the replies have no logprobs")
-        if side.top_k < top_k and (side.logprobs.exp().sum(-1) < _NEARLY_ALL_MASS).any():
-            raise InputError(f"the server lists {side.top_k} tokens a position, not {top_k}; ask for fewer")
-        return side
+        top = TopLogprobs.from_table(tabulate(cut, self.tokenizer, targets), self.dtype)
+        if not top.known.any():
+            raise InputError(f"the server {top.notes[0]}" if top.notes else "the replies have no logprobs")
+        if top.top_k < top_k and (top.logprobs.exp().sum(-1) < _NEARLY_ALL_MASS).any():
+            raise InputError(f"the server lists {top.top_k} tokens a position, not {top_k}; ask for fewer")
+        return top
 
     @contextmanager
-    def _speaking(self) -> Iterator[None]:
+    def _naming_errors(self) -> Iterator[None]:
         """Errors name the server, and neither they nor their causes show the key."""
         try:
             yield
@@ -232,15 +260,17 @@ class Server:
             raise InputError(printable(self._connection.without_key(message))) from None
 
 
-def _sequence(token_ids: Any) -> list[int]:
+def token_list(token_ids: Any) -> list[int]:
+    """One sequence of ids, from a list, an array, or a batch of one."""
     if isinstance(token_ids, str):
-        raise InputError("give token ids, not text; Server.encode makes them")
-    ids = torch.as_tensor(token_ids)
-    if ids.ndim == 2 and len(ids) == 1:
-        ids = ids[0]
-    if ids.ndim != 1 or not len(ids) or ids.is_floating_point() or ids.dtype == torch.bool or ids.min() < 0:
-        raise InputError("token_ids must be one sequence of whole numbers, none of them negative")
-    return ids.tolist()
+        raise InputError("give token ids, not text; a tokenizer's encode or Server.encode makes them")
+    with suppress(TypeError, ValueError, RuntimeError):
+        ids = torch.as_tensor([*token_ids] if isinstance(token_ids, Iterator) else token_ids)
+        ids = ids[0] if ids.ndim == 2 and len(ids) == 1 else ids
+        is_whole = not ids.is_floating_point() and ids.dtype != torch.bool
+        if ids.ndim == 1 and is_whole and min(tokens := ids.tolist(), default=-1) >= 0:
+            return tokens
+    raise InputError("a sequence of token ids must be one list of whole numbers, none of them negative")
 
 
 def _likelihood(entry: ListedToken) -> float:
@@ -253,6 +283,6 @@ def _count(name: str, value: int, least: int) -> int:
     return operator.index(value)
 
 
-def _grams(text: str) -> set[str]:
+def _ngrams(text: str) -> set[str]:
     letters = "".join(text.casefold().split())
-    return {letters[at : at + _GRAM] for at in range(len(letters) - _GRAM + 1)}
+    return {letters[at : at + _NGRAM] for at in range(len(letters) - _NGRAM + 1)}

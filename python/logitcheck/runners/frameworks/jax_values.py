@@ -12,11 +12,11 @@ from logitcheck.runners.frameworks.jaxprs import Equation, Program
 from logitcheck.traces.names import common_owner, owner_of
 
 _VIEWS = ("transpose", "reshape", "squeeze", "slice", "index", "broadcast_in_dim", "dynamic_slice")
-_SMALLEST_WEIGHT = 8
+_SMALLEST_WEIGHT = 8  # elements; a smaller array is a constant, such as an epsilon
 _KINDS = {"kernel": "weight", "weight": "weight", "scale": "weight", "embedding": "weight", "bias": "bias"}
 
 
-class Weight(NamedTuple):
+class JaxWeight(NamedTuple):
     """A leaf of the parameters, or one layer's slice of it."""
 
     leaf: int
@@ -31,88 +31,96 @@ class Weight(NamedTuple):
         return array
 
 
-class Places:
-    """`leaves` names the values that are parameters. `kept` names those to record."""
+class JaxValues:
+    """Walks a program once, and finds its weights and the values to record. Values are known by number.
+
+    JAX has no modules, so a value is named after the weights that it was computed with. `leaves` has the
+    path of each value that is a parameter.
+    """
 
     def __init__(self, program: Program, leaves: Mapping[int, str]) -> None:
         self._program = program
-        self.weights: dict[str, Weight] = {}
-        self.kept: dict[int, str] = {}
-        self.users: dict[int, int] = {}  # for a value that only one product reads, that one's result
-        self.spread: dict[int, tuple[int, ...]] = {}  # for a gain or a bias, the shape that it is applied to
+        self.weights: dict[str, JaxWeight] = {}
+        self.recorded: dict[int, str] = {}  # the values to record, with their names
+        self.sole_readers: dict[int, int] = {}  # for a value that only one product reads, that one's result
+        self.broadcast_shapes: dict[
+            int, tuple[int, ...]
+        ] = {}  # for a gain or a bias, the shape that it is applied to
+        # The values that are computed from weights alone, and those weights.
         self.derived = {
-            number: [Weight(number, name)]
+            number: [JaxWeight(number, name)]
             for number, name in leaves.items()
             if jnp.issubdtype(program.shapes[number].dtype, jnp.floating)
             and program.shapes[number].size >= _SMALLEST_WEIGHT
         }
         self._known = dict(program.constants)  # the scalars that say where a slice starts
-        self._behind: dict[int, tuple[str, ...]] = {}  # the nearest modules that a value was computed by
+        self._upstream: dict[int, tuple[str, ...]] = {}  # the nearest modules that a value was computed by
         self._makers = {number: one for one in program.equations for number in one.outputs}
         self._uses = Counter(number for one in program.equations for number in one.inputs)
         for equation in program.equations:
-            self._see(equation)
+            self._fold_scalars(equation)
+            self._visit(equation)
 
-    def _see(self, equation: Equation) -> None:
-        shapes, inputs = self._program.shapes, equation.inputs
-        if all(one in self._known and not shapes[one].shape for one in inputs) and equation.source:
-            is_scalar = not any(shapes[one].shape for one in equation.outputs) and not equation.source.effects
-            self._known.update(
-                zip(
-                    equation.outputs,
-                    equation.run(*map(self._known.get, inputs)) if is_scalar else (),
-                    strict=False,
-                )
-            )
-        large = [one for one in inputs if getattr(shapes[one], "size", 0) > 1]
-        weights, others = (
-            [one for one in large if one in self.derived],
-            [one for one in large if one not in self.derived],
-        )
-        behind = tuple(dict.fromkeys(name for one in others for name in self._behind.get(one, ())))
+    def _fold_scalars(self, equation: Equation) -> None:
+        """Compute what depends on constant scalars alone, such as the index of a layer."""
+        inputs, outputs, shapes = equation.inputs, equation.outputs, self._program.shapes
+        is_constant = equation.source and not equation.source.effects and self._known.keys() >= set(inputs)
+        if is_constant and not any(shapes[one].shape for one in (*inputs, *outputs)):
+            self._known.update(zip(outputs, equation.run(*map(self._known.get, inputs)), strict=True))
+
+    def _visit(self, equation: Equation) -> None:
+        shapes = self._program.shapes
+        large = [one for one in equation.inputs if getattr(shapes[one], "size", 0) > 1]
+        weights = [one for one in large if one in self.derived]
+        others = [one for one in large if one not in self.derived]
+        upstream = tuple(dict.fromkeys(name for one in others for name in self._upstream.get(one, ())))
         if weights and not others:
             if len(equation.outputs) == 1:
                 parts = (self._viewed(part, one, equation) for one in weights for part in self.derived[one])
                 self.derived[equation.outputs[0]] = list({part.name: part for part in parts}.values())
             return
         if weights:
-            names = [self._take(equation, one, part) for one in weights for part in self.derived[one]]
+            names = [self._add_weight(equation, one, part) for one in weights for part in self.derived[one]]
             module = owner_of(names[0])
             if equation.primitive in ("mul", "add") and self._uses[weights[0]] == 1:
-                self.spread[weights[0]] = shapes[equation.outputs[0]].shape
-            is_bias = equation.primitive == "add" and behind
+                self.broadcast_shapes[weights[0]] = shapes[equation.outputs[0]].shape
+            is_bias = equation.primitive == "add" and upstream
             for one in others if equation.primitive not in ("mul", "add") else ():
-                self._keep(one, [module])
-                self.users |= {one: equation.outputs[0]} if self._uses[one] == 1 else {}
-            behind = behind[-1:] if is_bias and len(behind) == 1 else (module,)
-            self.kept |= dict.fromkeys(equation.outputs, behind[0])
+                self._record(one, [module])
+                self.sole_readers |= {one: equation.outputs[0]} if self._uses[one] == 1 else {}
+            upstream = upstream[-1:] if is_bias and len(upstream) == 1 else (module,)
+            self.recorded |= dict.fromkeys(equation.outputs, upstream[0])
         elif equation.primitive == "top_k":
-            self._behind[equation.outputs[1]] = behind
-            self._keep(equation.outputs[1], [])
+            self._upstream[equation.outputs[1]] = upstream
+            self._record(equation.outputs[1], [])
         elif equation.primitive == "add" and len(large) == 2 and self._is_residual(large):
             for one in large:
-                self._keep(one, [])
-            behind = self._behind.get(max(large), behind)[-1:]
-            self.kept[equation.outputs[0]] = f"{owner_of(behind[0]) if behind else ''}.residual".lstrip(".")
-        self._behind |= dict.fromkeys(equation.outputs, behind)
+                self._record(one, [])
+            upstream = self._upstream.get(max(large), upstream)[-1:]
+            self.recorded[equation.outputs[0]] = (
+                f"{owner_of(upstream[0]) if upstream else ''}.residual".lstrip(".")
+            )
+        self._upstream |= dict.fromkeys(equation.outputs, upstream)
 
     def _is_residual(self, terms: list[int]) -> bool:
         first, second = (self._program.shapes[one].shape for one in terms)
-        is_parallel = self._behind.get(terms[0]) == self._behind.get(terms[1])  # as a rotation's halves are
+        is_parallel = self._upstream.get(terms[0]) == self._upstream.get(
+            terms[1]
+        )  # as a rotation's halves are
         return first == second and not is_parallel
 
-    def _keep(self, number: int, modules: list[str]) -> None:
+    def _record(self, number: int, modules: list[str]) -> None:
         """A value between modules is named after what they have in common, and the function that made it."""
-        if number not in self.kept and (maker := self._makers.get(number)):
+        if number not in self.recorded and (maker := self._makers.get(number)):
             function = next((code.co_name for code, _ in maker.frames()), "").strip("_<>")
             around = common_owner(
-                [owner_of(one) for one in (*self._behind.get(number, ()), *modules)] or [""]
+                [owner_of(one) for one in (*self._upstream.get(number, ()), *modules)] or [""]
             )
             own = maker.primitive if function in ("", "call", "lambda") else function
-            self.kept[number] = f"{around}.{own}".lstrip(".")
+            self.recorded[number] = f"{around}.{own}".lstrip(".")
 
-    def _viewed(self, weight: Weight, source: int, equation: Equation) -> Weight:
-        """Casts and arithmetic are left out: they are the model's own doing."""
+    def _viewed(self, weight: JaxWeight, source: int, equation: Equation) -> JaxWeight:
+        """The weight after a slice or a change of shape. Casts and arithmetic count as the model's work."""
         shapes, (kind, _, turn) = self._program.shapes, equation.primitive.partition(" ")
         before, after, rest = shapes[source], shapes[equation.outputs[0]], equation.inputs[1:]
         if (
@@ -132,8 +140,8 @@ class Places:
         given = [self._known[one] for one in rest]
         return weight._replace(views=(*weight.views, lambda array: equation.run(array, *given)[0]))
 
-    def _take(self, equation: Equation, number: int, weight: Weight) -> str:
-        """A matrix is given as torch holds it, with a row for each output."""
+    def _add_weight(self, equation: Equation, number: int, weight: JaxWeight) -> str:
+        """Add a weight and return its name. A matrix is laid out as in torch, with a row for each output."""
         shape = self._program.shapes[number].shape
         path, _, last = weight.name.rpartition(".")
         name = f"{path}.{_KINDS[last]}" if last in _KINDS and path else f"{weight.name}.weight"

@@ -16,7 +16,7 @@ from logitcheck.logits.measure import measure
 from logitcheck.verdict.limits import Limits
 
 
-class Scores(NamedTuple):
+class RowFigures(NamedTuple):
     """One candidate on one sequence, by row. What its logprobs do not give is NaN."""
 
     is_compared: Tensor
@@ -27,7 +27,7 @@ class Scores(NamedTuple):
     reference_logprob: Tensor
 
 
-def score(sides: Mapping[str, Any], targets: Tensor) -> Scores:
+def score(sides: Mapping[str, Any], targets: Tensor) -> RowFigures:
     parts = []
     for window, cut in in_windows(sides):
         rows = measure(cut, None, None, targets[window], 1, Limits(), allows_edges=False).rows
@@ -36,22 +36,22 @@ def score(sides: Mapping[str, Any], targets: Tensor) -> Scores:
         agrees = (tops[0] == tops[1]).float().where(torch.minimum(*tops) >= 0, unknown)
         covered_mass = unknown if rows.covered_mass is None else rows.covered_mass
         logprobs = rows.actual.target_logprob, rows.expected.target_logprob
-        parts.append(Scores(rows.counted, rows.errors.kl, agrees, covered_mass, *logprobs))
-    return Scores(*map(torch.cat, zip(*parts, strict=True)))
+        parts.append(RowFigures(rows.counted, rows.errors.kl, agrees, covered_mass, *logprobs))
+    return RowFigures(*map(torch.cat, zip(*parts, strict=True)))
 
 
-class Tally:
+class CandidateTotals:
     def __init__(self, name: str) -> None:
         self.name = name
         self._kl = array("f")
-        self._sums = dict.fromkeys(Scores._fields[2:], 0.0)
+        self._sums = dict.fromkeys(RowFigures._fields[2:], 0.0)
         self._counts = dict.fromkeys(self._sums, 0)
 
     @property
     def kl(self) -> np.ndarray:
         return np.frombuffer(self._kl, np.float32)
 
-    def add(self, scores: Scores, chosen: Tensor) -> None:
+    def add(self, scores: RowFigures, chosen: Tensor) -> None:
         self._kl.extend(scores.kl[chosen].tolist())
         for name in self._sums:
             values = getattr(scores, name)[chosen].double()
@@ -59,7 +59,7 @@ class Tally:
             self._counts[name] += int((~values.isnan()).sum())
 
     def perplexity(self, name: str = "logprob") -> float | None:
-        """Only of the whole text: the tokens that a list lacks are the unlikely ones."""
+        """None unless every target has a logprob: those that a list lacks are the unlikely ones."""
         is_whole = self._counts[name] == len(self._kl)
         return float(torch.tensor(-self._sums[name] / len(self._kl)).double().exp()) if is_whole else None
 

@@ -1,16 +1,17 @@
 """Which values of an ONNX graph are its weights, and which are worth recording."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from logitcheck.traces.facts import BLOCKS, Quantised
 
 _FLOATS = {1: torch.float32, 10: torch.float16, 11: torch.float64}  # by ONNX's numbers
-_BYTES = (2, 3)
-_SMALLEST_WEIGHT = 8
+_BYTES = (2, 3)  # uint8 and int8
+_SMALLEST_WEIGHT = 8  # elements; a smaller tensor is a constant, such as an epsilon
 
 
 class Initializer(NamedTuple):
@@ -21,8 +22,11 @@ class Initializer(NamedTuple):
     def described(self) -> tuple[torch.dtype, list[int]]:
         return _FLOATS[self.proto.data_type], list(self.proto.dims)[:: -1 if self.is_transposed else 1]
 
+    def load(self, read: Callable[[Any], Tensor]) -> Tensor:
+        return read(self.proto).mT if self.is_transposed else read(self.proto)
 
-class Integers(NamedTuple):
+
+class IntegerWeight(NamedTuple):
     """A weight that onnxruntime's dynamic quantisation left as whole numbers. All three are initializers."""
 
     codes: Any
@@ -30,18 +34,26 @@ class Integers(NamedTuple):
     zero: Any
     is_transposed: bool
 
+    def load(self, read: Callable[[Any], Tensor]) -> Tensor:
+        values = (read(self.codes).float() - read(self.zero)) * read(self.scale)
+        return values.mT.contiguous() if self.is_transposed else values
 
-class OnnxPlaces:
-    """`kept` has each value's node. A weight is named after the first node that uses it."""
+
+class OnnxValues:
+    """`recorded` maps each value to record to the node that computes it.
+
+    Those are the inputs and outputs of nodes that use a weight, the residual stream, and routers' choices.
+    A weight is named after the first node that uses it.
+    """
 
     def __init__(self, graph: Any) -> None:
         self.weights: dict[str, Initializer] = {}
         self.quantised: dict[str, Quantised] = {}
-        self.integers: dict[str, Integers] = {}
+        self.integers: dict[str, IntegerWeight] = {}
         self._stored = {one.name: one for one in graph.initializer if _is_weight(one)}
         wanted = set(self._take_integers(graph))
-        derived = {name: name for name in self._stored}  # as by a cast, a transposition or a scale
-        fixed = {"", *(one.name for one in graph.initializer)}
+        derived = {name: name for name in self._stored}  # each weight, and what is cast or scaled from it
+        fixed = {"", *(one.name for one in graph.initializer)}  # the values that depend on no input
         for node in graph.node:
             used = [one for one in node.input if one in derived]
             others = [one for one in node.input if one not in fixed]
@@ -53,10 +65,10 @@ class OnnxPlaces:
                 for value, kind in zip(used, ("weight", "bias")[node.op_type == "Add" :], strict=False):
                     is_transposed = node.op_type == "MatMul" and value == derived[value]
                     self._take(node.name or node.output[0], kind, derived[value], is_transposed)
-        self.kept = {one: node.name or one for node in graph.node for one in node.output if one in wanted}
+        self.recorded = {one: node.name or one for node in graph.node for one in node.output if one in wanted}
 
     def _take_integers(self, graph: Any) -> Iterator[str]:
-        """It yields the floats before and after each product or lookup of whole numbers."""
+        """Find the integer weights, and yield the float values before and after each use of one."""
         stored = {one.name: one for one in graph.initializer}
         makers = {value: node for node in graph.node for value in node.output}
         readers = {value: node for node in graph.node for value in node.input}
@@ -74,7 +86,7 @@ class OnnxPlaces:
                 continue
             if len(parts) == 3 and all(one in stored for one in parts):
                 name, codes = f"{last.name or last.output[0]}.weight", stored[parts[0]]
-                self.integers[name] = Integers(
+                self.integers[name] = IntegerWeight(
                     codes, stored[parts[1]], stored[parts[2]], node.op_type != "Gather"
                 )
                 self.quantised[name] = Quantised(math.prod(codes.dims), f"{BLOCKS}0", None)
