@@ -20,7 +20,7 @@ SERVED_DTYPE = torch.bfloat16
 
 _MOST_MASS = 1.02  # a list may add up to a little more than 1 when it is rounded
 _LOWEST_PEAK = -24 * math.log(2)  # some token is this likely in any vocabulary of up to 2^24
-# llama.cpp adds a whole vocabulary up in float32, one by one; docs/servers.md has the error that gives.
+# llama.cpp adds a whole vocabulary up in float32, one by one, so its probabilities sum to as much as 1.00025.
 _SERVED_MASS_ERROR = 1e-3
 
 

@@ -77,7 +77,12 @@ def _compare_texts(server: Server, own: list[str], found: Observations) -> None:
             differences.append(sentence)
         else:  # the server is not at fault, so this counts only in the caller's own prompts
             sentence += " The server follows the model's tokenizer.json there, and transformers does not."
-            (differences if text in own else found.warnings).append(sentence)
+            if text in own:
+                differences.append(sentence)
+            else:
+                found.warnings.append(
+                    f"The tokenizers differ on a text that is not among your prompts. {sentence}"
+                )
     _conclude(found, "tokenizer", compared, differences)
 
 
