@@ -4,10 +4,13 @@ import os
 from unittest import mock
 
 import pytest
+import torch
 from benchmarks.ports.cases import runner_of
 from benchmarks.ports.torch_bugs import BUGS, tiny
 
 import logitcheck as lc
+from logitcheck.runners.frameworks.engine_recording import EngineRecorder, wrap_method
+from logitcheck.runners.runner import Request
 from support.real_servers import python_of
 
 
@@ -26,6 +29,20 @@ def test_an_engine_passes_and_a_difference_is_placed(engine, kind, tmp_path):
             result = lc.check_model(runner, other)
             assert bug.is_placed(result.expected_module), result
             assert bug.is_placed(result.module), result
+
+
+def test_a_probe_on_which_the_engine_raised_leaves_no_hooks():
+    class Doubling(EngineRecorder):
+        def hook(self, context):
+            wrap_method(context, self.model, "compute_logits", lambda run: 2 * run())
+
+    model = torch.nn.Linear(4, 4)
+    model.compute_logits = lambda: 1
+    recorder = Doubling(model)
+    for _ in range(2):  # no `end` follows the first
+        recorder.begin(Request([]), [])
+    assert model.compute_logits() == 2
+    recorder._context.close()
 
 
 def test_an_engine_on_several_devices_is_refused():

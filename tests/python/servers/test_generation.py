@@ -46,6 +46,13 @@ def test_divergences_from_rounding_are_near_ties_and_the_check_goes_on_past_them
     assert failed_gates(generated(with_noise(0.06), tie_margin=1e-4)) == {"wrong_tokens"}
 
 
+def test_the_report_spells_tokens_with_the_servers_tokenizer():
+    with serving("sglang", model, choose=lambda row: row.topk(2).indices[1]) as stand_in:
+        server, skip = lc.Server(stand_in.url, tokenizer=TOKENIZER), "tokenizer"
+        wrong = lc.check_generation(server, model, PROMPTS[:1], max_tokens=2, skip=skip).errors[0]
+    assert wrong.text == TOKENIZER.decode([wrong.token])
+
+
 def test_a_fault_in_decoding_gives_errors_at_its_true_positions():
     def forgetful(tokens):
         return torch.cat([model(tokens)[:30], with_noise(2)(tokens)[30:]])

@@ -98,7 +98,8 @@ class Ranking(Result):
 
     def blocks(self, verbosity: Verbosity = "normal") -> list[Block]:
         measure = "KL, lower bound" if self.is_lower_bound else "KL"
-        scope = f"{measure} from the reference, on {counted(self.tokens, 'token')}"
+        bound = " (a lower bound)" if self.is_lower_bound else ""
+        scope = f"KL from the reference{bound}, on {counted(self.tokens, 'token')}"
         columns = [Column("candidate", keep="end"), *(Column(title, is_number=True) for title in _FIGURES)]
         reference = Row(["(reference)", *[""] * 4, _perplexity(self.reference_perplexity)], "aside")
         has_limits = len(self.gates) > 1 or bool(self.failures)
