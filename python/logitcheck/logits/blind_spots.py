@@ -36,6 +36,11 @@ def of_any_logits(sums: Terms, vocab_size: int, top_k: int, skip: Collection[str
             "Within each row all of expected's logits are equal, as if they were never written. Give the "
             "logits of a model that has weights."
         )
+    if sums.probabilities == sums.rows > 0:
+        yield (
+            "Expected holds probabilities, which read as logits are so flat that almost anything would pass. "
+            "Give both sides' logits, or the log of their probabilities."
+        )
     is_telling = top_k >= _ORDERED_IDS or sums.rows >= ENOUGH_ROWS
     if is_telling and sums.ordered == sums.rows > 0 and "ids" not in skip:
         yield (

@@ -15,6 +15,7 @@ from logitcheck.ops.comparing import NO_MASS
 
 _LEAST_TAIL = 0.01  # the mean of a smaller rest has too few digits
 ENTROPY_ACCURACY = 1e-5
+_LOGSUMEXP_ROUNDING = 2e-6
 _CHUNK_ROWS = 2**14
 _STANDARD_ERRORS, _FEWEST_ROWS = 4.0, 4
 
@@ -27,6 +28,7 @@ class Terms(NamedTuple):
     sharpness: Any  # expected's KL from uniform
     constant: Any  # all of expected's logits are equal
     ordered: Any  # expected's logits fall from id to id
+    probabilities: Any  # expected's logits look like the output of a softmax
     fitted: Any  # the row has two values to fit a line to
     xx: Any
     xd: Any  # d is y - x
@@ -65,8 +67,24 @@ def row_terms(p: Any, known: Tensor | None, kl: Tensor | None, vocab_size: int |
     uniform = math.log(vocab_size or math.inf)
     is_constant = x[:, 0] < ENTROPY_ACCURACY - uniform
     in_order = (p.top_ids == torch.arange(p.top_ids.shape[-1], device=x.device)).all(-1) & ~is_constant
-    facts = torch.ones_like(xx), rounding, uniform - p.entropy, is_constant, in_order, xx > 0
+    are_probabilities = _are_probabilities(x[:, 0], p.logsumexp, vocab_size or math.inf) & ~is_constant
+    facts = (
+        torch.ones_like(xx),
+        rounding,
+        uniform - p.entropy,
+        is_constant,
+        in_order,
+        are_probabilities,
+        xx > 0,
+    )
     return torch.stack(Terms(*facts, xx, xd, dd, xx * xx, xx * xd, xd * xd))
+
+
+def _are_probabilities(top_logprob: Tensor, logsumexp: Tensor, vocab_size: float) -> Tensor:
+    """The exponentials of V probabilities add up to between V + 1 and V + e - 1."""
+    least, most = (math.log(vocab_size + excess) for excess in (0.9, 1.8))
+    is_in_range = (logsumexp > least - _LOGSUMEXP_ROUNDING) & (logsumexp < most + _LOGSUMEXP_ROUNDING)
+    return is_in_range & (top_logprob + logsumexp < 1 + ENTROPY_ACCURACY)
 
 
 def summed_terms(expected: TopTokens, kl: Tensor | None, vocab_size: int | None) -> Terms:

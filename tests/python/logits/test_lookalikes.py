@@ -56,3 +56,34 @@ def test_a_list_of_tied_padding_columns_is_not_a_fill():
     result = lc.compare(as_list(actual, 20, None), EXPECTED)
     assert not result
     assert "fill" not in [cause.kind for cause in result.causes]
+
+
+@pytest.mark.parametrize("offset", [0, -100])
+@pytest.mark.parametrize("reduced", [lambda logits: logits, lc.fingerprint], ids=["whole", "fingerprint"])
+def test_flattening_both_sides_proves_no_softcap_or_temperature(offset, reduced):
+    torch.manual_seed(0)
+    logits, untrained = 3 * torch.randn(32, 1000) + offset, 0.1 * torch.randn(32, 1000)
+
+    def causes(actual, expected):
+        return [(one.kind, one.evidence.get("side")) for one in lc.compare(actual, reduced(expected)).causes]
+
+    assert causes(logits.softmax(-1), logits) == [("probabilities", "actual")]
+    assert causes(logits, logits.softmax(-1)) == [("probabilities", "expected")]
+    assert causes(untrained, logits) == causes(logits, untrained) == []
+
+
+@pytest.mark.parametrize("vocab_size", [1000, 151936])
+def test_probabilities_on_both_sides_do_not_pass(vocab_size):
+    torch.manual_seed(0)
+    logits = (3 * torch.randn(4, vocab_size)).bfloat16()
+    actual, expected = (logits + 0.3 * torch.randn_like(logits)).softmax(-1), logits.softmax(-1)
+    running = lc.RunningComparison()
+    running.add(actual, expected)
+    for result in (
+        lc.compare(actual, expected),
+        lc.compare(actual, lc.fingerprint(expected)),
+        running.result(),
+    ):
+        assert not result.passed
+        assert "holds probabilities" in result.unseen[0]
+    assert lc.compare(logits / 1000, logits / 1000).passed

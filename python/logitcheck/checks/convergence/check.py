@@ -272,7 +272,9 @@ def _explained(comparison: Comparison, first: ModelResult, frozen: str | None) -
         resolution=[*first.resolution, *comparison.resolution],
     )
     if first.failures:
-        hints = [f"{first.finding}.", *first.details, *first.hints]
+        # check_model's advice to skip its training probe makes no sense in a test of training.
+        advice = [hint for hint in first.hints if "skip='training'" not in hint]
+        hints = [f"{first.finding}.", *first.details, *advice]
         return replace(comparison, module=first.module, causes=list(first.causes), hints=hints)
     if frozen is not None:
         hints = [f"Only one side trains {printable(frozen)}: their requires_grad differs."]

@@ -40,6 +40,8 @@ def diagnose(evidence: Evidence, finite_rows_fail: bool) -> tuple[list[Cause], l
 
 def _causes_in_values(evidence: Evidence, has_infinite_kl: bool) -> list[Cause]:
     """Each hypothesis is undone on the data, and named only if the error goes away."""
+    if cause := values.probabilities(evidence):
+        return [cause]
     hypotheses = (
         order.misplaced_rows,
         columns.shard_order,

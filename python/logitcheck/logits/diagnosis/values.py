@@ -1,4 +1,4 @@
-"""One side's logits are a function of the other's: a scale or a softcap.
+"""One side's logits are a function of the other's: a scale, a softcap or a softmax.
 
 The function is fitted to the top tokens of many rows, unweighted, and then tested by KL, which weighs
 tokens very differently. A chance fit seldom survives both.
@@ -10,17 +10,19 @@ import torch
 from torch import Tensor
 
 from logitcheck import ops
-from logitcheck.logits.diagnosis.evidence import Evidence, Finding
+from logitcheck.logits.diagnosis.evidence import MOST_LEFT, Evidence, Finding
 from logitcheck.logits.edges import MASKED
 from logitcheck.logits.losses import kl_divergence
 from logitcheck.report.text import number
+from logitcheck.verdict.gate import Cause
 
 _LEAST_SHARE = 0.02  # of the KL that must lie among the known tokens; the rest is mass leaving them
 _CAP_RANGE = (0.0, 3.5)  # as powers of ten
 _CAP_STEPS, _CAP_ROUNDS = 17, 6
 _NEARLY_ONE = 1 - 1e-9
+_FEWEST_PROBABILITIES = 4
 _LEAST_SCALE = 0.01  # rounded weights can give less
-_CLOSE_FIT = 1e-3
+_CLOSE_FIT, _CLOSE_LEVEL = 1e-3, 0.02
 _ROWS_FOR_AN_ERROR, _STANDARD_ERRORS = 16, 4.0
 
 
@@ -40,10 +42,31 @@ class _TopLogits(NamedTuple):
     def misfit(self, expected: Tensor, actual: Tensor) -> float:
         return float(self.centred(actual - expected).square().sum())
 
+    def are_related(self, expected: Tensor, actual: Tensor) -> bool:
+        """Whether each predicts the other better than a constant does. Any two agree once both are flat."""
+        flat = torch.zeros_like(expected)
+        if self.misfit(expected, actual) < min(self.misfit(expected, flat), self.misfit(flat, actual)):
+            return True
+        # A softcap may leave only rounding to tell the top tokens apart, but it still gives their level.
+        return bool((actual - expected).abs().sum() < _CLOSE_LEVEL * actual.abs().sum())
+
     def kl(self, expected: Tensor, actual: Tensor) -> float:
         """The part of the mean KL that lies among the known tokens."""
         p, q = (logits.float().where(self.known, -torch.inf) for logits in (expected, actual))
         return float((kl_divergence(p, q) * self.mass).mean())
+
+
+def probabilities(evidence: Evidence) -> Cause | None:
+    """What one side gives as its top logits are the other's probabilities."""
+    rows = evidence.rows[evidence.some_rows]
+    for name, other in (("actual", "expected"), ("expected", "actual")):
+        tops = getattr(rows, other)
+        values = (tops.other_logprobs + getattr(rows, name).logsumexp[:, None])[tops.other_known]
+        wanted = tops.top_logprobs.exp()[tops.other_known]
+        if len(values) >= _FEWEST_PROBABILITIES and (values - wanted).abs().sum() < MOST_LEFT * wanted.sum():
+            message = f"{name} holds probabilities, not logits. Leave out the softmax, or take their log."
+            return Cause("probabilities", message, {"side": name})
+    return None
 
 
 def scale(evidence: Evidence, *, is_filtered: bool = False) -> Finding | None:
@@ -159,7 +182,7 @@ def _tested(
 
     `undone` holds their top logits as that leaves them.
     """
-    if not top.misfit(*undone) <= top.misfit(top.expected, top.actual) / 2:
+    if not (top.misfit(*undone) <= top.misfit(top.expected, top.actual) / 2 and top.are_related(*undone)):
         return None
     if evidence.setting.is_lower_bound or not top.mean_kl:
         before = top.kl(top.expected, top.actual)
