@@ -179,8 +179,14 @@ def test_the_report_names_a_probe_that_a_pattern_has_skipped():
 def test_a_call_that_runs_the_other_model_is_refused(option, called):
     pair = plain_pair()
     on_output(pair[0].head, lambda y: 2 * y)
-    with pytest.raises(lc.InputError, match=f"{option}= used no weight"):
+    with pytest.raises(lc.InputError, match=f"{option}= runs "):
         lc.check_model(*pair, probes="short", **{option: lambda _, ids: pair[called](ids)})
+
+
+def test_a_call_may_run_a_copy_of_its_model():
+    actual, expected = plain_pair()
+    other = copy.deepcopy(actual)
+    assert lc.check_model(actual, expected, probes="short", call=lambda _, ids: other(ids))
 
 
 def test_a_call_may_take_all_its_arguments_by_name():

@@ -1,7 +1,7 @@
 """Running the probes on a pair of models, one after another, until one fails."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -24,7 +24,8 @@ from logitcheck.errors import InputError
 from logitcheck.runners.models.loading import token_decoder
 from logitcheck.runners.module import ModuleRunner
 from logitcheck.runners.recorded import TraceRunner
-from logitcheck.runners.runner import Runner
+from logitcheck.runners.runner import CrashError, Runner
+from logitcheck.traces.recording import Step
 from logitcheck.traces.trace import Trace
 from logitcheck.traces.visibility import compiled_modules, uncompiled
 from logitcheck.verdict.limits import Limits
@@ -91,9 +92,11 @@ class ModelCheck:
                     builder.add(judge.judge(probe))
                 if self.progress:
                     self.progress(done, len(probes))
-            if builder.seen.probes:
-                _refuse_other_model("call", self.call, ours)
-                _refuse_other_model("call_expected", self.call_expected, theirs)
+            if (step := builder.seen.first_step) and isinstance(ours, ModuleRunner):
+                if self.call:
+                    _refuse_other_model("call", ours, theirs, step)
+                if self.call_expected:
+                    _refuse_other_model("call_expected", theirs, ours, step)
             if self.logit_limits and not (logits.has_judged or builder.has_failed):
                 raise InputError(
                     f"no probe gave logits for each token, so {', '.join(self.logit_limits)} cannot apply"
@@ -129,12 +132,15 @@ class ModelCheck:
         return actual, ModuleRunner("expected", expected, self.call_expected)
 
 
-def _refuse_other_model(option: str, call: Callable[..., Any] | None, runner: Runner) -> None:
-    """A function that calls the other side by mistake would have that side compared with itself."""
-    if call and isinstance(runner, ModuleRunner) and runner.is_unused:
-        raise InputError(
-            f"{option}= used no weight of {runner.name}; it must call the model that it is given"
-        )
+def _refuse_other_model(option: str, side: ModuleRunner, other: ModuleRunner, step: Step) -> None:
+    """A `call` that runs the other side's model by mistake would have that model compared with itself."""
+    if side.model is other.model or not side.is_unused:
+        return
+    calls: list[object] = []
+    with other.model.register_forward_pre_hook(lambda *_: calls.append(None)), suppress(CrashError):
+        side.run_plainly([step])
+    if calls:
+        raise InputError(f"{option}= runs {other.name}; it must call the model that it is given")
 
 
 def _compiled_parts(sides: Sequence[Any]) -> list[list[str]]:
