@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch._C import DisableTorchFunction
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import _get_current_function_mode, _pop_mode_temporarily
 
 from logitcheck.traces.choices import SELECTIONS, choice_in
@@ -36,6 +37,7 @@ class _Saved(NamedTuple):
     value: Value
     tensor: weakref.ref[Tensor]
     version: int
+    storage: StorageWeakRef  # or a later storage could get its address, and be compared with it
 
 
 class _SavedInput(NamedTuple):
@@ -223,7 +225,8 @@ class Recorder(Watcher):
             return None
         if torch.is_autocast_enabled(device := "cpu" if piece.is_cpu else piece.device.type):
             self._recording.autocast = torch.get_autocast_dtype(device)
-        saved = self._saved.get(key := (piece.untyped_storage()._cdata, int(piece.storage_offset())))
+        storage = piece.untyped_storage()
+        saved = self._saved.get(key := (storage._cdata, int(piece.storage_offset())))
         value = None
         if saved and self._store.is_full:  # nothing is left to compare with, but the count should be near
             value = saved.value if saved.tensor() is not None and saved.version == version_of(piece) else None
@@ -232,7 +235,7 @@ class Recorder(Watcher):
             value = next((one for one in earlier if _holds(one, piece, layout)), None)
         if value is None:
             value = self._stored(piece, layout, shape, spread)
-            self._saved[key] = _Saved(value, weakref.ref(piece), version_of(piece))
+            self._saved[key] = _Saved(value, weakref.ref(piece), version_of(piece), StorageWeakRef(storage))
             if not spread and _has_nan_in_padding(piece, layout):
                 site.maker(call).has_nan_in_padding = True
         # The model's own edges also hold masks, which its modules' do not.
