@@ -9,6 +9,7 @@ from logitcheck import ops
 from logitcheck.compat._conventions import in_dtype_of, narrowed, strict_ids, strict_logprobs
 from logitcheck.logits import losses
 from logitcheck.logits.losses.terms import js_terms
+from logitcheck.ops.arguments import sent_to
 
 __all__ = [
     "entropy_from_logits",
@@ -91,7 +92,7 @@ def generalized_jsd_loss(
     rows = losses.js_divergence(p, q, beta)
     total = (rows if counted is None else rows.where(counted, 0)).sum()
     if num_items_in_batch is not None:
-        total = total / torch.as_tensor(num_items_in_batch).to(total.device, non_blocking=total.is_cuda)
+        total = total / sent_to(torch.as_tensor(num_items_in_batch), total.device)
     elif reduction == "batchmean":
         total = total / (max(q.shape[0], 1) if counted is None else counted.sum().clamp(min=1))
     elif reduction == "mean":

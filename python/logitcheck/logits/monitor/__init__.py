@@ -27,6 +27,7 @@ from logitcheck.logits.monitor.result import (
     metric_limits,
 )
 from logitcheck.logits.monitor.totals import batch_totals, metrics_of, no_totals
+from logitcheck.ops.arguments import sent_to
 from logitcheck.ops.collectives import device_of
 from logitcheck.ops.generated import is_generated
 from logitcheck.verdict.limits import Limits
@@ -197,9 +198,7 @@ def _are_other_ids(trainer_ids: Any, rollout_ids: Any, mask: Tensor) -> Tensor:
         raise TypeError("give both trainer_ids and rollout_ids, or neither")
     if trainer_ids is None:
         return torch.zeros_like(mask, dtype=torch.bool)
-    ours, theirs = (
-        as_tensor(one).to(mask.device, non_blocking=mask.is_cuda) for one in (trainer_ids, rollout_ids)
-    )
+    ours, theirs = (sent_to(as_tensor(one), mask.device) for one in (trainer_ids, rollout_ids))
     if not ours.shape == theirs.shape == mask.shape:
         raise ValueError(
             f"the ids have shapes {list(ours.shape)} and {list(theirs.shape)}, but the logprobs "
