@@ -62,6 +62,11 @@ def test_a_step_may_stop_anywhere():
     assert check(backward, forward, skip="backward").passed
 
 
+@pytest.mark.parametrize("skip", ["*", ["forward", "loss", "backward", "reduce", "clip", "update"]])
+def test_skipping_everything_is_no_pass(skip):
+    assert check(lambda model: by_hand(model, scale=2), skip=skip).status == "incomplete"
+
+
 def test_an_update_on_one_side_only_is_never_a_pass():
     def with_update(model):
         loss = backward(model)

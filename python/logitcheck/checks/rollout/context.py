@@ -11,7 +11,7 @@ from logitcheck.checks.rollout.batch import Rollout, SideName
 from logitcheck.checks.rollout.hypotheses import Hypothesis, SideErrors, size_of
 from logitcheck.checks.rollout.prediction import Prediction
 from logitcheck.checks.rollout.routers import GivenExperts
-from logitcheck.checks.rollout.scoring import Query, alone, padded
+from logitcheck.checks.rollout.scoring import LogprobQuery, alone, padded
 from logitcheck.errors import InputError
 from logitcheck.report.text import counted
 from logitcheck.verdict.gate import Cause
@@ -23,7 +23,7 @@ _AFTER_A_SLIP = 6  # tokens
 
 
 class Variant(NamedTuple):
-    query: Query
+    query: LogprobQuery
     places: Tensor  # the rollout's tokens that it predicts
 
 
@@ -202,7 +202,9 @@ def _shifted(rollout: Rollout, rows_by: int, targets_by: int) -> list[Variant]:
     moved = rollout.places - rows_by
     # A side has nothing to shift in from beyond its sampled tokens.
     places = rollout.places[(moved >= (rollout.first if targets_by else 1)) & (moved < len(rollout.ids))]
-    return [Variant(Query(rollout.ids, places - rows_by - 1, rollout.ids[places - targets_by]), places)]
+    return [
+        Variant(LogprobQuery(rollout.ids, places - rows_by - 1, rollout.ids[places - targets_by]), places)
+    ]
 
 
 def _after(rollout: Rollout, prefix: Tensor, dropped: int = 0) -> list[Variant]:
@@ -223,7 +225,7 @@ def _without_left_padding(rollout: Rollout) -> list[Variant]:
 def _with_ids(rollout: Rollout, ids: list[int], places: Tensor) -> list[Variant]:
     tensor, places = torch.tensor(ids), places[places < len(ids)]
     return (
-        [Variant(Query(tensor[: int(places[-1]) + 1], places - 1, tensor[places]), places)]
+        [Variant(LogprobQuery(tensor[: int(places[-1]) + 1], places - 1, tensor[places]), places)]
         if len(places)
         else []
     )

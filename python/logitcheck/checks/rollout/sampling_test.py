@@ -3,6 +3,7 @@
 An engine may report them from before its sampler. They are then right, and the importance weights biased.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -28,6 +29,7 @@ class SamplingTest(NamedTuple):
     causes: Sequence[Cause] = ()
     hints: Sequence[str] = ()
     gaps: Sequence[str] = ()
+    resolution: Sequence[str] = ()
 
 
 def check_sampling(clean: CleanPass) -> SamplingTest:
@@ -54,7 +56,12 @@ def check_sampling(clean: CleanPass) -> SamplingTest:
         return SamplingTest(gaps=[gap])
     gates = [Gate("sampler_evidence", max(filtered, tempered, 0), _NATS)]
     if gates[0].passed:
-        return SamplingTest(gates)
+        share = -math.expm1(-_NATS / len(scores.logprob))
+        size = (
+            "If the engine applies a filter that its logprobs leave out, that shows only if it drops over "
+            f"{share:.1%} of the probability."
+        )
+        return SamplingTest(gates, resolution=[size])
 
     def proven(kind: str, sampler: str, nats: float) -> SamplingTest:
         message = (

@@ -23,7 +23,7 @@ from logitcheck.traces.recording import Step
 LISTED = 1024  # of each row's likeliest tokens, from which any filter's kept mass follows
 
 
-class Query(NamedTuple):
+class LogprobQuery(NamedTuple):
     """One call of the model: the logprob of each of `targets`, under the logits at each of `rows`."""
 
     ids: Tensor
@@ -59,16 +59,16 @@ def joined(parts: Sequence[TokenScores]) -> TokenScores:
     return TokenScores(*(torch.cat(column) for column in zip(*parts, strict=True)))
 
 
-def alone(rollout: Rollout) -> Query:
-    return Query(rollout.ids, rollout.places - 1, rollout.ids[rollout.places])
+def alone(rollout: Rollout) -> LogprobQuery:
+    return LogprobQuery(rollout.ids, rollout.places - 1, rollout.ids[rollout.places])
 
 
-def padded(batch: RolloutBatch, rollout: Rollout) -> Query:
+def padded(batch: RolloutBatch, rollout: Rollout) -> LogprobQuery:
     """As a careful trainer calls the model."""
     end = int(rollout.columns[-1]) + 1
     mask, rows = batch.is_attended[rollout.row, :end].long(), rollout.columns[rollout.places - 1]
     ids = batch.ids[rollout.row, :end].clamp(min=0)
-    return Query(ids, rows, rollout.ids[rollout.places], mask, (mask.cumsum(0) - 1).clamp(min=0))
+    return LogprobQuery(ids, rows, rollout.ids[rollout.places], mask, (mask.cumsum(0) - 1).clamp(min=0))
 
 
 class Scorer:
@@ -97,7 +97,7 @@ class Scorer:
 
     def score(
         self,
-        queries: Sequence[Query],
+        queries: Sequence[LogprobQuery],
         listed: int,
         *,
         dtype: torch.dtype | None = torch.float32,
@@ -139,7 +139,7 @@ class Scorer:
             if name in self.runner.weights or through == torch.float32 or is_cast_with_weights(name, one)
         }
 
-    def _step(self, query: Query) -> Step:
+    def _step(self, query: LogprobQuery) -> Step:
         mask = torch.ones_like(query.ids) if query.attention_mask is None else query.attention_mask
         arguments: dict[str | int, Any] = {"input_ids": query.ids[None], "attention_mask": mask[None]}
         if query.position_ids is not None:
@@ -148,7 +148,7 @@ class Scorer:
             arguments["logits_to_keep"] = query.rows
         return Step(arguments)
 
-    def _rows(self, outputs: Outputs, query: Query) -> Tensor:
+    def _rows(self, outputs: Outputs, query: LogprobQuery) -> Tensor:
         name = main_output(outputs)
         logits = outputs[name] if name in ("logits", "0") else None
         length = len(query.rows if self._keeps_rows else query.ids)

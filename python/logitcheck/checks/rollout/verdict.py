@@ -10,7 +10,7 @@ from logitcheck.checks.rollout.floors import LogprobFloor
 from logitcheck.checks.rollout.hypotheses import SideErrors, size_of
 from logitcheck.checks.rollout.prediction import sensitivity
 from logitcheck.checks.rollout.result import RolloutResult
-from logitcheck.checks.rollout.sampling_test import check_sampling
+from logitcheck.checks.rollout.sampling_test import SamplingTest, check_sampling
 from logitcheck.checks.rollout.scoring import scores_of
 from logitcheck.logits.monitor.causes import WRONG_VALUES
 from logitcheck.report.text import number, some_of
@@ -38,6 +38,7 @@ def judged(
             "The sides agree with each other, but not with a clean float32 pass of the model. Give the "
             "sampler's settings, the attention mask, and the weights that the trainer scored them with."
         )
+    sampling = SamplingTest(resolution=["Whether the tokens were drawn from these logprobs was not tested."])
     if not wrong and tests_sampling:
         sampling = check_sampling(clean)
         gates, causes, hints = [*gates, *sampling.gates], [*sampling.causes], [*sampling.hints]
@@ -70,7 +71,7 @@ def judged(
         causes=causes,
         hints=hints,
         gaps=gaps,
-        resolution=list(_resolution(clean, floor)),
+        resolution=[*_resolution(clean, floor), *sampling.resolution],
         warnings=warnings,
     )
 

@@ -55,6 +55,8 @@ def capitalised(sentence: str) -> str:
 
 
 def error_words(score: Score, rank: int) -> str:
+    if not math.isfinite(score.error):
+        return f"On rank {rank} it holds NaN or an infinity, or expected's does."
     times = f", which is {number(score.ratio)} times its rounding noise" * math.isfinite(score.ratio)
     return f"On rank {rank} its relative error is {number(score.error)}{times}."
 

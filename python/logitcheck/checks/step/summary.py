@@ -30,6 +30,10 @@ def result_of(comparison: StepComparison, end: StepFault | Obstacle | None) -> S
         ratio = fault.ratio if fault.ratio > comparison.factor else math.inf
         phases[count] = PhaseRun(fault.phase, "failed", "", ratio)
     gaps = [end.gap] if isinstance(end, Obstacle) else []
+    gaps += _gaps(comparison)
+    is_compared = comparison.final.names and any(one.status == "passed" for one in phases[1:])
+    if not (fault or gaps or is_compared):
+        gaps.append("skip leaves out every weight or every phase, so nothing was compared. Skip less.")
     gates = [
         Gate(f"{one.name}_noise_ratio", one.ratio, comparison.factor)
         for one in phases
@@ -37,7 +41,7 @@ def result_of(comparison: StepComparison, end: StepFault | Obstacle | None) -> S
     ]
     return StepResult(
         gates=gates or [Gate("data_noise_ratio", 0.0, comparison.factor)],
-        gaps=[*gaps, *_gaps(comparison)],
+        gaps=gaps,
         resolution=list(_resolution(comparison)),
         hints=list(weight_gaps(comparison.sharding, comparison.skips)) if fault else [],
         fault=fault,
@@ -126,6 +130,9 @@ def _resolution(comparison: StepComparison) -> Iterator[str]:
         yield f"Tensors of {some_of(modules, 3)} were judged only by what is computed from them."
     if not comparison.clips and any(one.unclipped for one in replay.reference.weights.values()):
         yield "Clipping changes nothing in this step, so a fault in it would not show. Lower its limit."
+    optimizers = [step for step in comparison.steps if step.optimizer and "update" not in comparison.skipped]
+    if optimizers and not any(one.state for step in optimizers for one in step.weights.values()):
+        yield "The optimizer has no state yet, so a wrong momentum or beta shows only in a later step."
     if any(step.has_later_steps for step in comparison.steps):
         yield "The trace holds only the first of several steps."
     yield from comparison.replayer.remarks
