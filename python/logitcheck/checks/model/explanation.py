@@ -178,8 +178,8 @@ def _agreeing(fault: Fault) -> list[str]:
     earlier = [
         one for one in replay.points[: replay.index[point]] if one.step == point.step and one.site.is_result
     ]
-    agreeing = (one.entry for one in earlier if one.site.edge != "weight" and replay.agrees(one))
-    count = len({entry.maker.module for entry in agreeing if entry} - {fault.call.module})
+    agreeing = {one.site.module for one in earlier if one.site.edge != "weight" and replay.agrees(one)}
+    count = len(agreeing - {point.maker.module})
     return (
         [f"The {counted(count, 'module')} before it {'agrees' if count == 1 else 'agree'}."] if count else []
     )
