@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     options.add_profile(limits)
     limits.add_argument(
-        "--baseline-dtype", choices=options.DTYPES, help="the reference in this dtype sets the limits"
+        "--baseline-dtype", choices=options.DTYPES, help="the server's precision: the reference, run in it, sets the limits"
     )
     options.add_limits(limits, _LIMITS)
     limits.add_argument(
@@ -87,7 +87,9 @@ def run(args: argparse.Namespace) -> Result:
     with redirect_stdout(sys.stderr):  # whatever a model prints must stay out of the report
         name = args.tokenizer or args.reference
         tokenizer = None if name is None else load_tokenizer(name, trust_remote_code=args.trust_remote_code)
-        server = connect(args, args.url, args.model, tokenizer, None)
+        # A baseline runs at the server's precision, so a float16 one says what that is.
+        served = "float16" if args.baseline_dtype == "float16" else None
+        server = connect(args, args.url, args.model, tokenizer, served)
         models = None if args.reference is None else _models(args)
         with progress_bar("Generating") as progress:
             shared["decode"] = None if tokenizer is None else token_decoder(tokenizer)

@@ -69,3 +69,12 @@ def test_a_server_that_fails_half_way_leaves_the_old_recording(tmp_path):
         )
     assert outcome.refusal.endswith("status 400: no ***\n")
     assert (golden.read_text(), [*tmp_path.iterdir()]) == ("old", [golden])
+
+
+def test_a_float16_baseline_says_that_the_server_is_float16(monkeypatch):
+    monkeypatch.setattr("logitcheck.runners.models.loading.load_tokenizer", lambda *_, **__: TOKENIZER)
+    monkeypatch.setattr("logitcheck.cli.server._models", lambda _: {"reference": model})
+    options = ("--reference", "tiny", "--prompt", TOKENIZER.decode(TOKENS), "--max-tokens", 4, "--json")
+    with serving("sglang") as stand_in:
+        outcome = run("server", stand_in.url, *options, "--baseline-dtype", "float16")
+    assert outcome.json["comparison"]["dtypes"]["actual"] == "float16"
