@@ -1,6 +1,6 @@
 """Makes docs/report.png: the page of a real failing `assert_models_close`, in a headless Chromium.
 
-The port of SmolLM2-135M has one planted bug: its last layers have a sliding window that it should not.
+The port of SmolLM2-135M has one planted bug: one layer has a sliding window that it should not have.
 """
 
 import io
@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import logitcheck as lc
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
-FIRST_LAYER, WINDOW = 21, 40
+LAYER, WINDOW = 23, 40
 TEXT = (
     "The lighthouse at Skerrow Point was kept by Agnes Thorne, who had come to the island with a grey cat "
     "called Admiral. Every evening she climbed the stairs, trimmed the wick and wound the clockwork that "
@@ -38,8 +38,7 @@ def failing_result() -> lc.ModelResult:
     """`assert_models_close` raises this result's text, and `pytest --logitcheck-html` writes its page."""
     load = partial(AutoModelForCausalLM.from_pretrained, NAME, dtype=torch.float32)
     port, reference = load(attn_implementation="eager"), load()
-    for layer in port.model.layers[FIRST_LAYER:]:
-        layer.self_attn.register_forward_pre_hook(with_window, with_kwargs=True)
+    port.model.layers[LAYER].self_attn.register_forward_pre_hook(with_window, with_kwargs=True)
     tokenizer = AutoTokenizer.from_pretrained(NAME)
     return lc.check_model(port, reference, tokenizer=tokenizer, inputs=TEXT, probes="inputs")
 
@@ -48,7 +47,7 @@ def save_picture(html: str, path: Path) -> None:
     """From the top of the page to the end of the text."""
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        page = browser.new_page(viewport={"width": 1060, "height": 1200}, device_scale_factor=1.5)
+        page = browser.new_page(viewport={"width": 1060, "height": 1600}, device_scale_factor=1.5)
         page.set_content(html)
         bottom = page.locator(".passages").evaluate("section => section.getBoundingClientRect().bottom")
         picture = page.screenshot(clip={"x": 0, "y": 0, "width": 1060, "height": bottom + 9})

@@ -37,7 +37,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     options.add_profile(limits)
     limits.add_argument(
-        "--baseline-dtype", choices=options.DTYPES, help="the server's precision: the reference, run in it, sets the limits"
+        "--baseline-dtype",
+        choices=options.DTYPES,
+        help="the server's precision: the reference, run in it, sets the limits",
     )
     options.add_limits(limits, _LIMITS)
     limits.add_argument(

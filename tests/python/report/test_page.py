@@ -92,6 +92,9 @@ def test_every_check_that_knows_its_tokens_shows_them(tmp_path):
     inputs = [[5, 4, 3, 2] * 5, [9, 8] * 10]
     found = texts(lc.check_model(*plain_pair(), inputs=inputs, probes="inputs"))
     assert [[word.id for word in found[sequence]] for sequence in "01"] == inputs
+    failed = pages.models(tmp_path, "activation")
+    assert [word.error for word in texts(failed)["0"]] == pytest.approx(failed.logits.kl[0].tolist())
+    assert "Probe: short sequence." in failed.to_html()
 
 
 def test_a_sentencepiece_token_keeps_its_space():

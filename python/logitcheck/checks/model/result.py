@@ -177,8 +177,11 @@ class ModelResult(Result):
             "Each module's error", "modules, in execution order", names, points, {}, next(named, None)
         )
         figures: list[Block] = [chart] if points else []
-        if self.logits is not None and (gates := list(self.logit_gates)):
-            figures += replace(self.logits, gates=gates).figures(f"Probe: {gates[0].where}.")
+        if self.logits is not None:
+            # Once a module has failed, that probe's logits are only shown, and may have no gate.
+            gates, failed = list(self.logit_gates), (run for run in self.probes if run.status == "failed")
+            probe = gates[0].where if gates else next(failed, self.probes[0]).title
+            figures += replace(self.logits, gates=gates).figures(f"Probe: {probe}.")
         return figures
 
     def _module_blocks(self, shown: int | None) -> list[Block]:
