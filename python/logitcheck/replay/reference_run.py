@@ -133,7 +133,8 @@ class ReferenceRun(Patcher):
         }
         pairs, logits, unpaired = paired_outputs(readable, recording, self.reference.runner.facts)
         if not pairs:
-            raise InputError("actual and expected return no tensors that could be compared")
+            side = "expected" if recording.outputs() else "actual" if readable else "each side"
+            raise InputError(f"{side} returns no tensors or numbers that could be compared")
         self._outputs, self.unpaired_outputs = pairs, [*self.unpaired_outputs, *unpaired]
         for name, entry in pairs.items():
             layout = self.layout_at_edge(outputs[name])

@@ -165,4 +165,7 @@ def _before(line: Line, sources: Sources) -> list[Line]:
 def _body(line: Line, sources: Sources) -> list[Line]:
     """The lines of code of the function that the line is in."""
     numbers = sources.get((line.file, line.function), {})
-    return [line._replace(number=number) for number in numbers if number > line.function] or [line]
+    # A decorated function begins at its first decorator.
+    start = next((number for number, text in numbers.items() if not text.startswith("@")), line.function)
+    start = start if numbers.get(start, "").startswith("def ") else line.function
+    return [line._replace(number=number) for number in numbers if number > start] or [line]

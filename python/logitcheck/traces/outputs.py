@@ -1,14 +1,20 @@
 """What a model returned: its tensors by name, and its cache."""
 
+import re
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from logitcheck.traces.nested import members_of, tensors_in
+from logitcheck.traces.nested import leaves, members_of
 
 # The names under which models take their cache, and return it.
 CACHE_NAMES = ("cache", "past_key_values", "cache_params", "kv_cache", "past", "state")
+
+_NUMERIC = ("f", "i", "u", "b")  # NumPy's kinds of dtype
+_LIST_INDICES = re.compile(r"(\.\d+)+$")
 
 
 def has_labels(arguments: Mapping[Any, Any]) -> bool:
@@ -33,8 +39,29 @@ def named_parts(output: Any, *, has_cache: bool, has_loss: bool) -> dict[str, An
 
 
 def output_tensors(parts: dict[str, Any]) -> dict[str, Tensor]:
-    """Without the cache, whose form is each model's own. What it holds shows in the next call."""
-    return dict(tensors_in({name: part for name, part in parts.items() if name not in CACHE_NAMES}))
+    """The tensors, and then the numbers and NumPy arrays as tensors. A list of numbers is one vector.
+
+    The cache is left out, since its form is each model's own. What it holds shows in the next call.
+    """
+    tensors, numbers = {}, defaultdict(list)
+    for name, leaf in leaves({name: part for name, part in parts.items() if name not in CACHE_NAMES}):
+        if isinstance(leaf, Tensor):
+            tensors[name] = leaf
+        elif isinstance(leaf, int | float) or getattr(getattr(leaf, "dtype", None), "kind", "") in _NUMERIC:
+            # No backward pass can start from such a loss, so it is not to be taken for the usual one.
+            own = "loss_value" if name == "loss" else name
+            numbers[own if getattr(leaf, "ndim", 0) else _LIST_INDICES.sub("", own)].append(leaf)
+    for name, values in numbers.items():
+        tensors[name if name not in tensors else f"{name}_value"] = _as_tensor(values)
+    return tensors
+
+
+def _as_tensor(values: list[Any]) -> Tensor:
+    if getattr(values[0], "ndim", 0):
+        tensor = torch.as_tensor(values[0].copy(), device="cpu")
+        return tensor if tensor.is_floating_point() else tensor.long()
+    tensor = torch.tensor([float(one) for one in values], dtype=torch.float64, device="cpu").squeeze(0)
+    return tensor.long() if all(isinstance(one, int) for one in values) else tensor
 
 
 def cache_in(parts: dict[str, Any]) -> Any:

@@ -264,3 +264,55 @@ def test_one_backward_pass_over_two_recorded_calls_is_a_gap(tmp_path):
         (actual(torch.arange(20)[None]).sum() - actual(torch.arange(9, 30)[None]).sum()).backward()
     assert_incomplete(lc.check_model(lc.Trace.load(tmp_path), expected), "several calls")
     assert lc.check_model(lc.Trace.load(tmp_path), expected, skip="backward")
+
+
+class Tables(torch.nn.Module):
+    """Embeddings of tokens and positions, stored in one of several layouts."""
+
+    def __init__(self, layout, wrong=None):
+        super().__init__()
+        torch.manual_seed(0)
+        tokens, positions = torch.randn(50, 50), torch.randn(2000, 50)
+        if wrong:
+            positions[wrong] += 0.3
+        self.layout, self.tokens = layout, torch.nn.Embedding.from_pretrained(tokens, freeze=False)
+        stored = {
+            "transposed": [positions.T],
+            "padded": [torch.cat([positions, torch.randn(48, 50)])],
+            "split": positions.chunk(2),
+        }.get(layout, [positions])
+        self.add_module(layout, torch.nn.ParameterList(one.contiguous() for one in stored))
+
+    def forward(self, ids):
+        table = torch.cat(list(self.get_submodule(self.layout)))
+        return self.tokens(ids) + (table.T if self.layout == "transposed" else table)[: ids.shape[1]]
+
+
+@pytest.mark.parametrize("layout", ["renamed", "transposed", "padded", "split"])
+def test_a_wrong_row_that_no_probe_uses_is_seen_in_any_layout(layout):
+    assert lc.check_model(Tables(layout), Tables("plain"), probes="short")
+    for wrong in (1900, (1900, 7)):
+        result = lc.check_model(Tables(layout, wrong), Tables("plain"), probes="short")
+        assert not result.passed
+        assert f"{layout}." in str(result)
+        assert "first at 1,900" in result.weights[0].message
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        lambda x: x.sum().item(),
+        lambda x: int(x.sum() * 100),
+        lambda x: x.tolist(),
+        lambda x: x.detach().numpy(),
+        lambda x: {"loss": x.sum().item()},
+    ],
+)
+def test_numbers_and_arrays_among_the_outputs_are_compared(extra):
+    def returning(factor):
+        return lambda x: (x.sin(), extra(factor * x.detach().abs()))
+
+    inputs = (torch.randn(8, 32, generator=torch.Generator().manual_seed(0)),)
+    assert lc.check_model(returning(1), returning(1), inputs=inputs)
+    assert lc.check_model(returning(1.01), returning(1), inputs=inputs).status == "failed"
+    assert lc.check_model(torch.sin, returning(1), inputs=inputs).status == "incomplete"

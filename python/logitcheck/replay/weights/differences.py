@@ -74,6 +74,10 @@ def _difference(pairing: Pairing, pair: Pair, weight: Tensor) -> tuple[str, str]
     if not pair.origins:
         is_lone = all(other.origins for other in pairing.pairs.values() if other is not pair)
         original = pairing.expected[pair.namesake] if pair.namesake else None
+        if pair.lacking and (original is None or original.shape != weight.shape):
+            source, is_transposed, lines = min(pair.lacking, key=lambda piece: piece.is_transposed)
+            count = counted(len(lines), "column" if is_transposed else "row")
+            return "values", f"differs from expected's {source} in {count}, first at {lines[0]:,}"
         return None if original is None else _other_values(weight, original, pairing.dtype, is_lone)
     (source, is_transposed, lines), *others = pair.origins[0]
     original = pairing.expected[source]

@@ -6,7 +6,7 @@ permuting need no rule of their own.
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import NamedTuple
 
@@ -43,6 +43,8 @@ class Pair:
     is_transposed: bool = False
     is_ambiguous: bool = False  # some lines could as well be others of the same values
     is_namesake: bool = False  # it simply equals the weight of the same name
+    # If it has no origin, but most of its lines are expected's: those that it should have too, and lacks.
+    lacking: tuple[Piece, ...] = ()
 
 
 class Pairing:
@@ -74,6 +76,8 @@ class Pairing:
                 {name: weight for name, weight in self.expected.items() if name not in taken}, dtype
             )
             self.pairs |= {name: index.find(name, namesakes[name], self.actual[name]) for name in rest}
+            for name in self.unpaired():
+                self.pairs[name] = replace(self.pairs[name], lacking=index.lacking(name, self.shapes[name]))
         self.pairs |= {name: Pair(name, namesakes[name]) for name in rest if name not in self.pairs}
 
     def unpaired(self) -> list[str]:
@@ -120,20 +124,32 @@ class Pairing:
 
 
 class _Index:
+    """Expected's lines by their hashes."""
+
     def __init__(self, weights: Mapping[str, Tensor], dtype: torch.dtype) -> None:
-        self._dtype = dtype
-        self._lines: dict[int, list[tuple[str, bool, int]]] = defaultdict(list)
+        self._dtype, self._weights = dtype, weights
         self._vectors = {name: self._bytes(weight) for name, weight in weights.items() if is_vector(weight)}
-        for name, weight in weights.items():
-            for is_transposed in () if is_vector(weight) else (False, True):
-                for line, key in enumerate(self._hashes(weight, is_transposed)):
-                    self._lines[key].append((name, is_transposed, line))
+        self._keys = {
+            (name, is_transposed): self._hashes(weight, is_transposed)
+            for name, weight in weights.items()
+            for is_transposed in (() if is_vector(weight) else (False, True))
+        }
+        self._lines: dict[int, list[tuple[str, bool, int]]] = defaultdict(list)
+        for source, keys in self._keys.items():
+            for line, key in enumerate(keys):
+                self._lines[key].append((*source, line))
+        self._found: set[int] = set()  # the hashes of lines that actual has
+        self._nearly_found: dict[str, set[int]] = defaultdict(set)  # of weights with a few unknown lines
 
     def find(self, name: str, namesake: str | None, weight: Tensor) -> Pair:
         if is_vector(weight):
             return self._find_vector(name, namesake, self._bytes(weight))
         for is_transposed in (False, True):
-            found = [self._lines.get(key, []) for key in self._hashes(weight, is_transposed)]
+            keys = self._hashes(weight, is_transposed)
+            found = [self._lines.get(key, []) for key in keys]
+            if len(known := [key for key in keys if key in self._lines]) > len(keys) / 2:
+                self._found.update(known)
+                self._nearly_found[name].update(known if len(known) < len(keys) else ())
             if all(found):
                 runs = groupby((places[0] for places in found), key=lambda place: place[:2])
                 origin = tuple(
@@ -143,6 +159,17 @@ class _Index:
                     name, namesake, (origin,), is_transposed, any(len(places) > 1 for places in found)
                 )
         return Pair(name, namesake)
+
+    def lacking(self, name: str, shape: torch.Size) -> tuple[Piece, ...]:
+        """Of the weights that this one is mostly made of. It is asked once all have been looked up."""
+        own, pieces = self._nearly_found[name], []
+        for source in sorted({self._lines[key][0][:2] for key in own if len(self._lines[key]) == 1}):
+            is_split = shape.numel() < self._weights[source[0]].numel()
+            held, keys = self._found if is_split else own, self._keys[source]
+            lines = tuple(line for line, key in enumerate(keys) if key not in held)
+            if 0 < len(lines) < len(keys) / 2:
+                pieces.append(Piece(*source, lines))
+        return tuple(pieces)
 
     def _find_vector(self, name: str, namesake: str | None, wanted: bytes) -> Pair:
         size = self._dtype.itemsize
