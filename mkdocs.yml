@@ -56,7 +56,7 @@ plugins:
             filters:  # members that only logitcheck itself calls; test_docstrings.py reads these lines
               - "!^_"
               - "!^(blocks|detail_blocks|figures|as_report|parts|coverage|row|applied|given|unmeasured)$"
-              - "!^(read_rows|step_result|sketch|check_tokenizer|read_text|read_chat|with_tokenizer)$"
+              - "!^(limits_title|read_rows|step_result|sketch|check_tokenizer|read_text|read_chat|with_tokenizer)$"
 
 nav:
   - Start:

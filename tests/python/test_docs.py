@@ -21,7 +21,7 @@ import torch.distributed as dist
 import logitcheck as lc
 from logitcheck.cli import _build_parser, _with_dashes
 from support import replies
-from support.manual import PAGES, ROOT, blocks, opening, shows
+from support.manual import PAGES, QUESTIONS, ROOT, blocks, opening, shows
 from support.model_like import model_like, noisy
 from support.stand_ins import serving
 
@@ -125,14 +125,15 @@ def test_the_code_runs(page, tmp_path, monkeypatch, request):
         names = dict(given)
         exec(compile(code, page.name, "exec"), names)
         for name in re.findall(r"^def (\w+)", code, re.MULTILINE):
+            parameters = inspect.signature(names[name]).parameters
             if name == "forward":
                 assert names[name]([1, 2, 3]).shape[-2:] == (3, VOCABULARY)
-            elif "logit_golden" in inspect.signature(names[name]).parameters:
+            elif "logit_golden" in parameters:
                 golden = request.getfixturevalue("logit_golden")
                 monkeypatch.setattr(golden, "_folder", tmp_path)
                 monkeypatch.setattr(golden, "_update", True)
                 names[name](golden)
-            else:
+            elif all(one.default is not one.empty for one in parameters.values()):
                 names[name]()
 
 
@@ -157,6 +158,10 @@ def read_without_running(program):
         if isinstance(node, ast.Call) and str(getattr(function, "__module__", "")).startswith("logitcheck"):
             keywords = {each.arg: None for each in node.keywords if each.arg}
             inspect.signature(function).bind_partial(*node.args, **keywords)
+
+
+def test_each_question_opens_with_a_program_and_its_report():
+    assert [name for name in QUESTIONS if not opening(ROOT / "docs" / f"{name}.md")] == []
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if opening(page)], ids=lambda page: page.name)
