@@ -7,7 +7,7 @@ from typing import Any
 
 from logitcheck.formats.table import concat
 from logitcheck.logits.blind_spots import SKIPS
-from logitcheck.logits.inputs import checked_top_k, on_cpu_by_default
+from logitcheck.logits.inputs import checked_top_k, cpu_by_default
 from logitcheck.logits.judge import judge
 from logitcheck.logits.layout import RowLayout
 from logitcheck.logits.measure import Setting, measure
@@ -26,7 +26,7 @@ class WeakCheckWarning(UserWarning):
     """Warns, while a golden or a dump is recorded, that a later check of it will not see everything."""
 
 
-@on_cpu_by_default
+@cpu_by_default()
 def compare(
     actual: Any,
     expected: Any,
@@ -148,7 +148,7 @@ class ComparisonStream:
         self._is_filtered = False
         self._sample: Sample | None = None
 
-    @on_cpu_by_default
+    @cpu_by_default()
     def add(
         self,
         actual: Any,
@@ -183,7 +183,7 @@ class ComparisonStream:
         self._chunks.append(rows)
         self._row_count += shape.numel()
 
-    @on_cpu_by_default
+    @cpu_by_default()
     def finish(
         self,
         shape: Sequence[int] | None = None,

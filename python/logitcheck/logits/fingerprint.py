@@ -15,7 +15,7 @@ from logitcheck.logits.inputs import (
     checked_dtype,
     checked_targets,
     checked_top_k,
-    on_cpu_by_default,
+    cpu_by_default,
     read_logits,
 )
 from logitcheck.ops.checking import stats_and_ranges
@@ -24,7 +24,7 @@ _MAX_RANGES = 128  # 512 of a token's 760 bytes
 _MIN_RANGE_WIDTH = 8
 
 
-@on_cpu_by_default
+@cpu_by_default()
 def fingerprint(logits: Any, *, top_k: int = 20, targets: Any = None, dtype: Any = None) -> Fingerprint:
     """Reduce logits to a small summary, which stands in for them in `compare`.
 

@@ -1,10 +1,9 @@
 """Arguments as people have them: logits, and which rows count and what they should predict."""
 
 import operator
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from functools import wraps
-from typing import Any, TypeVar, cast
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,18 +15,12 @@ from logitcheck.ops.generated import is_generated
 # Beyond this, float32 would round float64 logits by more than its own profile allows.
 _LARGEST_OFFSET = 256.0
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 
-
-def on_cpu_by_default(function: _Function) -> _Function:
-    """The judge's own tensors belong on the CPU, whatever the caller made torch's default device."""
-
-    @wraps(function)
-    def call(*arguments: Any, **options: Any) -> Any:
-        with nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"):
-            return function(*arguments, **options)
-
-    return cast(_Function, call)
+@contextmanager
+def cpu_by_default() -> Iterator[None]:
+    """A check's own tensors belong on the CPU, whatever the caller made torch's default device."""
+    with nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"):
+        yield
 
 
 def read_logits(given: Any) -> tuple[ops.Logits, list[str]]:

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from logitcheck.replay.links import Link
-from logitcheck.replay.tensors.matching import RADIUS
-from logitcheck.replay.tensors.measure import spread_places
+from logitcheck.replay.matching import RADIUS, spread_places
 from logitcheck.traces.recording import Entry
 
 FEWEST_ROWS = 12  # over fewer, unrelated channels are alike by chance
@@ -22,7 +21,7 @@ _COLUMNS_AT_ONCE = 1024
 _SOME, _NEARLY_ALL = 0.25, 0.9  # shares of the columns that were found
 
 
-class Columns:
+class ColumnIndex:
     """Those of `candidates` side by side, on a sample of their rows. All have as many rows."""
 
     def __init__(self, candidates: Sequence[Entry], device: torch.device) -> None:

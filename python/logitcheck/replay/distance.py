@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from logitcheck.ops.difference import difference
+from logitcheck.replay.matching import middle, on_kernel_device, row_errors
 from logitcheck.replay.points import Kind
-from logitcheck.replay.tensors.matching import middle, on_kernel_device, row_errors
 
 _SHIFTED = 0.02  # an error of the logits beyond any rounding
 _SHIFT_COLUMNS = 4096

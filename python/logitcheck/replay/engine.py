@@ -13,6 +13,7 @@ from logitcheck.replay.baseline import Baseline, Floors
 from logitcheck.replay.columns import FEWEST_ROWS
 from logitcheck.replay.last_bits import rounded_again, truncated, truncates
 from logitcheck.replay.links import KnownSites
+from logitcheck.replay.matching import RADIUS
 from logitcheck.replay.noise import Noise
 from logitcheck.replay.outcome import Replay
 from logitcheck.replay.points import Plan
@@ -20,7 +21,6 @@ from logitcheck.replay.precision import Precision
 from logitcheck.replay.reference import Reference
 from logitcheck.replay.reference_run import ReferenceRun, StopReplay
 from logitcheck.replay.search import Search
-from logitcheck.replay.tensors.matching import RADIUS
 from logitcheck.replay.ties import with_hidden_choices
 from logitcheck.runners.runner import Variation
 from logitcheck.traces.operations import OperationLog

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from logitcheck.replay.baseline import Floors
+from logitcheck.replay.matching import RADIUS
 from logitcheck.replay.points import Point
 from logitcheck.replay.precision import LEAST_FLOORS, Precision
-from logitcheck.replay.tensors.matching import RADIUS
 from logitcheck.traces.recording import Site
 from logitcheck.verdict.noise import against_floor, rms
 

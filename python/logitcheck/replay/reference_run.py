@@ -16,13 +16,13 @@ from torch import Tensor
 from logitcheck.errors import InputError
 from logitcheck.replay.distance import errors_at_the_end, errors_between
 from logitcheck.replay.links import Counterpart, KnownSites
+from logitcheck.replay.matching import middle, signature
 from logitcheck.replay.patching import Patcher
 from logitcheck.replay.points import Key, Kind, Plan, Point
 from logitcheck.replay.reference import Reference
 from logitcheck.replay.roles import paired_outputs
 from logitcheck.replay.routing import Selection
 from logitcheck.replay.search import Search
-from logitcheck.replay.tensors.matching import middle, signature
 from logitcheck.replay.weights.gradients import Sketches
 from logitcheck.traces.layout import Layout
 from logitcheck.traces.operations import OperationLog

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from logitcheck.replay.tensors.matching import middle
+from logitcheck.replay.matching import middle
 from logitcheck.traces.layout import Layout
 
 

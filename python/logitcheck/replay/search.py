@@ -6,10 +6,10 @@ from collections.abc import Iterator
 import numpy as np
 from torch import Tensor
 
-from logitcheck.replay.columns import FEWEST_ROWS, Columns
+from logitcheck.replay.columns import FEWEST_ROWS, ColumnIndex
 from logitcheck.replay.links import Counterpart, KnownSites, Link
+from logitcheck.replay.matching import Matcher, signature
 from logitcheck.replay.renaming import Renaming
-from logitcheck.replay.tensors.matching import Matcher, signature
 from logitcheck.traces.recording import Entry, Recording, Site, Value
 
 Shape = tuple[int, int]
@@ -31,7 +31,7 @@ class Search:
         self._matcher: Matcher[Value] = Matcher()
         self._indexed: set[Shape] = set()
         self._namesakes: dict[Site, Counterpart] = {}
-        self._columns: Columns | None = None
+        self._columns: ColumnIndex | None = None
 
     def namesake(self, site: Site, shape: Shape) -> Counterpart | None:
         """Actual's tensor at the site of the same name, if it has this shape."""
@@ -80,7 +80,7 @@ class Search:
             return None
         # Behind a gross fault nothing is found any more, so the candidates stay the same.
         if self._columns is None or self._columns.candidates != candidates:
-            self._columns = Columns(candidates, rows.device)
+            self._columns = ColumnIndex(candidates, rows.device)
         return self._columns.find(rows)
 
     def gradients_of(self, site: Site, forward: Counterpart) -> list[Counterpart]:

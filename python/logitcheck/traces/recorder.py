@@ -33,7 +33,7 @@ READABLE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64, 
 _HALVES = (torch.bfloat16, torch.float16)
 
 
-class _Saved(NamedTuple):
+class _LastStored(NamedTuple):
     value: Value
     tensor: weakref.ref[Tensor]
     version: int
@@ -83,7 +83,7 @@ class Recorder(Watcher):
         tensors = chain(model.parameters(), (one for _, one in tensors_in(dict(arguments))))
         if (first := next(tensors, None)) is not None:
             self._recording.products = product_dtype(model, first.device)
-        self._saved: dict[tuple[int, int], _Saved] = {}  # by storage and offset
+        self._saved: dict[tuple[int, int], _LastStored] = {}  # by storage and offset
         self._copies.clear()  # a call that raised leaves some
         self._arguments: dict[Call, list[_SavedInput]] = {}
         self._choices: dict[Call, int] = {}
@@ -235,7 +235,9 @@ class Recorder(Watcher):
             value = next((one for one in earlier if _holds(one, piece, layout)), None)
         if value is None:
             value = self._stored(piece, layout, shape, spread)
-            self._saved[key] = _Saved(value, weakref.ref(piece), version_of(piece), StorageWeakRef(storage))
+            self._saved[key] = _LastStored(
+                value, weakref.ref(piece), version_of(piece), StorageWeakRef(storage)
+            )
             if not spread and _has_nan_in_padding(piece, layout):
                 site.maker(call).has_nan_in_padding = True
         # The model's own edges also hold masks, which its modules' do not.

@@ -8,8 +8,7 @@ import torch
 from benchmarks.models.tiny import cast, tiny_model
 
 import logitcheck as lc
-from logitcheck.replay import distance
-from logitcheck.replay.tensors import matching
+from logitcheck.replay import distance, matching
 from logitcheck.runners.module import ModuleRunner
 from support import stand_in_device
 from support.device_process import device_process, on_the_device

@@ -28,7 +28,7 @@ from logitcheck.checks.model.unprobed import shared_modules, trained_on_one_side
 from logitcheck.errors import InputError
 from logitcheck.logits.comparison import ComparisonStream
 from logitcheck.logits.result import Comparison
-from logitcheck.replay.tensors.matching import on_kernel_device
+from logitcheck.replay.matching import on_kernel_device
 from logitcheck.report.text import printable
 from logitcheck.runners.models.convention import IGNORED_LABEL
 from logitcheck.runners.models.loading import token_decoder

@@ -16,7 +16,7 @@ from dataclasses import replace
 import torch
 
 from logitcheck.checks.dumps.records import BundleResult
-from logitcheck.replay.tensors.rule import Rule
+from logitcheck.checks.dumps.tensors.rule import Rule
 from logitcheck.verdict.limits import DEFAULT_REL_DIFF
 from logitcheck.verdict.noise import NOISE_FACTOR
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from logitcheck.checks.dumps.read.index import DumpFile
 from logitcheck.checks.dumps.read.names import GRADIENT_PREFIX, layer_in_name, shown_name
+from logitcheck.checks.dumps.tensors.measure import Diff, Measurement, Stats
 from logitcheck.logits.result import Comparison
-from logitcheck.replay.tensors.measure import Diff, Measurement, Stats
 from logitcheck.verdict.gate import Cause, Gate
 from logitcheck.verdict.notes import Note, Notes
 

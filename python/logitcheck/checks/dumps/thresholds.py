@@ -12,8 +12,8 @@ from itertools import pairwise
 from typing import Any
 
 from logitcheck.checks.dumps.read.names import compile_pattern, matches_whole
+from logitcheck.checks.dumps.tensors.rule import FIGURES, Figures, Rule
 from logitcheck.errors import InputError, LayoutError
-from logitcheck.replay.tensors.rule import FIGURES, Figures, Rule
 
 _FLAG = "--diff-threshold"
 _MAX_PREDICATE_LENGTH = 500

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from logitcheck.checks.golden.record_result import LogitGap, LogitGaps, TopToken, TopTokens, nan_first
+from logitcheck.checks.golden.record_result import LogitGap, LogitGaps, TopToken, TopTokenOverlap, nan_first
 from logitcheck.formats.fingerprint import Fingerprint
 from logitcheck.ops import log_softmax, range_logprobs, topk_logprobs
 
@@ -61,7 +61,7 @@ def top_tokens(
     golden: torch.Tensor | Fingerprint,
     position: int,
     decode: Callable[[int], str] | None,
-) -> TopTokens:
+) -> TopTokenOverlap:
     sides = [_likeliest(side, position) for side in (golden, actual)]
     size = min(_TABLE_SIZE, *map(len, sides))
     theirs, ours = (
@@ -70,7 +70,9 @@ def top_tokens(
     )
     overlap = len({token.id for token in ours} & {token.id for token in theirs})
     same_rank = sum(one.id == other.id for one, other in zip(ours, theirs, strict=True))
-    return TopTokens(position, theirs, ours, overlap, overlap / (2 * size - overlap), 100 * same_rank / size)
+    return TopTokenOverlap(
+        position, theirs, ours, overlap, overlap / (2 * size - overlap), 100 * same_rank / size
+    )
 
 
 def _likeliest(side: torch.Tensor | Fingerprint, position: int) -> list[tuple[int, float]]:

@@ -22,7 +22,7 @@ class TopToken:
 
 
 @dataclass(frozen=True)
-class TopTokens:
+class TopTokenOverlap:
     """Each side's likeliest tokens at a record's last compared position."""
 
     position: int
@@ -73,7 +73,7 @@ class RecordResult:
     max_kl: float | None = None
     worst_position: int | None = None
     worst_input_token: int | None = None
-    top_tokens: TopTokens | None = None
+    top_tokens: TopTokenOverlap | None = None
     gaps: LogitGaps | None = None
     cut: VocabularyCut | None = None
     coverage: Coverage = _NOTHING

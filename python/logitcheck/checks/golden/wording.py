@@ -3,7 +3,13 @@
 import math
 from collections.abc import Iterator
 
-from logitcheck.checks.golden.record_result import LogitGaps, RecordResult, TopToken, TopTokens, nan_first
+from logitcheck.checks.golden.record_result import (
+    LogitGaps,
+    RecordResult,
+    TopToken,
+    TopTokenOverlap,
+    nan_first,
+)
 from logitcheck.report.blocks import Block, Column, Heading, Row, Table, Text
 from logitcheck.report.text import counted, printable
 from logitcheck.verdict.gate import Gate
@@ -69,7 +75,7 @@ def _record_row(record: RecordResult) -> Row:
     return Row(cells, "" if record.passed else record.status, record.problem or "")
 
 
-def _top_tokens(index: int, top: TopTokens) -> Iterator[Block]:
+def _top_tokens(index: int, top: TopTokenOverlap) -> Iterator[Block]:
     def cells(token: TopToken) -> list[str]:
         logit = f"{token.logit:.4f}" if abs(token.logit) < 1000 else f"{token.logit:.2e}"
         return [str(token.id), "" if token.text is None else printable(repr(token.text), 16), logit]

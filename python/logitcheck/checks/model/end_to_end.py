@@ -14,11 +14,11 @@ from logitcheck.logits.comparison import compare
 from logitcheck.logits.result import Comparison
 from logitcheck.replay.baseline import SameChoices
 from logitcheck.replay.engine import Replayer
+from logitcheck.replay.matching import on_kernel_device
 from logitcheck.replay.noise import float32_floor
 from logitcheck.replay.outcome import Replay
 from logitcheck.replay.points import Point
 from logitcheck.replay.precision import LEAST_FLOORS
-from logitcheck.replay.tensors.matching import on_kernel_device
 from logitcheck.traces.layout import layout_of
 from logitcheck.verdict.gate import Gate
 from logitcheck.verdict.limits import PROFILES, Limits

@@ -12,6 +12,7 @@ from logitcheck.checks.model.probes.probe import Probe, TokenBatch, for_encoder_
 from logitcheck.checks.model.probes.training import Labels
 from logitcheck.checks.model.skips import Skips
 from logitcheck.errors import InputError
+from logitcheck.logits.inputs import cpu_by_default
 from logitcheck.replay.reference import Reference
 from logitcheck.replay.roles import logits_among
 from logitcheck.replay.weights.differences import WeightDifference, weight_differences
@@ -34,8 +35,7 @@ def started(*runners: Runner) -> Iterator[None]:
     with ExitStack() as context:
         for runner in dict.fromkeys(runners):
             context.enter_context(runner.started())
-        if torch.get_default_device().type != "cpu":  # the models keep it, but the probes are made on the CPU
-            context.enter_context(torch.device("cpu"))
+        context.enter_context(cpu_by_default())  # for the probes; the models keep the user's device
         yield
 
 

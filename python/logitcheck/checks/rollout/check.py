@@ -25,6 +25,7 @@ from logitcheck.checks.rollout.stale import changed_weights
 from logitcheck.checks.rollout.verdict import judged
 from logitcheck.checks.weights.sides import Weights
 from logitcheck.errors import InputError, as_input_error
+from logitcheck.logits.inputs import cpu_by_default
 from logitcheck.logits.monitor import MismatchMonitor
 from logitcheck.ops.filters import make_filter
 from logitcheck.replay.precision import parsed_dtype
@@ -118,8 +119,7 @@ def check_rollout(
         given["trainer"] = trainer_logprobs
     dtype = None if precision is None else parsed_dtype(precision)
     with ExitStack() as cleanup, torch.no_grad():
-        if torch.get_default_device().type != "cpu":
-            cleanup.enter_context(torch.device("cpu"))
+        cleanup.enter_context(cpu_by_default())
         batch = read_batch(input_ids, mask, attention_mask, given, vocabulary)
         batch = batch if experts is None else with_experts(batch, experts)
         changed = {} if previous is None else changed_weights(scorer, previous, cleanup)

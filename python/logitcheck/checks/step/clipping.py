@@ -5,8 +5,8 @@ from collections import defaultdict
 
 from logitcheck.checks.step.fault import StepFault, error_words, is_about
 from logitcheck.checks.step.gradients import GradientJudge
+from logitcheck.replay.matching import RADIUS, row_errors
 from logitcheck.replay.ranks.deviation import slope_between, squared_norm
-from logitcheck.replay.tensors.matching import RADIUS, row_errors
 from logitcheck.report.text import number, printable
 from logitcheck.traces.step import RankStep, WeightHistory
 

@@ -1,11 +1,8 @@
 """Judging the ranks' steps: first whether anything differs, and then in which phase that begins."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
-
-import torch
 
 from logitcheck.checks.model.skips import Skips
 from logitcheck.checks.step.activations import ActivationBlame
@@ -19,6 +16,7 @@ from logitcheck.checks.step.result import StepResult
 from logitcheck.checks.step.state import buffer_update_fault, weight_fault
 from logitcheck.checks.step.summary import Obstacle, result_of
 from logitcheck.checks.step.update import compare_updates, update_fault
+from logitcheck.logits.inputs import cpu_by_default
 from logitcheck.replay.ranks.reference import StepReference
 from logitcheck.traces.step import RankStep
 
@@ -36,7 +34,7 @@ _ELSEWHERE = (
 def judge_steps(
     steps: Sequence[RankStep], reference: StepReference, *, factor: float, skips: Skips
 ) -> StepResult:
-    with torch.device("cpu") if torch.get_default_device().type != "cpu" else nullcontext():
+    with cpu_by_default():
         comparison = StepComparison(steps, reference, factor, skips)
         search = _FaultSearch(comparison)
         if (fault := search.first_fault()) is None:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from logitcheck.checks.model.skips import Skips
 from logitcheck.checks.step.fault import Phase, StepFault, at_weight
+from logitcheck.replay.matching import RADIUS, row_errors
 from logitcheck.replay.noise import Score
 from logitcheck.replay.precision import LEAST_FLOORS
 from logitcheck.replay.ranks.deviation import Deviation, slope_between, squared_norm
@@ -19,7 +20,6 @@ from logitcheck.replay.ranks.placement import Placement, in_order_of_use
 from logitcheck.replay.ranks.regions import Overlap, Region
 from logitcheck.replay.ranks.sharding import Sharding
 from logitcheck.replay.ranks.substitutes import Pick, pieces_of
-from logitcheck.replay.tensors.matching import RADIUS, row_errors
 from logitcheck.traces.layout import plain_layout
 from logitcheck.traces.ranks import Held
 from logitcheck.traces.sketches import sketch

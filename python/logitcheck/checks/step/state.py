@@ -8,12 +8,12 @@ from torch import Tensor, nn
 
 from logitcheck.checks.model.skips import Skips
 from logitcheck.checks.step.fault import StepFault, at_weight, error_words
+from logitcheck.replay.matching import row_errors
 from logitcheck.replay.precision import LEAST_FLOORS
 from logitcheck.replay.ranks.deviation import Deviation
 from logitcheck.replay.ranks.outcome import StepReplay
 from logitcheck.replay.ranks.placement import RankWeights
 from logitcheck.replay.ranks.sharding import Sharding
-from logitcheck.replay.tensors.matching import row_errors
 from logitcheck.report.text import counted, printable, some_of
 from logitcheck.traces.names import owner_of
 

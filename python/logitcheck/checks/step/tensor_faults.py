@@ -12,10 +12,10 @@ from logitcheck.checks.step.fault import (
     module_words,
     rank_words,
 )
+from logitcheck.replay.matching import RADIUS, row_errors
 from logitcheck.replay.noise import Score
 from logitcheck.replay.ranks.patching import Boundary
 from logitcheck.replay.ranks.sharding import Sharding
-from logitcheck.replay.tensors.matching import RADIUS, row_errors
 from logitcheck.report.text import printable
 from logitcheck.traces.names import is_within
 from logitcheck.verdict.noise import rms

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from logitcheck.checks.step.fault import StepFault, at_weight, capitalised, factor_words, is_about, rank_words
 from logitcheck.checks.step.gradients import final
+from logitcheck.replay.matching import RADIUS, row_errors
 from logitcheck.replay.noise import GRADIENT_HEADROOM
 from logitcheck.replay.precision import LEAST_FLOORS, coarsest
 from logitcheck.replay.ranks.deviation import Deviation, slope_between
@@ -17,7 +18,6 @@ from logitcheck.replay.ranks.outcome import StepReplay
 from logitcheck.replay.ranks.placement import Placement
 from logitcheck.replay.ranks.sharding import Sharding
 from logitcheck.replay.ranks.substitutes import pieces_of
-from logitcheck.replay.tensors.matching import RADIUS, row_errors
 from logitcheck.report.text import counted, number, printable
 from logitcheck.traces.layout import plain_layout
 from logitcheck.traces.ranks import Held

@@ -11,8 +11,8 @@ from torch import Tensor
 from logitcheck.checks.weights.lookup import NARROW, WeightIndex, WeightMatch
 from logitcheck.checks.weights.naming import layer_of
 from logitcheck.checks.weights.result import WeightFault
+from logitcheck.replay.matching import row_errors
 from logitcheck.replay.ranks.regions import Overlap, matrix_of
-from logitcheck.replay.tensors.matching import row_errors
 from logitcheck.report.text import number
 
 _SAMPLED_LINES, _SAMPLED_COLUMNS, _MOST_SHARDS = 16, 32, 16

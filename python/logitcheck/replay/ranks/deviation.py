@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from logitcheck.ops.native import operators
+from logitcheck.replay.matching import RADIUS, middle, on_kernel_device, row_errors
 from logitcheck.replay.noise import GRADIENT_HEADROOM, Score
-from logitcheck.replay.tensors.matching import RADIUS, middle, on_kernel_device, row_errors
 from logitcheck.verdict.noise import against_floor, rms
 
 

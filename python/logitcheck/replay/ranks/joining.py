@@ -15,12 +15,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from logitcheck.replay.matching import RADIUS, middle, row_errors, spread_places
 from logitcheck.replay.ranks.deviation import Deviation, slope_between
 from logitcheck.replay.ranks.sharding import Fragment, MicroBatch, Sharding
 from logitcheck.replay.ranks.tokens import divisors
 from logitcheck.replay.ranks.views import ColumnView, RowView, Target, column_views, row_views
-from logitcheck.replay.tensors.matching import RADIUS, middle, row_errors
-from logitcheck.replay.tensors.measure import spread_places
 from logitcheck.traces.store import same_bits
 from logitcheck.verdict.noise import rms
 

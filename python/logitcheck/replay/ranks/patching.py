@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch._C import DisableTorchFunction
 
 from logitcheck.replay.last_bits import perturbed
+from logitcheck.replay.matching import row_errors
 from logitcheck.replay.patching import Patcher
 from logitcheck.replay.points import Key
 from logitcheck.replay.ranks.deviation import Deviation
@@ -23,7 +24,6 @@ from logitcheck.replay.ranks.joining import Join, Joiner, Scales
 from logitcheck.replay.ranks.sharding import Fragment, Sharding
 from logitcheck.replay.ranks.views import Target
 from logitcheck.replay.routing import Selection
-from logitcheck.replay.tensors.matching import row_errors
 from logitcheck.traces.layout import Layout
 from logitcheck.traces.operations import results_of, tensors_among
 from logitcheck.traces.recording import Call, Site, Step

@@ -12,9 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch._C import DisableTorchFunction
 
+from logitcheck.replay.matching import RADIUS, row_errors, spread_places
 from logitcheck.replay.precision import LEAST_FLOORS
-from logitcheck.replay.tensors.matching import RADIUS, row_errors
-from logitcheck.replay.tensors.measure import spread_places
 from logitcheck.replay.weights.differences import WeightDifference
 from logitcheck.replay.weights.pairing import Pairing
 from logitcheck.replay.weights.rounding import rounded, rounding_fault

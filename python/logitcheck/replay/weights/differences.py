@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from logitcheck.replay.matching import row_errors
 from logitcheck.replay.precision import LEAST_FLOORS
-from logitcheck.replay.tensors.matching import row_errors
 from logitcheck.replay.weights.pairing import Pair, Pairing
 from logitcheck.report.text import counted, number
 from logitcheck.runners.models.casting import is_cast_with_weights

@@ -13,9 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from logitcheck.replay.matching import row_errors, spread_places
 from logitcheck.replay.precision import LARGEST_FLOOR, gains
-from logitcheck.replay.tensors.matching import row_errors
-from logitcheck.replay.tensors.measure import spread_places
 from logitcheck.replay.weights.dequantised import Dequantised
 from logitcheck.replay.weights.differences import WeightDifference
 from logitcheck.replay.weights.pairing import Pairing

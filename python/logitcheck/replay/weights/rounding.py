@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from logitcheck.replay.matching import row_errors
 from logitcheck.replay.precision import LEAST_FLOORS
-from logitcheck.replay.tensors.matching import row_errors
 from logitcheck.report.text import counted, number
 from logitcheck.verdict.noise import NOISE_FACTOR, against_floor, rms
 

@@ -8,7 +8,7 @@ from logitcheck.checks.dumps.pairing.by_value import signature_of
 from logitcheck.checks.dumps.read.index import grouped
 from logitcheck.checks.dumps.records import BundleResult
 from logitcheck.checks.dumps.run import DumpedRun
-from logitcheck.replay.tensors.matching import RADIUS, Matcher
+from logitcheck.replay.matching import RADIUS, Matcher
 
 _EXPERT = re.compile(r"(?<=experts[._])\d{1,3}(?=[._]|$)")
 

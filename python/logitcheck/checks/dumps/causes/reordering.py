@@ -4,9 +4,9 @@ from torch import Tensor
 
 from logitcheck.checks.dumps.read.dims import Axes
 from logitcheck.checks.dumps.read.names import is_of_experts
-from logitcheck.replay.tensors.measure import Measurement
-from logitcheck.replay.tensors.permutation import find_permutation, find_relabelling
-from logitcheck.replay.tensors.rule import Rule
+from logitcheck.checks.dumps.tensors.measure import Measurement
+from logitcheck.checks.dumps.tensors.permutation import find_permutation, find_relabelling
+from logitcheck.checks.dumps.tensors.rule import Rule
 from logitcheck.report.text import some_of
 from logitcheck.verdict.gate import Cause
 

@@ -18,7 +18,7 @@ from logitcheck.checks.dumps.layout.align import Aligned
 from logitcheck.checks.dumps.read.index import grouped
 from logitcheck.checks.dumps.read.names import module_of_output, shown_name
 from logitcheck.checks.dumps.records import BundleResult
-from logitcheck.replay.tensors.measure import sample
+from logitcheck.checks.dumps.tensors.measure import sample
 from logitcheck.traces.names import outwards
 
 _Read = Callable[[BundleResult], Aligned | None]

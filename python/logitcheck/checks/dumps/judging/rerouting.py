@@ -22,9 +22,9 @@ from torch import Tensor
 
 from logitcheck.checks.dumps.read.names import PARAMETER_PREFIX, is_of_experts
 from logitcheck.checks.dumps.records import BundleResult
-from logitcheck.replay.tensors.floor import WILD, distance_of
-from logitcheck.replay.tensors.matching import row_errors
-from logitcheck.replay.tensors.measure import as_real
+from logitcheck.checks.dumps.tensors.floor import WILD, distance_of
+from logitcheck.checks.dumps.tensors.measure import as_real
+from logitcheck.replay.matching import row_errors
 from logitcheck.verdict.noise import rms
 from logitcheck.verdict.notes import Notes
 

@@ -25,11 +25,11 @@ from logitcheck.checks.dumps.records import (
     diff_record,
     format_number,
 )
+from logitcheck.checks.dumps.tensors.floor import WILD, distance_of
+from logitcheck.checks.dumps.tensors.judge import Judgement, judge
+from logitcheck.checks.dumps.tensors.measure import Measurement, Stats, describe_tensor, measure
+from logitcheck.checks.dumps.tensors.rule import Rule
 from logitcheck.checks.dumps.thresholds import rule_for
-from logitcheck.replay.tensors.floor import WILD, distance_of
-from logitcheck.replay.tensors.judge import Judgement, judge
-from logitcheck.replay.tensors.measure import Measurement, Stats, describe_tensor, measure
-from logitcheck.replay.tensors.rule import Rule
 from logitcheck.verdict.gate import Gate
 from logitcheck.verdict.limits import DEFAULT_REL_DIFF, Limits
 from logitcheck.verdict.noise import NOISE_FACTOR

@@ -10,7 +10,7 @@ import torch
 
 from logitcheck.checks.dumps.layout.unshard import data_parallel_groups
 from logitcheck.checks.dumps.read.load import Dump, group_dumps
-from logitcheck.replay.tensors.measure import measure
+from logitcheck.checks.dumps.tensors.measure import measure
 from logitcheck.report.text import printable
 from logitcheck.verdict.notes import Notes
 

@@ -5,9 +5,9 @@ from torch import Tensor
 from logitcheck.checks.dumps.read.dims import PARALLEL_AXES
 from logitcheck.checks.dumps.read.load import Dump
 from logitcheck.checks.dumps.records import ReplicaCheck, diff_record
-from logitcheck.replay.tensors.judge import judge
-from logitcheck.replay.tensors.measure import Measurement, measure
-from logitcheck.replay.tensors.rule import Rule
+from logitcheck.checks.dumps.tensors.judge import judge
+from logitcheck.checks.dumps.tensors.measure import Measurement, measure
+from logitcheck.checks.dumps.tensors.rule import Rule
 from logitcheck.verdict.notes import Notes
 
 _ATOL = 1e-6

@@ -12,8 +12,8 @@ from torch import Tensor
 from logitcheck.checks.dumps.layout.align import Aligned, extra_leading_axes
 from logitcheck.checks.dumps.options import Options
 from logitcheck.checks.dumps.records import BundleResult
+from logitcheck.checks.dumps.tensors.measure import as_real
 from logitcheck.errors import InputError, reason
-from logitcheck.replay.tensors.measure import as_real
 from logitcheck.report.figures import figure_text, require_matplotlib, saved_figure
 from logitcheck.verdict.notes import Notes
 

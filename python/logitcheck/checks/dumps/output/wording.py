@@ -12,7 +12,7 @@ from logitcheck.checks.dumps.output.tables import InputTable
 from logitcheck.checks.dumps.read.index import DumpDirectory
 from logitcheck.checks.dumps.read.names import shown_name
 from logitcheck.checks.dumps.records import BundleResult, TensorComparison, format_number
-from logitcheck.replay.tensors.measure import Stats
+from logitcheck.checks.dumps.tensors.measure import Stats
 from logitcheck.report.blocks import Block, Column, Heading, Role, Row, Table, Text, section
 from logitcheck.report.text import counted, printable, some_of
 from logitcheck.verdict.limits import DEFAULT_REL_DIFF

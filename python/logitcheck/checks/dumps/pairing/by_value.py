@@ -17,10 +17,10 @@ from logitcheck.checks.dumps.pairing.by_name import Bundle, Matches
 from logitcheck.checks.dumps.read.index import DumpFile, grouped
 from logitcheck.checks.dumps.read.names import GRADIENT_PREFIX, PARAMETER_PREFIX, is_model_output
 from logitcheck.checks.dumps.run import DumpedRun
+from logitcheck.checks.dumps.tensors.masks import mask_level
+from logitcheck.checks.dumps.tensors.measure import as_real
 from logitcheck.errors import LayoutError
-from logitcheck.replay.tensors.masks import mask_level
-from logitcheck.replay.tensors.matching import RADIUS, Matcher, signature
-from logitcheck.replay.tensors.measure import as_real
+from logitcheck.replay.matching import RADIUS, Matcher, signature
 
 _SAMPLED_WIDTH = 256
 

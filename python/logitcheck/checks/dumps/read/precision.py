@@ -10,8 +10,8 @@ from logitcheck.checks.dumps.presets import PRECISIONS
 from logitcheck.checks.dumps.read.index import DumpFile
 from logitcheck.checks.dumps.read.load import Dump, load_dump
 from logitcheck.checks.dumps.read.names import PARAMETER_PREFIX, PRECISION_KEY
+from logitcheck.checks.dumps.tensors.measure import fitting_dtype, sample
 from logitcheck.errors import InputError
-from logitcheck.replay.tensors.measure import fitting_dtype, sample
 from logitcheck.verdict.limits import least_precise
 
 # Masks, constants and whole numbers fit any dtype, so it takes this many other values to tell.

@@ -11,7 +11,7 @@ from logitcheck.checks.dumps.read.index import DumpFile, grouped
 from logitcheck.checks.dumps.read.names import layer_in_name, shown_name
 from logitcheck.checks.dumps.review.coverage import Compared, LaterTensors, Share, least_share
 from logitcheck.checks.dumps.run import DumpedRun
-from logitcheck.replay.tensors.floor import distance_of
+from logitcheck.checks.dumps.tensors.floor import distance_of
 from logitcheck.report.text import counted, printable, some_of
 from logitcheck.verdict.notes import Note, Notes
 

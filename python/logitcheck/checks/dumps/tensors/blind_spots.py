@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from logitcheck.replay.tensors.floor import Floor
-from logitcheck.replay.tensors.masks import HIGHEST_MASK
-from logitcheck.replay.tensors.measure import Measurement, Stats
+from logitcheck.checks.dumps.tensors.floor import Floor
+from logitcheck.checks.dumps.tensors.masks import HIGHEST_MASK
+from logitcheck.checks.dumps.tensors.measure import Measurement, Stats
 from logitcheck.verdict.gate import Cause
 from logitcheck.verdict.noise import NOISE_FACTOR
 from logitcheck.verdict.notes import Note

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from logitcheck.replay.tensors.floor import UNRELATED, Allowance, Floor
-from logitcheck.replay.tensors.folding import Folding
-from logitcheck.replay.tensors.measure import Measurement
-from logitcheck.replay.tensors.slices import Slices
+from logitcheck.checks.dumps.tensors.floor import UNRELATED, Allowance, Floor
+from logitcheck.checks.dumps.tensors.folding import Folding
+from logitcheck.checks.dumps.tensors.measure import Measurement
+from logitcheck.checks.dumps.tensors.slices import Slices
 from logitcheck.report.text import counted
 from logitcheck.verdict.gate import Gate
 from logitcheck.verdict.notes import Notes

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 import numpy as np
 from torch import Tensor
 
-from logitcheck.replay.tensors.judge import judge
-from logitcheck.replay.tensors.measure import Measurement, as_real, select, spread_places
-from logitcheck.replay.tensors.rule import Rule
+from logitcheck.checks.dumps.tensors.judge import judge
+from logitcheck.checks.dumps.tensors.measure import Measurement, as_real, select
+from logitcheck.checks.dumps.tensors.rule import Rule
+from logitcheck.replay.matching import spread_places
 
 _MOST_SLICES = 1024
 _PROBED_ELEMENTS = 256

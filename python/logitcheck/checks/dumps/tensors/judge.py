@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from logitcheck.replay.tensors.blind_spots import find_hidden_errors, find_scale_error
-from logitcheck.replay.tensors.floor import WILD, Floor
-from logitcheck.replay.tensors.measure import Measurement, Stats, measure
-from logitcheck.replay.tensors.rule import Rule
-from logitcheck.replay.tensors.slice_gates import judge_slices
+from logitcheck.checks.dumps.tensors.blind_spots import find_hidden_errors, find_scale_error
+from logitcheck.checks.dumps.tensors.floor import WILD, Floor
+from logitcheck.checks.dumps.tensors.measure import Measurement, Stats, measure
+from logitcheck.checks.dumps.tensors.rule import Rule
+from logitcheck.checks.dumps.tensors.slice_gates import judge_slices
 from logitcheck.report.text import counted
 from logitcheck.verdict.gate import Cause, Gate
 from logitcheck.verdict.limits import DEFAULT_REL_DIFF

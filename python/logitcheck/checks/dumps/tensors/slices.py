@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from logitcheck.checks.dumps.tensors.masks import mask_level
+from logitcheck.checks.dumps.tensors.measure import Measurement, select
 from logitcheck.ops.difference import difference
-from logitcheck.replay.tensors.masks import mask_level
-from logitcheck.replay.tensors.matching import middle
-from logitcheck.replay.tensors.measure import Measurement, select, spread_places
+from logitcheck.replay.matching import middle, spread_places
 
 # A wrong channel is wrong in every token, and to read all of them would take a transposed copy.
 _TOKENS_FOR_CHANNELS = 64

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from logitcheck.replay.tensors.measure import Diff
+from logitcheck.checks.dumps.tensors.measure import Diff
 
 FIGURES = ("rel", "max_abs", "mean_abs")
 Figures = Mapping[str, float]

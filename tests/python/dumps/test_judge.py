@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from logitcheck.replay.tensors.judge import judge
-from logitcheck.replay.tensors.rule import Rule
+from logitcheck.checks.dumps.tensors.judge import judge
+from logitcheck.checks.dumps.tensors.rule import Rule
 from support.dump_runs import rel_diff
 from support.model_like import noise, noisy
 

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from logitcheck.replay.tensors.matching import RADIUS, Matcher, row_errors, signature
+from logitcheck.replay.matching import RADIUS, Matcher, row_errors, signature
 
 
 def matcher_of(tensors):

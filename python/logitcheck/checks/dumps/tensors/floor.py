@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from logitcheck.replay.tensors.measure import Measurement
-from logitcheck.replay.tensors.slices import Slices
+from logitcheck.checks.dumps.tensors.measure import Measurement
+from logitcheck.checks.dumps.tensors.slices import Slices
 from logitcheck.verdict.noise import Reading, against_floor
 
 # Unrelated values have a rel_diff of 1. No usable floor allows a token more than this.

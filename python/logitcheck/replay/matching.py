@@ -18,7 +18,6 @@ import torch
 from torch import Tensor
 
 from logitcheck.ops.native import operators
-from logitcheck.replay.tensors.measure import spread_places
 from logitcheck.traces.store import same_bits
 
 # Rounding stays far below this relative error, and unrelated tensors lie near 1.4.
@@ -59,6 +58,14 @@ def on_kernel_device(tensor: Tensor) -> Tensor:
 def middle(values: np.ndarray) -> float:
     """The lower median, at a fraction of `np.median`'s overhead."""
     return float(np.sort(values)[(len(values) - 1) // 2])
+
+
+@lru_cache(maxsize=32)
+def spread_places(size: int, count: int) -> np.ndarray:
+    """One index from each of at most `count` equal stretches: a fixed stride could see one column."""
+    count = min(size, count)
+    edges = np.arange(count + 1) * size // count
+    return np.random.default_rng(0).integers(edges[:-1], edges[1:])
 
 
 class Matcher(Generic[Item]):

@@ -2,14 +2,14 @@
 
 import math
 from dataclasses import dataclass
-from functools import lru_cache
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from logitcheck.checks.dumps.tensors.folding import Folding
 from logitcheck.ops.difference import Moments, difference
-from logitcheck.replay.tensors.folding import Folding
+from logitcheck.replay.matching import spread_places
 
 PERCENTILES = (1, 5, 50, 95, 99)
 # Ranks within half a percentile, and too few elements for torch to wake its threads.
@@ -146,14 +146,6 @@ def select(tensor: Tensor, places: np.ndarray) -> Tensor:
     """A copy of these indices of the first axis."""
     bits = tensor.view(getattr(torch, f"int{8 * tensor.itemsize}"))  # older torch cannot index uint16
     return bits.index_select(0, torch.from_numpy(places).to(tensor.device)).view(tensor.dtype)
-
-
-@lru_cache(maxsize=32)
-def spread_places(size: int, count: int) -> np.ndarray:
-    """One index from each of at most `count` equal stretches: a fixed stride could see one column."""
-    count = min(size, count)
-    edges = np.arange(count + 1) * size // count
-    return np.random.default_rng(0).integers(edges[:-1], edges[1:])
 
 
 def fitting_dtype(values: np.ndarray) -> torch.dtype:
