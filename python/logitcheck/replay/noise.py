@@ -29,6 +29,13 @@ class Score(NamedTuple):
     error: float  # relative: the root mean square over the rows
     floor: float  # infinite where this run cannot judge the point
     is_wrong: np.ndarray  # for each row
+    # Makes shares of the tensor's size of the error and floor. A pooled row's size includes the mean row's.
+    unit: float = 1.0
+
+    @property
+    def shares(self) -> tuple[float, float]:
+        """The error and the floor, as a report gives them."""
+        return self.unit * self.error, self.unit * self.floor
 
 
 @dataclass(frozen=True)
@@ -94,7 +101,9 @@ class Noise:
         if point.kind == "choice":  # a shortfall lies between two scores, each of which may be off
             ratio = float((sizes / np.maximum(measured / least, reading.bulk_floor)).max()) / 2
         ratio = ratio if np.isfinite(errors).all() else math.inf
-        return Score(float(ratio), rms(errors), headroom * reading.bulk_floor * rms(least), reading.is_wrong)
+        floor = headroom * reading.bulk_floor * rms(least)
+        unit = math.sqrt(2) if point.kind == "pooled" else 1.0
+        return Score(float(ratio), rms(errors), floor, reading.is_wrong, unit)
 
     def allows(self, point: Point) -> bool:
         return point.kind == "indices" or self.score(point).ratio <= self.limit

@@ -1,5 +1,6 @@
-"""Showing that a faulty module's weights are the cause: with them, the reference gives what actual gave."""
+"""Showing what explains a fault: the module's weights, or one factor on its result."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from logitcheck.replay.blame import Fault
+from logitcheck.replay.distance import errors_between
 from logitcheck.replay.engine import Replayer
 from logitcheck.replay.reference import Reference
 from logitcheck.replay.weights.differences import WeightDifference
@@ -24,6 +26,7 @@ def weights_of_fault(fault: Fault, weights: Sequence[WeightDifference]) -> list[
 
 
 def is_mended_by_weights(fault: Fault, replayer: Replayer, weights: Sequence[WeightDifference]) -> bool:
+    """Whether the reference, given those weights, gives what actual gave."""
     substitutes: dict[str, Tensor] = {}
     for difference in weights_of_fault(fault, weights):
         substitutes |= _substitute(difference, replayer.reference)
@@ -41,6 +44,25 @@ def is_mended_by_weights(fault: Fault, replayer: Replayer, weights: Sequence[Wei
         replay,
     )
     return bool(tried and tried.agrees(tried.run.points.get(key)))
+
+
+def factor_of(fault: Fault, replayer: Replayer) -> float | None:
+    """The number that actual's tensor is the reference's times, if they then agree within the noise."""
+    point, plan = fault.point, fault.replay.run.plan
+    if fault.event or not (point.counterpart and point.kind in ("tokens", "pooled") and not point.remark):
+        return None
+    patches = {} if point.is_final else {point.site: point.counterpart.link}
+    plan = replace(plan, always_patched={**plan.always_patched, **patches}, stop_at=point.key, stop_after=1)
+    now = replayer.run_reference(plan, stores=True).points.get(point.key)
+    if not (now and now.own and now.counterpart):
+        return None
+    expected = now.own().float()
+    actual = now.counterpart.load(expected.device).float()
+    factor = float((actual * expected).sum() / expected.square().sum())
+    if not (math.isfinite(factor) and factor):
+        return None
+    rest = replace(now, errors=errors_between(actual / factor, expected, now.kind))
+    return factor if fault.replay.noise.allows(rest) else None
 
 
 def _substitute(difference: WeightDifference, reference: Reference) -> dict[str, Tensor]:

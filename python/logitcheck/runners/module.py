@@ -19,7 +19,7 @@ from logitcheck.runners.models.casting import Cast, Casting, copy_of
 from logitcheck.runners.models.convention import Caller
 from logitcheck.runners.models.state import Snapshot, in_mode, seeded
 from logitcheck.runners.models.variation import varied
-from logitcheck.runners.runner import CrashError, Request, Runner, UnsupportedError, Variation
+from logitcheck.runners.runner import DETACHED, CrashError, Request, Runner, UnsupportedError, Variation
 from logitcheck.traces.facts import facts_of
 from logitcheck.traces.layout import layout_of, plain_layout
 from logitcheck.traces.nested import tensors_in
@@ -153,7 +153,7 @@ class ModuleRunner(Runner):
             except _NoGradientsError as error:
                 if recorder.cut_off_in is None:
                     raise
-                raise CrashError(recorder.cut_off_in, "Its output is cut off from the gradient") from error
+                raise CrashError(recorder.cut_off_in, DETACHED) from error
         store.check()
         return Trace(recorder.recordings, self.facts, recorder.sources, [])
 

@@ -14,6 +14,7 @@ from logitcheck.traces.store import ACTIVATION_MEMORY
 from logitcheck.traces.trace import Trace
 
 LONGEST_ELSEWHERE = 512  # tokens; recording is slower outside torch
+DETACHED = "It cuts its output off from the gradient"  # the message of a crash in which nothing was raised
 
 
 class UnsupportedError(Exception):
@@ -63,7 +64,6 @@ class Request(NamedTuple):
 class Runner(ABC):
     facts: Facts
     why_not_widened = ""  # why it cannot run a 16-bit model in float32, if it cannot
-    is_exported = False  # if so, it takes only the inputs that it was exported with
     max_tokens: float = math.inf  # in one sequence
     longest_whole: float = math.inf  # of a sequence that is run only to reach a far position
 

@@ -153,3 +153,14 @@ def test_a_language_models_second_head_is_judged():
     reference = with_values(expected, torch.tanh)
     assert lc.check_model(with_values(actual, torch.tanh), reference, probes="short")
     assert not lc.check_model(with_values(actual, torch.sigmoid), reference, probes="short")
+
+
+def test_an_error_is_given_as_a_share_of_the_size_or_as_a_factor():
+    rows = torch.randn(64, 256, generator=torch.Generator().manual_seed(0))
+    signs = torch.arange(256) % 2 * 2 - 1
+    result = lc.check_model(lambda x: x * (1 + 0.01 * signs), torch.clone, inputs=(rows,))
+    assert result.modules[0].error == pytest.approx(0.01, rel=0.02)
+    assert "times expected's" not in str(result)
+    for factor in (15, -1, 1.0002):
+        result = lc.check_model(lambda x, factor=factor: x * factor, torch.clone, inputs=(rows,))
+        assert f"is {factor} times expected's" in " ".join(str(result).split())

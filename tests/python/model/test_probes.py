@@ -163,3 +163,27 @@ def test_a_fault_at_one_position_of_a_batch_is_placed():
     parts, actual, expected = llama()
     on_output(parts.mlp, lambda y: y * (1 + 0.01 * (torch.arange(y.shape[1]) == 20))[:, None])
     assert lc.check_model(actual, expected, probes="batched").position == 20
+
+
+class WithoutPositions(torch.nn.Module):
+    """A port that takes a mask and no position ids."""
+
+    def __init__(self, model, counts_padding=True, uses_mask=True):
+        super().__init__()
+        self.model, self.counts_padding, self.uses_mask = copy.deepcopy(model), counts_padding, uses_mask
+
+    def forward(self, input_ids, attention_mask=None):
+        is_counted = self.counts_padding or attention_mask is None
+        positions = None if is_counted else (attention_mask.cumsum(-1) - 1).clamp(min=0)
+        mask = attention_mask if self.uses_mask else torch.ones_like(input_ids)
+        return self.model(input_ids, attention_mask=mask, position_ids=positions).logits
+
+
+@pytest.mark.parametrize("counts_padding", [True, False])
+def test_a_port_without_position_ids_may_count_its_padding_but_not_attend_to_it(counts_padding):
+    reference = tiny_model("gpt2")
+    result = lc.check_model(WithoutPositions(reference, counts_padding), reference, probes="padded")
+    assert result.passed, str(result)
+    assert [probe.status for probe in result.probes] == ["passed", "passed"]
+    result = lc.check_model(WithoutPositions(reference, counts_padding, False), reference, probes="padded")
+    assert result.module == "model.transformer.h.0.attn"

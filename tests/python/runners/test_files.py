@@ -164,4 +164,15 @@ def test_an_export_of_one_shape_without_position_ids_runs_what_it_can(tmp_path):
         result = lc.check_model(lc.OnnxModel(path), reference, inputs=ids, probes="padded")
         assert result.passed, result
         ran = [run.title for run in result.probes if run.status == "passed"]
-        assert ran == ["your inputs"] + ["right-padded batch"] * bool(axes)
+        assert ran == ["your inputs"] + [
+            "left-padded batch without position ids",
+            "right-padded batch",
+        ] * bool(axes)
+
+    class Unmasked(Exported):
+        def forward(self, input_ids, attention_mask):
+            return super().forward(input_ids, attention_mask.clamp(min=1))
+
+    (model := Unmasked().eval()).inner = reference
+    torch.onnx.export(model, example, path, dynamo=False, input_names=names, dynamic_axes=axes)
+    assert lc.check_model(lc.OnnxModel(path), reference, probes="padded").status == "failed"

@@ -14,10 +14,12 @@ from logitcheck.checks.model.result import ModuleFault
 from logitcheck.checks.model.settings import config_differences, setting_differences
 from logitcheck.replay.blame import Fault
 from logitcheck.replay.points import Point
+from logitcheck.replay.precision import LEAST_FLOORS
 from logitcheck.replay.proof import weights_of_fault
 from logitcheck.report.text import counted, number, printable, some_of
 from logitcheck.runners.module import ModuleRunner
 from logitcheck.runners.recorded import TraceRunner
+from logitcheck.runners.runner import DETACHED
 from logitcheck.traces.names import common_owner, owner_of
 from logitcheck.verdict.gate import Cause
 
@@ -52,8 +54,9 @@ def explanation_of(outcome: ProbeOutcome, models: ModelPair) -> Explanation:
             "the plain run does" if models.is_self_check else "expected does",
         )
         cause = Cause("crash", f"{outcome.crash.message.rstrip('.')}, where {other} not.", {"module": module})
+        verb = "has no gradient" if outcome.crash.message == DETACHED else "crashes"
         crashed = ModuleFault(
-            module, models.pairing.renaming.to_expected.get(module), f"{_title(module, models)} crashes"
+            module, models.pairing.renaming.to_expected.get(module), f"{_title(module, models)} {verb}"
         )
         return Explanation(f"{crashed.finding} {probe}", [crashed], causes=[cause], hints=hints)
     if not outcome.findings:
@@ -81,7 +84,7 @@ def explanation_of(outcome: ProbeOutcome, models: ModelPair) -> Explanation:
         *_agreeing(fault),
         *(f"{one.side.title()}'s config has {one.setting}={one.position}." for one in near[-1:]),
     ]
-    details += _measure(fault, first, models)
+    details += _measure(outcome.findings[0], first, models)
     causes, guesses = _causes(outcome, models)
     if (
         not (causes or fault.point.site.is_gradient or models.is_self_check)
@@ -185,8 +188,9 @@ def _agreeing(fault: Fault) -> list[str]:
     )
 
 
-def _measure(fault: Fault, words: ModuleFault, models: ModelPair) -> list[str]:
+def _measure(finding: TracedFault, words: ModuleFault, models: ModelPair) -> list[str]:
     assert models.reference is not None
+    fault = finding.fault
     score, precision = fault.score, fault.replay.noise.precision
     sentences = []
     if fault.point.kind == "indices":
@@ -202,10 +206,17 @@ def _measure(fault: Fault, words: ModuleFault, models: ModelPair) -> list[str]:
             if fault.call.module in models.reference.quantisation.modules
             else precision.name
         )
-        sentences.append(
-            f"{_tensor(fault)} is off by {number(score.error)} of its size, where rounding in "
-            f"{kind} gives {number(score.floor)}."
+        error, floor = map(number, score.shares)
+        is_given = (
+            not models.reference.quantisation.modules
+            and precision.least_floor != LEAST_FLOORS[precision.dtype]
         )
+        source = "least_floor allows" if is_given else f"rounding in {kind} gives"
+        if finding.factor is None:
+            sentences.append(f"{_tensor(fault)} is off by {error} of its size, where {source} {floor}.")
+        else:
+            digits = max(4, 2 - math.floor(math.log10(abs(finding.factor - 1) or 1)))
+            sentences.append(f"{_tensor(fault)} is {finding.factor:.{digits}g} times expected's.")
         if precision.dtype != models.reference.precision.dtype:
             sentences.append("To measure this, actual was run in float32.")
     if words.expected_module and words.expected_module != words.module:
@@ -261,7 +272,7 @@ def _place(positions: np.ndarray, is_wrong: np.ndarray, follows_others: bool) ->
 
 def _causes(outcome: ProbeOutcome, models: ModelPair) -> tuple[list[Cause], list[str]]:
     """What was shown to be the cause, and what was only seen."""
-    fault, _, are_weights_the_cause = outcome.findings[0]
+    fault, _, are_weights_the_cause, _ = outcome.findings[0]
     module, causes, hints = fault.call.module, [], []
     if fault.event:
         causes.append(

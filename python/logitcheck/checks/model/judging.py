@@ -10,7 +10,7 @@ from logitcheck.checks.model.refusals import Error, NotRun, not_run
 from logitcheck.checks.model.replaying import ProbeReplayer, Replayed
 from logitcheck.replay.blame import Fault, find_faults
 from logitcheck.replay.outcome import Replay
-from logitcheck.replay.proof import is_mended_by_weights
+from logitcheck.replay.proof import factor_of, is_mended_by_weights
 from logitcheck.replay.source import SourceLine, faulty_lines
 from logitcheck.runners.module import fixed_cotangents
 from logitcheck.runners.runner import CrashError, UnsupportedError
@@ -21,6 +21,7 @@ class TracedFault(NamedTuple):
     fault: Fault
     lines: list[SourceLine]
     are_weights_the_cause: bool
+    factor: float | None = None  # if the wrong tensor is a multiple of the right one
 
 
 @dataclass
@@ -31,9 +32,7 @@ class ProbeOutcome:
     end_to_end: EndToEnd | None = None
     replays: list[Replay] = field(default_factory=list)
     findings: list[TracedFault] = field(default_factory=list)
-    random_sides: list[str] = field(
-        default_factory=list
-    )  # the sides that draw random numbers, if those differ
+    random_sides: list[str] = field(default_factory=list)  # that draw random numbers, if those differ
     spread: float = 0.0  # the smallest error that could then show in a module that draws
 
     @property
@@ -71,6 +70,7 @@ class ProbeJudge:
                 runs = self._replays.judged(native)
         except (UnsupportedError, CrashError) as error:
             return self._unfinished(probe, None, error)
+        runs = self._by_either_positions(probe, runs)
         failures = (one.replay.failures[0] for one in runs if one.replay.failures)
         # If the forward pass agrees, both sides drew the same dropout masks, and only gradients can be wrong.
         if probe.is_training and not all(point.site.is_gradient for point in failures):
@@ -78,6 +78,22 @@ class ProbeJudge:
             outcome = self._by_spread(runs[-1]) if len(sides) == 2 else self._blamed(runs)
             return replace(outcome, probe=probe, random_sides=sides)
         return self._blamed(runs)
+
+    def _by_either_positions(self, probe: Probe, runs: list[Replayed]) -> list[Replayed]:
+        """If only one side takes position ids, the sides may also agree when neither is given any."""
+        if not probe.without_positions or not any(one.replay.failures for one in runs):
+            return runs
+        if (
+            len({side.has_parameter("position_ids") for side in (self._models.actual, self._models.expected)})
+            == 1
+        ):
+            return runs
+        try:
+            self._models.expected.run_plainly(probe.without_positions.steps)
+            others = self._replays.judged(self._replays.recorded(probe.without_positions))
+        except (UnsupportedError, CrashError):  # that side needs them
+            return runs
+        return max(runs, others, key=_agreement)
 
     def _blamed(self, runs: list[Replayed]) -> ProbeOutcome:
         probe = runs[0].recorded.probe
@@ -130,9 +146,8 @@ class ProbeJudge:
 
     def _findings(self, faults: list[Fault], chosen: Replayed) -> list[TracedFault]:
         models, logged = self._models, None
-        if (
-            faults and not models.is_self_check
-        ):  # its two runs differ in shape, so their operations do not match
+        # A self-check's two runs differ in shape, so their operations do not match.
+        if faults and not models.is_self_check:
             logged = self._replays.again(chosen.recorded, operations=True).trace
         return [
             TracedFault(
@@ -141,6 +156,12 @@ class ProbeJudge:
                 if logged
                 else [],
                 is_mended_by_weights(fault, chosen.replayer, models.weights),
+                factor_of(fault, chosen.replayer) if fault is faults[0] else None,
             )
             for fault in faults
         ]
+
+
+def _agreement(runs: list[Replayed]) -> tuple[bool, int]:
+    """Whether they pass, and how many of actual's tensors agree."""
+    return not any(one.replay.failures for one in runs), len(runs[0].replay.verified)

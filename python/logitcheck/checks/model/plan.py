@@ -69,7 +69,6 @@ class ProbePlanner:
 
     def _catalogue(self, models: ModelPair) -> Catalogue:
         vocabulary, settings = models.vocabulary(), models.expected.facts.settings
-        is_rotary = has_rotary_positions(settings)
         # On a GPU, an index past a table ends the process.
         is_on_cpu = models.actual.facts.device == models.expected.facts.device == "cpu"
         heads = math.prod(settings.get(name) or 1 for name in ("num_hidden_layers", "num_attention_heads"))
@@ -82,10 +81,7 @@ class ProbePlanner:
             longest_backward=math.sqrt(self.activation_limit / 4 / heads),  # a float32 square for each head
             is_self_check=models.is_self_check,
             labels=models.labels,
-            may_overrun=is_rotary and is_on_cpu,
-            has_absolute_positions=(
-                models.actual.is_exported and models.expected.has_parameter("position_ids") and not is_rotary
-            ),
+            may_overrun=has_rotary_positions(settings) and is_on_cpu,
         )
 
 

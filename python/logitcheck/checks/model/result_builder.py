@@ -54,7 +54,7 @@ class ResultBuilder:
         for replay in outcome.replays:
             self.seen.add(probe, replay)
             self._note_replay(replay, probe)
-        for fault, _, _ in outcome.findings:
+        for fault, *_ in outcome.findings:
             dtype = fault.replay.noise.precision.name
             self._note_module(fault.call.module, fault.score, probe, dtype, is_blamed=True)
         if probe.is_thinned:
@@ -175,9 +175,7 @@ class ResultBuilder:
         passed = score.ratio <= self._noise_factor
         is_worst = name not in self._modules or score.ratio > self._modules[name].ratio
         if score.floor < math.inf and (is_worst or (is_blamed and not passed)):
-            self._modules[name] = ModuleError(
-                name, score.error, score.floor, score.ratio, passed, probe.name, dtype
-            )
+            self._modules[name] = ModuleError(name, *score.shares, score.ratio, passed, probe.name, dtype)
 
     def _note_gate(self, gate: Gate) -> None:
         if gate.name not in self._gates or gate.usage > self._gates[gate.name].usage:

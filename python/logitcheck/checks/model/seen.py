@@ -47,5 +47,5 @@ class Seen:
             if point.selection and point.patch and point.errors is not None:
                 self.other_choices += int((point.errors > 0).sum())
             if point.entry and point.key in replay.scores and not point.site.is_gradient:
-                name, floor = point.entry.maker.module, replay.scores[point.key].floor
+                name, floor = point.entry.maker.module, replay.scores[point.key].shares[1]
                 self.finest_floors[name] = min(floor or math.inf, self.finest_floors.get(name, math.inf))

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 
 from logitcheck.checks.model.probes.lengths import LengthSetting
-from logitcheck.checks.model.probes.probe import Probe, TokenBatch
+from logitcheck.checks.model.probes.probe import Probe, TokenBatch, with_optional_positions
 from logitcheck.checks.model.probes.tokens import TokenSource
 from logitcheck.checks.model.probes.training import Labels, training_probe
 from logitcheck.errors import InputError
@@ -67,10 +67,8 @@ class Catalogue:
         is_self_check: bool = False,
         labels: Labels | None = _OF_TOKENS,
         may_overrun: bool = False,
-        has_absolute_positions: bool = False,
     ) -> None:
         self._tokens, self._suspects, self._is_self_check = tokens, suspects, is_self_check
-        self._has_absolute_positions = has_absolute_positions
         self._longest_whole, self._longest_backward, self._labels = longest_whole, longest_backward, labels
         self._stated_end = min((one.position for one in lengths if one.kind == "end"), default=None)
         self._end = min(max_tokens, self._stated_end or max_tokens)
@@ -233,18 +231,16 @@ class Catalogue:
         return self._probe("decode", title, batch, pieces, batch.whole())
 
     def _probe(self, name: str, title: str, batch: TokenBatch, steps: list[Step], plain: list[Step]) -> Probe:
-        if self._has_absolute_positions and not batch.counted[:, 0].all():  # the padding shifts them
-            steps = [replace(step, needs_positions=True) for step in steps]
-        return Probe(name, title, steps, batch.counted, plain if self._is_self_check else None)
+        probe = Probe(name, title, steps, batch.counted, plain if self._is_self_check else None)
+        return probe if batch.mask is None else with_optional_positions(probe)
 
 
 def probe_of_tokens(batch: TokenBatch, *, is_self_check: bool) -> Probe:
     """For the user's own ids or text."""
     if is_self_check and len(batch.ids) == 1 and batch.mask is None:
         return _blind_to_future("inputs", "your inputs", batch, (batch.ids.shape[1] + 1) // 2)
-    return Probe(
-        "inputs", "your inputs", batch.whole(), batch.counted, batch.alone() if is_self_check else None
-    )
+    plain = batch.alone() if is_self_check else None
+    return with_optional_positions(Probe("inputs", "your inputs", batch.whole(), batch.counted, plain))
 
 
 def _blind_to_future(name: str, title: str, batch: TokenBatch, cut: int) -> Probe:

@@ -30,6 +30,8 @@ class Probe:
     is_optional: bool = False  # it asks more than a model promises, so a crash is no fault
     key_positions: Sequence[int] = ()  # the ends of windows and the like, which are always judged
     fallback: "Probe | None" = None  # for a model that does not offer this one
+    # The same calls without their position ids. A model that takes none may count its padding, or not.
+    without_positions: "Probe | None" = None
     obstacle: str = ""  # why the check's own limits keep it from running
 
     @property
@@ -91,10 +93,7 @@ class TokenBatch:
 
     def plain(self) -> Step:
         """One call without position ids, as a batch that is padded on the right needs none."""
-        (step,) = self.whole()
-        return replace(
-            step, arguments={key: one for key, one in step.arguments.items() if key != "position_ids"}
-        )
+        return _without_positions(self.whole()[0])
 
     def at(self, positions: Tensor, *, has_mask: bool) -> Step:
         """One call with these position ids. Without a mask, a jump in them starts a document."""
@@ -124,6 +123,20 @@ class TokenBatch:
         return steps
 
 
+def with_optional_positions(probe: Probe) -> Probe:
+    """For a probe whose position ids, if it has any, only follow from its padding."""
+    if probe.plain_steps or not any("position_ids" in step.arguments for step in probe.steps):
+        return probe
+    steps = [_without_positions(step) for step in probe.steps]
+    return replace(
+        probe, without_positions=replace(probe, steps=steps, title=f"{probe.title} without position ids")
+    )
+
+
+def _without_positions(step: Step) -> Step:
+    return replace(step, arguments={key: one for key, one in step.arguments.items() if key != "position_ids"})
+
+
 def probe_of_step(name: str, title: str, step: Step, **options: Any) -> Probe:
     return Probe(name, title, [step], step.grid.places >= 0 if step.grid else None, **options)
 
@@ -139,7 +152,7 @@ def for_encoder_decoder(probe: Probe) -> Probe:
         arguments = {"input_ids": ids, "attention_mask": mask, "decoder_input_ids": piece.contiguous()}
         arguments |= {"labels": step.arguments["labels"]} if "labels" in step.arguments else {}
         steps.append(replace(step, arguments=arguments, grid=None, needs_loss=False))  # type: ignore[arg-type]
-    return replace(probe, steps=steps, counted=None, fallback=None)
+    return replace(probe, steps=steps, counted=None, fallback=None, without_positions=None)
 
 
 def _thinned(step: Step, kept: Tensor) -> Step:
