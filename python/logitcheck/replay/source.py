@@ -46,7 +46,7 @@ def faulty_lines(fault: Fault, replayer: Replayer, logged: Recording, sources: S
     if fault.point.site.is_gradient:
         operations = [logged.operations[index] for index in own]
         kernels = [line for one in operations if not one.size for line in _kernel_lines(one, logged, sources)]
-        lines = [*kernels, *(line for one in operations for line in one.lines[:1])]
+        lines = [*kernels, *(line for one in operations if one.size for line in one.lines[:1])]
     elif entry and entry.operation is not None and logged.samples is not None:
         wrong = _wrong_operations(fault, replayer, logged, call, entry.operation)
         lines = list(_ranked(wrong, logged, call, sources))

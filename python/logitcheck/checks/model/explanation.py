@@ -211,7 +211,7 @@ def _measure(finding: TracedFault, words: ModuleFault, models: ModelPair) -> lis
             not models.reference.quantisation.modules
             and precision.least_floor != LEAST_FLOORS[precision.dtype]
         )
-        source = "least_floor allows" if is_given else f"rounding in {kind} gives"
+        source = "least_floor raises the noise floor to" if is_given else f"rounding in {kind} gives"
         if finding.factor is None:
             sentences.append(f"{_tensor(fault)} is off by {error} of its size, where {source} {floor}.")
         else:
