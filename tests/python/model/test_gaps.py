@@ -273,7 +273,9 @@ class Tables(torch.nn.Module):
         super().__init__()
         torch.manual_seed(0)
         tokens, positions = torch.randn(50, 50), torch.randn(2000, 50)
-        if wrong:
+        if wrong == "repeated":
+            positions[1900:] = positions[1899]
+        elif wrong:
             positions[wrong] += 0.3
         self.layout, self.tokens = layout, torch.nn.Embedding.from_pretrained(tokens, freeze=False)
         stored = {
@@ -296,6 +298,14 @@ def test_a_wrong_row_that_no_probe_uses_is_seen_in_any_layout(layout):
         assert not result.passed
         assert f"{layout}." in str(result)
         assert "first at 1,900" in result.weights[0].message
+
+
+@pytest.mark.parametrize("layout", ["plain", "renamed", "transposed", "padded", "split"])
+@pytest.mark.parametrize("wrong", [slice(300, None), "repeated"])
+def test_unused_rows_that_are_mostly_wrong_or_copies_of_another_are_seen(layout, wrong):
+    result = lc.check_model(Tables(layout, wrong), Tables("plain"), probes="short")
+    assert not result.passed
+    assert result.weights[0].name.startswith(layout)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ permuting need no rule of their own.
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
 
@@ -20,6 +20,7 @@ from logitcheck.runners.runner import Runner
 from logitcheck.traces.sketches import is_vector, lines_of
 
 _HASHED_AT_ONCE = 1 << 18
+_TELLING_WIDTH = 8  # shorter lines, as a convolution's are, may be equal by chance
 
 
 class Piece(NamedTuple):
@@ -43,7 +44,7 @@ class Pair:
     is_transposed: bool = False
     is_ambiguous: bool = False  # some lines could as well be others of the same values
     is_namesake: bool = False  # it simply equals the weight of the same name
-    # If it has no origin, but most of its lines are expected's: those that it should have too, and lacks.
+    # If it has no origin, but some of its lines are expected's: those that it should have too, and lacks.
     lacking: tuple[Piece, ...] = ()
 
 
@@ -76,8 +77,9 @@ class Pairing:
                 {name: weight for name, weight in self.expected.items() if name not in taken}, dtype
             )
             self.pairs |= {name: index.find(name, namesakes[name], self.actual[name]) for name in rest}
-            for name in self.unpaired():
-                self.pairs[name] = replace(self.pairs[name], lacking=index.lacking(name, self.shapes[name]))
+            for name in rest:
+                if lacking := index.lacking(name, self.shapes[name]):
+                    self.pairs[name] = Pair(name, namesakes[name], lacking=lacking)
         self.pairs |= {name: Pair(name, namesakes[name]) for name in rest if name not in self.pairs}
 
     def unpaired(self) -> list[str]:
@@ -139,7 +141,8 @@ class _Index:
             for line, key in enumerate(keys):
                 self._lines[key].append((*source, line))
         self._found: set[int] = set()  # the hashes of lines that actual has
-        self._nearly_found: dict[str, set[int]] = defaultdict(set)  # of weights with a few unknown lines
+        # The known lines of each weight that also has unknown or repeated ones, which may replace others.
+        self._partly_found: dict[str, set[int]] = defaultdict(set)
 
     def find(self, name: str, namesake: str | None, weight: Tensor) -> Pair:
         if is_vector(weight):
@@ -147,9 +150,10 @@ class _Index:
         for is_transposed in (False, True):
             keys = self._hashes(weight, is_transposed)
             found = [self._lines.get(key, []) for key in keys]
-            if len(known := [key for key in keys if key in self._lines]) > len(keys) / 2:
-                self._found.update(known)
-                self._nearly_found[name].update(known if len(known) < len(keys) else ())
+            known = self._lines.keys() & keys
+            self._found |= known
+            if len(known) < len(keys):
+                self._partly_found[name] |= known
             if all(found):
                 runs = groupby((places[0] for places in found), key=lambda place: place[:2])
                 origin = tuple(
@@ -161,13 +165,18 @@ class _Index:
         return Pair(name, namesake)
 
     def lacking(self, name: str, shape: torch.Size) -> tuple[Piece, ...]:
-        """Of the weights that this one is mostly made of. It is asked once all have been looked up."""
-        own, pieces = self._nearly_found[name], []
-        for source in sorted({self._lines[key][0][:2] for key in own if len(self._lines[key]) == 1}):
-            is_split = shape.numel() < self._weights[source[0]].numel()
-            held, keys = self._found if is_split else own, self._keys[source]
-            lines = tuple(line for line, key in enumerate(keys) if key not in held)
-            if 0 < len(lines) < len(keys) / 2:
+        """Of the weights that this one is partly made of. It is asked once all have been looked up."""
+        own, pieces = self._partly_found[name], []
+        shared = Counter(self._lines[key][0][:2] for key in own if len(self._lines[key]) == 1)
+        for source, count in sorted(shared.items()):
+            keys, size = self._keys[source], self._weights[source[0]].numel()
+            is_most = count > len(keys) / 2
+            # One line tells nothing either: a row of zeros stays the same when its weight is scaled.
+            if not is_most and (count == 1 or size < _TELLING_WIDTH * len(keys)):
+                continue
+            is_whole = shape.numel() == size or (shape.numel() > size and is_most)
+            held = own if is_whole else self._found
+            if lines := tuple(line for line, key in enumerate(keys) if key not in held):
                 pieces.append(Piece(*source, lines))
         return tuple(pieces)
 
