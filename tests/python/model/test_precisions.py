@@ -158,6 +158,24 @@ def test_a_quantised_weight_may_be_rounded_and_nothing_else(bits, factor, fault)
     assert (result.module, result.causes[0].kind) == (name, "weights"), str(result)
 
 
+@pytest.mark.parametrize(("bits", "axis"), [(8, 1), (4, 0)])
+def test_among_weights_rounded_in_place_the_broken_one_is_named(bits, axis):
+    torch.manual_seed(0)
+    expected = nn.Sequential(nn.Embedding(50, 64), *(nn.Linear(64, 64) for _ in range(5)), nn.Linear(64, 50))
+    actual = copy.deepcopy(expected)
+    for weight in (layer.weight.data for layer in actual[1:6]):
+        step = weight.abs().amax(axis, keepdim=True) / (2 ** (bits - 1) - 1)
+        weight.div_(step).round_().mul_(step)
+    result = lc.check_model(actual, expected, probes="short")
+    assert result.headline.startswith("FAILED: actual has 5 weights rounded"), str(result)
+    actual[5].weight.data[9] *= 2
+    result = lc.check_model(actual, expected, probes="short")
+    assert result.headline == "FAILED: 5.weight differs by more than rounding", str(result)
+    assert [one.kind for one in result.weights] == ["values", *["quantised"] * 4]
+    on_output(actual[0], lambda y: 2 * y)
+    assert lc.check_model(actual, expected, probes="short").module == "0"
+
+
 @pytest.mark.parametrize("bits", [8, 4])
 def test_a_quantised_model_in_a_trace_gets_the_floor_of_a_plain_rounding(bits, tmp_path):
     actual, expected = quantised(bits)

@@ -89,8 +89,8 @@ class ModelResult(Result):
         probes: Each probe's `name`, `title` and number of `tokens`. Its `status` is `"passed"`, `"failed"` or
             `"not run"`, and its `remark` says why it did not run.
         weights: The weights that differ, each with its `name`, a `kind` and a `message`. The kinds are
-            `missing`, `transposed`, `swapped`, `permuted`, `untied`, `rounded`, `scaled`, `rows` and
-            `values`.
+            `missing`, `transposed`, `swapped`, `permuted`, `untied`, `rounded` (to another dtype),
+            `quantised` (rounded to even steps), `scaled`, `rows` and `values`.
         opaque: The compiled and the quantised modules, which were judged only from outside.
         logits: The `Comparison` of the logits on the probe that failed, or else on the first probe. It is
             None for a model without logits.

@@ -10,6 +10,7 @@ from logitcheck.checks.model.probes.probe import Probe
 from logitcheck.checks.model.refusals import NotRun
 from logitcheck.checks.model.resolution import resolution_of
 from logitcheck.checks.model.result import ModelResult, ModuleError, ModuleFault, ProbeRun
+from logitcheck.checks.model.rounded_weights import explanation_of_rounding
 from logitcheck.checks.model.seen import Seen
 from logitcheck.checks.model.unprobed import Unprobed
 from logitcheck.errors import InputError
@@ -80,7 +81,11 @@ class ResultBuilder:
             if outcome.failed or self._logits is None:
                 self._logits, self._logit_gates = outcome.end_to_end.comparison, outcome.end_to_end.gates
         if outcome.failed:
-            self._failure, self._failed_probe = explanation_of(outcome, self._models), probe.name
+            of_rounding = explanation_of_rounding(outcome, self._models)
+            self._failure, self._failed_probe = (
+                of_rounding or explanation_of(outcome, self._models),
+                probe.name,
+            )
 
     def leave_out(self, probe: Probe, why: NotRun | None = None) -> None:
         """Without a reason, an earlier probe has failed."""

@@ -16,7 +16,7 @@ from logitcheck.replay.matching import RADIUS, row_errors, spread_places
 from logitcheck.replay.precision import LEAST_FLOORS
 from logitcheck.replay.weights.differences import WeightDifference
 from logitcheck.replay.weights.pairing import Pairing
-from logitcheck.replay.weights.rounding import rounded, rounding_fault
+from logitcheck.replay.weights.rounding import ALIKE, SMALLEST_BLOCK, rounded, rounding_fault
 from logitcheck.report.text import number
 from logitcheck.runners.runner import Runner
 from logitcheck.traces.facts import BLOCKS
@@ -25,8 +25,6 @@ from logitcheck.traces.watching import Run, intercepted
 from logitcheck.verdict.noise import rms
 
 _SAMPLED_COLUMNS, _ROWS_AT_ONCE = 96, 1024
-_ALIKE = 0.75  # the cosine of a row and its rounding to two bits is larger
-_SMALLEST_BLOCK = 32
 
 
 class Dequantised:
@@ -78,7 +76,7 @@ class Dequantised:
             sample = matrix[torch.from_numpy(spread_places(len(matrix), _ROWS_AT_ONCE))].float()
             # On a grid of other steps, or the values would be exact.
             noise = rms(
-                row_errors(_in_blocks(sample, bits - 1, block and _SMALLEST_BLOCK), sample, pooled=True)
+                row_errors(_in_blocks(sample, bits - 1, block and SMALLEST_BLOCK), sample, pooled=True)
             )
             self.floors[name] = max(noise, LEAST_FLOORS[torch.bfloat16])
             return
@@ -86,7 +84,7 @@ class Dequantised:
         self.sources[name], self.blocks[source] = source, block
         for chunk, own in zip(rows.split(16 * _ROWS_AT_ONCE), matrix.split(16 * _ROWS_AT_ONCE), strict=True):
             theirs = lines[chunk.to(lines.device)].float().cpu()
-            plain = _in_blocks(theirs, bits, block and _SMALLEST_BLOCK)
+            plain = _in_blocks(theirs, bits, block and SMALLEST_BLOCK)
             if words := rounding_fault(own.float(), theirs, plain):
                 if all(one.name != name for one in self.faults):  # a stack of experts is named once
                     self.faults.append(WeightDifference(name, words[0], f"{name} {words[1]}"))
@@ -128,12 +126,12 @@ class Dequantised:
         }
         nearest = {name: (ours[probed] @ one.T).max(1) for name, one in fitting.items()}
         name = max(nearest, key=lambda one: float(nearest[one].values.median()), default=None)
-        if name is None or nearest[name].values.median() < _ALIKE:
+        if name is None or nearest[name].values.median() < ALIKE:
             return None
         theirs = fitting[name]
         rows = torch.arange(len(ours)) + (nearest[name].indices - probed).mode().values
         is_inside = rows[0] >= 0 and rows[-1] < len(theirs)
-        if not (is_inside and ((ours * theirs[rows]).sum(1) >= _ALIKE).float().mean() > _ALIKE):
+        if not (is_inside and ((ours * theirs[rows]).sum(1) >= ALIKE).float().mean() > ALIKE):
             rows = torch.cat([(chunk @ theirs.T).argmax(1) for chunk in ours.split(_ROWS_AT_ONCE)])
         return name, rows
 

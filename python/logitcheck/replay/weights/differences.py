@@ -10,6 +10,7 @@ from torch import Tensor
 from logitcheck.replay.matching import row_errors
 from logitcheck.replay.precision import LEAST_FLOORS
 from logitcheck.replay.weights.pairing import Pair, Pairing
+from logitcheck.replay.weights.rounding import rounded_alike, rounding_fault
 from logitcheck.report.text import counted, number
 from logitcheck.runners.models.casting import is_cast_with_weights
 from logitcheck.traces.facts import Facts, name_of
@@ -23,7 +24,7 @@ _SUSPECT_TOKENS = 4
 
 @dataclass(frozen=True)
 class WeightDifference:
-    """`kind` is missing, transposed, swapped, permuted, untied, rounded, scaled, rows or values."""
+    """The kinds are listed under `ModelResult.weights`."""
 
     name: str  # in actual; for a missing weight, in expected
     kind: str
@@ -51,7 +52,8 @@ def weight_differences(
     # A quantised weight may stand for any, and be packed with its bias.
     is_quantised = facts.quantised and not all(map(is_vector, pairing.unused().values()))
     missing = [] if is_quantised else _missing(pairing, [held[name] for name in unpaired])
-    return [*found, *missing, *_untied(pairing), *_rounded_buffers(held, namesakes)]
+    found += [*missing, *_untied(pairing), *_rounded_buffers(held, namesakes)]
+    return sorted(found, key=lambda one: one.kind == "quantised")  # or these would hide the others
 
 
 def suspect_tokens(pairing: Pairing, vocabulary: int) -> list[int]:
@@ -133,6 +135,12 @@ def _other_values(weight: Tensor, original: Tensor, dtype: torch.dtype, is_lone:
         unit = "element" if is_vector(weight) else "row"
         return "rows", f"differs in {len(differs):,} of its {len(errors):,} {unit}s, first at {differs[0]:,}"
     error = row_errors(weight.reshape(1, -1), original.reshape(1, -1))[0]
+    for is_transposed in () if is_vector(weight) else (False, True):
+        ours, theirs = (lines_of(one, is_transposed).float() for one in (weight, original))
+        if (plain := rounded_alike(ours, theirs)) is not None:
+            if fault := rounding_fault(*(one.T if is_transposed else one for one in (ours, theirs, plain))):
+                return "values", fault[1]
+            return "quantised", f"looks like expected's rounded to even steps, by {number(error)} of its size"
     return "values", f"differs from expected's, by {number(error)} of its size"
 
 

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from logitcheck.replay.matching import row_errors
+from logitcheck.replay.matching import row_errors, spread_places
 from logitcheck.replay.precision import LEAST_FLOORS
 from logitcheck.report.text import counted, number
 from logitcheck.verdict.noise import NOISE_FACTOR, against_floor, rms
@@ -13,6 +13,9 @@ from logitcheck.verdict.noise import NOISE_FACTOR, against_floor, rms
 _SIGMAS = 5
 _LEAST = LEAST_FLOORS[torch.bfloat16]
 _MOST_ALONG = 2  # times the whole error of a plain rounding
+_OFF_THE_LEVEL, _MOST_LEVELS, _SAMPLED_BLOCKS = 0.1, 256, 256
+ALIKE = 0.75  # the cosine of a row and its rounding to two bits is larger
+SMALLEST_BLOCK = 32  # of weights that share a scale
 
 
 def rounding_fault(ours: Tensor, theirs: Tensor, plain: Tensor) -> tuple[str, str] | None:
@@ -57,3 +60,34 @@ def rounded(rows: Tensor, bits: int, *, per_row: bool) -> Tensor:
     largest = rows.abs().amax(1, keepdim=True) if per_row else rows.abs().max()
     step = largest.clamp(min=1e-30) / (2 ** (bits - 1) - 1)
     return (rows / step).round() * step
+
+
+def rounded_alike(ours: Tensor, theirs: Tensor) -> Tensor | None:
+    """If the matrix `ours` is like `theirs` but lies on evenly spaced levels: `theirs` in steps as large."""
+    if not _has_levels(ours) or _has_levels(theirs):
+        return None
+    if not (ours * theirs).sum() > ALIKE * ours.norm() * theirs.norm():
+        return None
+    steps = _steps(ours.unflatten(1, (-1, SMALLEST_BLOCK)).sort().values.diff())
+    # A block of one value shows no step, so it gets the largest in its row, or the usual one.
+    steps = steps.where(steps > 0, steps.amax(1, keepdim=True))
+    steps = steps.where(steps > 0, steps[steps > 0].median())
+    return ((theirs.unflatten(1, (-1, SMALLEST_BLOCK)) / steps).round() * steps).flatten(1)
+
+
+def _has_levels(matrix: Tensor) -> bool:
+    """In most blocks of its rows, the values lie whole steps apart."""
+    if matrix.shape[1] % SMALLEST_BLOCK:
+        return False
+    blocks = matrix.unflatten(1, (-1, SMALLEST_BLOCK))
+    rows, columns = divmod(spread_places(blocks.shape[:2].numel(), _SAMPLED_BLOCKS), blocks.shape[1])
+    gaps = blocks[rows, columns].sort().values.diff()
+    gaps = gaps[gaps.any(1)]
+    counts = gaps / _steps(gaps)
+    is_even = ((counts - counts.round()).abs() < _OFF_THE_LEVEL).all(1) & (counts.sum(1) < _MOST_LEVELS)
+    return 2 * int(is_even.sum()) > len(gaps)
+
+
+def _steps(gaps: Tensor) -> Tensor:
+    """The least gap between two values of each block, or 0 if it has only one value."""
+    return gaps.where(gaps > 0, math.inf).amin(-1, keepdim=True).nan_to_num(posinf=0)
