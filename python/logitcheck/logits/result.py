@@ -33,7 +33,7 @@ _POSITION_BINS = 8
 _BAR_DECADES = 4
 _NOT_GATES = ("logprob_rtol", "noise_factor", "outlier_rows", "compared_values")
 _PER_ROW = ("kl", "logprob_gap", "baseline_kl", "mask", "lengths", "layout", "excerpt")
-_NOT_IN_JSON = (*_PER_ROW, "given", "blank_rows", "gaps", "module")
+_NOT_IN_JSON = (*_PER_ROW, "given", "blank_rows", "gaps", "module", "meaning")
 
 
 @dataclass(frozen=True)
@@ -69,6 +69,7 @@ class Comparison(Result):
 
     Attributes:
         module: From `check_convergence`, the name of the faulty module, if the first step showed one.
+        meaning: From `check_convergence`, what a pass means, as its headline says it.
         tokens: How many rows count.
         vocab_size: The number of columns, or None if both sides are lists of top tokens.
         dtypes: The name of each side's dtype.
@@ -103,6 +104,7 @@ class Comparison(Result):
     gaps: list[str] = field(default_factory=list)
     resolution: list[str] = field(default_factory=list)
     module: str | None = None
+    meaning: str = ""
     tokens: int
     vocab_size: int | None
     dtypes: Mapping[str, str]
@@ -147,6 +149,12 @@ class Comparison(Result):
         # The baseline's own gate is not about the logits under test, unless it is the one that failed.
         gates = [gate for gate in self.gates if gate.name != "baseline_mean_kl" or not gate.passed]
         return max(self.failures or gates, key=lambda gate: (gate.name == "non_finite_rows", gate.usage))
+
+    @property
+    def headline(self) -> str:
+        if self.meaning and self.passed:
+            return f"PASSED: {self.meaning}: {self.tightest.sentence()}"
+        return super().headline
 
     @property
     def summary(self) -> str:

@@ -116,9 +116,13 @@ def _refuse_unknown(given: Iterable[str], known: Collection[str]) -> None:
     """A misspelt limit that was ignored would be a check that never runs."""
     for name in given:
         if name not in known:
-            close = difflib.get_close_matches(name, known, n=1)
-            hint = f" (did you mean {close[0]!r}?)" if close else ""
-            raise TypeError(f"unknown limit {name!r}{hint}; the limits are {', '.join(known)}")
+            if close := difflib.get_close_matches(name, set(known)):
+                raise TypeError(f"unknown limit {name!r}; did you mean {' or '.join(map(repr, close))}?")
+            nearest = ", ".join(difflib.get_close_matches(name, set(known), cutoff=0))
+            raise TypeError(
+                f"unknown limit {name!r}; the nearest names are {nearest}, and the manual's page on limits "
+                "has them all"
+            )
 
 
 def _checked(name: str, value: Any) -> Any:

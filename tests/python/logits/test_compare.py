@@ -185,6 +185,8 @@ def test_an_attention_mask_selects_rows_and_is_not_an_index(expected, dtype):
     ("options", "error", "message"),
     [
         ({"maxkl": 1}, TypeError, "did you mean 'max_kl'"),
+        ({"compared": 1}, TypeError, "did you mean 'compared_values'[?]$"),
+        ({"top1": 1}, TypeError, r"the nearest names are \w+, \w+, \w+, and"),
         ({"atol": None}, TypeError, "unknown limit 'atol'"),
         ({"max_kl": math.nan}, ValueError, "max_kl must be 0 or more"),
         ({"mean_kl": -1}, ValueError, "mean_kl must be 0 or more"),

@@ -18,7 +18,8 @@ from support.live_models import plain_pair, tiny_llava
 def test_another_attention_converges_alike_and_a_wrong_gradient_does_not(dtype):
     expected = tiny_model("llama")
     actual = cast(expected, dtype, "sdpa")
-    assert lc.check_convergence(actual, expected, steps=8)
+    result = lc.check_convergence(actual, expected, steps=8)
+    assert result.headline.startswith("PASSED: the models train alike for 8 steps: "), str(result)
     on_output(actual.model.layers[1].self_attn, torch.Tensor.detach)
     with pytest.raises(AssertionError, match="FAILED"):
         lc.assert_converges_alike(actual, expected, steps=8)

@@ -29,7 +29,7 @@ from logitcheck.errors import InputError
 from logitcheck.logits.comparison import ComparisonStream
 from logitcheck.logits.result import Comparison
 from logitcheck.replay.matching import on_kernel_device
-from logitcheck.report.text import printable
+from logitcheck.report.text import counted, printable
 from logitcheck.runners.models.convention import IGNORED_LABEL
 from logitcheck.runners.models.loading import token_decoder
 from logitcheck.runners.module import ModuleRunner
@@ -138,6 +138,7 @@ def check_convergence(
         )
         judge = partial(_compared, data[-1], given, tokenizer, [*first.gates, *gradients])
         comparison = _trained(models, ours, training, seed, judge, first.passed)
+        comparison = replace(comparison, meaning=f"the models train alike for {counted(steps, 'step')}")
         return _explained(comparison, first, next(trained_on_one_side(models), None))
 
 

@@ -94,7 +94,8 @@ class Ranking(Result):
             return super().headline + (f", for {printable(name)}" if (name := self.tightest.where) else "")
         nearest = next(index for index, standing in enumerate(self.candidates) if not standing.ties_next)
         names = " or ".join(printable(standing.name) for standing in self.candidates[: nearest + 1])
-        return f"Nearest to {printable(self.reference)}: {names}"
+        opening = "PASSED: every candidate keeps the limits. " if len(self.gates) > 1 else ""
+        return f"{opening}Nearest to {printable(self.reference)}: {names}"
 
     def blocks(self, verbosity: Verbosity = "normal") -> list[Block]:
         measure = "KL, lower bound" if self.is_lower_bound else "KL"
