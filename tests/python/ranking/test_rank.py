@@ -2,6 +2,8 @@
 
 import json
 import math
+from collections import UserDict
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -69,7 +71,8 @@ def test_the_interval_holds_although_a_sequences_tokens_go_together(sequences):
 
 def test_limits_and_broken_rows_name_the_candidate():
     candidates = {"near": with_noise(0.05), "far": with_noise(0.5)}
-    assert lc.rank(candidates, model, SEQUENCES, limits=lc.Limits(mean_kl=1))
+    kept = lc.rank(candidates, model, SEQUENCES, limits=lc.Limits(mean_kl=1))
+    assert kept.headline == "PASSED: every candidate keeps the limits. Nearest to the reference: near"
     assert lc.rank(candidates, model, SEQUENCES, limits=lc.Limits(mean_kl=0.01)).headline.endswith("for far")
     broken = lc.rank({"nan": lambda ids: model(ids) * math.nan, **candidates}, model, SEQUENCES[:2])
     assert (broken.passed, broken.candidates[-1].name, broken.ties) == (False, "nan", [])
@@ -90,6 +93,11 @@ def test_the_reference_itself_is_no_candidate(tmp_path):
         (with_noise(1), ["1874"], "token ids, not text"),
         (with_noise(1), SEQUENCES[0], "one list of whole numbers"),
         (with_noise(1), [[1.5, 2.5]], "one list of whole numbers"),
+        (with_noise(1), [[5, 6, 0, 0, 0, 0], [0, 2, 3, 4, 5, 6]], "ends with token 0 4 times"),
+        (with_noise(1), [[1, 2, 3, 4, 5, 6], [0, 0, 0, 0, 5, 6]], "sequence 1 starts with token 0"),
+        (with_noise(1), {"ids": SEQUENCES}, "must hold input_ids"),
+        (with_noise(1), {"input_ids": [[1, 2, 3]], "attention_mask": [[1, 1]]}, "shape of input_ids"),
+        (with_noise(1), {"input_ids": [[1, 2, 3]], "attention_mask": [[1, 1, 2]]}, "only 0 and 1"),
         (with_noise(1), None, "give sequences"),
         ("model.gguf", SEQUENCES, "int4 is a path"),
         (object(), SEQUENCES, "int4 must be a module"),
@@ -103,6 +111,30 @@ def test_a_wrong_argument_is_named(candidate, sequences, message):
 def test_sequences_may_be_arrays_of_any_integers():
     forms = SEQUENCES, np.array(SEQUENCES, np.uint16), torch.tensor(SEQUENCES), map(iter, SEQUENCES)
     assert len({lc.rank({"far": with_noise(1)}, model, one).candidates[0].mean_kl for one in forms}) == 1
+
+
+@pytest.mark.parametrize("form", [list, np.array, torch.tensor])
+def test_what_a_mask_hides_is_not_scored(form):
+    texts, candidates = [SEQUENCES[0][:9], SEQUENCES[1][:4], SEQUENCES[2][:7]], {"far": with_noise(1)}
+    ids = [texts[0], [0] * 5 + texts[1], texts[2] + [0] * 2]
+    masks = [[int(token > 0) for token in row] for row in ids]
+    batch = UserDict(input_ids=form(ids), attention_mask=form(masks))
+    singly = [{name: rows[index] for name, rows in batch.items()} for index in range(3)]
+    expected = lc.rank(candidates, model, texts)
+    for padded in (batch, singly):
+        result = lc.rank(candidates, model, padded)
+        assert (result.tokens, result.candidates) == (17, expected.candidates)
+
+
+def test_a_repeated_token_is_padding_if_the_model_says_so_and_no_mask_denies_it():
+    reference, candidates = partial(model), {"far": with_noise(1)}
+    reference.config = SimpleNamespace(pad_token_id=None, eos_token_id=[7])
+    assert lc.rank(candidates, reference, [[7, 3, 9, 4, 7], [1, 9, 9, 9, 9]]).tokens == 8
+    with pytest.raises(lc.InputError, match="looks like padding"):
+        lc.rank(candidates, reference, [[1, 7, 2, 7, 7]])
+    assert (
+        lc.rank(candidates, reference, {"input_ids": [1, 7, 2, 7, 7], "attention_mask": [1] * 5}).tokens == 4
+    )
 
 
 def test_a_server_is_not_favoured_for_showing_less(tmp_path):

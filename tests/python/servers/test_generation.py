@@ -231,3 +231,20 @@ def test_a_token_that_ollama_drops_ends_the_text_before_it():
         server = lc.Server(stand_in.url, tokenizer=TOKENIZER)
         result = lc.check_generation(server, model, PROMPTS[:1], max_tokens=16)
     assert (result.status, len(result.generated[0])) == ("incomplete", 4)
+
+
+def test_padding_is_no_part_of_a_prompt(tmp_path):
+    ids = torch.tensor([[0] * 4 + TOKENS[:3], TOKENS[5:8] + [0] * 4])
+    batch = {"input_ids": ids, "attention_mask": torch.tensor([[0] * 4 + [1] * 3, [1] * 3 + [0] * 4])}
+    with serving("sglang") as stand_in:
+        server = lc.Server(stand_in.url)
+        padded, plain = (
+            lc.check_generation(server, model, one, max_tokens=4)
+            for one in (batch, [TOKENS[:3], TOKENS[5:8]])
+        )
+        assert (padded.passed, padded.generated) == (True, plain.generated)
+        with pytest.raises(lc.InputError, match="looks like padding"):
+            lc.check_generation(server, model, ids)
+    for prompts in (batch, ids):
+        with pytest.raises(lc.InputError, match="not token ids"):
+            lc.record_golden(tmp_path / "golden.safetensors", model, TOKENIZER, prompts)

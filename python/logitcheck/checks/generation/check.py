@@ -1,7 +1,7 @@
 """Letting a server write, and judging each of its tokens by the reference."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
@@ -45,7 +45,7 @@ _SKIPS = (*SKIPS, "length", "window", "tokenizer", "chat_template")
 def check_generation(
     server: Server,
     reference: Implementation,
-    prompts: Sequence[Any] | None = None,
+    prompts: Sequence[Any] | Mapping[str, Any] | None = None,
     *,
     max_tokens: int = 64,
     top_k: int = 20,
@@ -65,7 +65,8 @@ def check_generation(
     Args:
         server: The server under test.
         reference: A torch module, or a function from a list of token ids to logits.
-        prompts: Texts, or lists of token ids. By default, a few short texts and one of up to 512 tokens. If
+        prompts: Texts, lists of token ids without padding, or a tokenizer's output, of which what its
+            `attention_mask` hides is left out. By default, a few short texts and one of up to 512 tokens. If
             the model has a sliding window that no prompt passes, a prompt that does is added.
         max_tokens: How many tokens to generate after each prompt.
         top_k: How many of each position's likeliest tokens to ask the server for.
@@ -97,7 +98,7 @@ def check_generation(
     server = with_reference_tokenizer(server, reference)
     if decode is None and server.tokenizer is not None:
         decode = token_decoder(server.tokenizer)
-    given = encoded(server, prompts)
+    given = encoded(server, prompts, reference)
     seen = compare_tokenizers(server, given, prompts is not None, skip)
     if not server.takes_ids and any(cause.kind == "tokenizer" for cause in seen.causes):
         return GenerationResult(None, [], 0.0, [], seen)  # its logprobs would be those of other tokens

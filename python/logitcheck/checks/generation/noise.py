@@ -1,7 +1,7 @@
 """A server against itself: how much its logprobs move with nothing changed but the way they are asked for."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -102,7 +102,7 @@ class NoiseFloor(Result):
 
 def measure_noise(
     server: Server,
-    prompts: Sequence[Any] | None = None,
+    prompts: Sequence[Any] | Mapping[str, Any] | None = None,
     *,
     max_tokens: int = 32,
     top_k: int = 20,
@@ -117,7 +117,7 @@ def measure_noise(
 
     Args:
         server: The server to measure.
-        prompts: Texts, or lists of token ids. By default, a few short texts.
+        prompts: In any form that `check_generation` takes. By default, a few short texts.
         max_tokens: How many tokens to generate after each prompt.
         top_k: How many of each position's likeliest tokens to ask for.
         decode: A function from a token id to its text, for the report.

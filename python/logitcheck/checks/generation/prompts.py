@@ -1,12 +1,14 @@
 """Prompts as token ids, and what a server writes after them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from logitcheck.errors import InputError
 from logitcheck.formats.top_logprobs import TopLogprobs
 from logitcheck.runners.models.prompts import SHORT_PROMPTS
-from logitcheck.runners.servers.server import Server, token_list
+from logitcheck.runners.servers.server import Server
+from logitcheck.runners.token_ids import unpadded
 from logitcheck.verdict.limits import COVERAGE_DEFAULTS, LOGIT_LIMITS, Limits
 
 # These give no logprobs for a token that holds only part of a character.
@@ -28,17 +30,27 @@ class Continuation(NamedTuple):
         return range(len(self.tokens) - len(self.top) - 1, len(self.tokens) - 1)
 
 
-def encoded(server: Server, prompts: Sequence[Any] | None) -> list[Prompt]:
-    """Each prompt is a text or a sequence of ids."""
+def encoded(
+    server: Server, prompts: Sequence[Any] | Mapping[str, Any] | None, reference: Any = None
+) -> list[Prompt]:
+    """Each prompt is a text or a sequence of ids; or they are a tokenizer's output."""
     if isinstance(prompts, str) or (prompts is not None and not len(prompts)):
         raise InputError("prompts must be a list of one or more texts or lists of ids")
     if prompts is None:
         # A server that takes only text cannot name a part of a character, and the check would end there.
         prompts = [text for text in SHORT_PROMPTS if server.takes_ids or text.isascii()]
-    return [
-        Prompt(prompt, server.encode(prompt)) if isinstance(prompt, str) else Prompt(None, token_list(prompt))
-        for prompt in prompts
-    ]
+    found = []
+    given: Sequence[Any] = [prompts] if isinstance(prompts, Mapping) else prompts
+    for is_text, group in groupby(given, _is_text):
+        if is_text:
+            found += [Prompt(text, server.encode(text)) for text in group]
+        else:
+            found += [Prompt(None, tokens) for tokens in unpadded(group, [server, reference])]
+    return found
+
+
+def _is_text(prompt: Any) -> bool:
+    return isinstance(prompt, str)
 
 
 def limits_for(server: Server, limits: Limits | None, texts: Sequence[Continuation]) -> Limits:

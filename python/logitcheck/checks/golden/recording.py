@@ -3,7 +3,7 @@
 import os
 import re
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from logitcheck.errors import InputError, prefixed
@@ -108,8 +108,11 @@ def record_golden(
 
 
 def _encode(prompts: Sequence[str], tokenizer: Any) -> list[tuple[str, list[int]]]:
-    if isinstance(prompts, str) or not prompts:
-        raise InputError("prompts must be a list of one or more strings")
+    is_list = not isinstance(prompts, str | Mapping)  # a tokenizer's output would give its keys
+    if not (is_list and len(prompts) and all(isinstance(prompt, str) for prompt in prompts)):
+        raise InputError(
+            "prompts must be a list of one or more strings, not token ids or a tokenizer's output"
+        )
     encoded = []
     for index, prompt in enumerate(prompts):
         if _SURROGATE.search(prompt):

@@ -13,6 +13,7 @@ import torch
 from logitcheck.checks.rank import intervals
 from logitcheck.checks.rank.result import Ranking, Standing
 from logitcheck.checks.rank.sequences import RankedSequence, given_sequences, stored_sequences
+from logitcheck.checks.rank.text import TextChunks
 from logitcheck.checks.rank.totals import CandidateTotals, score
 from logitcheck.errors import InputError, as_input_error, prefixed
 from logitcheck.formats.llama_cpp import FLOOR_NOTE, BaseRows
@@ -21,6 +22,7 @@ from logitcheck.logits.lists import as_list
 from logitcheck.memory import release_freed_memory
 from logitcheck.runners.models.scoring import Scorer, bos_token, score_positions
 from logitcheck.runners.servers.server import Server
+from logitcheck.runners.token_ids import unpadded
 from logitcheck.verdict.coverage import blank_row_gaps
 from logitcheck.verdict.gate import Gate
 from logitcheck.verdict.limits import Limits
@@ -38,7 +40,7 @@ _FEW_SEQUENCES = (
 def rank(
     candidates: Mapping[str, RankedSide],
     reference: RankedSide,
-    sequences: Iterable[Iterable[int]] | None = None,
+    sequences: Iterable[Iterable[int]] | Mapping[str, Any] | None = None,
     *,
     reference_name: str = "the reference",
     top_k: int = 20,
@@ -55,7 +57,8 @@ def rank(
     Args:
         candidates: The sides to rank, by the names that the report is to give them.
         reference: The side to measure from, such as the model before quantisation.
-        sequences: Lists of token ids, or a tensor `[sequences, length]`. Leave it out if a side is a file,
+        sequences: A tokenizer's output, of which what its `attention_mask` hides is left out; or lists of
+            token ids, or a tensor `[sequences, length]`, without padding. Leave it out if a side is a file,
             since a file brings its own tokens.
         reference_name: What the report calls the reference.
         top_k: How many of each position's likeliest tokens to ask a server for.
@@ -69,7 +72,8 @@ def rank(
         The candidates with their figures, nearest first.
 
     Raises:
-        InputError: A side cannot be run or read, or the files hold different tokens.
+        InputError: A side cannot be run or read, the files hold different tokens, or ids are padded and
+            have no mask.
 
     Examples:
         >>> candidates = {"far": lambda ids: 1.2 * reference(ids), "near": lambda ids: 1.02 * reference(ids)}
@@ -90,6 +94,8 @@ def rank(
     if sequences is None:
         source = stored_sequences(run.files, tokenizer=tokenizer, find_bos=run.find_bos)
     else:
+        if not isinstance(sequences, TextChunks):  # which has no padding, and may be very long
+            sequences = unpadded(sequences, [reference, *candidates.values(), tokenizer], most_sequences)
         source = given_sequences(sequences)
     for sequence in islice(source, most_sequences):
         run.add(sequence)

@@ -12,7 +12,6 @@ from torch import Tensor
 from logitcheck.errors import InputError
 from logitcheck.formats.golden import read_golden
 from logitcheck.formats.golden_record import GoldenRecord, shared_positions
-from logitcheck.runners.servers.server import token_list
 
 
 class RankedSequence(NamedTuple):
@@ -26,9 +25,8 @@ class RankedSequence(NamedTuple):
         return torch.tensor(self.tokens[self.positions.start + 1 : self.positions.stop + 1])
 
 
-def given_sequences(sequences: Iterable[Iterable[int]]) -> Iterator[RankedSequence]:
-    for sequence in sequences:
-        tokens = token_list(sequence)
+def given_sequences(sequences: Iterable[list[int]]) -> Iterator[RankedSequence]:
+    for tokens in sequences:
         if len(tokens) < 2:
             raise InputError("a sequence needs at least 2 tokens")
         yield RankedSequence(

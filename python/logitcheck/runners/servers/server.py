@@ -21,6 +21,7 @@ from logitcheck.report.text import printable
 from logitcheck.runners.servers.connection import Connection, Refusal
 from logitcheck.runners.servers.discovery import ENGINES, discover
 from logitcheck.runners.servers.engine import Engine, Messages, Reading, Scoring
+from logitcheck.runners.token_ids import token_list
 
 KEY_VARIABLE = "LOGITCHECK_API_KEY"
 
@@ -258,19 +259,6 @@ class Server:
         except (KeyError, TypeError) as error:
             message = f"{self.url}: the reply is not that of {self.api} ({reason(error)})"
             raise InputError(printable(self._connection.without_key(message))) from None
-
-
-def token_list(token_ids: Any) -> list[int]:
-    """One sequence of ids, from a list, an array, or a batch of one."""
-    if isinstance(token_ids, str):
-        raise InputError("give token ids, not text; a tokenizer's encode or Server.encode makes them")
-    with suppress(TypeError, ValueError, RuntimeError):
-        ids = torch.as_tensor([*token_ids] if isinstance(token_ids, Iterator) else token_ids)
-        ids = ids[0] if ids.ndim == 2 and len(ids) == 1 else ids
-        is_whole = not ids.is_floating_point() and ids.dtype != torch.bool
-        if ids.ndim == 1 and is_whole and min(tokens := ids.tolist(), default=-1) >= 0:
-            return tokens
-    raise InputError("a sequence of token ids must be one list of whole numbers, none of them negative")
 
 
 def _likelihood(entry: ListedToken) -> float:
