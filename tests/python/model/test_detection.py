@@ -98,9 +98,7 @@ def test_a_kernel_that_exists_only_in_bfloat16_is_judged_in_it():
     wrap(actual.model.layers[0].mlp.act_fn, lambda forward, x: forward(x.bfloat16()).to(x.dtype))
     result = lc.check_model(actual, expected, probes="short")
     assert result
-    assert "to which it rounds whatever its weights are: model.layers.0.mlp.act_fn" in " ".join(
-        result.resolution
-    )
+    assert "even with float32 weights: model.layers.0.mlp.act_fn" in " ".join(result.resolution)
 
 
 @pytest.mark.parametrize(

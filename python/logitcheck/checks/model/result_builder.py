@@ -82,10 +82,8 @@ class ResultBuilder:
                 self._logits, self._logit_gates = outcome.end_to_end.comparison, outcome.end_to_end.gates
         if outcome.failed:
             of_rounding = explanation_of_rounding(outcome, self._models)
-            self._failure, self._failed_probe = (
-                of_rounding or explanation_of(outcome, self._models),
-                probe.name,
-            )
+            self._failure = of_rounding or explanation_of(outcome, self._models)
+            self._failed_probe = probe.name
 
     def leave_out(self, probe: Probe, why: NotRun | None = None) -> None:
         """Without a reason, an earlier probe has failed."""
