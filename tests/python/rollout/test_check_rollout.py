@@ -4,6 +4,7 @@ import math
 import re
 from dataclasses import replace
 from functools import cache
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,7 +17,8 @@ from torch import nn
 import logitcheck as lc
 from logitcheck.checks.rollout.prediction import NO_FILTER, kept_mass
 from logitcheck.checks.rollout.routers import NearTies
-from logitcheck.checks.rollout.scoring import scores_of
+from logitcheck.checks.rollout.sampling_test import check_sampling
+from logitcheck.checks.rollout.scoring import LISTED, scores_of
 from support.model_like import kinds, model_like
 
 FLOAT32 = (torch.float32, torch.float32)
@@ -244,3 +246,38 @@ def test_right_logprobs_of_tokens_from_a_far_hotter_sampler_do_not_pass():
     assert result.status == "incomplete"
     assert "skip='sampling'" in result.unseen[0]
     assert lc.check_rollout(*arguments, skip="sampling").passed
+
+
+def sampled_at(temperature, logits, seed):
+    ids = (logits / temperature).softmax(-1).multinomial(1, generator=torch.Generator().manual_seed(seed))
+    return ids[:, 0]
+
+
+def sampling_test_of(logits, ids):
+    """On tokens whose contexts are fixed, at a declared temperature of 0.8."""
+    sample = SimpleNamespace(rollouts=[SimpleNamespace(ids=ids)], tokens_of=lambda _: torch.arange(len(ids)))
+    scores, scorer = scores_of(logits, ids, LISTED, temperature=0.8), SimpleNamespace(temperature=0.8)
+    floors = SimpleNamespace(width=0)
+    return check_sampling(
+        SimpleNamespace(sample=sample, scores=scores, floors=floors, declared=NO_FILTER, scorer=scorer)
+    )
+
+
+@pytest.mark.parametrize(("tokens", "vocabulary"), [(48, 200), (96, 1500)])
+def test_a_pass_states_the_temperatures_that_would_have_shown(tokens, vocabulary):
+    logits = model_like(tokens, vocabulary) / 2
+    stated = sampling_test_of(logits, sampled_at(0.8, logits, 0)).resolution[0]
+
+    def share_that_shows(temperature):
+        tests = (sampling_test_of(logits, sampled_at(temperature, logits, seed)) for seed in range(20))
+        return sum(not one.resolution for one in tests) / 20
+
+    for bound in map(float, re.search(r"below (\S+) or above (\S+) in", stated).groups()):
+        assert share_that_shows(bound) >= 0.75
+        assert share_that_shows(math.sqrt(0.8 * bound)) <= 0.25
+
+
+def test_a_few_tokens_are_not_said_to_show_a_lower_temperature():
+    resolution = " ".join(lc.check_rollout(**setup(rows=1, length=4)).resolution)
+    assert "another temperature" in resolution
+    assert "below" not in resolution

@@ -4,7 +4,7 @@ An engine may report them from before its sampler. They are then right, and the 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ from logitcheck.checks.rollout.clean_pass import CleanPass
 from logitcheck.checks.rollout.prediction import NO_FILTER, in_words, kept_mass
 from logitcheck.checks.rollout.sampler import USUAL_FILTERS
 from logitcheck.checks.rollout.scoring import TokenScores
+from logitcheck.report.text import counted
 from logitcheck.verdict.gate import Cause, Gate
 
 # A log-likelihood ratio. Chance alone gives so much once in 1e8 times, for each sampler that is tried.
@@ -22,6 +23,9 @@ _CLEARLY_BETTER, _LEFT_OUT = 8.0, -15.0  # nats; the second is for a token that 
 # What multiplies the logits: the declared temperature over the sampler's.
 _SHARPNESSES = (0.05, 0.2, 0.35, 0.5, 0.6, 0.7, 0.8, 0.9, 1.1, 1.25, 1.4, 1.65, 2, 2.5, 3.3, 5)
 _LEAST_SHARPNESS = 0.5  # tokens that are flatter still were not sampled from this model at all
+_GREEDY = 100.0  # a sharpness that stands for a temperature of 0
+_NINE_IN_TEN = 1.28  # standard deviations
+_SEARCHED_TO = 0.005  # of the temperature
 
 
 class SamplingTest(NamedTuple):
@@ -44,10 +48,8 @@ def check_sampling(clean: CleanPass) -> SamplingTest:
     gains = (declared_mass / mass).log().clamp(min=0).where(count < torch.inf, 0)
     by_filter = gains.where(scores.rank[:, None] <= count, _LEFT_OUT).sum(0)
     chosen, filtered = USUAL_FILTERS[int(by_filter.argmax())], float(by_filter.max())
-    tempered, sharpness = max(
-        (float(_tempered(scores, one, declared_count) + declared_mass.log().sum()), one)
-        for one in _SHARPNESSES
-    )
+    temperatures = _Temperatures(scores, declared_count, declared_mass)
+    tempered, sharpness = temperatures.evidence(float(scores.logprob.sum()))
     if sharpness < _LEAST_SHARPNESS and tempered > _NATS:
         gap = (
             "The tokens are too unlikely to have been sampled from these logprobs, so the sampler could not "
@@ -56,12 +58,8 @@ def check_sampling(clean: CleanPass) -> SamplingTest:
         return SamplingTest(gaps=[gap])
     gates = [Gate("sampler_evidence", max(filtered, tempered, 0), _NATS)]
     if gates[0].passed:
-        share = -math.expm1(-_NATS / len(scores.logprob))
-        size = (
-            "If the engine applies a filter that its logprobs leave out, that shows only if it drops over "
-            f"{share:.1%} of the probability."
-        )
-        return SamplingTest(gates, resolution=[size])
+        resolution = _resolution(temperatures, clean.scorer.temperature, len(scores.logprob))
+        return SamplingTest(gates, resolution=list(resolution))
 
     def proven(kind: str, sampler: str, nats: float) -> SamplingTest:
         message = (
@@ -86,14 +84,62 @@ def check_sampling(clean: CleanPass) -> SamplingTest:
     return SamplingTest(gates, hints=[f"Two explanations fit: {temperature}, or {other}."])
 
 
-def _tempered(scores: TokenScores, sharpness: float, count: Tensor) -> Tensor:
-    """The tokens' gain in logprob if each row's first `count` logits are multiplied by `sharpness`."""
-    top = scores.top.double()
-    # The tokens past the listed ones count as equally likely.
-    tail = (1 - top.exp().sum(1)).clamp(min=0)
-    tail_logprob = (-scores.entropy - (top.exp() * top).nan_to_num().sum(1)) / tail
-    rest = tail.log() + (sharpness - 1) * tail_logprob.clamp(top[:, -1] - 10, top[:, -1])
-    rest = rest.where((tail > 1e-4) & count[:, 0].isinf(), -torch.inf)
-    listed = top.where(torch.arange(top.shape[1]) < count, -torch.inf)
-    total = (sharpness * listed).logsumexp(1).logaddexp(rest)
-    return ((sharpness - 1) * scores.logprob - total).sum()
+class _Temperatures:
+    """What other temperatures make of each row's first `count` tokens, which hold `mass` as declared."""
+
+    def __init__(self, scores: TokenScores, count: Tensor, mass: Tensor) -> None:
+        top = scores.top.double()
+        # The tokens past the listed ones count as equally likely, and share the last column.
+        tail = (1 - top.exp().sum(1)).clamp(min=0)
+        tail_logprob = (-scores.entropy - (top.exp() * top).nan_to_num().sum(1)) / tail
+        tail_logprob = tail_logprob.clamp(top[:, -1] - 10, top[:, -1])
+        rest = tail.log().where((tail > 1e-4) & count[:, 0].isinf(), -torch.inf)
+        listed = top.where(torch.arange(top.shape[1]) < count, -torch.inf)
+        self._log_masses = torch.column_stack([listed, rest])
+        self._logprobs = torch.column_stack([top, tail_logprob]).where(self._log_masses.isfinite(), 0)
+        self._offsets = {
+            one: float(mass.log().sum() - self._logits(one).logsumexp(1).sum()) for one in _SHARPNESSES
+        }
+
+    def evidence(self, logprob: float, spread: float = 0) -> tuple[float, float]:
+        """The most nats that a sharpness gains on tokens of this total logprob, and that sharpness.
+
+        The total is taken to be off by `spread`, in the direction that gains less.
+        """
+        return max(
+            ((one - 1) * logprob - abs(one - 1) * spread + offset, one)
+            for one, offset in self._offsets.items()
+        )
+
+    def nearest_that_shows(self, furthest: float) -> float | None:
+        """The sharpness nearest to 1 on the way to `furthest`, whose tokens fail nine times in ten."""
+        near, far = 1.0, furthest
+        if not self._shows(far):
+            return None
+        while abs(math.log(far / near)) > _SEARCHED_TO:
+            middle = math.sqrt(near * far)
+            near, far = (near, middle) if self._shows(middle) else (middle, far)
+        return far
+
+    def _shows(self, sharpness: float) -> bool:
+        probabilities = self._logits(sharpness).softmax(1)
+        means = (probabilities * self._logprobs).sum(1, keepdim=True)
+        deviation = float((probabilities * (self._logprobs - means).square()).sum().sqrt())
+        return self.evidence(float(means.sum()), _NINE_IN_TEN * deviation)[0] > _NATS
+
+    def _logits(self, sharpness: float) -> Tensor:
+        return self._log_masses.add(self._logprobs, alpha=sharpness - 1)
+
+
+def _resolution(temperatures: _Temperatures, declared: float, tokens: int) -> Iterator[str]:
+    colder, hotter = (temperatures.nearest_that_shows(one) for one in (_GREEDY, min(_SHARPNESSES)))
+    bounds = [f"{side} {declared / one:.3g}" for side, one in (("below", colder), ("above", hotter)) if one]
+    yield (
+        f"If the engine samples at another temperature than its logprobs' {declared:g}, that "
+        + (f"shows reliably only {' or '.join(bounds)}" if bounds else "does not show")
+        + f" in {counted(tokens, 'token')}."
+    )
+    yield (
+        "If it applies a filter that its logprobs leave out, that shows only if it drops over "
+        f"{-math.expm1(-_NATS / tokens):.1%} of the probability."
+    )
