@@ -1,28 +1,39 @@
 """Running expected at actual's precision, patched as the reference was. Its errors are the noise floors."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
 from logitcheck.replay.distance import errors_between
 from logitcheck.replay.last_bits import perturbed
+from logitcheck.replay.long_sums import SequentialSums
 from logitcheck.replay.patching import Patcher
 from logitcheck.replay.points import Key, Point
 from logitcheck.replay.routing import Selection
 from logitcheck.replay.weights.gradients import Sketches, WeightGradients
 from logitcheck.traces.layout import Layout
-from logitcheck.traces.recording import Call, Site
+from logitcheck.traces.recording import Call, Site, Step
 
 Floors = dict[Key, np.ndarray]  # for each row
 
 
 class SameChoices(Patcher):
-    """A run that makes the reference's choices. With `perturbs`, every tensor moves by a last bit."""
+    """A run that makes the reference's choices.
+
+    With `perturbs`, every tensor moves by a last bit, and long sums get the noise of another order.
+    """
 
     def __init__(self, points: Mapping[Key, Point], *, perturbs: bool, with_gradients: bool = False) -> None:
         super().__init__(with_gradients=with_gradients)
         self._points, self._perturbs = points, perturbs
+
+    @contextmanager
+    def step(self, step: Step, arguments: Mapping[str | int, Any], model: nn.Module) -> Iterator[None]:
+        with SequentialSums() if self._perturbs else nullcontext(), super().step(step, arguments, model):
+            yield
 
     def patch(self, site: Site, call: Call, layout: Layout, rows: Tensor) -> Tensor | None:
         return perturbed(rows) if self._perturbs and rows.is_floating_point() else None

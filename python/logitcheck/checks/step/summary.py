@@ -125,6 +125,11 @@ def _resolution(comparison: StepComparison) -> Iterator[str]:
     replay, dtype = comparison.replay, name_of(comparison.sharding.dtype)
     size = number(comparison.factor * replay.least)
     yield f"In {dtype}, a relative error below {size} in one module would not show."
+    floors = {one: score.floor for one, score in replay.scores.items() if not one.selection}
+    noisiest = max(floors, key=floors.__getitem__, default=None)
+    if noisiest and floors[noisiest] > comparison.factor * replay.least:
+        size = number(comparison.factor * floors[noisiest])
+        yield f"The noisiest is {module_words(noisiest.maker)}, where that limit is {size}."
     apart = [one for one in replay.boundaries if replay.agreement(one) == "apart" and not one.first]
     if modules := list(dict.fromkeys(module_words(one.site.module) for one in apart)):
         yield f"Tensors of {some_of(modules, 3)} were judged only by what is computed from them."

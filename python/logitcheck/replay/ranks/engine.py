@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from logitcheck.errors import InputError
+from logitcheck.replay.long_sums import SequentialSums
 from logitcheck.replay.noise import float32_floor
 from logitcheck.replay.outcome import MENDED
 from logitcheck.replay.points import Key
@@ -85,7 +87,9 @@ class StepReplayer:
     def _baseline(self, run: StepPatcher, values: RankValues) -> tuple[RankStep, dict[Key, np.ndarray]]:
         is_repeat = self._as_actual[:2] == self._exact[:2] or self._exact.dtype is None
         watcher = StepBaseline(run.boundaries, shakes=is_repeat)
-        if step := self._run(self._as_actual, watcher, values, may_fail=self._as_actual != self._exact):
+        with SequentialSums() if is_repeat else nullcontext():
+            step = self._run(self._as_actual, watcher, values, may_fail=self._as_actual != self._exact)
+        if step:
             return step, watcher.floors
         name, self._as_actual = name_of(self.sharding.dtype), self._exact
         self.remarks.append(f"The one-device step does not run in {name}, so that dtype's noise is assumed.")
