@@ -200,7 +200,8 @@ class ReferenceRun(Patcher):
     def _add(self, site: Site, call: Call, layout: Layout, rows: Tensor) -> Point:
         if self.plan.stop_at and (self.index, site) == self.plan.stop_at:
             self._room = len(self.points) + self.plan.stop_after
-        if len(self.points) > self._room:
+        # On a device's autograd thread, an exception from a hook can end the process.
+        if len(self.points) > self._room and not site.is_gradient:
             raise StopReplay
         shape, is_per_token = rows.shape, layout.grid is not None
         kind: Kind = "tokens" if is_per_token and not site.is_gradient else "pooled"
