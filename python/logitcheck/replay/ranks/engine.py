@@ -86,7 +86,7 @@ class StepReplayer:
 
     def _baseline(self, run: StepPatcher, values: RankValues) -> tuple[RankStep, dict[Key, np.ndarray]]:
         is_repeat = self._as_actual[:2] == self._exact[:2] or self._exact.dtype is None
-        watcher = StepBaseline(run.boundaries, shakes=is_repeat)
+        watcher = StepBaseline(run.boundaries, perturbs=is_repeat)
         with SequentialSums() if is_repeat else nullcontext():
             step = self._run(self._as_actual, watcher, values, may_fail=self._as_actual != self._exact)
         if step:

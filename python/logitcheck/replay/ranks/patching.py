@@ -234,13 +234,13 @@ class StepPatcher(_WholeTensorPatcher):
 class StepBaseline(_WholeTensorPatcher):
     """The same step at actual's precision, patched alike. Its errors are the noise floors.
 
-    It has to be shaken where it would otherwise repeat the reference bit for bit.
+    It has to be perturbed where it would otherwise repeat the reference bit for bit.
     """
 
-    def __init__(self, boundaries: Mapping[Key, Boundary], *, shakes: bool) -> None:
+    def __init__(self, boundaries: Mapping[Key, Boundary], *, perturbs: bool) -> None:
         super().__init__()
         self.floors: dict[Key, np.ndarray] = {}
-        self._boundaries, self._shakes = boundaries, shakes
+        self._boundaries, self._perturbs = boundaries, perturbs
 
     def compares_again(self, site: Site, call: Call, first: Site) -> bool:
         boundary = self._boundaries.get((self.index, site))
@@ -259,7 +259,7 @@ class StepBaseline(_WholeTensorPatcher):
                 errors = row_errors(own[boundary.join.rows], boundary.own(), pooled=site.is_gradient)
                 self.floors[boundary.key] = errors
             rows = _patched(boundary, own).reshape(rows.shape).to(rows) if boundary.is_patched else rows
-        return perturbed(rows) if self._shakes else rows
+        return perturbed(rows) if self._perturbs else rows
 
     def choose(self, site: Site, call: Call, selection: Selection) -> Tensor | None:
         boundary = self._boundaries.get((self.index, site))
