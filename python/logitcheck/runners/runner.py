@@ -64,6 +64,7 @@ class Request(NamedTuple):
 class Runner(ABC):
     facts: Facts
     why_not_widened = ""  # why it cannot run a 16-bit model in float32, if it cannot
+    is_exported = False  # if so, it takes only the inputs that it was exported with
     max_tokens: float = math.inf  # in one sequence
     longest_whole: float = math.inf  # of a sequence that is run only to reach a far position
 

@@ -180,10 +180,10 @@ class WithoutPositions(torch.nn.Module):
 
 
 @pytest.mark.parametrize("counts_padding", [True, False])
-def test_a_port_without_position_ids_may_count_its_padding_but_not_attend_to_it(counts_padding):
+def test_a_port_without_position_ids_must_neither_count_its_padding_nor_attend_to_it(counts_padding):
     reference = tiny_model("gpt2")
     result = lc.check_model(WithoutPositions(reference, counts_padding), reference, probes="padded")
-    assert result.passed, str(result)
-    assert [probe.status for probe in result.probes] == ["passed", "passed"]
+    assert result.passed != counts_padding, str(result)
+    assert ("skip='left-padded batch'" in " ".join(result.hints)) == counts_padding
     result = lc.check_model(WithoutPositions(reference, counts_padding, False), reference, probes="padded")
     assert result.module == "model.transformer.h.0.attn"

@@ -106,6 +106,13 @@ def _on_the_probe(outcome: ProbeOutcome) -> list[str]:
         hints.append(
             f"Expected also returns {some_of(list(map(printable, lacking)), 3)}, and actual does not."
         )
+    if outcome.counts_padding:
+        hints.append(
+            "Actual takes no position_ids and counts the padding among its positions, so left padding "
+            "changes a sequence's result. Expected does the same when it is given no position_ids, and the "
+            "two then agree. If actual is never padded on the left, "
+            f"skip={outcome.probe.title!r} leaves this probe out."
+        )
     if name in _OPTIONAL_USES:
         hints.append(f"If actual {_OPTIONAL_USES[name]}, skip={name!r} leaves this probe out.")
     return hints

@@ -34,6 +34,7 @@ class ProbeOutcome:
     findings: list[TracedFault] = field(default_factory=list)
     random_sides: list[str] = field(default_factory=list)  # that draw random numbers, if those differ
     spread: float = 0.0  # the smallest error that could then show in a module that draws
+    counts_padding: bool = False  # in its positions, and this is actual's only fault
 
     @property
     def failed(self) -> bool:
@@ -70,7 +71,13 @@ class ProbeJudge:
                 runs = self._replays.judged(native)
         except (UnsupportedError, CrashError) as error:
             return self._unfinished(probe, None, error)
-        runs = self._by_either_positions(probe, runs)
+        if _fail(runs) and (others := self._without_positions(probe)):
+            # An export cannot take more than its inputs. A port that counts its padding can be mended.
+            if not (
+                _fail(others) or models.actual.is_exported or models.actual.has_parameter("position_ids")
+            ):
+                return replace(self._blamed(runs), counts_padding=True)
+            runs = max(runs, others, key=lambda one: (not _fail(one), len(one[0].replay.verified)))
         failures = (one.replay.failures[0] for one in runs if one.replay.failures)
         # If the forward pass agrees, both sides drew the same dropout masks, and only gradients can be wrong.
         if probe.is_training and not all(point.site.is_gradient for point in failures):
@@ -79,21 +86,17 @@ class ProbeJudge:
             return replace(outcome, probe=probe, random_sides=sides)
         return self._blamed(runs)
 
-    def _by_either_positions(self, probe: Probe, runs: list[Replayed]) -> list[Replayed]:
-        """If only one side takes position ids, the sides may also agree when neither is given any."""
-        if not probe.without_positions or not any(one.replay.failures for one in runs):
-            return runs
-        if (
-            len({side.has_parameter("position_ids") for side in (self._models.actual, self._models.expected)})
-            == 1
-        ):
-            return runs
+    def _without_positions(self, probe: Probe) -> list[Replayed]:
+        """The probe with no position ids for either side, if only one takes them. Else it is empty."""
+        actual, expected = self._models.actual, self._models.expected
+        is_alike = actual.has_parameter("position_ids") == expected.has_parameter("position_ids")
+        if probe.without_positions is None or is_alike:
+            return []
         try:
-            self._models.expected.run_plainly(probe.without_positions.steps)
-            others = self._replays.judged(self._replays.recorded(probe.without_positions))
+            expected.run_plainly(probe.without_positions.steps)
+            return self._replays.judged(self._replays.recorded(probe.without_positions))
         except (UnsupportedError, CrashError):  # that side needs them
-            return runs
-        return max(runs, others, key=_agreement)
+            return []
 
     def _blamed(self, runs: list[Replayed]) -> ProbeOutcome:
         probe = runs[0].recorded.probe
@@ -162,6 +165,5 @@ class ProbeJudge:
         ]
 
 
-def _agreement(runs: list[Replayed]) -> tuple[bool, int]:
-    """Whether they pass, and how many of actual's tensors agree."""
-    return not any(one.replay.failures for one in runs), len(runs[0].replay.verified)
+def _fail(runs: list[Replayed]) -> bool:
+    return any(one.replay.failures for one in runs)

@@ -38,6 +38,8 @@ class OnnxModel(GraphRunner):
         True
     """
 
+    is_exported = True
+
     def __init__(
         self, path: str | os.PathLike[str], *, providers: Sequence[Any] = ("CPUExecutionProvider",)
     ) -> None:

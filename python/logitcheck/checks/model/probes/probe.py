@@ -30,7 +30,7 @@ class Probe:
     is_optional: bool = False  # it asks more than a model promises, so a crash is no fault
     key_positions: Sequence[int] = ()  # the ends of windows and the like, which are always judged
     fallback: "Probe | None" = None  # for a model that does not offer this one
-    # The same calls without their position ids. A model that takes none may count its padding, or not.
+    # The same calls without their position ids. They tell whether a model that takes none counts its padding.
     without_positions: "Probe | None" = None
     obstacle: str = ""  # why the check's own limits keep it from running
 
