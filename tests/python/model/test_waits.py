@@ -11,14 +11,12 @@ import logitcheck as lc
 from logitcheck.replay import distance, matching
 from logitcheck.runners.module import ModuleRunner
 from support import stand_in_device
-from support.device_process import device_process, on_the_device
+from support.device_process import on_the_device, process_with_operators
 
 
 @pytest.fixture(scope="module")
 def worker():
-    with device_process() as process:
-        process.submit(lc.build_info).result()  # loads the operators
-        process.submit(stand_in_device.install_operators, "logitcheck").result()
+    with process_with_operators() as process:
         yield process
 
 

@@ -13,7 +13,7 @@ from logitcheck.logits import losses
 from logitcheck.ops import TopK
 from logitcheck.ops.difference import difference
 from support import stand_in_device
-from support.device_process import device_process, on_the_device
+from support.device_process import on_the_device, process_with_operators
 
 V = 151936
 # A scan and its merge are two kernels, and a comparison has a third.
@@ -77,9 +77,7 @@ HEADS = {
 
 @pytest.fixture(scope="module")
 def worker():
-    with device_process() as process:
-        process.submit(lc.build_info).result()  # loads the operators
-        process.submit(stand_in_device.install_operators, "logitcheck").result()
+    with process_with_operators() as process:
         yield process
 
 

@@ -8,11 +8,20 @@ from functools import cache
 
 import pytest
 
+import logitcheck as lc
 from support import stand_in_device
 
 
 def device_process():
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), stand_in_device.install)
+
+
+def process_with_operators():
+    """In it, our kernels take the device's tensors too."""
+    process = device_process()
+    process.submit(lc.build_info).result()  # loads the operators
+    process.submit(stand_in_device.install_operators, "logitcheck").result()
+    return process
 
 
 def on_the_device(test):
