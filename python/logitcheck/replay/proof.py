@@ -1,7 +1,7 @@
 """Showing what explains a fault: the module's weights, or one factor on its result."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -10,9 +10,12 @@ from torch import Tensor
 from logitcheck.replay.blame import Fault
 from logitcheck.replay.distance import errors_between
 from logitcheck.replay.engine import Replayer
+from logitcheck.replay.links import Link
+from logitcheck.replay.points import Plan
 from logitcheck.replay.reference import Reference
 from logitcheck.replay.weights.differences import WeightDifference
 from logitcheck.traces.names import is_within, owner_of
+from logitcheck.traces.recording import Site
 
 
 def weights_of_fault(fault: Fault, weights: Sequence[WeightDifference]) -> list[WeightDifference]:
@@ -38,21 +41,16 @@ def is_mended_by_weights(fault: Fault, replayer: Replayer, weights: Sequence[Wei
     patches = {
         one.site: one.counterpart.link for one in earlier if one.counterpart and one.patch and not one.first
     }
-    patches |= {} if fault.point.is_final else {fault.point.site: fault.point.counterpart.link}
-    tried = replayer.trial(
-        replace(replay.run.plan, always_patched=patches, substitutes=substitutes, stop_at=key, stop_after=1),
-        replay,
-    )
+    tried = replayer.trial(replace(_up_to(fault, patches), substitutes=substitutes), replay)
     return bool(tried and tried.agrees(tried.run.points.get(key)))
 
 
 def factor_of(fault: Fault, replayer: Replayer) -> float | None:
     """The number that actual's tensor is the reference's times, if they then agree within the noise."""
-    point, plan = fault.point, fault.replay.run.plan
+    point = fault.point
     if fault.event or not (point.counterpart and point.kind in ("tokens", "pooled") and not point.remark):
         return None
-    patches = {} if point.is_final else {point.site: point.counterpart.link}
-    plan = replace(plan, always_patched={**plan.always_patched, **patches}, stop_at=point.key, stop_after=1)
+    plan = _up_to(fault, fault.replay.run.plan.always_patched)
     now = replayer.run_reference(plan, stores=True).points.get(point.key)
     if not (now and now.own and now.counterpart):
         return None
@@ -63,6 +61,14 @@ def factor_of(fault: Fault, replayer: Replayer) -> float | None:
         return None
     rest = replace(now, errors=errors_between(actual / factor, expected, now.kind))
     return factor if fault.replay.noise.allows(rest) else None
+
+
+def _up_to(fault: Fault, patches: Mapping[Site, Link]) -> Plan:
+    """For a replay with these patches, which compares the fault's tensor however far off it is, and stops."""
+    point = fault.point
+    assert point.counterpart is not None
+    patches = patches if point.is_final else {**patches, point.site: point.counterpart.link}
+    return replace(fault.replay.run.plan, always_patched=patches, stop_at=point.key, stop_after=1)
 
 
 def _substitute(difference: WeightDifference, reference: Reference) -> dict[str, Tensor]:

@@ -86,8 +86,7 @@ class Layout:
         target.copy_(rows.reshape(target.shape))
 
     def _judged(self, tensor: Tensor) -> Tensor | None:
-        has_padding = self.grid and self.form == "whole" and self.grid.judged is not None
-        return self.grid.judged_on(tensor.device) if self.grid and has_padding else None
+        return self.grid.judged_on(tensor.device) if self.grid and self.form == "whole" else None
 
     def _leading(self, tensor: Tensor) -> Tensor:
         return tensor if self.axes in _IN_FRONT else tensor.movedim(self.axes, tuple(range(len(self.axes))))
