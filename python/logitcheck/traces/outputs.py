@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -60,8 +61,10 @@ def _as_tensor(values: list[Any]) -> Tensor:
     if getattr(values[0], "ndim", 0):
         tensor = torch.as_tensor(values[0].copy(), device="cpu")
         return tensor if tensor.is_floating_point() else tensor.long()
-    tensor = torch.tensor([float(one) for one in values], dtype=torch.float64, device="cpu").squeeze(0)
-    return tensor.long() if all(isinstance(one, int) for one in values) else tensor
+    if all(isinstance(one, Integral) for one in values):  # a float would drop a hash's last digits
+        low_bits = [(int(one) + 2**63) % 2**64 - 2**63 for one in values]
+        return torch.tensor(low_bits, dtype=torch.int64, device="cpu").squeeze(0)
+    return torch.tensor([float(one) for one in values], dtype=torch.float64, device="cpu").squeeze(0)
 
 
 def cache_in(parts: dict[str, Any]) -> Any:

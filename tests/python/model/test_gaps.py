@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 from benchmarks.models.families import on_output, wrap
@@ -326,3 +327,18 @@ def test_numbers_and_arrays_among_the_outputs_are_compared(extra):
     assert lc.check_model(returning(1), returning(1), inputs=inputs)
     assert lc.check_model(returning(1.01), returning(1), inputs=inputs).status == "failed"
     assert lc.check_model(torch.sin, returning(1), inputs=inputs).status == "incomplete"
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        (2**60 + 1, 2**60),
+        (2**64 - 1, 2**64 - 2),
+        (np.int64(10**9 + 1), np.int64(10**9)),
+        (float("nan"), float("nan")),
+    ],
+)
+def test_no_number_among_the_outputs_passes_by_its_last_digit_or_as_nan(ours, theirs):
+    inputs = (torch.randn(8, 32, generator=torch.Generator().manual_seed(0)),)
+    result = lc.check_model(lambda x: (x.sin(), ours), lambda x: (x.sin(), theirs), inputs=inputs)
+    assert result.status == "failed"
